@@ -1,0 +1,230 @@
+"""Tokenized documents, and views of them."""
+
+import functools
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _native
+from ._arguments import MOST_LENGTH, StrPath, integer, optional_integer, position, random_seed
+from ._arrays import Int64Array, flatten, int64, integers
+from ._files import absolute
+from ._tokenize import UNIT_BYTES
+from ._tokenizer import Tokenizer, read_folder
+from .errors import MismatchError, StoreError
+
+# A function and its arguments, which make the same documents again in another process.
+Remake = tuple[Callable[..., "TokenStore"], tuple[Any, ...]]
+
+
+class TokenStore:
+    """A sequence of documents, each an array of token ids. Get one from `tokenize`, `open` or `from_tokens`."""
+
+    def __init__(self, native: _native.Documents, remake: Remake | None, path: str | None = None) -> None:
+        self._native = native
+        self._remake = remake
+        self.path = None if path is None else Path(path)
+        """The folder, if this is a whole tokpack store."""
+
+    @classmethod
+    def from_tokens(
+        cls, sequences: Any, *, offsets: Any = None, loss_masks: Any = None, eos_id: int | None = None
+    ) -> "TokenStore":
+        """Documents from ids in memory, which are copied and get no EOS added.
+
+        `sequences` has one sequence for each document or, with `offsets` from 0 to its length, is flat.
+        `loss_masks` has the same form, and is true where a token is trained.
+        """
+        return cls(in_memory(sequences, offsets, loss_masks, eos_id), None)
+
+    @classmethod
+    def concat(cls, stores: Iterable["TokenStore"]) -> "TokenStore":
+        """A view of the stores' documents, one store after another."""
+        parts = list(stores)
+        if not parts or not all(isinstance(part, TokenStore) for part in parts):
+            raise TypeError("concat takes a list of one or more stores")
+        return cls(_native.Documents.concat([part._native for part in parts]), (cls.concat, (parts,)))
+
+    def __len__(self) -> int:
+        return len(self._native)
+
+    def __getitem__(self, index: int) -> Int64Array:
+        return self._native.ids(position(index, len(self), "document"))
+
+    def __iter__(self) -> Iterator[Int64Array]:
+        return map(self._native.ids, range(len(self)))
+
+    def __repr__(self) -> str:
+        place = f"{str(self.path)!r}, " if self.path else ""
+        masks = ", with loss masks" if self.has_loss_masks else ""
+        return f"<TokenStore {place}{len(self):,} documents, {self.counts['tokens']:,} tokens{masks}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._remake is None:
+            masks = list(map(self.loss_mask, range(len(self)))) if self.has_loss_masks else None
+            return _from_pickled_tokens, (list(self), masks, self.eos_id)
+        return _reopen, (*self._remake, len(self), self._native.known_fingerprint if self.path else None)
+
+    @functools.cached_property
+    def lengths(self) -> Int64Array:
+        """Every document's number of tokens."""
+        lengths = self._native.lengths()
+        lengths.flags.writeable = False
+        return lengths
+
+    @property
+    def counts(self) -> dict[str, Any]:
+        """The accounts: `records`, `documents`, `tokens`, and `dropped` by reason. A view counts only what it holds."""
+        if summary := json.loads(self._native.summary):
+            return dict(summary["counts"])
+        return {"records": len(self), "documents": len(self), "tokens": int(self.lengths.sum()), "dropped": {}}
+
+    @property
+    def fingerprint(self) -> str:
+        """Stands for the ids, lengths and masks, whatever the paths and the sharding."""
+        return self._native.fingerprint()
+
+    @property
+    def prefixes(self) -> list[str]:
+        """The Megatron prefixes that hold these documents, in order."""
+        if (prefixes := self._native.prefixes) is None:
+            raise StoreError("no Megatron files hold exactly these documents. Write some with save(path)")
+        return prefixes
+
+    @property
+    def has_loss_masks(self) -> bool:
+        return self._native.has_masks
+
+    @property
+    def eos_id(self) -> int | None:
+        return self._vocabulary["eos_id"]
+
+    @property
+    def pad_id(self) -> int | None:
+        return self._vocabulary["pad_id"]
+
+    @property
+    def vocab_size(self) -> int | None:
+        return self._vocabulary["size"]
+
+    @property
+    def tokenizer_path(self) -> Path | None:
+        """The folder with the store's copy of the tokenizer's files."""
+        return self._native.tokenizer_path
+
+    @functools.cached_property
+    def _vocabulary(self) -> dict[str, int | None]:
+        return dict(json.loads(self._native.vocabulary))
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        if self.tokenizer_path is None:
+            raise StoreError("these documents came without a tokenizer. Decode their ids with your own")
+        return Tokenizer(self.tokenizer_path)
+
+    def loss_mask(self, index: int) -> NDArray[np.bool_]:
+        """True where a token is trained. It is not shifted."""
+        return self._native.loss_mask(position(index, len(self), "document"))
+
+    def decode(self, index: int) -> str:
+        """A document's text, special tokens included."""
+        return self._tokenizer.native.decode(self[index].tolist())
+
+    def origin(self, index: int) -> tuple[str, int] | None:
+        """The file and the line, from 1, that a document came from. None for ids that came from memory."""
+        return self._native.origin(position(index, len(self), "document"))
+
+    def skipped(self, limit: int | None = None) -> list[tuple[str, int, str]]:
+        """The file, line and reason of each bad record that `on_error="skip"` left out."""
+        return self._native.skipped(2**63 if limit is None else integer("limit", limit))
+
+    def select(self, indices: Any) -> "TokenStore":
+        """A view of the documents at `indices`, in that order. They may repeat."""
+        chosen = int64("indices", indices).copy()
+        return self._view(chosen, (TokenStore.select, (self, chosen)))
+
+    def filter(self, mask: Any) -> "TokenStore":
+        """A view of the documents where `mask` is true, as in `store.filter(store.lengths > 10)`."""
+        kept = np.array(mask)
+        if kept.shape != (len(self),) or (kept.dtype != np.bool_ and kept.size):
+            raise ValueError(f"mask must be {len(self)} booleans, not {kept.dtype} of the shape {kept.shape}")
+        return self._view(np.flatnonzero(kept), (TokenStore.filter, (self, kept)))
+
+    def sample(self, ratio: float, seed: int = 0) -> "TokenStore":
+        """A view of `ratio` times as many documents: whole copies, then a random part of one, in store order."""
+        if not 0 <= ratio < math.inf:
+            raise ValueError(f"ratio must be a number from 0 up, not {ratio!r}")
+        copies, rest = divmod(round(len(self) * ratio), max(len(self), 1))
+        chosen = np.concatenate([np.tile(np.arange(len(self)), copies), np.sort(self._shuffled(seed, 0)[:rest])])
+        return self._view(chosen, (TokenStore.sample, (self, ratio, seed)))
+
+    def split(self, fractions: Sequence[float], seed: int = 0) -> list["TokenStore"]:
+        """Random views that share no document and cover all. `fractions` must add up to 1."""
+        shares = [float(fraction) for fraction in fractions]
+        if not math.isclose(sum(shares), 1, abs_tol=1e-6) or min(shares) < 0:
+            raise ValueError(f"fractions must be from 0 up and add up to 1, not {shares}")
+        parts = np.split(self._shuffled(seed, 1), np.round(np.cumsum(shares[:-1]) * len(self)).astype(np.int64))
+        return [self._view(np.sort(part), (_part_of_split, (self, shares, seed, at))) for at, part in enumerate(parts)]
+
+    def _shuffled(self, seed: int, purpose: int) -> Int64Array:
+        # NumPy promises never to change this generator's stream, and makes no such promise for the newer ones.
+        return np.random.RandomState([*divmod(random_seed(seed), 2**32), purpose]).permutation(len(self))
+
+    def _view(self, indices: Int64Array, remake: Remake) -> "TokenStore":
+        return TokenStore(self._native.select(indices), remake)
+
+    def save(self, path: StrPath, *, overwrite: bool = False, unit_bytes: int = UNIT_BYTES) -> "TokenStore":
+        """Writes these documents as a store, with shards of about `unit_bytes` of tokens, and opens it."""
+        from ._opening import open
+
+        files = list(read_folder(self.tokenizer_path).items()) if self.tokenizer_path else []
+        self._native.save(absolute(path), files, integer("unit_bytes", unit_bytes, least=1), bool(overwrite))
+        return open(path)
+
+    def verify(self, *, seq_len: int | None = None, vocab_size: int | None = None) -> dict[str, Any]:
+        """Reads every file that these documents are in, and raises `StoreError` if one is damaged.
+
+        The report's `scan` says what a trainer that searches for EOS would get wrong; with `seq_len`, also what
+        it would lose by truncating. `vocab_size` is for files that do not record it.
+        """
+        size = optional_integer("vocab_size", vocab_size, 1, MOST_LENGTH) or self.vocab_size
+        native = self._native.with_vocabulary(json.dumps(self._vocabulary | {"size": size}))
+        return dict(json.loads(native.verify(optional_integer("seq_len", seq_len, least=1))))
+
+
+def in_memory(sequences: Any, offsets: Any, loss_masks: Any, eos_id: int | None) -> _native.Documents:
+    ids, bounds = flatten("sequences", sequences) if offsets is None else (sequences, int64("offsets", offsets))
+    ids, masks = integers("sequences", ids), loss_masks
+    if ids.dtype.kind == "i" and ids.size and ids.min() < 0:
+        raise ValueError(f"sequences hold the negative id {ids.min()}. For untrained tokens, pass loss_masks")
+    if masks is not None:
+        masks, mask_bounds = flatten("loss_masks", masks) if offsets is None else (np.asarray(masks), bounds)
+        if not np.array_equal(mask_bounds, bounds) or masks.ndim != 1:
+            raise ValueError("loss_masks must have one entry for each token of each sequence")
+        if masks.dtype != np.bool_ and not np.isin(masks, (0, 1)).all():
+            raise ValueError("loss_masks must be booleans, or 0 and 1. From labels, pass labels != -100")
+        masks = np.ascontiguousarray(masks, np.bool_).view(np.uint8)
+    vocabulary = json.dumps({"eos_id": optional_integer("eos_id", eos_id, most=MOST_LENGTH)})
+    return _native.Documents.in_memory(ids.view(np.uint8), ids.dtype.name, bounds, masks, vocabulary)
+
+
+def _from_pickled_tokens(sequences: Any, loss_masks: Any, eos_id: int | None) -> TokenStore:
+    return TokenStore.from_tokens(sequences, loss_masks=loss_masks, eos_id=eos_id)
+
+
+def _part_of_split(store: TokenStore, fractions: list[float], seed: int, index: int) -> TokenStore:
+    return store.split(fractions, seed)[index]
+
+
+def _reopen(
+    make: Callable[..., TokenStore], arguments: tuple[Any, ...], count: int, fingerprint: str | None
+) -> TokenStore:
+    store = make(*arguments)
+    if len(store) != count or fingerprint not in (None, store._native.known_fingerprint):
+        raise MismatchError(f"{store!r} has changed since it was first opened. Open it again")
+    return store

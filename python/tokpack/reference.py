@@ -1,0 +1,292 @@
+"""`pack`, `pack_tokens` and `scan_boundaries` in plain Python and NumPy.
+
+They take the same arguments as the fast ones and give identical results, so they serve as the specification.
+"""
+
+import bisect
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._arguments import MOST_LENGTH
+from ._arrays import Int64Array, int64, integers
+from ._formats import FORMATS, IGNORED, Item
+from ._plan import PackStats, pack_options, warn_of_loss
+from ._store import TokenStore
+from .errors import PlanError
+
+__all__ = ["Plan", "pack", "pack_tokens", "scan_boundaries"]
+
+T = TypeVar("T")
+Piece = tuple[int, int, int]
+"""A document, a start and an end."""
+Masks = Sequence[NDArray[np.bool_]] | None
+
+_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_SHUFFLE_PIECES, _SHUFFLE_PACKS = 0, 1
+_PADDING_SEGMENT = 256
+
+
+class Plan:
+    """The arrays and accounts of a `PackPlan`."""
+
+    def __init__(self, packs: list[list[Piece]], seq_len: int, stats: PackStats) -> None:
+        self._packs, self.seq_len, self.stats = packs, seq_len, stats
+        pieces = np.array([piece for pack in packs for piece in pack], np.int64).reshape(-1, 3)
+        self.offsets = np.cumsum([0, *map(len, packs)])
+        self.documents = pieces[:, 0]
+        self.starts = pieces[:, 1].astype(np.int32)
+        self.lengths = (pieces[:, 2] - pieces[:, 1]).astype(np.int32)
+
+    def __len__(self) -> int:
+        return len(self._packs)
+
+    def __getitem__(self, index: int) -> list[Piece]:
+        return self._packs[index]
+
+
+class _Options(NamedTuple):
+    seq_len: int
+    strategy: str
+    overflow: str
+    seed: int | None
+    max_documents: int | None
+    align: int
+    window: int | None
+
+    def size(self, piece: Piece) -> int:
+        """The room that a piece takes, in steps of `align`."""
+        return -((piece[1] - piece[2]) // self.align)
+
+    @property
+    def room(self) -> int:
+        return self.seq_len // self.align
+
+
+def scan_boundaries(tokens: Any, eos_id: int, bos_id: int | None = None) -> Int64Array:
+    ids = integers("tokens", tokens)
+    ends = np.flatnonzero(ids[:-1] == eos_id) + 1
+    if bos_id is not None:
+        ends = ends[ids[ends] == bos_id]
+    return np.concatenate([[0], ends, [len(ids)]]) if len(ids) else np.zeros(1, np.int64)
+
+
+def pack(documents: Any, seq_len: int, **options: Any) -> Plan:
+    masks = None
+    if isinstance(documents, TokenStore):
+        masks = list(map(documents.loss_mask, range(len(documents)))) if documents.has_loss_masks else None
+        documents = documents.lengths
+    return _pack(
+        int64("lengths", documents).tolist(), masks, _Options(**pack_options(seq_len, masks is not None, **options))
+    )
+
+
+def pack_tokens(
+    sequences: Any,
+    seq_len: int,
+    *,
+    offsets: Any = None,
+    loss_masks: Any = None,
+    eos_id: int | None = None,
+    format: str = "hf",
+    separate_documents: bool = True,
+    pad_id: int | None = None,
+    **options: Any,
+) -> Item:
+    def ragged(values: Any) -> list[Any]:
+        if offsets is None:
+            return list(values)
+        return [values[start:end] for start, end in zip(offsets[:-1], offsets[1:], strict=True)]
+
+    documents = ragged(sequences)
+    masks = None if loss_masks is None else [np.asarray(mask, bool) for mask in ragged(loss_masks)]
+    options.setdefault("strategy", "best-fit" if separate_documents else "concat")
+    checked = _Options(**pack_options(seq_len, masks is not None, **options))
+    if checked.overflow == "terminate" and eos_id is None:
+        raise ValueError('overflow="terminate" needs the documents\' eos_id')
+    plan = _pack(list(map(len, documents)), masks, checked)
+
+    input_ids = np.full((len(plan), seq_len), (eos_id or 0) if pad_id is None else pad_id, np.int64)
+    labels, position_ids = np.full_like(input_ids, IGNORED), np.empty_like(input_ids)
+    counting = np.arange(seq_len)
+    in_padding = counting % max(_PADDING_SEGMENT, checked.align)
+    for row in range(len(plan)):
+        at = 0
+        for document, start, end in plan[row]:
+            here = slice(at, at + end - start)
+            input_ids[row, here] = documents[document][start:end]
+            is_cut = end == seq_len < len(documents[document])
+            if checked.overflow == "terminate" and is_cut and (masks is None or masks[document][end - 1]):
+                input_ids[row, here.stop - 1] = eos_id
+            labels[row, here] = input_ids[row, here]
+            if masks is not None:
+                labels[row, here][~masks[document][start:end]] = IGNORED
+            if separate_documents or at == 0:
+                labels[row, at] = IGNORED
+            room = checked.size((document, start, end)) * checked.align
+            position_ids[row, at : at + room] = counting[:room]
+            at += room
+        position_ids[row, at:] = in_padding[: seq_len - at]
+    if not separate_documents:
+        position_ids[:] = counting
+    return FORMATS[format](input_ids, labels, position_ids)
+
+
+def _pack(lengths: list[int], masks: Masks, options: _Options) -> Plan:
+    if options.strategy == "tight":
+        raise ValueError("the reference has every strategy but tight")
+    kept = [_kept(document, length, options) for document, length in enumerate(lengths)]
+
+    def has_target(piece: Piece) -> bool:
+        # Nothing comes before a piece's first token, so that one is never a target.
+        return masks is None or bool(masks[piece[0]][piece[1] + 1 : piece[2]].any())
+
+    def pieces(first: int) -> list[Piece]:
+        step = MOST_LENGTH if options.strategy == "concat" else options.seq_len
+        documents = range(first, min(first + window, len(kept)))
+        cut = [(at, start, min(start + step, kept[at])) for at in documents for start in range(0, kept[at], step)]
+        return cut if masks is None else list(filter(has_target, cut))
+
+    window = options.window or max(len(lengths), 1)
+    windows = enumerate(map(pieces, range(0, len(lengths), window)))
+    if options.strategy == "concat":
+        joined = _concat(windows, options)
+        packs = [pack for pack in joined if any(map(has_target, pack))]
+    else:
+        strategy = _best_fit if options.strategy == "best-fit" else _next_fit
+        joined = packs = [pack for number, pieces in windows for pack in strategy(pieces, number, options)]
+    if not packs and any(lengths):
+        raise PlanError("nothing is left to train on. Raise seq_len, or choose another overflow")
+    plan = Plan(packs, options.seq_len, _accounts(np.array(lengths, np.int64), np.array(kept), joined, packs, options))
+    warn_of_loss(plan.stats, stacklevel=4)
+    return plan
+
+
+def _kept(document: int, length: int, options: _Options) -> int:
+    if not 0 <= length <= MOST_LENGTH:
+        raise ValueError(f"document {document} has length {length}; lengths go from 0 to 2^31 - 1")
+    if length <= options.seq_len or options.overflow == "split":
+        return length
+    if options.overflow == "error":
+        raise PlanError(f"document {document} has {length} tokens, more than seq_len {options.seq_len}")
+    return 0 if options.overflow == "drop" else options.seq_len
+
+
+def _best_fit(pieces: list[Piece], window: int, options: _Options) -> list[list[Piece]]:
+    """First packs the sizes alone, then deals out the pieces, so that the seed cannot change the number of packs."""
+    by_size: dict[int, list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        by_size[options.size(piece)].append(piece)
+    packs: list[list[int]] = []
+    rooms: list[int] = []
+    packs_with_room: dict[int, deque[list[int]]] = defaultdict(deque)
+    for size in sorted(by_size, reverse=True):
+        for _ in by_size[size]:
+            best = bisect.bisect_left(rooms, size)
+            if best == len(rooms):
+                room = options.room
+                packs.append(sizes := [])
+            else:
+                room = rooms[best]
+                sizes = packs_with_room[room].popleft()
+                if not packs_with_room[room]:
+                    del rooms[best]
+            sizes.append(size)
+            if len(sizes) != options.max_documents:
+                if not packs_with_room[room - size]:
+                    bisect.insort(rooms, room - size)
+                packs_with_room[room - size].append(sizes)
+    supply = {
+        size: iter(_shuffled(same, options.seed, _SHUFFLE_PIECES, window, size)) for size, same in by_size.items()
+    }
+    return [[next(supply[size]) for size in sizes] for sizes in _shuffled(packs, options.seed, _SHUFFLE_PACKS, window)]
+
+
+def _next_fit(pieces: list[Piece], window: int, options: _Options) -> list[list[Piece]]:
+    packs: list[list[Piece]] = []
+    room = 0
+    for piece in _shuffled(pieces, options.seed, _SHUFFLE_PIECES, window):
+        if options.size(piece) > room or len(packs[-1]) == options.max_documents:
+            packs.append([])
+            room = options.room
+        packs[-1].append(piece)
+        room -= options.size(piece)
+    return packs
+
+
+def _concat(windows: Iterator[tuple[int, list[Piece]]], options: _Options) -> list[list[Piece]]:
+    packs: list[list[Piece]] = []
+    room = 0
+    for window, documents in windows:
+        for document, start, end in _shuffled(documents, options.seed, _SHUFFLE_PIECES, window):
+            while start < end:
+                if room == 0:
+                    packs.append([])
+                    room = options.room
+                piece = document, start, min(end, start + room * options.align)
+                packs[-1].append(piece)
+                start, room = piece[2], room - options.size(piece)
+    return _shuffled(packs[:-1], options.seed, _SHUFFLE_PACKS) + packs[-1:]
+
+
+def _shuffled(items: list[T], seed: int | None, *purpose: int) -> list[T]:
+    """Fisher-Yates, from the front, on a SplitMix64 stream that the seed and the purpose name."""
+    if seed is None:
+        return items
+    key = np.zeros(1, np.uint64)
+    for word in (seed, *purpose):
+        key = _mix((key ^ np.uint64(word)) + _GAMMA)
+    items = list(items)
+    for index, draw in enumerate(_mix(key + np.arange(len(items), dtype=np.uint64) * _GAMMA).tolist()):
+        other = draw * (index + 1) >> 64
+        items[index], items[other] = items[other], items[index]
+    return items
+
+
+def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> np.uint64(31)
+
+
+def _accounts(
+    lengths: Int64Array, kept: Int64Array, joined: list[list[Piece]], packs: list[list[Piece]], options: _Options
+) -> PackStats:
+    """`joined` also has the packs that were dropped for having no target."""
+    documents, starts, ends = np.array([piece for pack in packs for piece in pack], np.int64).reshape(-1, 3).T
+    is_packed = np.bincount(documents, minlength=len(lengths)) > 0
+    is_split = kept > options.seq_len
+    if options.strategy == "concat":
+        is_split = np.bincount([piece[0] for pack in joined for piece in pack], minlength=len(lengths)) > 1
+    tokens, room = int((ends - starts).sum()), len(packs) * options.seq_len
+    values = {
+        "documents": len(lengths),
+        "packs": len(packs),
+        "tokens_in": int(lengths.sum()),
+        "tokens_packed": tokens,
+        "tokens_dropped": int(lengths.sum()) - tokens,
+        "tokens_repeated": 0,
+        "padding": room - tokens,
+        "documents_split": int((is_packed & is_split).sum()),
+        "documents_truncated": int((is_packed & (kept < lengths)).sum()),
+        "documents_dropped": int((~is_packed).sum()),
+        "documents_untrained": int((~is_packed & (kept > 0)).sum()),
+        "lower_bound": _lower_bound(-((starts - ends) // options.align), options),
+        "efficiency": tokens / room if room else 1.0,
+    }
+    return PackStats(values)
+
+
+def _lower_bound(sizes: Int64Array, options: _Options) -> int:
+    """Martello and Toth's L2: each large piece has its own pack, and small ones need the room that those lack."""
+    distinct, counts = np.unique(sizes, return_counts=True)
+    is_large = 2 * distinct > options.room
+    further = 0
+    for least in distinct[~is_large]:
+        free = ((options.room - distinct) * counts)[is_large & (distinct <= options.room - least)].sum()
+        needed = (distinct * counts)[~is_large & (distinct >= least)].sum()
+        further = max(further, -((free - needed) // options.room))
+    return int(max(counts[is_large].sum() + further, -(-len(sizes) // (options.max_documents or MOST_LENGTH))))

@@ -1,0 +1,231 @@
+//! Records from Parquet and Arrow. A text column is taken as it is; anything else becomes JSON.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{BufRead, Read};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, LargeBinaryArray, RecordBatch, StructArray};
+use arrow_json::writer::{EncoderOptions, make_encoder};
+use arrow_schema::{ArrowError, DataType, Field};
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+
+use super::block::Kind;
+use super::{Block, Lease, ReadOptions, Reader};
+use crate::{Error, Result};
+
+const MOST_BATCH_ROWS: u64 = 1024;
+
+type Batches = Box<dyn Iterator<Item = std::result::Result<RecordBatch, ArrowError>> + Send>;
+
+pub(super) fn parquet(file: File, path: &Path, size: u64, options: Arc<ReadOptions>) -> Result<Box<dyn Reader>> {
+    let builder = guarded(path, || ParquetRecordBatchReaderBuilder::try_new(file))?;
+    let columns = builder.parquet_schema().columns();
+    let wanted: Vec<usize> =
+        (0..columns.len()).filter(|&leaf| is_wanted(&columns[leaf].path().string(), &options)).collect();
+    let bytes_per_row = builder.metadata().row_groups().iter().map(|group| {
+        let bytes = wanted
+            .iter()
+            .filter_map(|&leaf| group.columns().get(leaf))
+            .map(|column| column.unencoded_byte_array_data_bytes().unwrap_or(0).max(column.uncompressed_size()));
+        (bytes.fold(0, i64::saturating_add) / group.num_rows().max(1)).max(1) as u64
+    });
+    let batch_rows = (options.block_bytes as u64 / bytes_per_row.max().unwrap_or(1)).clamp(1, MOST_BATCH_ROWS);
+    // Without the field, all columns are read, so that the error can list them.
+    let projection = if wanted.is_empty() {
+        ProjectionMask::all()
+    } else {
+        ProjectionMask::leaves(builder.parquet_schema(), wanted)
+    };
+    let rows = builder.metadata().file_metadata().num_rows().max(1) as u64;
+    let batches = guarded(path, || builder.with_projection(projection).with_batch_size(batch_rows as usize).build())?;
+    let progress = Arc::new(AtomicU64::new(0));
+    let counter = progress.clone();
+    let batches = batches.inspect(move |batch| {
+        let done = batch.as_ref().map_or(0, RecordBatch::num_rows) as u64;
+        counter.fetch_add(size.saturating_mul(done) / rows, Ordering::Relaxed);
+    });
+    Ok(Table::reader(Box::new(batches), path, progress, options))
+}
+
+pub(super) fn arrow_file(file: File, path: &Path, size: u64, options: Arc<ReadOptions>) -> Result<Box<dyn Reader>> {
+    let batches = guarded(path, || arrow_ipc::reader::FileReader::try_new_buffered(file, None))?;
+    let share = size / batches.num_batches().max(1) as u64;
+    let progress = Arc::new(AtomicU64::new(0));
+    let counter = progress.clone();
+    let batches = batches.inspect(move |_| _ = counter.fetch_add(share, Ordering::Relaxed));
+    Ok(Table::reader(Box::new(batches), path, progress, options))
+}
+
+pub(super) fn arrow_stream(
+    bytes: Box<dyn BufRead + Send>,
+    path: &Path,
+    progress: Arc<AtomicU64>,
+    options: Arc<ReadOptions>,
+) -> Result<Box<dyn Reader>> {
+    /// The library takes the end of the bytes for the end of the stream; only the end marker is that.
+    struct UntilMarker(Box<dyn BufRead + Send>);
+    impl Read for UntilMarker {
+        fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+            match self.0.read(buffer)? {
+                0 if !buffer.is_empty() => Err(std::io::Error::other("it ends before its end marker")),
+                count => Ok(count),
+            }
+        }
+    }
+    let batches = guarded(path, || arrow_ipc::reader::StreamReader::try_new(UntilMarker(bytes), None))?;
+    Ok(Table::reader(Box::new(batches), path, progress, options))
+}
+
+/// Runs a call into the Arrow libraries, which can panic on a damaged file.
+fn guarded<T, E: Display>(path: &Path, call: impl FnOnce() -> std::result::Result<T, E>) -> Result<T> {
+    let cause = match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(Ok(value)) => return Ok(value),
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => "its structure is inconsistent".into(),
+    };
+    Err(Error::input(path, format!("the table is cut off or damaged ({cause}). Fetch or write it again")))
+}
+
+fn is_wanted(column: &str, options: &ReadOptions) -> bool {
+    let leads_to = |outer: &str, inner: &str| {
+        inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+    };
+    options.fields.iter().any(|field| leads_to(field, column) || leads_to(column, field))
+}
+
+struct Table {
+    batches: Batches,
+    path: PathBuf,
+    progress: Arc<AtomicU64>,
+    options: Arc<ReadOptions>,
+    rows: Rows,
+}
+
+impl Table {
+    fn reader(batches: Batches, path: &Path, progress: Arc<AtomicU64>, options: Arc<ReadOptions>) -> Box<dyn Reader> {
+        Box::new(Self {
+            batches: Box::new(batches.fuse()),
+            path: path.into(),
+            progress,
+            options,
+            rows: Rows::default(),
+        })
+    }
+}
+
+impl Reader for Table {
+    fn next(&mut self, block: &mut Block, lease: &Lease) -> Result<bool> {
+        lease.hold(self.options.block_bytes)?;
+        while block.size() < self.options.block_bytes {
+            if !self.rows.fill(block, &self.path, &self.options)? {
+                match guarded(&self.path, || self.batches.next().transpose())? {
+                    Some(batch) => self.rows = Rows::of(batch),
+                    None => break,
+                }
+            }
+        }
+        lease.hold(block.size())?;
+        block.input_bytes = self.progress.swap(0, Ordering::Relaxed);
+        Ok(block.size() > 0)
+    }
+}
+
+/// What is left of one batch.
+#[derive(Default)]
+pub(super) struct Rows {
+    batch: Option<StructArray>,
+    text: Option<LargeBinaryArray>,
+    next: usize,
+}
+
+impl Rows {
+    pub fn of(batch: RecordBatch) -> Self {
+        Self { batch: Some(batch.into()), text: None, next: 0 }
+    }
+
+    /// Adds rows until the block is full. Returns false if there were none left.
+    pub fn fill(&mut self, block: &mut Block, path: &Path, options: &ReadOptions) -> Result<bool> {
+        let Some(batch) = self.batch.as_ref().filter(|batch| self.next < batch.len()) else { return Ok(false) };
+        let unsupported =
+            |error: ArrowError| Error::input(path, format!("{error}. Name a column of text with `field`"));
+        if let (0, Some(field)) = (self.next, options.fields.first())
+            && batch.fields().iter().filter(|column| is_wanted(column.name(), options)).count() == 1
+        {
+            self.text = text_column(batch, field).map_err(unsupported)?;
+        }
+        let has_room = |block: &Block| block.size() < options.block_bytes;
+        if let Some(text) = &self.text {
+            while self.next < text.len() && has_room(block) {
+                match text.is_valid(self.next) {
+                    true => block.push_entry(Kind::Text, text.value(self.next)),
+                    false => block.push_entry(Kind::Null, &[]),
+                }
+                self.next += 1;
+            }
+            return Ok(true);
+        }
+        let batch = json_columns(batch, options).map_err(unsupported)?;
+        let field = Arc::new(Field::new("", batch.data_type().clone(), false));
+        // Nulls are left out: a table pads each row with the keys of all the others.
+        let encoding = EncoderOptions::default().with_explicit_nulls(false);
+        let mut encoder = make_encoder(&field, &batch, &encoding).map_err(unsupported)?;
+        block.buffer.truncate(block.entries_end());
+        while self.next < batch.len() && has_room(block) {
+            encoder.encode(self.next, &mut block.buffer);
+            block.end_entry(Kind::Json);
+            self.next += 1;
+        }
+        Ok(true)
+    }
+}
+
+/// The wanted columns or, where there is none, only the names of all.
+fn json_columns(batch: &StructArray, options: &ReadOptions) -> std::result::Result<StructArray, ArrowError> {
+    let all = || batch.fields().iter().cloned().zip(batch.columns().iter().cloned());
+    let mut columns: Vec<_> = all().filter(|(field, _)| is_wanted(field.name(), options)).collect();
+    for (field, column) in columns.iter_mut().filter(|(field, _)| holds_text(field.data_type())) {
+        // Bytes would be written in hexadecimal.
+        let strict = arrow_cast::CastOptions { safe: false, ..Default::default() };
+        *column = arrow_cast::cast_with_options(column, &DataType::LargeUtf8, &strict)?;
+        *field = Arc::new(Field::new(field.name(), DataType::LargeUtf8, true));
+    }
+    if columns.is_empty() {
+        let present: ArrayRef = Arc::new(arrow_array::BooleanArray::from(vec![true; batch.len()]));
+        columns = all()
+            .map(|(field, _)| (Arc::new(Field::new(field.name(), DataType::Boolean, false)), present.clone()))
+            .collect();
+    }
+    let (fields, arrays): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
+    StructArray::try_new_with_length(fields.into(), arrays, None, batch.len())
+}
+
+/// The column at a dotted path, if it holds text.
+fn text_column(table: &StructArray, path: &str) -> std::result::Result<Option<LargeBinaryArray>, ArrowError> {
+    let (fields, columns) = table.flatten();
+    for (field, column) in fields.iter().zip(columns) {
+        match path.strip_prefix(field.name().as_str()) {
+            Some("") if holds_text(column.data_type()) => {
+                return Ok(Some(arrow_cast::cast(&column, &DataType::LargeBinary)?.as_binary().clone()));
+            }
+            Some(rest) if let (Some(rest), Some(inner)) = (rest.strip_prefix('.'), column.as_struct_opt()) => {
+                return text_column(inner, rest);
+            }
+            _ => {}
+        }
+    }
+    Ok(None)
+}
+
+fn holds_text(kind: &DataType) -> bool {
+    use DataType::*;
+    match kind {
+        Dictionary(_, values) => holds_text(values),
+        _ => matches!(kind, Utf8 | LargeUtf8 | Utf8View | Binary | LargeBinary | BinaryView | Null),
+    }
+}

@@ -1,0 +1,102 @@
+//! What can be wrong with one record.
+
+use super::json::{self, Malformed};
+use super::{Record, block::BYTE_ORDER_MARK};
+
+const SKIP: &str = "or pass on_error=\"skip\" (--on-error skip) to count and list such records";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fault {
+    TooLarge {
+        limit: usize,
+    },
+    TooDeep {
+        limit: usize,
+    },
+    InvalidUtf8,
+    InvalidJson(Malformed),
+    MissingField,
+    Null,
+    /// The field holds this kind of value.
+    NotText(&'static str),
+    /// The tokenizer refused the text, for this reason.
+    Unencodable(String),
+}
+
+impl Fault {
+    /// The name under which a skipped record is counted.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::TooLarge { .. } => "too_large",
+            Self::TooDeep { .. } => "too_deep",
+            Self::InvalidUtf8 => "invalid_utf8",
+            Self::InvalidJson(_) => "invalid_json",
+            Self::MissingField => "missing_field",
+            Self::Null => "null",
+            Self::NotText(_) => "not_text",
+            Self::Unencodable(_) => "unencodable",
+        }
+    }
+
+    /// The cause and the cure.
+    pub fn explain(&self, record: Record, field: &str) -> String {
+        let bytes = record.bytes();
+        match self {
+            Self::TooLarge { limit } => format!("the record is over {limit} bytes. Raise max_record_bytes, {SKIP}"),
+            Self::TooDeep { limit } => format!("the record is nested over {limit} deep. Raise max_depth, {SKIP}"),
+            Self::InvalidUtf8 => {
+                let at = std::str::from_utf8(bytes).err().map_or(0, |error| error.valid_up_to());
+                format!("byte {} of the record is not UTF-8. Save the file as UTF-8, {SKIP}", at + 1)
+            }
+            Self::InvalidJson(Malformed { at, expected }) => match lookalike(record, *at) {
+                Some(hint) => format!("this is not a JSON object; {hint}, {SKIP}"),
+                None if *at >= bytes.trim_ascii_end().len() => {
+                    format!("the JSON is cut off where {expected} should come. Fetch or write the file again, {SKIP}")
+                }
+                None => format!("broken JSON: expected {expected} at byte {}. Mend the record, {SKIP}", at + 1),
+            },
+            Self::MissingField => {
+                let names = json::field_names(&String::from_utf8_lossy(bytes)).unwrap_or_default();
+                format!("the record has no field {field:?}; {}, {SKIP}", offer_fields(&names, field))
+            }
+            Self::Null => format!("the field {field:?} is null. Mend the record, {SKIP}"),
+            Self::NotText(kind) => {
+                format!("the field {field:?} holds {kind}, not text. Name another with `field`, {SKIP}")
+            }
+            Self::Unencodable(cause) => {
+                format!("the tokenizer cannot encode the text ({cause}). Mend the record, {SKIP}")
+            }
+        }
+    }
+}
+
+/// Lists a record's fields, and says how to choose one.
+pub fn offer_fields(names: &[String], wanted: &str) -> String {
+    const MOST_NAMES: usize = 20;
+    if let Some(near) = names.iter().find(|name| *name != wanted && name.trim().eq_ignore_ascii_case(wanted)) {
+        return format!("it has {near:?}, which differs in letter case or spacing. Pass field={near:?} (--field)");
+    }
+    let mut listed: Vec<_> =
+        names.iter().take(MOST_NAMES).map(|name| format!("{:?}", name.chars().take(60).collect::<String>())).collect();
+    listed.extend((names.len() > MOST_NAMES).then(|| "...".into()));
+    format!("its fields are [{}]. Choose one with `field` (--field)", listed.join(", "))
+}
+
+/// Names what a record is instead of JSON, where that is plain to see.
+fn lookalike(record: Record, fault_at: usize) -> Option<&'static str> {
+    let bytes = record.bytes();
+    let line = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes).trim_ascii();
+    match line {
+        _ if !matches!(record, Record::Line(_)) => None,
+        b"{" => Some("the JSON is spread over several lines. Write each record on one line, or all in one array"),
+        [b'{', ..] if bytes.get(fault_at.wrapping_sub(1)..=fault_at) == Some(b"\r{") => {
+            Some("the lines end in a bare carriage return. Save the file with LF or CRLF line ends")
+        }
+        [b'{', b'\'', ..] => Some("it looks like a printed Python dict. Write records with json.dumps"),
+        [b'{' | b'[', ..] => None,
+        _ if line.iter().any(|byte| b",;\t".contains(byte)) => {
+            Some("it looks like CSV or plain text. Convert CSV to JSONL or Parquet, and name a text file *.txt")
+        }
+        _ => Some("write one object such as {\"text\": \"...\"} on each line, or name a text file *.txt"),
+    }
+}

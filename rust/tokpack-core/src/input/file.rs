@@ -1,0 +1,262 @@
+//! Opens input files: undoes compression, and picks the reader for what is inside.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::array::ArrayStream;
+use super::block::{BYTE_ORDER_MARK, Kind};
+use super::lines::{LineRange, LineStream};
+use super::{Block, Lease, Part, ReadOptions, Reader, columnar};
+use crate::error::Doing;
+use crate::{Error, Result};
+
+const HEAD_BYTES: u64 = 4096;
+const BUFFER_BYTES: usize = 128 << 10;
+/// `zstd --long=31` writes windows of this size.
+const ZSTD_WINDOW_LOG: u32 = 31;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Format {
+    Lines,
+    Array,
+    Text,
+    Parquet,
+    ArrowFile,
+    ArrowStream,
+}
+
+/// The decompressed bytes of an input.
+pub(super) struct Bytes {
+    reader: Box<dyn BufRead + Send>,
+    path: Arc<Path>,
+    consumed: Arc<AtomicU64>,
+    compressed: bool,
+    format: Format,
+}
+
+impl Bytes {
+    /// `path` names the input in messages, and its extension tells plain text from JSON.
+    pub fn new(source: impl Read + Send + 'static, path: &Path) -> Result<Self> {
+        let consumed = Arc::new(AtomicU64::new(0));
+        let failed = |error| unreadable(path, error);
+        let (magic, raw) = peek(Counted(source, consumed.clone())).map_err(failed)?;
+        let (inner, compressed): (Box<dyn Read + Send>, _) = match magic[..] {
+            [0x1F, 0x8B, ..] => (Box::new(flate2::read::MultiGzDecoder::new(raw)), true),
+            [0x28, 0xB5, 0x2F, 0xFD, ..] | [0x50..=0x5F, 0x2A, 0x4D, 0x18, ..] => {
+                let mut decoder = zstd::Decoder::new(raw).map_err(failed)?;
+                decoder.window_log_max(ZSTD_WINDOW_LOG).map_err(failed)?;
+                (Box::new(decoder), true)
+            }
+            _ if magic.len() < 4 && extensions(path).0 => return Err(failed(io::ErrorKind::UnexpectedEof.into())),
+            _ => (Box::new(raw), false),
+        };
+        let (head, inner) = peek(inner).map_err(failed)?;
+        let format = recognise(&head, &extensions(path).1).map_err(|cause| Error::input(path, cause))?;
+        let reader = Box::new(BufReader::with_capacity(BUFFER_BYTES, inner));
+        Ok(Self { reader, path: path.into(), consumed, compressed, format })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn with<T>(&mut self, read: impl FnOnce(&mut dyn BufRead) -> io::Result<T>) -> Result<T> {
+        read(&mut self.reader).map_err(|error| unreadable(&self.path, error))
+    }
+
+    /// The stored bytes read since the last call.
+    pub fn progress(&self) -> u64 {
+        self.consumed.swap(0, Ordering::Relaxed)
+    }
+
+    /// What a record's number counts.
+    pub fn record_noun(&self) -> &'static str {
+        match self.format {
+            Format::Lines | Format::Text => "line",
+            Format::Array => "record",
+            Format::Parquet | Format::ArrowFile | Format::ArrowStream => "row",
+        }
+    }
+
+    fn is_plain_lines(&self) -> bool {
+        self.format == Format::Lines && !self.compressed
+    }
+
+    /// The reader for input that is read from front to back.
+    pub fn into_reader(self, options: Arc<ReadOptions>) -> Result<Box<dyn Reader>> {
+        Ok(match self.format {
+            Format::Lines => Box::new(LineStream { bytes: self, options, ended: false, failure: None }),
+            Format::Array => Box::new(ArrayStream::new(self, options)?),
+            Format::Text => Box::new(TextFile { bytes: Some(self), options }),
+            Format::ArrowStream => columnar::arrow_stream(self.reader, &self.path, self.consumed, options)?,
+            Format::Parquet | Format::ArrowFile => {
+                return Err(Error::input(
+                    &self.path,
+                    "Parquet and Arrow files cannot be piped or compressed. Pass the plain file",
+                ));
+            }
+        })
+    }
+}
+
+struct Counted<R>(R, Arc<AtomicU64>);
+
+impl<R: Read> Read for Counted<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|&count| _ = self.1.fetch_add(count as u64, Ordering::Relaxed))
+    }
+}
+
+/// The first bytes, and a reader that still has them.
+fn peek<R: Read>(mut reader: R) -> io::Result<(Vec<u8>, impl Read + use<R>)> {
+    let mut head = Vec::with_capacity(HEAD_BYTES as usize);
+    reader.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
+    Ok((head.clone(), Cursor::new(head).chain(reader)))
+}
+
+/// Whether the name ends in a compression's extension, and the extension before that.
+fn extensions(path: &Path) -> (bool, String) {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let inner = [".gz", ".zst", ".zstd"].iter().find_map(|ending| name.strip_suffix(ending));
+    (inner.is_some(), inner.unwrap_or(&name).rsplit_once('.').map_or("", |(_, extension)| extension).into())
+}
+
+fn recognise(head: &[u8], extension: &str) -> std::result::Result<Format, &'static str> {
+    Ok(match head {
+        _ if head.starts_with(b"version https://git-lfs") => {
+            return Err("this is a Git LFS pointer, not the data. Run `git lfs pull`");
+        }
+        [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] | [0, 0, 0xFE, 0xFF, ..] | [b'{' | b'[', 0, ..] | [0, b'{' | b'[', ..] => {
+            return Err("this file is UTF-16 or UTF-32. Save it as UTF-8");
+        }
+        [0xFD, b'7', b'z', b'X', b'Z', ..] | [b'P', b'K', 3, 4, ..] | [b'B', b'Z', b'h', _, 0x31, 0x41, 0x59, ..] => {
+            return Err("this is an xz, bzip2 or zip file. Unpack it, or compress it with gzip or zstd");
+        }
+        _ if matches!(extension, "csv" | "tsv") => return Err("CSV is not read. Convert it to JSONL or Parquet"),
+        _ if extension == "txt" => Format::Text,
+        _ if head.starts_with(b"PAR1") || extension == "parquet" => Format::Parquet,
+        _ if head.starts_with(b"ARROW1") => Format::ArrowFile,
+        _ if head.starts_with(&[0xFF; 4]) || extension == "arrow" => Format::ArrowStream,
+        _ if head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(head).trim_ascii_start().starts_with(b"[") => Format::Array,
+        _ => Format::Lines,
+    })
+}
+
+pub(super) fn unreadable(path: &Path, error: io::Error) -> Error {
+    match error.kind() {
+        _ if error.raw_os_error().is_some() => Error::input(path, format!("it cannot be read: {error}")),
+        io::ErrorKind::UnexpectedEof => Error::input(path, "the file is cut off. Fetch or write it again"),
+        _ if error.to_string().contains("Allocation error") => {
+            Error::input(path, "there is not enough memory for its zstd window. Compress it without --long")
+        }
+        _ => Error::input(path, format!("the compressed data is damaged ({error}). Fetch or write the file again")),
+    }
+}
+
+fn open(path: &Path) -> Result<(File, Bytes)> {
+    let file = File::open(path).map_err(|error| unreadable(path, error))?;
+    let bytes = Bytes::new(file.try_clone().map_err(|error| unreadable(path, error))?, path)?;
+    Ok((file, bytes))
+}
+
+pub(super) fn is_plain_lines(path: &Path) -> Result<bool> {
+    Ok(open(path)?.1.is_plain_lines())
+}
+
+/// Names record `number` of a part, counted from 1, by its file and its line there.
+pub fn place_of(part: &Part, number: u64) -> Result<String> {
+    let (mut file, bytes) = open(&part.path)?;
+    let mut earlier = 0;
+    if part.start > 0 {
+        file.rewind().doing("read", &part.path)?;
+        let mut head = BufReader::with_capacity(BUFFER_BYTES, file.take(part.start - 1));
+        earlier = 1;
+        while let chunk @ [_, ..] = head.fill_buf().doing("read", &part.path)? {
+            earlier += memchr::memchr_iter(b'\n', chunk).count() as u64;
+            let len = chunk.len();
+            head.consume(len);
+        }
+    }
+    Ok(format!("{}, {} {}", part.path.display(), bytes.record_noun(), earlier + number))
+}
+
+/// Reads the parts of a unit one after another, with one file open at a time.
+pub struct FileReader {
+    parts: Vec<Part>,
+    options: Arc<ReadOptions>,
+    index: usize,
+    current: Option<Box<dyn Reader>>,
+}
+
+impl FileReader {
+    pub fn new(parts: Vec<Part>, options: Arc<ReadOptions>) -> Self {
+        Self { parts, options, index: 0, current: None }
+    }
+
+    fn open_part(&self, part: &Part) -> Result<Box<dyn Reader>> {
+        let (file, bytes) = open(&part.path)?;
+        let (size, options) = (part.stamp.map_or(part.end, |stamp| stamp.size), self.options.clone());
+        match bytes.format {
+            _ if bytes.is_plain_lines() => Ok(Box::new(LineRange {
+                file: file.into(),
+                path: bytes.path,
+                size,
+                range: part.start..part.end,
+                options,
+            })),
+            Format::Parquet if !bytes.compressed => columnar::parquet(file, &part.path, size, options),
+            Format::ArrowFile if !bytes.compressed => columnar::arrow_file(file, &part.path, size, options),
+            _ => bytes.into_reader(options),
+        }
+    }
+}
+
+impl Reader for FileReader {
+    fn next(&mut self, block: &mut Block, lease: &Lease) -> Result<bool> {
+        while let Some(part) = self.parts.get(self.index) {
+            block.part = self.index;
+            let mut reader = self.current.take().map_or_else(|| self.open_part(part), Ok)?;
+            if reader.next(block, lease)? {
+                self.current = Some(reader);
+                return Ok(true);
+            }
+            self.index += 1;
+        }
+        Ok(false)
+    }
+}
+
+/// A text file is one document, with its line ends as Python's `open` gives them.
+struct TextFile {
+    bytes: Option<Bytes>,
+    options: Arc<ReadOptions>,
+}
+
+impl Reader for TextFile {
+    fn next(&mut self, block: &mut Block, lease: &Lease) -> Result<bool> {
+        let Some(mut bytes) = self.bytes.take() else { return Ok(false) };
+        let (text, step) = (&mut block.buffer, super::BLOCK_BYTES as u64);
+        text.clear();
+        while text.len() <= self.options.max_record_bytes && bytes.with(|bytes| bytes.take(step).read_to_end(text))? > 0
+        {
+            lease.hold(text.len())?;
+        }
+        if text.len() <= self.options.max_record_bytes {
+            text.drain(..if text.starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK.len() } else { 0 });
+            if text.contains(&b'\r') {
+                let mut previous = 0;
+                text.retain_mut(|byte| {
+                    let second_of_pair = (std::mem::replace(&mut previous, *byte), *byte) == (b'\r', b'\n');
+                    *byte = if *byte == b'\r' { b'\n' } else { *byte };
+                    !second_of_pair
+                });
+            }
+        }
+        block.end_entry(Kind::Text);
+        block.input_bytes = bytes.progress();
+        Ok(true)
+    }
+}

@@ -1,0 +1,251 @@
+//! Takes one field from a JSON object, and checks the syntax of all the rest without building it.
+//!
+//! It accepts what Python's `json` does, which is more than the standard and than the fast
+//! libraries allow: `NaN`, `Infinity`, numbers of any size and lone surrogates.
+
+mod string;
+#[cfg(test)]
+mod tests;
+
+pub use self::string::Text;
+use super::Fault;
+
+/// Where the syntax breaks, in bytes from the start of the record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Malformed {
+    pub at: usize,
+    pub expected: &'static str,
+}
+
+impl From<Malformed> for Fault {
+    fn from(malformed: Malformed) -> Self {
+        Self::InvalidJson(malformed)
+    }
+}
+
+type Result<T> = std::result::Result<T, Fault>;
+
+/// Puts the string at the dotted `path` in `text`. Of two equal keys the last counts.
+pub fn read_text(record: &str, path: &str, max_depth: usize, text: &mut Text) -> Result<()> {
+    let mut scanner = Scanner::new(record, max_depth);
+    let found = scanner.find(path, 1, text)?;
+    scanner.end()?;
+    found
+}
+
+/// The keys of the record, each with its value as JSON.
+pub fn members(record: &str, max_depth: usize) -> Result<Vec<(String, &str)>> {
+    let mut scanner = Scanner::new(record, max_depth);
+    let mut members = Vec::new();
+    scanner.object(1, |scanner, key| {
+        let start = scanner.at;
+        scanner.skip_value(1)?;
+        members.push((key.into(), &record[start..scanner.at]));
+        Ok(())
+    })?;
+    scanner.end()?;
+    Ok(members)
+}
+
+pub fn field_names(record: &str) -> Result<Vec<String>> {
+    Ok(members(record, usize::MAX)?.into_iter().map(|(name, _)| name).collect())
+}
+
+struct Scanner<'a> {
+    record: &'a str,
+    at: usize,
+    max_depth: usize,
+}
+
+impl<'a> Scanner<'a> {
+    fn new(record: &'a str, max_depth: usize) -> Self {
+        // Joining files leaves a byte order mark at the start of any line.
+        Self { record, at: record.len() - record.strip_prefix('\u{feff}').unwrap_or(record).len(), max_depth }
+    }
+
+    /// The outer error is about the syntax, the inner one about the field.
+    fn find(&mut self, path: &str, depth: usize, text: &mut Text) -> Result<Result<()>> {
+        let mut found = Err(Fault::MissingField);
+        self.object(depth, |scanner, key| {
+            let first = scanner.peek();
+            match path.strip_prefix(key).map(|rest| (rest, rest.strip_prefix('.'))) {
+                Some(("", _)) if first == b'"' => {
+                    scanner.at = text.read(scanner.record, scanner.at + 1)?;
+                    found = Ok(());
+                    return Ok(());
+                }
+                Some((_, Some(rest))) if first == b'{' => {
+                    found = scanner.find(rest, depth + 1, text)?;
+                    return Ok(());
+                }
+                Some(("", _) | (_, Some(_))) if first == b'n' => found = Err(Fault::Null),
+                Some(("", _)) => found = Err(Fault::NotText(kind_of(first))),
+                _ => {}
+            }
+            scanner.skip_value(depth)
+        })?;
+        Ok(found)
+    }
+
+    /// Calls `member` at the start of each value, which it must pass over.
+    #[inline]
+    fn object(&mut self, depth: usize, mut member: impl FnMut(&mut Self, &str) -> Result<()>) -> Result<()> {
+        self.expect(b'{', "an object")?;
+        self.check_depth(depth)?;
+        if self.eat(b'}') {
+            return Ok(());
+        }
+        let mut escaped_key = Text::default();
+        loop {
+            let key = self.key(&mut escaped_key)?;
+            self.peek();
+            member(self, key)?;
+            if !self.eat(b',') {
+                return self.expect(b'}', "a comma or `}`");
+            }
+        }
+    }
+
+    /// Reads a key and its colon.
+    #[inline]
+    fn key<'k>(&mut self, escaped: &'k mut Text) -> Result<&'k str>
+    where
+        'a: 'k,
+    {
+        self.expect(b'"', "a key in double quotes")?;
+        let start = self.at;
+        self.skip_while(|byte| byte >= b' ' && byte != b'"' && byte != b'\\');
+        let key = if self.byte() == b'"' {
+            self.at += 1;
+            &self.record[start..self.at - 1]
+        } else {
+            self.at = escaped.read(self.record, start)?;
+            escaped.as_str()
+        };
+        self.expect(b':', "a colon")?;
+        Ok(key)
+    }
+
+    /// Passes over a value inside `depth` containers. It keeps its own stack, so any depth is safe.
+    fn skip_value(&mut self, depth: usize) -> Result<()> {
+        let mut closers = Vec::new();
+        loop {
+            let mut value_follows = match self.peek() {
+                opener @ (b'{' | b'[') => {
+                    self.check_depth(depth + closers.len() + 1)?;
+                    self.at += 1;
+                    let closer = if opener == b'{' { b'}' } else { b']' };
+                    let is_empty = self.eat(closer);
+                    closers.extend((!is_empty).then_some(closer));
+                    !is_empty
+                }
+                b'"' => {
+                    self.at = string::skip(self.record, self.at + 1)?;
+                    false
+                }
+                _ => self.skip_scalar().map(|()| false)?,
+            };
+            while !value_follows {
+                let Some(&closer) = closers.last() else { return Ok(()) };
+                value_follows = self.eat(b',');
+                if !value_follows {
+                    self.expect(closer, "a comma or a closing bracket")?;
+                    closers.pop();
+                }
+            }
+            if closers.last() == Some(&b'}') {
+                self.key(&mut Text::default())?;
+            }
+        }
+    }
+
+    fn skip_scalar(&mut self) -> Result<()> {
+        if !self.byte().is_ascii_digit() {
+            let rest = &self.record.as_bytes()[self.at..];
+            let words = ["null", "true", "false", "NaN", "Infinity", "-Infinity"];
+            if let Some(word) = words.iter().find(|word| rest.starts_with(word.as_bytes())) {
+                self.at += word.len();
+                return Ok(());
+            }
+        }
+        self.skip_one_of(b"-");
+        if !self.skip_one_of(b"0") {
+            self.skip_digits("a value")?;
+        }
+        if self.skip_one_of(b".") {
+            self.skip_digits("a digit")?;
+        }
+        if self.skip_one_of(b"eE") {
+            self.skip_one_of(b"+-");
+            self.skip_digits("a digit")?;
+        }
+        Ok(())
+    }
+
+    fn skip_digits(&mut self, expected: &'static str) -> Result<()> {
+        if self.skip_while(|byte| byte.is_ascii_digit()) { Ok(()) } else { Err(self.malformed(expected)) }
+    }
+
+    fn end(&mut self) -> Result<()> {
+        self.peek();
+        if self.at == self.record.len() { Ok(()) } else { Err(self.malformed("the end of the record")) }
+    }
+
+    fn check_depth(&self, depth: usize) -> Result<()> {
+        if depth <= self.max_depth { Ok(()) } else { Err(Fault::TooDeep { limit: self.max_depth }) }
+    }
+
+    #[inline]
+    fn expect(&mut self, byte: u8, expected: &'static str) -> Result<()> {
+        if self.eat(byte) { Ok(()) } else { Err(self.malformed(expected)) }
+    }
+
+    #[inline]
+    fn eat(&mut self, byte: u8) -> bool {
+        self.peek();
+        self.skip_one_of(&[byte])
+    }
+
+    /// The next byte that is not white space.
+    #[inline]
+    fn peek(&mut self) -> u8 {
+        self.skip_while(|byte| matches!(byte, b' ' | b'\t' | b'\r' | b'\n'));
+        self.byte()
+    }
+
+    #[inline]
+    fn skip_one_of(&mut self, bytes: &[u8]) -> bool {
+        let found = bytes.contains(&self.byte());
+        self.at += usize::from(found);
+        found
+    }
+
+    #[inline]
+    fn skip_while(&mut self, wanted: impl Fn(u8) -> bool) -> bool {
+        let start = self.at;
+        while wanted(self.byte()) {
+            self.at += 1;
+        }
+        self.at > start
+    }
+
+    /// Zero past the end, which nothing accepts.
+    #[inline]
+    fn byte(&self) -> u8 {
+        self.record.as_bytes().get(self.at).copied().unwrap_or(0)
+    }
+
+    #[cold]
+    fn malformed(&self, expected: &'static str) -> Fault {
+        Malformed { at: self.at, expected }.into()
+    }
+}
+
+fn kind_of(first_byte: u8) -> &'static str {
+    match first_byte {
+        b'{' => "an object",
+        b'[' => "a list",
+        b't' | b'f' => "a boolean",
+        _ => "a number",
+    }
+}

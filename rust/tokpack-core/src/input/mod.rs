@@ -1,0 +1,47 @@
+//! Inputs to records: cuts files into units, and reads each unit as a series of blocks.
+
+mod array;
+mod block;
+mod budget;
+mod columnar;
+mod fault;
+mod file;
+pub mod json;
+mod lines;
+mod stream;
+mod units;
+
+pub use self::block::{Block, Record};
+pub use self::budget::{Budget, Lease};
+pub use self::fault::{Fault, offer_fields};
+pub use self::file::{FileReader, place_of};
+pub use self::stream::{Batch, Feed, Stream};
+pub use self::units::{Part, Stamp, plan_units};
+use crate::Result;
+
+/// About how much input one thread takes at a time.
+const BLOCK_BYTES: usize = 1 << 20;
+
+/// What a reader needs to know of the job.
+#[derive(Clone, Debug)]
+pub struct ReadOptions {
+    /// The fields to take from columnar input. If only the first is there and holds text, it is taken as it is.
+    pub fields: Vec<String>,
+    pub max_record_bytes: usize,
+    /// Whether to read on after a record that is too large.
+    pub skip_oversized: bool,
+    pub block_bytes: usize,
+}
+
+impl ReadOptions {
+    pub fn new(fields: Vec<String>, max_record_bytes: usize, skip_oversized: bool, unit_bytes: u64) -> Self {
+        Self { fields, max_record_bytes, skip_oversized, block_bytes: unit_bytes.min(BLOCK_BYTES as u64) as usize }
+    }
+}
+
+/// Gives the blocks of a unit in order, to one thread at a time.
+pub trait Reader: Send {
+    /// Puts the next block in `block`, or returns false at the end. Reading that can be done
+    /// without the reader is left to [`Block::load`], so that threads do it side by side.
+    fn next(&mut self, block: &mut Block, lease: &Lease) -> Result<bool>;
+}

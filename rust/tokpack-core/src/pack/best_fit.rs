@@ -1,0 +1,68 @@
+//! Best-fit decreasing, on groups of packs with equal contents, so its cost follows the number of sizes.
+//!
+//! A piece goes to the pack with the least room that suffices; among those, to the one that came to that room first.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::histogram::{Bin, Pattern};
+
+/// The packs numbered from `first`, in the order in which they were opened.
+#[derive(Clone, Copy)]
+struct Group {
+    first: u64,
+    count: u64,
+    room: u32,
+    slots: u32,
+    /// The last step that added to these packs.
+    step: Option<usize>,
+}
+
+struct Step {
+    before: Option<usize>,
+    size: u32,
+    times: u32,
+}
+
+pub(super) fn best_fit(histogram: &[(u32, u64)], bin: Bin) -> Vec<Pattern> {
+    let mut open: BTreeMap<u32, VecDeque<Group>> = BTreeMap::new();
+    let mut unopened = Group { first: 0, count: u64::MAX, room: bin.room, slots: bin.slots, step: None };
+    let (mut steps, mut closed) = (Vec::new(), Vec::new());
+    let smallest = histogram.last().map_or(0, |entry| entry.0);
+    for &(size, mut left) in histogram {
+        while left > 0 {
+            let group =
+                open.range_mut(size..).next().and_then(|(_, groups)| groups.front_mut()).unwrap_or(&mut unopened);
+            // A pack that takes a piece becomes the best for the next one too, until that no longer fits.
+            let times = u64::from((group.room / size).min(group.slots)).min(left) as u32;
+            let count = group.count.min(left / u64::from(times));
+            steps.push(Step { before: group.step, size, times });
+            let filled = Group {
+                count,
+                room: group.room - times * size,
+                slots: group.slots - times,
+                step: Some(steps.len() - 1),
+                ..*group
+            };
+            (group.first, group.count) = (group.first + count, group.count - count);
+            left -= count * u64::from(times);
+            if let Group { count: 0, room, .. } = *group
+                && open.get_mut(&room).is_some_and(|groups| groups.pop_front().is_some() && groups.is_empty())
+            {
+                open.remove(&room);
+            }
+            match filled.room >= smallest && filled.slots > 0 {
+                true => open.entry(filled.room).or_default().push_back(filled),
+                false => closed.push(filled),
+            }
+        }
+    }
+    closed.extend(open.into_values().flatten());
+    closed.sort_unstable_by_key(|group| group.first);
+    let pattern = |group: &Group| {
+        let chain = std::iter::successors(group.step, |&step| steps[step].before);
+        let mut sizes: Vec<_> = chain.map(|step| (steps[step].size, steps[step].times)).collect();
+        sizes.reverse();
+        Pattern { count: group.count, sizes }
+    };
+    closed.iter().map(pattern).collect()
+}

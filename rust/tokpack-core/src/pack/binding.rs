@@ -1,0 +1,86 @@
+//! Ties a plan to the documents that it was made for.
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::pieces::PieceStart;
+use super::{Plan, Strategy};
+use crate::digest::fingerprint;
+use crate::store::Documents;
+use crate::{Error, Result};
+
+const MOST_BLOCKS: usize = 1024;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Binding {
+    /// A hash of each of up to 1,024 equal runs of lengths, so that a refusal can say where they differ.
+    lengths: Vec<u64>,
+    /// A hash of the pieces that were dropped for having no target.
+    untrained: String,
+    /// The documents' content fingerprint, where known. If it matches, nothing needs to be read.
+    content: Option<String>,
+}
+
+fn block_size(documents: usize) -> usize {
+    documents.div_ceil(MOST_BLOCKS).max(1)
+}
+
+impl Binding {
+    pub(super) fn new(lengths: &[i64], documents: Option<&Documents>, untrained: &[PieceStart]) -> Self {
+        let untrained: Vec<u64> = untrained.iter().flat_map(|&(document, start)| [document, start]).collect();
+        Self {
+            lengths: lengths
+                .chunks(block_size(lengths.len()))
+                .map(|block| xxh3_64(bytemuck::cast_slice(block)))
+                .collect(),
+            untrained: fingerprint(bytemuck::cast_slice(&untrained)),
+            content: documents.and_then(Documents::known_fingerprint),
+        }
+    }
+
+    pub(super) fn identity(&self) -> (&[u64], &str) {
+        (&self.lengths, &self.untrained)
+    }
+}
+
+impl Plan {
+    /// Fails, with what differs, unless the plan was made for these boundaries.
+    pub fn check(&self, documents: &Documents) -> Result<()> {
+        let super::Header { binding, stats, options, .. } = &self.header;
+        if binding.content.is_some() && binding.content == documents.known_fingerprint() {
+            return Ok(());
+        }
+        let refuse =
+            |what: String| Err(Error::Mismatch(format!("the plan was made for other documents: {what}. Pack again")));
+        let lengths = documents.lengths()?;
+        let (count, tokens) = (lengths.len() as u64, lengths.iter().sum::<i64>() as u64);
+        if (count, tokens) != (stats.documents, stats.tokens_in) {
+            return refuse(format!(
+                "it has {} documents with {} tokens, and these are {count} with {tokens}",
+                stats.documents, stats.tokens_in
+            ));
+        }
+        let found = Binding::new(&lengths, None, &[]);
+        if found.lengths != binding.lengths {
+            let size = block_size(lengths.len());
+            let first = size
+                * found.lengths.iter().zip(&binding.lengths).take_while(|(found, made_for)| found == made_for).count();
+            let place = if size == 1 {
+                format!("document {first}")
+            } else {
+                format!("documents {first} to {}", first + size - 1)
+            };
+            return refuse(format!("the totals agree, but the lengths differ, first at {place}"));
+        }
+        let untrained = match options.strategy {
+            Strategy::Imported => return Ok(()),
+            _ if !documents.has_masks() => found.untrained,
+            Strategy::Concat => super::pack(&lengths, Some(documents), *options)?.header.binding.untrained,
+            _ => Binding::new(&[], None, &super::Cutter::new(&lengths, Some(documents), *options)?.untrained).untrained,
+        };
+        if untrained != binding.untrained {
+            return refuse("the lengths agree, but the loss masks leave other pieces with nothing to learn".into());
+        }
+        Ok(())
+    }
+}

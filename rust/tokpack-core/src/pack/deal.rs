@@ -1,0 +1,70 @@
+//! Sorts a window's pieces by size, has the sizes packed, and deals the pieces out to the packs.
+
+use std::ops::Range;
+
+use super::histogram::{Pattern, Tally, count_packs};
+use super::pieces::{Cutter, Piece};
+use super::plan::Builder;
+use super::{SHUFFLE_PACKS, SHUFFLE_PIECES, Strategy, best_fit, tight};
+use crate::random::Key;
+use crate::{Result, memory};
+
+pub(super) fn pack_window(cutter: &Cutter, window: Range<usize>, number: u64, plan: &mut Builder) -> Result<()> {
+    let options = cutter.options;
+    let mut tally = Tally::new(options.size_of(cutter.longest), window.len());
+    cutter.for_each(window.clone(), |_, length| tally.add(options.size_of(length)));
+    let histogram = tally.histogram();
+    let patterns = match options.strategy {
+        Strategy::Tight => tight::tight(&histogram, options.bin()),
+        _ => best_fit::best_fit(&histogram, options.bin()),
+    };
+
+    // A counting sort, with a bucket for each entry of the histogram.
+    let bucket_of = |size: u32| histogram.partition_point(|entry| entry.0 > size);
+    let mut total = 0;
+    let mut next: Vec<usize> = histogram.iter().map(|&(_, count)| (total, total += count as usize).0).collect();
+    let mut pieces: Vec<Piece> = memory::zeroed(total)?;
+    let mut put = |piece, cursor: &mut u64| {
+        pieces[*cursor as usize] = piece;
+        *cursor += 1;
+    };
+    if let Tally::Table(cursors) = &mut tally {
+        histogram.iter().zip(&next).for_each(|(&(size, _), &first)| cursors[size as usize] = first as u64);
+        cutter.for_each(window.clone(), |piece, length| put(piece, &mut cursors[options.size_of(length) as usize]));
+    } else {
+        let mut cursors: Vec<u64> = next.iter().map(|&first| first as u64).collect();
+        cutter.for_each(window.clone(), |piece, length| put(piece, &mut cursors[bucket_of(options.size_of(length))]));
+    }
+
+    let buckets = |pattern: &Pattern| -> Vec<u32> {
+        pattern
+            .sizes
+            .iter()
+            .flat_map(|&(size, times)| std::iter::repeat_n(bucket_of(size) as u32, times as usize))
+            .collect()
+    };
+    let recipes: Vec<Vec<u32>> = patterns.iter().map(buckets).collect();
+    let mut order: Vec<u32> = memory::zeroed(count_packs(&patterns) as usize)?;
+    let mut unassigned = &mut order[..];
+    for (pattern, index) in patterns.iter().zip(0..) {
+        unassigned.split_off_mut(..pattern.count as usize).unwrap_or_default().fill(index);
+    }
+    if let Some(seed) = options.seed {
+        for (&(size, count), &first) in histogram.iter().zip(&next) {
+            Key::new(seed, &[SHUFFLE_PIECES, number, size.into()]).shuffle(&mut pieces[first..][..count as usize]);
+        }
+        Key::new(seed, &[SHUFFLE_PACKS, number]).shuffle(&mut order);
+    }
+
+    plan.reserve_packs(order.len())?;
+    for index in order {
+        for &bucket in &recipes[index as usize] {
+            let piece = pieces[next[bucket as usize]];
+            next[bucket as usize] += 1;
+            let (start, length) = piece.extent(options.seq_len);
+            plan.push(window.start + piece.document as usize, start, length);
+        }
+        plan.end_pack();
+    }
+    Ok(())
+}

@@ -1,0 +1,96 @@
+//! Takes packs that were made elsewhere, and checks every range.
+
+use serde::Deserialize;
+
+use super::plan::Builder;
+use super::{Binding, Options, Overflow, Plan, Stats, Strategy};
+use crate::store::Documents;
+use crate::{Error, Result};
+
+/// Pack `p` holds `pieces[offsets[p]..offsets[p + 1]]`, each a document, a start and an end.
+pub struct Packs<'a> {
+    pub offsets: &'a [i64],
+    pub pieces: &'a [[i64; 3]],
+}
+
+/// What becomes of a pack that is shorter or longer than `seq_len`.
+#[derive(Clone, Copy, Deserialize)]
+pub struct Misfit {
+    pub pad_short: bool,
+    pub cut_long: bool,
+}
+
+pub fn import(
+    packs: Packs,
+    lengths: &[i64],
+    documents: Option<&Documents>,
+    seq_len: u32,
+    misfit: Misfit,
+) -> Result<Plan> {
+    let (strategy, overflow) = (Strategy::Imported, Overflow::Split);
+    let options = Options { seq_len, strategy, overflow, seed: None, max_documents: None, align: 1, window: None };
+    options.check()?;
+    let surveyed = super::Cutter::new(lengths, None, options)?.stats;
+    let Packs { offsets, pieces } = packs;
+    if offsets.first() != Some(&0) || offsets.last() != Some(&(pieces.len() as i64)) || !offsets.is_sorted() {
+        return Err(Error::Plan(format!("the packs' offsets do not rise from 0 to their {} pieces", pieces.len())));
+    }
+    let mut plan = Builder::with_room(pieces.len() as u64)?;
+    for (pack, bounds) in offsets.windows(2).enumerate() {
+        let mut total = 0;
+        for &[document, start, end] in &pieces[bounds[0] as usize..bounds[1] as usize] {
+            let refuse = |fault: String| {
+                Error::Plan(format!("pack {pack} names tokens {start}:{end} of document {document}, {fault}"))
+            };
+            let length = lengths
+                .get(document as usize)
+                .ok_or_else(|| refuse(format!("but there are {} documents", lengths.len())))?;
+            if start < 0 || start >= end || end > *length {
+                return Err(refuse(format!(
+                    "which is not a range within its {length} tokens. Check that the documents are the packs' own"
+                )));
+            }
+            let kept = (end - start).min(i64::from(seq_len) - total);
+            if kept > 0 {
+                plan.push(document as usize, start as u32, kept as u32);
+            }
+            total += end - start;
+        }
+        let cure = match total.cmp(&seq_len.into()) {
+            _ if total == 0 => Some("Remove it"),
+            std::cmp::Ordering::Less => (!misfit.pad_short).then_some("Pass short=\"pad\" to pad it"),
+            std::cmp::Ordering::Equal => None,
+            std::cmp::Ordering::Greater => (!misfit.cut_long).then_some("Pass long=\"truncate\" to cut it"),
+        };
+        if let Some(cure) = cure {
+            return Err(Error::Plan(format!("pack {pack} has {total} tokens, and seq_len is {seq_len}. {cure}")));
+        }
+        plan.end_pack();
+    }
+    let stats = coverage(
+        &plan,
+        lengths,
+        Stats { documents: surveyed.documents, tokens_in: surveyed.tokens_in, ..Stats::default() },
+    );
+    Ok(plan.finish(options, Binding::new(lengths, documents, &[]), stats))
+}
+
+/// Counts the tokens that the packs hold twice, and the documents that they hold in part or not at all.
+fn coverage(plan: &Builder, lengths: &[i64], mut stats: Stats) -> Stats {
+    let arrays = plan.arrays();
+    let mut pieces: Vec<_> = (0..arrays.packs()).flat_map(|pack| arrays.pack(pack)).collect();
+    pieces.sort_unstable_by_key(|(document, tokens)| (*document, tokens.start));
+    stats.documents_dropped = stats.documents;
+    for same in pieces.chunk_by(|a, b| a.0 == b.0) {
+        let (mut covered, mut reach) = (0, 0);
+        for (_, tokens) in same {
+            let new = tokens.end.saturating_sub(reach.max(tokens.start));
+            stats.tokens_repeated += (tokens.len() - new) as u64;
+            (covered, reach) = (covered + new, reach.max(tokens.end));
+        }
+        stats.documents_dropped -= 1;
+        stats.documents_truncated += u64::from((covered as i64) < lengths[same[0].0]);
+        stats.documents_split += u64::from(same.iter().any(|(_, tokens)| *tokens != same[0].1));
+    }
+    stats
+}

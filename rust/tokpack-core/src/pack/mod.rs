@@ -1,0 +1,130 @@
+//! Lengths to a plan, and a plan to rows.
+//!
+//! `pieces` cuts documents to fit. `best_fit` and `tight` see only the `histogram` of the pieces' sizes, and
+//! return patterns, to which `deal` assigns the pieces. `in_order` holds the strategies that need no sorting.
+
+mod best_fit;
+mod binding;
+mod deal;
+mod file;
+mod histogram;
+mod import;
+mod in_order;
+mod pieces;
+mod plan;
+mod rows;
+mod tight;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::binding::Binding;
+pub use self::import::{Misfit, Packs, import};
+use self::pieces::Cutter;
+use self::plan::Builder;
+pub use self::plan::{Arrays, Header, Plan, Stats};
+pub use self::rows::{IGNORED, RowBuffers, RowOptions, Rows};
+use crate::store::Documents;
+use crate::{Error, Result};
+
+/// Saved in plans. It changes whenever the same lengths and options would give another plan.
+const ALGORITHM: u64 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Strategy {
+    BestFit,
+    Tight,
+    NextFit,
+    Concat,
+    /// Packs made elsewhere.
+    Imported,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Overflow {
+    Split,
+    Truncate,
+    Terminate,
+    Drop,
+    Error,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Options {
+    pub seq_len: u32,
+    pub strategy: Strategy,
+    pub overflow: Overflow,
+    pub seed: Option<u64>,
+    pub max_documents: Option<u32>,
+    pub align: u32,
+    pub window: Option<u64>,
+}
+
+impl Options {
+    fn check(&self) -> Result<()> {
+        let fault = match self {
+            _ if self.seq_len == 0 || self.seq_len > i32::MAX as u32 => "seq_len must be from 1 to 2^31 - 1",
+            _ if !self.seq_len.is_multiple_of(self.align) => "align must divide seq_len",
+            Self { max_documents: Some(0), .. } | Self { window: Some(0), .. } => {
+                "max_documents and window must be at least 1"
+            }
+            Self { max_documents: Some(_), strategy: Strategy::Concat, .. } => {
+                "concat fills every pack, so it takes no max_documents"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Argument(fault.into()))
+    }
+
+    /// The room that a piece takes, in steps of `align`.
+    #[inline]
+    fn size_of(&self, length: u32) -> u32 {
+        if self.align == 1 { length } else { length.div_ceil(self.align) }
+    }
+
+    fn bin(&self) -> histogram::Bin {
+        histogram::Bin { room: self.seq_len / self.align, slots: self.max_documents.unwrap_or(u32::MAX) }
+    }
+}
+
+/// What the streams of random numbers are for.
+const SHUFFLE_PIECES: u64 = 0;
+const SHUFFLE_PACKS: u64 = 1;
+
+/// Packs documents of these `lengths`. With the `documents` themselves, pieces with nothing to learn are dropped.
+pub fn pack(lengths: &[i64], documents: Option<&Documents>, options: Options) -> Result<Plan> {
+    options.check()?;
+    let masked = documents.filter(|documents| documents.has_masks());
+    let cutter = Cutter::new(lengths, masked, options)?;
+    let window = options.window.map_or(lengths.len().max(1), |window| window as usize);
+    if window.min(lengths.len()) > u32::MAX as usize {
+        return Err(Error::Argument("over 2^32 - 1 documents cannot be packed at once. Pass a smaller window".into()));
+    }
+    let mut stats = cutter.stats.clone();
+    let windows = crate::parallel::ranges(lengths.len(), window).zip(0..);
+    let mut builder = Builder::with_room(cutter.most_pieces())?;
+    let mut untrained = cutter.untrained.clone();
+    match options.strategy {
+        Strategy::BestFit | Strategy::Tight => windows
+            .into_iter()
+            .try_for_each(|(range, number)| deal::pack_window(&cutter, range, number, &mut builder))?,
+        Strategy::NextFit => windows
+            .into_iter()
+            .try_for_each(|(range, number)| in_order::next_fit(&cutter, range, number, &mut builder))?,
+        Strategy::Concat => builder = in_order::concat(&cutter, windows, masked, builder, &mut stats, &mut untrained)?,
+        Strategy::Imported => return Err(Error::Argument("\"imported\" is not a strategy".into())),
+    }
+    if builder.is_empty() && !lengths.is_empty() && stats.tokens_in > 0 {
+        return Err(Error::Plan(format!(
+            "nothing is left to train on: of {} documents, {} are longer than seq_len {} and {} have no trained token in it. \
+             Raise seq_len, or choose another overflow",
+            lengths.len(),
+            lengths.iter().filter(|&&length| length > i64::from(options.seq_len)).count(),
+            options.seq_len,
+            stats.documents_untrained
+        )));
+    }
+    Ok(builder.finish(options, Binding::new(lengths, documents, &untrained), stats))
+}

@@ -1,0 +1,176 @@
+//! Cuts documents into the pieces that get packed, and accounts for what is cut off.
+
+use std::ops::Range;
+
+use super::{Options, Overflow, Stats, Strategy};
+use crate::store::Documents;
+use crate::{Error, Result, parallel};
+
+/// A document's index and a piece's first token.
+pub(super) type PieceStart = (u64, u64);
+
+pub(super) struct Cutter<'a> {
+    lengths: &'a [i64],
+    pub options: Options,
+    /// The pieces that have no target, in order.
+    pub untrained: Vec<PieceStart>,
+    pub stats: Stats,
+    pieces: u64,
+    pub longest: u32,
+}
+
+/// A piece, by its document's place in the window and its end. The start follows from the end.
+#[derive(Clone, Copy, bytemuck::Zeroable)]
+pub(super) struct Piece {
+    pub document: u32,
+    pub end: u32,
+}
+
+impl Piece {
+    /// The start and the length.
+    #[inline]
+    pub fn extent(self, seq_len: u32) -> (u32, u32) {
+        let start = if self.end <= seq_len { 0 } else { (self.end - 1) / seq_len * seq_len };
+        (start, self.end - start)
+    }
+}
+
+impl<'a> Cutter<'a> {
+    pub fn new(lengths: &'a [i64], masked: Option<&Documents>, options: Options) -> Result<Self> {
+        let mut cutter =
+            Self { lengths, options, untrained: Vec::new(), stats: Stats::default(), pieces: 0, longest: 0 };
+        cutter.survey()?;
+        if let Some(documents) = masked {
+            cutter.find_untrained(documents)?;
+        }
+        Ok(cutter)
+    }
+
+    fn survey(&mut self) -> Result<()> {
+        let (seq_len, overflow) = (u64::from(self.options.seq_len), self.options.overflow);
+        let (mut tokens, mut empty, mut long, mut more_pieces, mut longest) = (0u64, 0, 0, 0, 0);
+        for (index, &length) in self.lengths.iter().enumerate() {
+            if length as u64 > seq_len {
+                if length as u64 > i32::MAX as u64 {
+                    return Err(Error::Argument(format!(
+                        "document {index} has length {length}; lengths go from 0 to 2^31 - 1"
+                    )));
+                }
+                if overflow == Overflow::Error {
+                    return Err(Error::Plan(format!(
+                        "document {index} has {length} tokens, more than seq_len {seq_len}. Raise seq_len, or choose another overflow"
+                    )));
+                }
+                long += 1;
+                more_pieces += if overflow == Overflow::Split { (length as u64 - 1) / seq_len } else { 0 };
+            }
+            (tokens, empty, longest) =
+                (tokens + length as u64, empty + u64::from(length == 0), longest.max(length as u64));
+        }
+        let stats = &mut self.stats;
+        (stats.documents, stats.tokens_in, stats.documents_dropped) = (self.lengths.len() as u64, tokens, empty);
+        match overflow {
+            Overflow::Split | Overflow::Error => stats.documents_split = long,
+            Overflow::Truncate | Overflow::Terminate => stats.documents_truncated = long,
+            Overflow::Drop => stats.documents_dropped += long,
+        }
+        self.pieces = stats.documents - stats.documents_dropped + more_pieces;
+        self.longest = longest.min(seq_len) as u32;
+        Ok(())
+    }
+
+    /// A piece's first token is never a target, as nothing comes before it. `concat` cuts later, so it judges whole documents.
+    fn find_untrained(&mut self, documents: &Documents) -> Result<()> {
+        let is_concat = self.options.strategy == Strategy::Concat;
+        let step = if is_concat { usize::MAX } else { self.options.seq_len as usize };
+        let found =
+            parallel::try_map(parallel::ranges(self.lengths.len(), 4096), parallel::available_threads(), |range| {
+                let (mut untrained, mut emptied) = (Vec::new(), Vec::new());
+                for index in range {
+                    let (document, before) = (documents.get(index)?, untrained.len());
+                    let pieces = parallel::ranges(self.kept(index) as usize, step);
+                    let count = pieces.len();
+                    for piece in pieces {
+                        if !has_target(&document, piece.clone())? {
+                            untrained.push((index as u64, piece.start as u64));
+                        }
+                    }
+                    emptied.extend((count > 0 && untrained.len() - before == count).then_some(index));
+                }
+                Ok((untrained, emptied))
+            })?;
+        for (untrained, emptied) in found {
+            self.untrained.extend(untrained);
+            emptied.into_iter().for_each(|index| self.stats.drop_untrained(self.lengths[index], &self.options));
+        }
+        Ok(())
+    }
+
+    /// How many of a document's tokens the overflow policy keeps.
+    #[inline]
+    pub fn kept(&self, index: usize) -> u32 {
+        match (self.lengths[index] as u32, self.options.overflow) {
+            (length, _) if length <= self.options.seq_len => length,
+            (length, Overflow::Split) => length,
+            (_, Overflow::Drop) => 0,
+            _ => self.options.seq_len,
+        }
+    }
+
+    pub fn is_truncated(&self, index: usize) -> bool {
+        i64::from(self.kept(index)) < self.lengths[index]
+    }
+
+    pub fn is_untrained(&self, index: usize, start: u32) -> bool {
+        self.untrained.binary_search(&(index as u64, start.into())).is_ok()
+    }
+
+    pub fn most_pieces(&self) -> u64 {
+        match self.options.strategy {
+            // Every pack can cut one more document.
+            Strategy::Concat => {
+                let aligned_tokens = self.stats.tokens_in + self.pieces * u64::from(self.options.align - 1);
+                self.stats.documents + aligned_tokens / u64::from(self.options.seq_len)
+            }
+            _ => self.pieces,
+        }
+    }
+
+    /// Visits the pieces of the documents in `window` in order, each with its length.
+    #[inline]
+    pub fn for_each(&self, window: Range<usize>, mut visit: impl FnMut(Piece, u32)) {
+        let (seq_len, all_trained) = (self.options.seq_len, self.untrained.is_empty());
+        for (&length, document) in self.lengths[window.clone()].iter().zip(0u32..=u32::MAX) {
+            if all_trained && (length as u32).wrapping_sub(1) < seq_len {
+                visit(Piece { document, end: length as u32 }, length as u32);
+                continue;
+            }
+            let (index, mut start) = (window.start + document as usize, 0);
+            let kept = self.kept(index);
+            while start < kept {
+                let end = kept.min(start + seq_len);
+                if !self.is_untrained(index, start) {
+                    visit(Piece { document, end }, end - start);
+                }
+                start = end;
+            }
+        }
+    }
+}
+
+pub(super) fn has_target(document: &crate::store::Document, piece: Range<usize>) -> Result<bool> {
+    Ok(document.mask(piece.start + 1..piece.end)?.is_none_or(|mask| mask.iter().any(|&trained| trained != 0)))
+}
+
+impl Stats {
+    /// Counts a document as dropped, and no longer as split or truncated.
+    fn drop_untrained(&mut self, length: i64, options: &Options) {
+        self.documents_untrained += 1;
+        self.documents_dropped += 1;
+        match options.overflow {
+            _ if length <= options.seq_len.into() => {}
+            Overflow::Split => self.documents_split -= 1,
+            _ => self.documents_truncated -= 1,
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Builds training rows from a plan and its documents.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::{Overflow, Plan};
+use crate::store::Documents;
+use crate::{Error, Result, parallel};
+
+/// The label of a token that is not trained.
+pub const IGNORED: i64 = -100;
+/// Attention over padding costs the square of its length, so padding comes in short segments.
+const PADDING_SEGMENT: usize = 256;
+/// Less than this is not worth a thread.
+const TASK_TOKENS: usize = 1 << 18;
+
+#[derive(Clone, Copy, Deserialize)]
+pub struct RowOptions {
+    pub pad_id: i64,
+    pub separate_documents: bool,
+}
+
+pub struct Rows {
+    pub documents: Arc<Documents>,
+    pub plan: Arc<Plan>,
+    options: RowOptions,
+    /// What ends a truncated document.
+    terminator: Option<i64>,
+}
+
+/// The three arrays of one row, or of several rows back to back.
+pub struct RowBuffers<'a> {
+    pub input_ids: &'a mut [i64],
+    pub labels: &'a mut [i64],
+    pub position_ids: &'a mut [i64],
+}
+
+impl<'a> RowBuffers<'a> {
+    pub fn chunks(self, tokens: usize) -> impl ExactSizeIterator<Item = RowBuffers<'a>> + Send {
+        let chunks = self
+            .input_ids
+            .chunks_mut(tokens)
+            .zip(self.labels.chunks_mut(tokens))
+            .zip(self.position_ids.chunks_mut(tokens));
+        chunks.map(|((input_ids, labels), position_ids)| RowBuffers { input_ids, labels, position_ids })
+    }
+}
+
+impl Rows {
+    pub fn new(documents: Arc<Documents>, plan: Arc<Plan>, options: RowOptions) -> Result<Self> {
+        let terminator = match (plan.header.options.overflow, documents.vocabulary.eos_id) {
+            (Overflow::Terminate, None) => {
+                return Err(Error::Argument("overflow=\"terminate\" needs the documents' eos_id".into()));
+            }
+            (Overflow::Terminate, eos) => eos.map(i64::from),
+            _ => None,
+        };
+        Ok(Self { documents, plan, options, terminator })
+    }
+
+    pub fn seq_len(&self) -> usize {
+        self.plan.header.options.seq_len as usize
+    }
+
+    pub fn count(&self) -> usize {
+        self.plan.header.stats.packs as usize
+    }
+
+    /// Fills a row for each of `packs`, on all cores if there are many.
+    pub fn fill_many(&self, packs: &[i64], buffers: RowBuffers) -> Result<()> {
+        let rows = TASK_TOKENS.div_ceil(self.seq_len());
+        let threads = if packs.len() > rows { parallel::available_threads() } else { 1 };
+        let tasks = packs.chunks(rows).zip(buffers.chunks(rows * self.seq_len()));
+        parallel::try_map(tasks, threads, |(packs, buffers)| {
+            packs
+                .iter()
+                .zip(buffers.chunks(self.seq_len()))
+                .try_for_each(|(&pack, row)| self.fill(pack as usize, row).map(drop))
+        })?;
+        Ok(())
+    }
+
+    /// Returns where the row's last piece ends, alignment included.
+    pub fn fill(&self, pack: usize, row: RowBuffers) -> Result<usize> {
+        if pack >= self.count() {
+            return Err(Error::Argument(format!("there is no row {} among {}", pack as i64, self.count())));
+        }
+        let (align, separate) = (self.plan.header.options.align as usize, self.options.separate_documents);
+        let mut at = 0;
+        for (index, piece) in self.plan.arrays().pack(pack) {
+            let (document, end) = (self.documents.get(index)?, at + piece.len());
+            let (ids, labels) = (&mut row.input_ids[at..end], &mut row.labels[at..end]);
+            document.read(piece.start, ids)?;
+            let mask = document.mask(piece.clone())?;
+            if let Some(eos) = self.terminator
+                && piece.end == self.seq_len()
+                && document.length() > piece.end
+                && mask.as_ref().is_none_or(|mask| mask.last() != Some(&0))
+            {
+                ids[piece.len() - 1] = eos;
+            }
+            match mask {
+                None => labels.copy_from_slice(ids),
+                Some(mask) => {
+                    let labelled =
+                        ids.iter().zip(&*mask).map(|(&id, &trained)| if trained != 0 { id } else { IGNORED });
+                    labels.iter_mut().zip(labelled).for_each(|(label, value)| *label = value);
+                }
+            }
+            if separate || at == 0 {
+                labels[0] = IGNORED;
+            }
+            let aligned = if align == 1 { end } else { end.next_multiple_of(align) };
+            row.input_ids[end..aligned].fill(self.options.pad_id);
+            row.labels[end..aligned].fill(IGNORED);
+            count_up(&mut row.position_ids[at..aligned], if separate { 0 } else { at });
+            at = aligned;
+        }
+        let rest = RowBuffers {
+            input_ids: &mut row.input_ids[at..],
+            labels: &mut row.labels[at..],
+            position_ids: &mut row.position_ids[at..],
+        };
+        self.pad(rest, at);
+        Ok(at)
+    }
+
+    /// Fills what follows the first `at` tokens of a row with padding.
+    pub fn pad(&self, rest: RowBuffers, at: usize) {
+        rest.input_ids.fill(self.options.pad_id);
+        rest.labels.fill(IGNORED);
+        match self.options.separate_documents {
+            true => {
+                let segment = PADDING_SEGMENT.max(self.plan.header.options.align as usize);
+                rest.position_ids.chunks_mut(segment).for_each(|positions| count_up(positions, 0));
+            }
+            false => count_up(rest.position_ids, at),
+        }
+    }
+
+    /// How many of a row's labels are trained. It reads no tokens.
+    pub fn targets(&self, pack: usize) -> Result<u64> {
+        let (mut targets, has_masks) = (0, self.documents.has_masks());
+        for (number, (index, piece)) in self.plan.arrays().pack(pack).enumerate() {
+            let predicted = piece.start + usize::from(self.options.separate_documents || number == 0)..piece.end;
+            let mask = if has_masks { self.documents.get(index)?.mask(predicted.clone())? } else { None };
+            targets += mask.map_or(predicted.len(), |mask| mask.iter().filter(|&&trained| trained != 0).count()) as u64;
+        }
+        Ok(targets)
+    }
+}
+
+#[inline]
+fn count_up(positions: &mut [i64], first: usize) {
+    positions.iter_mut().enumerate().for_each(|(index, position)| *position = (first + index) as i64);
+}

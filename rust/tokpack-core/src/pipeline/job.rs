@@ -1,0 +1,353 @@
+//! One call of `tokenize`: plans the units, keeps what earlier runs did, has the rest done, and finishes the store.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokpack_encode::{ENGINE, Tokenizer};
+
+use super::reuse::{Earlier, Hashed, Hasher, differences};
+use super::unit::Task;
+use super::workers::{Reading, Workers};
+use super::{Progress, RecordEncoder, RecordOptions, Shape};
+use crate::counts::Counts;
+use crate::digest::Digest;
+use crate::input::{Block, Feed, FileReader, Part, Reader, Stream, plan_units};
+use crate::store::{Dtype, Folder, Manifest, Receipt, Recipe, TokenizerFiles, Vocabulary};
+use crate::{Error, Result, parallel};
+
+pub enum Source {
+    Files(Vec<PathBuf>),
+    /// Standard input, as `-`, or a named pipe.
+    Pipe(PathBuf),
+    /// Batches from the caller, and the name that origins give them.
+    Fed(Arc<Feed>, PathBuf),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct JobOptions {
+    pub records: RecordOptions,
+    pub vocabulary: Vocabulary,
+    pub threads: usize,
+    pub overwrite: bool,
+    pub max_tokens: Option<u64>,
+    pub unit_bytes: u64,
+    /// Do only share `.0` of `.1`, and leave the store unfinished.
+    pub task: Option<(usize, usize)>,
+}
+
+pub struct Job {
+    pub output: PathBuf,
+    pub tokenizer: Arc<Tokenizer>,
+    pub tokenizer_files: TokenizerFiles,
+    pub options: JobOptions,
+}
+
+#[derive(Serialize)]
+pub struct Outcome {
+    /// Of the whole store or, for a task that leaves it unfinished, of that task's units.
+    pub counts: Counts,
+    pub is_finished: bool,
+}
+
+enum Input {
+    Units(Vec<Vec<Part>>),
+    Stream(Stream),
+}
+
+impl Job {
+    pub fn run(&self, source: Source, progress: &Progress) -> Result<Outcome> {
+        let JobOptions { records: options, unit_bytes, overwrite, .. } = &self.options;
+        let finished = Folder::inspect(&self.output, *overwrite)?;
+        let undecided = options.reading(None, *unit_bytes);
+        let mut input = match source {
+            Source::Files(paths) => Input::Units(plan_units(&paths, *unit_bytes)?),
+            Source::Pipe(path) => Input::Stream(Stream::open(&path, undecided)?),
+            Source::Fed(feed, name) => Input::Stream(Stream::fed(feed, name, undecided)),
+        };
+        let records = RecordEncoder::new(
+            self.tokenizer.clone(),
+            options.clone(),
+            self.shape(&mut input, progress)?,
+            self.options.threads,
+        );
+        let recipe = self.recipe(&records);
+        let hasher =
+            Hasher { options, reading: options.reading(Some(&records.shape), *unit_bytes), budget: &progress.budget };
+        if let Some(manifest) = finished.filter(|_| !overwrite) {
+            return self.reuse_store(manifest, &recipe, &mut input, &hasher, progress);
+        }
+        let units = if let Input::Units(units) = &input { &units[..] } else { &[] };
+        let folder = Folder::begin(&self.output, &recipe, units, *overwrite)?;
+        let workers = Workers {
+            records: &records,
+            folder: &folder,
+            progress,
+            dtype: self.dtype(),
+            threads: self.options.threads,
+        };
+        match self.write(&mut input, &recipe, &workers, &hasher) {
+            Err(Error::Io { .. } | Error::Store(_)) if folder.was_taken() => {
+                // A twin of this run may have finished the job first.
+                let manifest = Manifest::read(&self.output)?.filter(|_| matches!(input, Input::Units(_)));
+                let budget = &crate::input::Budget::new(usize::MAX);
+                self.reuse_store(
+                    manifest.ok_or(folder.taken())?,
+                    &recipe,
+                    &mut input,
+                    &Hasher { budget, ..hasher },
+                    progress,
+                )
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn dtype(&self) -> Dtype {
+        Dtype::for_vocabulary(self.tokenizer.vocab_size())
+    }
+
+    fn recipe(&self, records: &RecordEncoder) -> Recipe {
+        let JobOptions { vocabulary, unit_bytes, max_tokens, .. } = &self.options;
+        let job = json!({
+            "engine": ENGINE, "tokenizer": vocabulary.tokenizer, "eos_id": vocabulary.eos_id, "pad_id": vocabulary.pad_id,
+            "unit_bytes": unit_bytes, "max_tokens": max_tokens, "field": records.field(),
+        });
+        let entries =
+            [json!(records.options), job].into_iter().filter_map(|value| value.as_object().cloned()).flatten();
+        Recipe(entries.collect())
+    }
+
+    /// The shape of the first record that shows one.
+    fn shape(&self, input: &mut Input, progress: &Progress) -> Result<Shape> {
+        let options = &self.options.records;
+        let (mut lines, mut part, mut found) = (0, 0, None);
+        let mut look = |block: &Block| {
+            (lines, part) = (if block.part == part { lines } else { 0 }, block.part);
+            let mut records = block.records().inspect(|_| lines += 1).filter(|record| !record.is_blank());
+            found = match options.on_error {
+                super::OnError::Raise => records.next().map(|record| options.shape_of(record)),
+                super::OnError::Skip => records.find_map(|record| options.shape_of(record)).map(Some),
+            };
+            found.is_none()
+        };
+        let (parts, stream_noun) = match input {
+            Input::Stream(stream) => {
+                stream.begin_unit(self.options.unit_bytes.max(1 << 20));
+                stream.look_ahead(&progress.budget, look);
+                (vec![Part::named(stream.name.clone())], Some(stream.record_noun))
+            }
+            Input::Units(units) => {
+                let (parts, mut block) = (units.concat(), Block::default());
+                let mut reader = FileReader::new(parts.clone(), options.reading(None, 1 << 14));
+                let lease = progress.budget.lease();
+                // Damage is left for the workers to report, with its line.
+                while reader.next(&mut block, &lease).unwrap_or(false) && block.load(&lease).is_ok() && look(&block) {
+                    block.clear();
+                }
+                (parts, None)
+            }
+        };
+        let place = Task { index: 0, parts, stream_noun, token_limit: None };
+        match found.flatten() {
+            Some(Err(cause)) => Err(Error::Input(format!("{}: {cause}", place.place(part, lines)?))),
+            Some(Ok(shape)) => Ok(shape),
+            None => Ok(Shape::Text(options.field.clone().unwrap_or("text".into()))),
+        }
+    }
+
+    fn reuse_store(
+        &self,
+        mut manifest: Manifest,
+        recipe: &Recipe,
+        input: &mut Input,
+        hasher: &Hasher,
+        progress: &Progress,
+    ) -> Result<Outcome> {
+        let refuse = |what, found: Vec<String>| Err(Folder::mismatch(&self.output, what, &found));
+        if manifest.recipe != *recipe {
+            return refuse("was made with other options", recipe.differences(&manifest.recipe));
+        }
+        manifest.units.iter().try_for_each(|unit| unit.check_files(&self.output, manifest.dtype))?;
+        let is_capped = self.options.max_tokens.is_some_and(|most| manifest.counts.tokens >= most);
+        let mut has_moved = false;
+        match input {
+            Input::Stream(stream) => {
+                let earlier: Digest = manifest.units.iter().map(|unit| unit.input).collect();
+                stream.begin_unit(u64::MAX);
+                if hasher.hash(stream, if is_capped { earlier.items() } else { u64::MAX })?.input != earlier {
+                    return refuse(
+                        "was made from other input",
+                        vec![format!("{} gives other records", stream.name.display())],
+                    );
+                }
+            }
+            Input::Units(units) => {
+                let units = &units[..if is_capped { units.len().min(manifest.units.len()) } else { units.len() }];
+                let pairs = units.iter().zip(&manifest.units);
+                let same = parallel::try_map(pairs, self.options.threads, |(parts, receipt)| {
+                    Earlier::new(std::slice::from_ref(receipt))
+                        .find(parts, receipt.token_limit, hasher)
+                        .map(|found| found.is_some())
+                })?;
+                let changed: Vec<_> = (0..same.len()).filter(|&unit| !same[unit]).collect();
+                if !changed.is_empty() || units.len() != manifest.units.len() {
+                    return refuse("was made from other inputs", differences(units, &manifest.units, &changed));
+                }
+                for (parts, receipt) in
+                    units.iter().zip(&mut manifest.units).filter(|(parts, receipt)| **parts != receipt.parts)
+                {
+                    (receipt.parts, has_moved) = (parts.clone(), true);
+                }
+            }
+        }
+        if has_moved {
+            Folder::refresh(&self.output, &manifest)
+        } else {
+            drop(Folder::tidy(&self.output, recipe)?)
+        }
+        progress.units_reused.add(manifest.units.len() as u64);
+        Ok(Outcome { counts: manifest.counts, is_finished: true })
+    }
+
+    fn write(&self, input: &mut Input, recipe: &Recipe, workers: &Workers, hasher: &Hasher) -> Result<Outcome> {
+        let (folder, finishes) = (workers.folder, self.options.task.is_none());
+        let earlier = folder.receipts(workers.dtype)?;
+        let (receipts, tokenizer_folder) = std::thread::scope(|scope| {
+            let tokenizer_folder = finishes.then(|| scope.spawn(|| folder.write_tokenizer(&self.tokenizer_files)));
+            let receipts = match input {
+                Input::Stream(stream) => self.write_stream(stream, &earlier, workers, hasher),
+                Input::Units(units) => self.write_units(units, &Earlier::new(&earlier), workers, hasher),
+            };
+            (
+                receipts,
+                tokenizer_folder.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
+            )
+        });
+        let mut manifest = Manifest::new(recipe.clone(), workers.dtype, self.options.vocabulary.clone(), receipts?);
+        manifest.tokenizer_folder = tokenizer_folder.transpose()?;
+        if finishes {
+            if manifest.counts.documents == 0 {
+                folder.abandon();
+                return Err(no_documents(&manifest.counts));
+            }
+            workers.progress.check()?;
+            folder.finish(&manifest)?;
+        }
+        Ok(Outcome { counts: manifest.counts, is_finished: finishes })
+    }
+
+    fn write_units(
+        &self,
+        units: &[Vec<Part>],
+        earlier: &Earlier,
+        workers: &Workers,
+        hasher: &Hasher,
+    ) -> Result<Vec<Receipt>> {
+        let size = |index: usize| units[index].iter().map(|part| part.end - part.start).sum::<u64>();
+        let mine = share(&(0..units.len()).map(size).collect::<Vec<_>>(), self.options.task.unwrap_or((0, 1)));
+        workers.progress.total_bytes.add(mine.iter().copied().map(size).sum());
+        let (mut receipts, mut limit) = (Vec::new(), self.options.max_tokens);
+        // What is left of a token limit is known only once the units before are done.
+        for together in mine.chunks(if limit.is_some() { 1 } else { usize::MAX }) {
+            let kept = parallel::try_map(together.iter(), workers.threads, |&index| {
+                let Some(receipt) = earlier.find(&units[index], limit, hasher)? else { return Ok(None) };
+                workers.progress.bytes.add(size(index));
+                workers.progress.units_reused.add(1);
+                workers.folder.reuse(receipt, index, &units[index], workers.dtype).map(Some)
+            })?;
+            let mut tasks: Vec<(Task, Reading)> = Vec::new();
+            for (&index, receipt) in together.iter().zip(kept) {
+                match receipt {
+                    Some(receipt) => receipts.push((index, receipt)),
+                    None => {
+                        let reader = Box::new(FileReader::new(units[index].clone(), hasher.reading.clone()));
+                        tasks.push((
+                            Task { index, parts: units[index].clone(), stream_noun: None, token_limit: limit },
+                            reader,
+                        ));
+                    }
+                }
+            }
+            receipts.extend(workers.run(tasks)?);
+            limit = limit.zip(receipts.last()).map(|(limit, (_, last))| limit.saturating_sub(last.counts.tokens));
+            if limit == Some(0) {
+                break;
+            }
+        }
+        receipts.sort_by_key(|(index, _)| *index);
+        Ok(receipts.into_iter().map(|(_, receipt)| receipt).collect())
+    }
+
+    fn write_stream(
+        &self,
+        stream: &mut Stream,
+        earlier: &[Receipt],
+        workers: &Workers,
+        hasher: &Hasher,
+    ) -> Result<Vec<Receipt>> {
+        let (mut receipts, mut limit, mut start) = (Vec::new(), self.options.max_tokens, 0);
+        while limit != Some(0) {
+            stream.begin_unit(self.options.unit_bytes);
+            if stream.is_at_end(hasher.budget) {
+                break;
+            }
+            let (index, parts) = (receipts.len(), vec![Part { start, ..Part::named(stream.name.clone()) }]);
+            let starts_here = |receipt: &&Receipt| matches!(&receipt.parts[..], [part] if part.stamp.is_none() && part.start == start);
+            let is_unchanged = |receipt: &&Receipt| {
+                let mut hashed = Hashed::default();
+                stream.look_ahead(hasher.budget, |block| hasher.add(&mut hashed, block, receipt.most_lines()));
+                hashed.is_that_of(receipt)
+            };
+            let receipt =
+                match earlier.iter().filter(starts_here).filter(|receipt| receipt.fits(limit)).find(is_unchanged) {
+                    Some(receipt) => {
+                        hasher.hash(stream, receipt.most_lines())?;
+                        workers.progress.units_reused.add(1);
+                        workers.folder.reuse(
+                            receipt,
+                            index,
+                            &[Part { end: receipt.parts[0].end, ..parts[0].clone() }],
+                            workers.dtype,
+                        )?
+                    }
+                    None => {
+                        let task = Task { index, parts, stream_noun: Some(stream.record_noun), token_limit: limit };
+                        workers.run(vec![(task, Box::new(&mut *stream))])?.remove(0).1
+                    }
+                };
+            (start, limit) = (receipt.parts[0].end, limit.map(|limit| limit.saturating_sub(receipt.counts.tokens)));
+            receipts.push(receipt);
+        }
+        Ok(receipts)
+    }
+}
+
+/// The units of one task: largest first, each goes to the task with the fewest bytes so far.
+fn share(sizes: &[u64], (task, tasks): (usize, usize)) -> Vec<usize> {
+    use std::cmp::Reverse;
+    let mut order: Vec<_> = (0..sizes.len()).collect();
+    order.sort_by_key(|&unit| Reverse(sizes[unit]));
+    let mut loads: std::collections::BinaryHeap<_> =
+        (0..tasks.min(sizes.len())).map(|task| Reverse((0, task))).collect();
+    order.retain(|&unit| {
+        loads.peek_mut().is_some_and(|mut lightest| {
+            lightest.0.0 += sizes[unit];
+            lightest.0.1 == task
+        })
+    });
+    order.sort_unstable();
+    order
+}
+
+fn no_documents(counts: &Counts) -> Error {
+    let reasons: Vec<_> = counts.dropped.0.iter().map(|(reason, count)| format!("{count} {reason}")).collect();
+    Error::Input(match counts.records {
+        0 => "the input has no records. Check that it is the right one and not empty".into(),
+        records => {
+            format!("all {records} records were dropped ({}). Check `field` and the length limits", reasons.join(", "))
+        }
+    })
+}

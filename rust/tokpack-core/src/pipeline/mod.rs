@@ -1,0 +1,15 @@
+//! Records to a store.
+//!
+//! `job` decides which units need doing, `workers` shares their blocks among threads, `records` turns a
+//! block into documents, and `unit` puts the results back in order and writes them.
+
+mod job;
+mod progress;
+mod records;
+mod reuse;
+mod unit;
+mod workers;
+
+pub use self::job::{Job, JobOptions, Outcome, Source};
+pub use self::progress::{Progress, Snapshot};
+pub use self::records::{OnError, RecordEncoder, RecordOptions, Shape};

@@ -1,0 +1,204 @@
+//! The documents of some shards, or a selection from them.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use super::blob::Blob;
+use super::origins::Origins;
+use super::shard::{Array, Bounds, Contents, Document, Shard};
+use super::{Dtype, Vocabulary};
+use crate::digest::Digest;
+use crate::{Error, Result, memory, parallel};
+
+#[derive(Clone, Default)]
+pub struct Documents {
+    pub(super) shards: Vec<Arc<Shard>>,
+    /// How many documents the shards hold up to and including each one.
+    ends: Vec<u64>,
+    selection: Option<Arc<Vec<u64>>>,
+    has_masks: bool,
+    fingerprint: OnceLock<String>,
+    pub vocabulary: Vocabulary,
+    pub tokenizer_path: Option<PathBuf>,
+}
+
+impl Documents {
+    pub(super) fn new(shards: Vec<Arc<Shard>>, vocabulary: Vocabulary) -> Self {
+        let mut total = 0;
+        let ends = shards.iter().map(|shard| {
+            total += shard.documents();
+            total
+        });
+        let has_masks = shards.iter().any(|shard| shard.masks.is_some());
+        Self { ends: ends.collect(), has_masks, shards, vocabulary, ..Self::default() }
+    }
+
+    /// Takes ids that lie back to back in `bytes`.
+    pub fn in_memory(
+        bytes: Vec<u8>,
+        dtype: Dtype,
+        offsets: Vec<u64>,
+        masks: Option<Vec<u8>>,
+        vocabulary: Vocabulary,
+    ) -> Result<Self> {
+        let tokens = Array::bare(Blob::memory(bytes), dtype);
+        let count = tokens.count();
+        if offsets.first() != Some(&0) || offsets.last() != Some(&count) || !offsets.is_sorted() {
+            return Err(Error::Argument(format!("offsets must rise from 0 to the number of tokens, {count}")));
+        }
+        if let Some(masks) = masks.as_ref().filter(|masks| masks.len() as u64 != count) {
+            return Err(Error::Argument(format!("loss_masks has {} entries for {count} tokens", masks.len())));
+        }
+        let masks = masks.map(|masks| Array::bare(Blob::memory(masks), Dtype::Uint8));
+        let shard = Shard {
+            tokens,
+            bounds: Bounds::Offsets(offsets),
+            masks,
+            origins: Origins::Unknown,
+            content: None,
+            prefix: None,
+        };
+        Ok(Self::new(vec![shard.into()], vocabulary))
+    }
+
+    pub fn count(&self) -> usize {
+        self.selection.as_ref().map_or(self.stored() as usize, |selection| selection.len())
+    }
+
+    fn stored(&self) -> u64 {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    fn stored_index(&self, index: usize) -> u64 {
+        self.selection.as_ref().map_or(index as u64, |selection| selection[index])
+    }
+
+    #[inline]
+    pub fn get(&self, index: usize) -> Result<Document<'_>> {
+        if index >= self.count() {
+            return Err(Error::Argument(format!("there is no document {index} among {}", self.count())));
+        }
+        let index = self.stored_index(index);
+        let place = self.ends.partition_point(|&end| end <= index);
+        let shard = &self.shards[place];
+        shard.document(index - (self.ends[place] - shard.documents()))
+    }
+
+    pub fn has_masks(&self) -> bool {
+        self.has_masks
+    }
+
+    pub fn is_view(&self) -> bool {
+        self.selection.is_some()
+    }
+
+    /// The Megatron prefixes that hold exactly these documents, if there are such. Megatron cannot map an empty file.
+    pub fn prefixes(&self) -> Option<Vec<&Path>> {
+        let shards = self.shards.iter().filter(|shard| shard.tokens.count() > 0);
+        shards.map(|shard| shard.prefix.as_deref()).collect::<Option<_>>().filter(|_| !self.is_view())
+    }
+
+    pub fn lengths(&self) -> Result<Vec<i64>> {
+        let mut lengths = memory::zeroed(self.count())?;
+        if self.is_view() {
+            const TASK: usize = 1 << 16;
+            parallel::try_map(
+                lengths.chunks_mut(TASK).enumerate(),
+                parallel::available_threads(),
+                |(task, lengths)| {
+                    let mut lengths = lengths.iter_mut().zip(task * TASK..);
+                    lengths.try_for_each(|(length, index)| {
+                        self.get(index).map(|document| *length = document.length() as i64)
+                    })
+                },
+            )?;
+        } else {
+            for (shard, &end) in self.shards.iter().zip(&self.ends) {
+                shard.lengths(&mut lengths[(end - shard.documents()) as usize..end as usize])?;
+            }
+        }
+        Ok(lengths)
+    }
+
+    /// A view of the documents at `indices`, which count from the end if negative.
+    pub fn select(&self, indices: &[i64]) -> Result<Self> {
+        let count = self.count() as i64;
+        let selection = indices.iter().map(|&index| match index {
+            _ if (-count..count).contains(&index) => Ok(self.stored_index(index.rem_euclid(count) as usize)),
+            _ => Err(Error::Argument(format!("there is no document {index} among {count}"))),
+        });
+        Ok(Self {
+            selection: Some(Arc::new(selection.collect::<Result<_>>()?)),
+            fingerprint: OnceLock::new(),
+            ..self.clone()
+        })
+    }
+
+    pub fn concat(parts: &[&Self]) -> Result<Self> {
+        fn agreed<T: Clone + PartialEq + std::fmt::Debug>(
+            name: &str,
+            values: impl Iterator<Item = Option<T>>,
+        ) -> Result<Option<T>> {
+            let mut values = values.flatten();
+            let first = values.next();
+            match values.find(|value| Some(value) != first.as_ref()).zip(first.clone()) {
+                Some((other, first)) => Err(Error::Mismatch(format!(
+                    "the stores differ in their {name}: {first:?} and {other:?}. Tokenize them with one tokenizer"
+                ))),
+                None => Ok(first),
+            }
+        }
+        let known = || parts.iter().map(|part| &part.vocabulary);
+        let vocabulary = Vocabulary {
+            tokenizer: agreed("tokenizer", known().map(|known| known.tokenizer.clone()))?,
+            size: agreed("vocabulary size", known().map(|known| known.size))?,
+            eos_id: known().find_map(|known| known.eos_id),
+            bos_id: known().find_map(|known| known.bos_id),
+            pad_id: known().find_map(|known| known.pad_id),
+        };
+        let mut whole = Self::new(parts.iter().flat_map(|part| part.shards.clone()).collect(), vocabulary);
+        whole.tokenizer_path = parts.iter().find_map(|part| part.tokenizer_path.clone());
+        if parts.iter().any(|part| part.is_view()) {
+            let (mut selection, mut first) = (Vec::new(), 0);
+            for part in parts {
+                selection.extend((0..part.count()).map(|index| first + part.stored_index(index)));
+                first += part.stored();
+            }
+            whole.selection = Some(selection.into());
+        }
+        Ok(whole)
+    }
+
+    /// The content fingerprint, if it is known without reading any tokens.
+    pub fn known_fingerprint(&self) -> Option<String> {
+        let from_receipts = || self.shards.iter().map(|shard| shard.content).collect::<Option<Digest>>();
+        self.fingerprint.get().cloned().or_else(|| from_receipts().filter(|_| !self.is_view()).map(Digest::fingerprint))
+    }
+
+    pub fn fingerprint(&self) -> Result<String> {
+        if let Some(known) = self.known_fingerprint() {
+            return Ok(known);
+        }
+        let digests =
+            self.visit(|digest: &mut Digest, _, _, contents| digest.push_document(&contents.ids, contents.mask()))?;
+        let found = Digest::from_iter(digests).fingerprint();
+        Ok(self.fingerprint.get_or_init(|| found).clone())
+    }
+
+    /// Shows every document, with its index, to `visit` on all cores. Returns a state for each stretch, in order.
+    pub(super) fn visit<S: Default + Send>(
+        &self,
+        visit: impl Fn(&mut S, usize, &Document, &Contents) + Sync,
+    ) -> Result<Vec<S>> {
+        let threads = parallel::available_threads();
+        parallel::try_map(parallel::ranges(self.count(), self.count() / (16 * threads) + 256), threads, |range| {
+            let (mut state, mut contents) = (S::default(), Contents::default());
+            for index in range {
+                let document = self.get(index)?;
+                contents.load(&document)?;
+                visit(&mut state, index, &document, &contents);
+            }
+            Ok(state)
+        })
+    }
+}

@@ -1,0 +1,189 @@
+//! Other tools' token files, opened in place. The caller says which files belong together.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use super::blob::Blob;
+use super::index::{self, Index};
+use super::origins::Origins;
+use super::shard::{Array, Bounds, Shard};
+use super::{Documents, Dtype, Vocabulary};
+use crate::error::Doing;
+use crate::scan::scan_boundaries;
+use crate::{Error, Result, parallel, with_integer};
+
+type Parsed<T> = std::result::Result<T, String>;
+
+pub struct TokenFile {
+    pub tokens: ArrayFile,
+    /// Megatron's index gives it. For headerless files, stored boundaries can.
+    pub dtype: Option<Dtype>,
+    pub boundaries: Option<(BoundaryFormat, PathBuf)>,
+    pub masks: Option<ArrayFile>,
+}
+
+/// A path, and the size of the header before the array.
+pub type ArrayFile = (PathBuf, u64);
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BoundaryFormat {
+    Megatron,
+    /// Lines of `start,end` in gzip.
+    Olmo,
+    /// The end of each document as a u64.
+    Datatrove,
+}
+
+/// With `scan`, stored boundaries are only used to tell the type of the ids.
+pub fn open(files: &[TokenFile], vocabulary: Vocabulary, scan: bool, mmap: bool) -> Result<Documents> {
+    let shards = parallel::try_map(files.iter(), parallel::available_threads(), |file| {
+        open_file(file, &vocabulary, scan, mmap).map(Into::into)
+    })?;
+    Ok(Documents::new(shards, vocabulary))
+}
+
+fn open_file(file: &TokenFile, vocabulary: &Vocabulary, scan: bool, mmap: bool) -> Result<Shard> {
+    let (path, start) = (&file.tokens.0, file.tokens.1);
+    let blob = Blob::found(path, mmap)?;
+    let bytes = blob.size().saturating_sub(start);
+    let boundaries = file
+        .boundaries
+        .as_ref()
+        .filter(|(format, _)| !scan || file.dtype.is_none() || *format == BoundaryFormat::Megatron);
+    let stored = boundaries.map(|(format, at)| read_boundaries(*format, at, bytes, mmap)).transpose()?;
+    let dtype = match (&stored, file.dtype) {
+        (Some((_, _, Some(recorded))), Some(given)) if *recorded != given => {
+            return Err(Error::Argument(format!(
+                "{} holds {recorded:?}, not {given:?}. Leave dtype out",
+                path.display()
+            )));
+        }
+        (Some((_, _, Some(dtype))), _) => *dtype,
+        (_, Some(dtype)) => dtype,
+        (stored, None) => [Dtype::Uint16, Dtype::Uint32, Dtype::Uint8, Dtype::Uint64]
+            .into_iter()
+            .find(|dtype| {
+                stored.as_ref().is_some_and(|(_, tokens, _)| tokens.checked_mul(dtype.width()) == Some(bytes))
+            })
+            .ok_or_else(|| {
+                let reason =
+                    if stored.is_some() { "its boundaries end elsewhere than its bytes" } else { "it has no header" };
+                Error::Store(format!(
+                    "the type of the ids in {} is unknown: {reason}. Pass dtype (--dtype)",
+                    path.display()
+                ))
+            })?,
+    };
+    let tokens = Array { blob, start, dtype };
+    if bytes % dtype.width() != 0 {
+        return Err(Error::damaged(
+            path,
+            format!("its {bytes} bytes are not a whole number of {}-byte ids", dtype.width()),
+        ));
+    }
+    let bounds = match stored.zip(boundaries).filter(|_| !scan) {
+        Some(((bounds, end, _), _)) if end == tokens.count() => bounds,
+        Some(((_, end, _), (_, at))) => {
+            let fault =
+                format!("its documents end at token {end}, but {} has {} tokens", path.display(), tokens.count());
+            return Err(Error::damaged(at, fault));
+        }
+        None => Bounds::Offsets(scan_array(&tokens, vocabulary)?),
+    };
+    let masks = file.masks.as_ref().map(|(at, start)| {
+        let masks = Array { blob: Blob::found(at, mmap)?, start: *start, dtype: Dtype::Uint8 };
+        match masks.count() == tokens.count() {
+            true => Ok(masks),
+            false => Err(Error::damaged(at, format!("it has {} entries for {} tokens", masks.count(), tokens.count()))),
+        }
+    });
+    let is_megatron = !scan && boundaries.is_some_and(|(format, _)| *format == BoundaryFormat::Megatron);
+    let (masks, prefix) = (masks.transpose()?, is_megatron.then(|| path.with_extension("")));
+    Ok(Shard { tokens, bounds, masks, origins: Origins::File(path.clone()), content: None, prefix })
+}
+
+/// The boundaries, the token at which they end, and the type of the ids if the file records it.
+fn read_boundaries(
+    format: BoundaryFormat,
+    path: &Path,
+    token_bytes: u64,
+    mmap: bool,
+) -> Result<(Bounds, u64, Option<Dtype>)> {
+    let blob = Blob::found(path, mmap)?;
+    let (bytes, damaged) = (blob.read(0..blob.size())?, |fault| Error::damaged(path, fault));
+    let offsets = match format {
+        BoundaryFormat::Megatron => {
+            let index::Summary { dtype, documents, tokens, offsets } = index::parse(&bytes).map_err(damaged)?;
+            drop(bytes);
+            return Ok((
+                offsets.map_or(Bounds::Index(Index { blob, dtype, documents, tokens }), Bounds::Offsets),
+                tokens,
+                Some(dtype),
+            ));
+        }
+        BoundaryFormat::Olmo => {
+            let file = std::fs::File::open(path).doing("open", path)?;
+            parse_olmo(flate2::read::MultiGzDecoder::new(file), token_bytes).map_err(damaged)?
+        }
+        BoundaryFormat::Datatrove => parse_datatrove(&bytes).map_err(damaged)?,
+    };
+    let end = offsets.last().copied().unwrap_or(0);
+    Ok((Bounds::Offsets(offsets), end, None))
+}
+
+/// `most_tokens` bounds the work, in case the file expands without end.
+pub fn parse_olmo(text: impl Read, most_tokens: u64) -> Parsed<Vec<u64>> {
+    let mut reader = csv::ReaderBuilder::new()
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(text.take(most_tokens.saturating_mul(256).saturating_add(1 << 20)));
+    let (mut offsets, mut end, mut record) = (vec![0], 0, csv::ByteRecord::new());
+    while reader.read_byte_record(&mut record).map_err(|error| error.to_string())? {
+        let line = record.position().map_or(0, csv::Position::line);
+        let number = |column| std::str::from_utf8(record.get(column)?).ok()?.trim().parse::<u64>().ok();
+        match number(0).zip(number(1)) {
+            Some((start, next)) if start == end && next >= start => end = next,
+            Some((start, next)) => {
+                return Err(format!("line {line} is {start},{next}, but the document before ends at {end}"));
+            }
+            None => return Err(format!("line {line} does not begin with `start,end` in tokens")),
+        }
+        offsets.push(end);
+    }
+    if reader.get_ref().limit() == 0 {
+        return Err("it is far too long for its token file".into());
+    }
+    Ok(offsets)
+}
+
+pub fn parse_datatrove(bytes: &[u8]) -> Parsed<Vec<u64>> {
+    let (ends, []) = bytes.as_chunks() else {
+        return Err(format!("its {} bytes are not a whole number of offsets", bytes.len()));
+    };
+    let offsets: Vec<u64> = std::iter::once(0).chain(ends.iter().map(|end| u64::from_le_bytes(*end))).collect();
+    match offsets.windows(2).position(|pair| pair[0] > pair[1]) {
+        Some(document) => Err(format!("document {document} ends before it starts")),
+        None => Ok(offsets),
+    }
+}
+
+/// The boundaries that a search for EOS finds.
+pub(super) fn scan_array(tokens: &Array, vocabulary: &Vocabulary) -> Result<Vec<u64>> {
+    let path = tokens.blob.path().display();
+    let eos = vocabulary
+        .eos_id
+        .ok_or_else(|| Error::Store(format!("{path} must be scanned for boundaries. Pass eos_id (--eos-id)")))?;
+    let bytes = tokens.bytes(0..tokens.count())?;
+    with_integer!(tokens.dtype, Integer => {
+        #[allow(clippy::useless_conversion, clippy::unnecessary_fallible_conversions)]
+        let narrow = |id: u32| Integer::try_from(id).map_err(|_| Error::Argument(format!("the id {id} does not fit the type of {path}")));
+        let (eos, bos) = (narrow(eos)?, vocabulary.bos_id.map(narrow).transpose()?);
+        Ok(match bytemuck::try_cast_slice(&bytes) {
+            Ok(ids) => scan_boundaries(ids, eos, bos),
+            Err(_) => scan_boundaries(&bytemuck::pod_collect_to_vec(&bytes), eos, bos),
+        })
+    })
+}

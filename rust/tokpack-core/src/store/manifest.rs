@@ -1,0 +1,250 @@
+//! The JSON that describes a store. `docs/format.md` specifies it.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Dtype;
+use crate::counts::Counts;
+use crate::digest::{Digest, fingerprint};
+use crate::input::Part;
+use crate::{Error, Result, files};
+
+const FORMAT: &str = "tokpack-store";
+pub(super) const VERSION: u64 = 1;
+pub(super) const MANIFEST: &str = "manifest.json";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    format: String,
+    version: u64,
+    pub fingerprint: String,
+    pub counts: Counts,
+    pub dtype: Dtype,
+    pub vocabulary: Vocabulary,
+    /// The name of the folder in `tokenizer/`.
+    pub tokenizer_folder: Option<String>,
+    pub recipe: Recipe,
+    /// The moment that chat templates saw, in seconds since 1970.
+    pub date: Option<i64>,
+    pub units: Vec<Receipt>,
+}
+
+/// What the ids mean, as far as that is known.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vocabulary {
+    pub size: Option<u32>,
+    pub eos_id: Option<u32>,
+    pub bos_id: Option<u32>,
+    pub pad_id: Option<u32>,
+    /// The fingerprint of `tokenizer.json`.
+    pub tokenizer: Option<String>,
+}
+
+/// Everything but the input that decides a store's bytes, by name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Recipe(pub std::collections::BTreeMap<String, Value>);
+
+/// The proof that one unit is done.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Receipt {
+    pub parts: Vec<Part>,
+    /// The lines or rows read from each part, blank ones included.
+    pub lines: Vec<u64>,
+    pub input: Digest,
+    pub content: Digest,
+    pub counts: Counts,
+    /// The name, without extension, of each of the unit's files.
+    pub name: String,
+    pub has_masks: bool,
+    pub origins: SideFile,
+    pub skipped: SideFile,
+    /// What was left of `max_tokens`, if that ended the unit.
+    pub token_limit: Option<u64>,
+}
+
+/// A small file of a unit. An empty one is not written.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SideFile {
+    pub size: u64,
+    pub checksum: String,
+}
+
+impl SideFile {
+    pub(super) fn of(bytes: &[u8]) -> Self {
+        Self { size: bytes.len() as u64, checksum: if bytes.is_empty() { String::new() } else { fingerprint(bytes) } }
+    }
+}
+
+/// The kinds of file that a unit can have.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Tokens,
+    Index,
+    Masks,
+    Origins,
+    Skipped,
+}
+
+impl Kind {
+    pub const ALL: [Self; 5] = [Self::Tokens, Self::Index, Self::Masks, Self::Origins, Self::Skipped];
+
+    pub fn folder_and_extension(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Tokens => ("tokens", "bin"),
+            Self::Index => ("tokens", "idx"),
+            Self::Masks => ("masks", "mask"),
+            Self::Origins => ("origins", "runs"),
+            Self::Skipped => ("skipped", "jsonl"),
+        }
+    }
+}
+
+impl Receipt {
+    /// Files are named by their contents, so that no writer can replace one with other bytes.
+    pub(super) fn name_for(&self, index: usize, dtype: Dtype) -> String {
+        let contents =
+            serde_json::json!([self.content, dtype, self.has_masks, self.origins.checksum, self.skipped.checksum]);
+        format!("{index:06}-{}", &fingerprint(contents.to_string().as_bytes())[..16])
+    }
+
+    pub(super) fn is_name(name: &str) -> bool {
+        name.split_once('-').is_some_and(|(index, hash)| index.parse::<u64>().is_ok() && is_hex(hash, 16))
+    }
+
+    pub(super) fn path(&self, root: &Path, kind: Kind) -> PathBuf {
+        let (folder, extension) = kind.folder_and_extension();
+        root.join(format!("{folder}/{}.{extension}", self.name))
+    }
+
+    /// The size of that file, if the unit has one.
+    pub(super) fn size(&self, kind: Kind, dtype: Dtype) -> Option<u64> {
+        let has_shard = self.counts.documents > 0;
+        match kind {
+            Kind::Tokens => has_shard.then(|| self.counts.tokens.saturating_mul(dtype.width())),
+            Kind::Index => has_shard.then(|| super::index::size(self.counts.documents)),
+            Kind::Masks => (has_shard && self.has_masks).then_some(self.counts.tokens),
+            Kind::Origins => Some(self.origins.size).filter(|&size| size > 0),
+            Kind::Skipped => Some(self.skipped.size).filter(|&size| size > 0),
+        }
+    }
+
+    /// Fails unless each of the unit's files is there, at its size.
+    pub fn check_files(&self, root: &Path, dtype: Dtype) -> Result<()> {
+        for kind in Kind::ALL {
+            let (Some(size), path) = (self.size(kind, dtype), self.path(root, kind)) else { continue };
+            match path.metadata().map(|found| found.len()) {
+                Ok(found) if found == size => {}
+                Ok(found) => return Err(Error::damaged(&path, format!("it has {found} bytes instead of {size}"))),
+                Err(error) => return Err(Error::damaged(root, format!("{}: {error}", path.display()))),
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_consistent(&self) -> bool {
+        // The bound keeps every byte offset within 64 bits.
+        let plausible = self.counts.documents.max(self.counts.tokens) < 1 << 48;
+        plausible
+            && Self::is_name(&self.name)
+            && self.lines.len() == self.parts.len()
+            && self.content.items() == self.counts.documents
+    }
+}
+
+pub(super) fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+impl Recipe {
+    pub fn key(&self) -> String {
+        fingerprint(serde_json::json!(self).to_string().as_bytes())
+    }
+
+    pub fn differences(&self, earlier: &Self) -> Vec<String> {
+        let names: std::collections::BTreeSet<_> = self.0.keys().chain(earlier.0.keys()).collect();
+        let changed = names.into_iter().filter(|name| self.get(name) != earlier.get(name));
+        changed.map(|name| format!("{name} was {} and is now {}", earlier.get(name), self.get(name))).collect()
+    }
+
+    pub fn get(&self, name: &str) -> &Value {
+        self.0.get(name).unwrap_or(&Value::Null)
+    }
+
+    /// Whether units made by `earlier` are what this recipe would make. That is so if it only
+    /// lets through what would have stopped them.
+    pub(super) fn accepts_units_of(&self, earlier: &Self) -> bool {
+        self.0.keys().chain(earlier.0.keys()).all(|name| match name.as_str() {
+            _ if self.get(name) == earlier.get(name) => true,
+            _ if earlier.get("on_error") != "raise" => false,
+            "max_record_bytes" | "max_depth" => self.get(name).as_u64() > earlier.get(name).as_u64(),
+            other => other == "on_error",
+        })
+    }
+}
+
+impl Manifest {
+    pub fn new(recipe: Recipe, dtype: Dtype, vocabulary: Vocabulary, units: Vec<Receipt>) -> Self {
+        let (counts, fingerprint) = totals(&units);
+        let (format, version) = (FORMAT.into(), VERSION);
+        Self {
+            format,
+            version,
+            fingerprint,
+            counts,
+            dtype,
+            vocabulary,
+            tokenizer_folder: None,
+            recipe,
+            date: None,
+            units,
+        }
+    }
+
+    pub fn read(root: &Path) -> Result<Option<Self>> {
+        let path = root.join(MANIFEST);
+        files::read_if_present(&path)?.map(|bytes| Self::parse(&bytes, &path)).transpose()
+    }
+
+    pub fn parse(bytes: &[u8], path: &Path) -> Result<Self> {
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Head {
+            format: Value,
+            version: Value,
+        }
+        let parsed = serde_json::from_slice::<Self>(bytes);
+        let head = match &parsed {
+            Ok(manifest) => Head { format: manifest.format.as_str().into(), version: manifest.version.into() },
+            Err(error) => serde_json::from_slice(bytes).map_err(|_| Error::damaged(path, error))?,
+        };
+        if head.format != FORMAT {
+            return Err(Error::Store(format!("{} was not written by tokpack. Name another folder", path.display())));
+        }
+        if let Some(found) = head.version.as_u64().filter(|&found| found > VERSION) {
+            return Err(Error::Store(Error::newer_format(path, found, VERSION)));
+        }
+        let manifest = parsed.map_err(|error| Error::damaged(path, error))?;
+        if let Some(unit) = manifest.units.iter().position(|unit| !unit.is_consistent()) {
+            return Err(Error::damaged(path, format!("unit {unit} contradicts itself")));
+        }
+        let (counts, fingerprint) = totals(&manifest.units);
+        if counts != manifest.counts
+            || fingerprint != manifest.fingerprint
+            || counts.tokens.max(counts.documents) >= 1 << 60
+        {
+            return Err(Error::damaged(path, "its totals are not those of its units"));
+        }
+        if manifest.tokenizer_folder.as_ref().is_some_and(|name| !is_hex(name, 16)) {
+            return Err(Error::damaged(path, "its tokenizer folder is not inside the store"));
+        }
+        Ok(manifest)
+    }
+}
+
+fn totals(units: &[Receipt]) -> (Counts, String) {
+    let mut counts = Counts::default();
+    units.iter().for_each(|unit| counts.add(&unit.counts));
+    (counts, units.iter().map(|unit| unit.content).collect::<Digest>().fingerprint())
+}

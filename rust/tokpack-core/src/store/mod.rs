@@ -1,0 +1,29 @@
+//! Documents on disk: tokpack's own stores, and other tools' token files.
+//!
+//! Writing: a `Folder` takes shards from a `ShardWriter`, each with its `Receipt`, and ends with a `Manifest`.
+//! Reading: `Documents` is a list of `Shard`s, with an optional selection from them.
+
+mod blob;
+mod documents;
+mod dtype;
+mod folder;
+pub mod foreign;
+pub mod index;
+mod manifest;
+mod open;
+mod origins;
+mod save;
+mod shard;
+mod verify;
+mod writer;
+
+pub(crate) use self::blob::map_file;
+pub use self::documents::Documents;
+pub use self::dtype::Dtype;
+pub use self::folder::{Folder, TokenizerFiles, Unfinished, unfinished};
+pub use self::manifest::{Manifest, Receipt, Recipe, Vocabulary};
+pub use self::open::{SkippedRecord, open, skipped_records};
+pub use self::save::save;
+pub use self::shard::{Contents, Document};
+pub use self::verify::{Verification, verify};
+pub use self::writer::{DocumentBatch, ShardWriter, Slot};

@@ -1,0 +1,103 @@
+//! Writes any documents as a store.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::Path;
+
+use super::shard::Contents;
+use super::{DocumentBatch, Documents, Dtype, Folder, Manifest, Receipt, Recipe, ShardWriter, TokenizerFiles};
+use crate::input::Part;
+use crate::{Error, Result, parallel};
+
+const BATCH_BYTES: usize = 4 << 20;
+const NO_PART: u64 = u64::MAX;
+
+pub fn save(
+    documents: &Documents,
+    root: &Path,
+    tokenizer: &TokenizerFiles,
+    unit_bytes: u64,
+    overwrite: bool,
+) -> Result<()> {
+    let vocabulary = documents.vocabulary.clone();
+    let highest = documents.visit(|highest: &mut (u32, usize), index, _, contents| {
+        *highest = (*highest).max((contents.ids.iter().copied().max().unwrap_or(0), index));
+    })?;
+    let (highest, at) = highest.into_iter().max().unwrap_or_default();
+    if highest == u32::MAX {
+        return Err(Error::Store(format!("document {at} has an id outside 0 to 2^31 - 1, which a store cannot hold")));
+    }
+    let dtype = Dtype::for_vocabulary(vocabulary.size.unwrap_or(0).max(highest + 1));
+    let recipe =
+        serde_json::json!({"content": documents.fingerprint()?, "vocabulary": vocabulary, "unit_bytes": unit_bytes});
+    let recipe: Recipe = serde_json::from_value(recipe).expect("any object is a recipe");
+    match Folder::inspect(root, overwrite)? {
+        Some(finished) if !overwrite && finished.recipe == recipe => return Ok(()),
+        Some(_) if !overwrite => {
+            return Err(Folder::mismatch(root, "already holds a store", &["it was made in another way".into()]));
+        }
+        _ => {}
+    }
+    let folder = Folder::begin(root, &recipe, &[], overwrite)?;
+    let units = cut(&documents.lengths()?, unit_bytes / dtype.width())?;
+    let receipts =
+        parallel::try_map(units.into_iter().enumerate(), parallel::available_threads(), |(index, range)| {
+            write_unit(documents, range, &folder, index, dtype)
+        })?;
+    let mut manifest = Manifest::new(recipe, dtype, vocabulary, receipts);
+    manifest.tokenizer_folder = (!tokenizer.is_empty()).then(|| folder.write_tokenizer(tokenizer)).transpose()?;
+    folder.finish(&manifest)
+}
+
+fn cut(lengths: &[i64], unit_tokens: u64) -> Result<Vec<Range<usize>>> {
+    let (mut units, mut start, mut tokens) = (Vec::new(), 0, 0);
+    for (index, &length) in lengths.iter().enumerate() {
+        if length as usize > DocumentBatch::LONGEST_DOCUMENT {
+            return Err(Error::Store(format!(
+                "document {index} has {length} tokens, and a store holds up to 2^31 - 1 in one"
+            )));
+        }
+        tokens += length as u64;
+        if tokens >= unit_tokens || index + 1 == lengths.len() {
+            units.push(start..index + 1);
+            (start, tokens) = (index + 1, 0);
+        }
+    }
+    Ok(units)
+}
+
+fn write_unit(
+    documents: &Documents,
+    range: Range<usize>,
+    folder: &Folder,
+    index: usize,
+    dtype: Dtype,
+) -> Result<Receipt> {
+    let has_masks = documents.has_masks();
+    let mut writer = ShardWriter::new(folder, dtype, has_masks)?;
+    let (mut batch, mut contents, mut receipt) = (DocumentBatch::default(), Contents::default(), Receipt::default());
+    let mut parts = HashMap::new();
+    receipt.counts.records = range.len() as u64;
+    for number in range.clone() {
+        let document = documents.get(number)?;
+        contents.load(&document)?;
+        if has_masks {
+            contents.require_mask();
+        }
+        let origin = document.origin()?.map_or((NO_PART, number as u64), |(path, line)| {
+            let part = *parts.entry(path.as_os_str()).or_insert_with(|| {
+                receipt.parts.push(Part::named(path.into()));
+                receipt.lines.push(0);
+                receipt.parts.len() - 1
+            });
+            receipt.lines[part] += 1;
+            (part as u64, line - 1)
+        });
+        batch.push(dtype, &contents.ids, contents.mask(), origin);
+        if batch.bytes() >= BATCH_BYTES || number + 1 == range.end {
+            writer.place(&batch, 0).write(&batch)?;
+            batch.clear();
+        }
+    }
+    writer.publish(folder, index, receipt)
+}

@@ -1,0 +1,158 @@
+//! One file of tokens, with its boundaries, loss masks and origins.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use super::Dtype;
+use super::blob::Blob;
+use super::index::Index;
+use super::origins::Origins;
+use crate::Result;
+use crate::digest::Digest;
+
+pub(super) enum Bounds {
+    Index(Index),
+    /// Token offsets that rise from 0 to the last token.
+    Offsets(Vec<u64>),
+}
+
+/// An array in a file, after a header of `start` bytes.
+pub(super) struct Array {
+    pub blob: Blob,
+    pub start: u64,
+    pub dtype: Dtype,
+}
+
+impl Array {
+    pub fn bare(blob: Blob, dtype: Dtype) -> Self {
+        Self { blob, start: 0, dtype }
+    }
+
+    pub fn count(&self) -> u64 {
+        self.blob.size().saturating_sub(self.start) / self.dtype.width()
+    }
+
+    #[inline]
+    pub fn bytes(&self, items: Range<u64>) -> Result<Cow<'_, [u8]>> {
+        self.blob.read(self.start + items.start * self.dtype.width()..self.start + items.end * self.dtype.width())
+    }
+}
+
+pub struct Shard {
+    pub(super) tokens: Array,
+    pub(super) bounds: Bounds,
+    pub(super) masks: Option<Array>,
+    pub(super) origins: Origins,
+    /// The checksum in the shard's receipt. Other tools' files have none.
+    pub(super) content: Option<Digest>,
+    /// Where Megatron can read the shard as it is.
+    pub(super) prefix: Option<PathBuf>,
+}
+
+impl Shard {
+    pub(super) fn documents(&self) -> u64 {
+        match &self.bounds {
+            Bounds::Index(index) => index.documents,
+            Bounds::Offsets(offsets) => offsets.len() as u64 - 1,
+        }
+    }
+
+    pub(super) fn lengths(&self, lengths: &mut [i64]) -> Result<()> {
+        match &self.bounds {
+            Bounds::Index(index) => return index.lengths(lengths),
+            Bounds::Offsets(offsets) => {
+                lengths
+                    .iter_mut()
+                    .zip(offsets.windows(2))
+                    .for_each(|(length, pair)| *length = (pair[1] - pair[0]) as i64);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn document(&self, number: u64) -> Result<Document<'_>> {
+        let span = match &self.bounds {
+            Bounds::Index(index) => index.span(number)?,
+            Bounds::Offsets(offsets) => offsets[number as usize]..offsets[number as usize + 1],
+        };
+        Ok(Document { shard: self, number, span })
+    }
+}
+
+pub struct Document<'a> {
+    pub(super) shard: &'a Shard,
+    /// Its place in the shard.
+    pub(super) number: u64,
+    pub(super) span: Range<u64>,
+}
+
+impl<'a> Document<'a> {
+    pub fn length(&self) -> usize {
+        (self.span.end - self.span.start) as usize
+    }
+
+    #[inline]
+    fn within(&self, range: Range<usize>) -> Result<Range<u64>> {
+        if range.end > self.length() {
+            let fault =
+                format!("tokens {range:?} are asked of a document of {}. Pack these documents again", self.length());
+            return Err(crate::Error::Mismatch(fault));
+        }
+        Ok(self.span.start + range.start as u64..self.span.start + range.end as u64)
+    }
+
+    /// Fills `ids` with the tokens from `start` on.
+    #[inline]
+    pub fn read(&self, start: usize, ids: &mut [i64]) -> Result<()> {
+        let tokens = &self.shard.tokens;
+        tokens.dtype.widen(&tokens.bytes(self.within(start..start + ids.len())?)?, ids);
+        Ok(())
+    }
+
+    /// A byte for each token, which is not zero where the token is trained. None means that all are.
+    #[inline]
+    pub fn mask(&self, range: Range<usize>) -> Result<Option<Cow<'a, [u8]>>> {
+        self.shard.masks.as_ref().map(|masks| masks.bytes(self.within(range)?)).transpose()
+    }
+
+    /// The file and the line, counted from 1.
+    pub fn origin(&self) -> Result<Option<(&'a std::path::Path, u64)>> {
+        self.shard.origins.of(self.number)
+    }
+}
+
+/// Buffers that hold one whole document in the form in which stores hash and write it.
+#[derive(Default)]
+pub struct Contents {
+    wide: Vec<i64>,
+    pub ids: Vec<u32>,
+    mask: Vec<u8>,
+    has_mask: bool,
+}
+
+impl Contents {
+    /// Ids outside 0 to 2^31 - 1 all become `u32::MAX`.
+    pub fn load(&mut self, document: &Document) -> Result<()> {
+        self.wide.resize(document.length(), 0);
+        document.read(0, &mut self.wide)?;
+        self.ids.clear();
+        self.ids.extend(self.wide.iter().map(|&id| if id as u64 > i32::MAX as u64 { u32::MAX } else { id as u32 }));
+        let mask = document.mask(0..document.length())?;
+        self.has_mask = mask.is_some();
+        self.mask.clear();
+        self.mask.extend(mask.as_deref().unwrap_or_default().iter().map(|&trained| u8::from(trained != 0)));
+        Ok(())
+    }
+
+    pub fn mask(&self) -> Option<&[u8]> {
+        self.has_mask.then_some(&self.mask)
+    }
+
+    /// Gives a document without a mask one that trains everything.
+    pub fn require_mask(&mut self) {
+        self.mask.resize(self.ids.len(), 1);
+        self.has_mask = true;
+    }
+}

@@ -1,0 +1,152 @@
+//! Reads every byte of some documents' files, and compares their boundaries with what a scan for EOS finds.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::foreign::scan_array;
+use super::manifest::Kind;
+use super::open::read_checked;
+use super::shard::{Bounds, Shard};
+use super::{Documents, Manifest};
+use crate::digest::{Digest, fingerprint};
+use crate::error::Doing;
+use crate::{Error, Result};
+
+#[derive(Default, Serialize)]
+pub struct Verification {
+    pub documents: u64,
+    pub tokens: u64,
+    pub highest_id: u32,
+    /// How many shards had a checksum to compare with.
+    pub checksums: u64,
+    /// None if the EOS id is unknown.
+    pub scan: Option<ScanCost>,
+}
+
+/// What a trainer would get wrong if it searched each file for EOS.
+#[derive(Default, Serialize)]
+pub struct ScanCost {
+    /// Documents at whose end the scan finds no boundary.
+    pub documents_unterminated: u64,
+    /// Documents inside which it finds one.
+    pub documents_cut: u64,
+    /// Documents that it joins to the one before, and their tokens.
+    pub documents_fused: u64,
+    pub tokens_fused: u64,
+    /// What follows a file's last boundary. With a `seq_len`, also what is lost when each document
+    /// that the scan finds is cut to it, and would have been kept on the stored boundaries.
+    pub documents_lost: u64,
+    pub tokens_lost: u64,
+    /// The first few unterminated documents.
+    pub examples: Vec<u64>,
+}
+
+/// A view is verified by all the shards that it draws on.
+pub fn verify(documents: &Documents, seq_len: Option<u64>) -> Result<Verification> {
+    let vocabulary = &documents.vocabulary;
+    let mut report = Verification { scan: vocabulary.eos_id.map(|_| ScanCost::default()), ..Verification::default() };
+    for shard in &documents.shards {
+        if let Bounds::Index(index) = &shard.bounds {
+            index.check()?;
+        }
+        let path = shard.tokens.blob.path();
+        let alone = Documents::new(vec![shard.clone()], vocabulary.clone());
+        let stretches = alone.visit(|(digest, highest): &mut (Digest, (u32, usize)), index, _, contents| {
+            digest.push_document(&contents.ids, contents.mask());
+            let id = contents.ids.iter().copied().max().unwrap_or(0);
+            *highest = if id > highest.0 { (id, index) } else { *highest };
+        })?;
+        let (highest, at) = stretches.iter().map(|(_, highest)| *highest).max().unwrap_or_default();
+        if shard.content.is_some_and(|expected| expected != stretches.iter().map(|(digest, _)| *digest).collect()) {
+            let files = if shard.masks.is_some() { "its tokens, or their masks, do" } else { "its tokens do" };
+            return Err(Error::damaged(path, format!("{files} not have the checksum in the manifest")));
+        }
+        match vocabulary.size {
+            _ if highest == u32::MAX => {
+                return Err(Error::damaged(path, format!("its document {at} has an id outside 0 to 2^31 - 1")));
+            }
+            Some(size) if highest >= size => {
+                return Err(Error::damaged(
+                    path,
+                    format!("its document {at} has the id {highest}, beyond the vocabulary of {size}"),
+                ));
+            }
+            _ => {}
+        }
+        if let Some(cost) = &mut report.scan {
+            compare_with_scan(shard, documents, seq_len.unwrap_or(u64::MAX), report.documents, cost)?;
+        }
+        report.documents += shard.documents();
+        report.tokens += shard.tokens.count();
+        report.highest_id = report.highest_id.max(highest);
+        report.checksums += u64::from(shard.content.is_some());
+    }
+    if let Some((folder, expected)) = documents.tokenizer_path.as_ref().zip(vocabulary.tokenizer.as_ref()) {
+        let path = folder.join("tokenizer.json");
+        if fingerprint(&std::fs::read(&path).doing("read", &path)?) != *expected {
+            return Err(Error::damaged(&path, "its checksum is not the one in the manifest"));
+        }
+    }
+    Ok(report)
+}
+
+impl Manifest {
+    /// Checks the files that hold no tokens.
+    pub fn verify_side_files(&self, root: &Path) -> Result<()> {
+        let files = self
+            .units
+            .iter()
+            .flat_map(|unit| [(unit, Kind::Origins, &unit.origins), (unit, Kind::Skipped, &unit.skipped)]);
+        files
+            .filter(|(.., file)| file.size > 0)
+            .try_for_each(|(unit, kind, file)| read_checked(&unit.path(root, kind), file).map(drop))
+    }
+}
+
+fn compare_with_scan(
+    shard: &Shard,
+    documents: &Documents,
+    seq_len: u64,
+    first: u64,
+    cost: &mut ScanCost,
+) -> Result<()> {
+    const MOST_EXAMPLES: usize = 20;
+    let (tokens, mut last) = (&shard.tokens, [-1]);
+    let mut found = scan_array(tokens, &documents.vocabulary)?;
+    if let Some(at) = tokens.count().checked_sub(1) {
+        tokens.dtype.widen(&tokens.bytes(at..at + 1)?, &mut last);
+        // Trainers drop an unterminated tail.
+        found.truncate(found.len() - usize::from(Some(last[0]) != documents.vocabulary.eos_id.map(i64::from)));
+    }
+    // The scanned document that the current token is in.
+    let mut current = 0;
+    for number in 0..shard.documents() {
+        let span = shard.document(number)?.span;
+        if span.is_empty() {
+            continue;
+        }
+        let is_fused = found[current] < span.start;
+        let (kept_end, mut kept, mut inner_ends) = (span.end.min(span.start.saturating_add(seq_len)), 0, 0);
+        while let Some(&end) = found.get(current + 1) {
+            let survives =
+                found[current].max(span.start)..end.min(found[current].saturating_add(seq_len)).min(kept_end);
+            kept += survives.end.saturating_sub(survives.start);
+            inner_ends += u64::from(end < span.end);
+            current += usize::from(end <= span.end);
+            if end >= span.end {
+                break;
+            }
+        }
+        if found[current] != span.end {
+            cost.documents_unterminated += 1;
+            cost.examples.extend((cost.examples.len() < MOST_EXAMPLES).then_some(first + number));
+        }
+        cost.documents_cut += u64::from(inner_ends > 0);
+        cost.documents_fused += u64::from(is_fused);
+        cost.tokens_fused += if is_fused { span.end - span.start } else { 0 };
+        cost.documents_lost += u64::from(kept == 0);
+        cost.tokens_lost += kept_end - span.start - kept;
+    }
+    Ok(())
+}

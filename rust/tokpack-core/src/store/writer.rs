@@ -1,0 +1,151 @@
+//! Writes one unit's files. Batches take their place in order, and are then written side by side.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::manifest::{Kind, SideFile};
+use super::origins::{Run, Runs};
+use super::{Dtype, Folder, Receipt, index};
+use crate::Result;
+use crate::digest::Digest;
+use crate::files::{self, Draft};
+
+/// Consecutive documents, in the form in which they are written.
+#[derive(Default)]
+pub struct DocumentBatch {
+    tokens: Vec<u8>,
+    masks: Vec<u8>,
+    lengths: Vec<i32>,
+    origins: Runs,
+    content: Digest,
+}
+
+impl DocumentBatch {
+    /// Megatron's index holds lengths in 31 bits.
+    pub const LONGEST_DOCUMENT: usize = i32::MAX as usize;
+
+    pub fn clear(&mut self) {
+        if self.tokens.capacity() > 16 << 20 {
+            *self = Self::default();
+        }
+        self.tokens.clear();
+        self.masks.clear();
+        self.lengths.clear();
+        self.origins.0.clear();
+        self.content = Digest::default();
+    }
+
+    /// `origin` is a part of the unit and a line, counted from the batch's first.
+    #[inline]
+    pub fn push(&mut self, dtype: Dtype, ids: &[u32], mask: Option<&[u8]>, (part, line): (u64, u64)) {
+        self.origins.push(Run { document: self.lengths.len() as u64, part, line });
+        self.content.push_document(ids, mask);
+        self.lengths.push(ids.len() as i32);
+        self.masks.extend_from_slice(mask.unwrap_or_default());
+        dtype.narrow(ids, &mut self.tokens);
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.tokens.len() + 4 * self.lengths.len()
+    }
+}
+
+struct Drafts {
+    tokens: Draft,
+    masks: Option<Draft>,
+}
+
+pub struct ShardWriter {
+    dtype: Dtype,
+    drafts: Arc<Drafts>,
+    token_bytes: u64,
+    lengths: Vec<i32>,
+    origins: Runs,
+    content: Digest,
+    skipped: Vec<u8>,
+}
+
+/// A batch's place in the files.
+pub struct Slot {
+    drafts: Arc<Drafts>,
+    token_byte: u64,
+    mask_byte: u64,
+}
+
+impl Slot {
+    pub fn write(self, batch: &DocumentBatch) -> Result<()> {
+        self.drafts.tokens.write_at(&batch.tokens, self.token_byte)?;
+        self.drafts.masks.as_ref().map_or(Ok(()), |masks| masks.write_at(&batch.masks, self.mask_byte))
+    }
+}
+
+impl ShardWriter {
+    pub fn new(folder: &Folder, dtype: Dtype, has_masks: bool) -> Result<Self> {
+        let draft = || Draft::new(folder.job_path());
+        Ok(Self {
+            dtype,
+            drafts: Arc::new(Drafts { tokens: draft()?, masks: has_masks.then(draft).transpose()? }),
+            token_bytes: 0,
+            lengths: Vec::new(),
+            origins: Runs::default(),
+            content: Digest::default(),
+            skipped: Vec::new(),
+        })
+    }
+
+    pub fn place(&mut self, batch: &DocumentBatch, first_line: u64) -> Slot {
+        let first_document = self.lengths.len() as u64;
+        for run in &batch.origins.0 {
+            self.origins.push(Run {
+                document: first_document + run.document,
+                part: run.part,
+                line: first_line + run.line,
+            });
+        }
+        self.lengths.extend_from_slice(&batch.lengths);
+        self.content.append(batch.content);
+        let token_byte = self.token_bytes;
+        self.token_bytes += batch.tokens.len() as u64;
+        Slot { drafts: self.drafts.clone(), token_byte, mask_byte: token_byte / self.dtype.width() }
+    }
+
+    pub fn list_skipped(&mut self, part: usize, line: u64, reason: &str) {
+        self.skipped.extend(format!("[{part},{line},\"{reason}\"]\n").bytes());
+    }
+
+    /// Gives the files their names and completes the receipt. Every [`Slot`] must have been written.
+    pub fn publish(self, folder: &Folder, index: usize, mut receipt: Receipt) -> Result<Receipt> {
+        let drafts = Arc::into_inner(self.drafts).expect("a slot outlived its unit");
+        let origins: &[u8] = bytemuck::cast_slice(&self.origins.0);
+        (receipt.counts.documents, receipt.counts.tokens) =
+            (self.lengths.len() as u64, self.token_bytes / self.dtype.width());
+        (receipt.content, receipt.has_masks) = (self.content, drafts.masks.is_some());
+        (receipt.origins, receipt.skipped) = (SideFile::of(origins), SideFile::of(&self.skipped));
+        receipt.name = receipt.name_for(index, self.dtype);
+
+        let (job, has) = (folder.job_path(), |kind| receipt.size(kind, self.dtype).is_some());
+        let side = |kind, bytes: &[u8]| has(kind).then(|| Draft::with(job, |out| out.write_all(bytes))).transpose();
+        let index_file = has(Kind::Index).then(|| Draft::with(job, |out| index::write(out, self.dtype, &self.lengths)));
+        let written = [
+            (Kind::Origins, side(Kind::Origins, origins)?),
+            (Kind::Skipped, side(Kind::Skipped, &self.skipped)?),
+            (Kind::Masks, drafts.masks),
+            (Kind::Tokens, Some(drafts.tokens)),
+            (Kind::Index, index_file.transpose()?),
+        ];
+        let mut folders = Vec::new();
+        for (kind, draft) in written {
+            if let Some(draft) = draft.filter(|_| has(kind)) {
+                let path = receipt.path(folder.root(), kind);
+                let parent = files::folder_of(&path);
+                files::make_folder(&parent)?;
+                draft.publish(&path)?;
+                folders.push(parent);
+            }
+        }
+        folders.dedup();
+        folders.iter().map(Path::new).try_for_each(files::sync_folder)?;
+        folder.publish_receipt(index, &receipt)?;
+        Ok(receipt)
+    }
+}

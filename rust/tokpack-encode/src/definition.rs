@@ -1,0 +1,170 @@
+//! The parts of a `tokenizer.json` that decide which engine runs it.
+//!
+//! `tokenizers` 1.x saves a newer dialect ("2.0") than the Hub's files use. Every engine is given
+//! the older one, so the newer is translated here.
+
+use std::borrow::Cow;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use crate::{Error, Result};
+
+pub(crate) const GPT2_PATTERN: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+
+#[derive(Deserialize)]
+pub(crate) struct Definition<'a> {
+    #[serde(default)]
+    pub added_tokens: Vec<AddedToken>,
+    #[serde(default)]
+    pub normalizer: Value,
+    #[serde(default)]
+    piece_normalizer: Value,
+    #[serde(default)]
+    pub pre_tokenizer: Value,
+    #[serde(default)]
+    post_processor: Value,
+    #[serde(default)]
+    pub decoder: Value,
+    #[serde(borrow)]
+    pub model: Model<'a>,
+}
+
+#[derive(Clone, Deserialize)]
+pub(crate) struct AddedToken {
+    pub id: u32,
+    pub content: String,
+    pub single_word: bool,
+    pub lstrip: bool,
+    pub rstrip: bool,
+    pub normalized: bool,
+    pub special: bool,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Model<'a> {
+    #[serde(borrow)]
+    pub vocab: &'a RawValue,
+    #[serde(borrow)]
+    pub merges: Option<&'a RawValue>,
+    pub dropout: Option<f64>,
+    pub continuing_subword_prefix: Option<Cow<'a, str>>,
+    pub end_of_word_suffix: Option<Cow<'a, str>>,
+    #[serde(default)]
+    pub ignore_merges: bool,
+    #[serde(default)]
+    byte_level: bool,
+}
+
+impl<'a> Definition<'a> {
+    pub fn parse(json: &'a str) -> Result<Self> {
+        let mut definition: Self = serde_json::from_str(json).map_err(Error::new)?;
+        if definition.model.dropout.is_some_and(|share| share > 0.0) {
+            return Err(Error::new("it uses BPE dropout, which makes ids random; set model.dropout to null"));
+        }
+        for component in [&mut definition.normalizer, &mut definition.pre_tokenizer, &mut definition.decoder] {
+            spell_out(component);
+        }
+        definition.fold_into_pre_tokenizer()?;
+        Ok(definition)
+    }
+
+    /// The pre-tokenizer as a list of steps.
+    pub fn split_steps(&self) -> &[Value] {
+        match &self.pre_tokenizer {
+            Value::Null => &[],
+            step => step["pretokenizers"].as_array().map_or(std::slice::from_ref(step), Vec::as_slice),
+        }
+    }
+
+    /// The ids that the post-processor puts before and after a text.
+    pub fn frame(&self) -> Result<(Vec<u32>, Vec<u32>)> {
+        let mut processor = self.post_processor.clone();
+        tokenizers::canonicalize_post_processor(&mut processor).map_err(Error::new)?;
+        let template = tokenizers::post_processor_from_json(&processor.to_string()).map_err(Error::new)?.single;
+        let [before, after] =
+            [template.prefix, template.suffix].map(|run| run.iter().map(|(token, _)| token.id()).collect());
+        Ok((before, after))
+    }
+
+    /// The whole file in the older dialect, without the steps that tokpack does itself or never wants.
+    pub fn for_library(&self, json: &str) -> Result<Value> {
+        let mut file: Value = serde_json::from_str(json).map_err(Error::new)?;
+        if let Some(model) = file["model"].as_object_mut() {
+            model.remove("byte_level");
+        }
+        Ok(json!({
+            "version": "1.0",
+            "added_tokens": file["added_tokens"].as_array().cloned().unwrap_or_default(),
+            "normalizer": self.normalizer,
+            "pre_tokenizer": self.pre_tokenizer,
+            "decoder": self.decoder,
+            "model": file["model"].take(),
+        }))
+    }
+
+    /// The newer dialect moves two jobs of the pre-tokenizer to the model and to a piece normalizer.
+    fn fold_into_pre_tokenizer(&mut self) -> Result<()> {
+        let piece = self.piece_normalizer.take();
+        let mut steps = self.split_steps().to_vec();
+        match piece["type"].as_str() {
+            None if !self.model.byte_level => return Ok(()),
+            None | Some("PrefixSpace") => {}
+            Some("Metaspace") => {
+                let replacement = &piece["replacement"];
+                let split = steps.first().is_some_and(|step| {
+                    step["pattern"]["String"] == *replacement && step["behavior"] == "MergedWithNext"
+                });
+                let metaspace = json!({
+                    "type": "Metaspace", "replacement": replacement, "prepend_scheme": piece["prepend"], "split": split,
+                });
+                steps.splice(..usize::from(split), [metaspace]);
+                if piece["whitespace_match"] == "any_unicode" {
+                    steps.insert(0, json!({"type": "WhitespaceSplit"}));
+                }
+            }
+            Some(other) => return Err(Error::new(format!("its piece normalizer {other} is not supported"))),
+        }
+        if self.model.byte_level {
+            let add_prefix_space = piece["type"] == "PrefixSpace";
+            let use_regex = steps.pop_if(|step| isolating_pattern(step) == Some(GPT2_PATTERN)).is_some();
+            let byte_level = |add_prefix_space, use_regex| json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": true, "use_regex": use_regex});
+            if add_prefix_space && !steps.is_empty() {
+                return Err(Error::new("a PrefixSpace piece normalizer with a custom pre-tokenizer is not supported"));
+            }
+            steps.push(byte_level(add_prefix_space, use_regex));
+        }
+        self.pre_tokenizer = match steps.len() {
+            1 => steps.remove(0),
+            _ => json!({"type": "Sequence", "pretokenizers": steps}),
+        };
+        Ok(())
+    }
+}
+
+/// The pattern of a step that makes each match of a regex a piece.
+pub(crate) fn isolating_pattern(step: &Value) -> Option<&str> {
+    // Removing what does not match comes to the same for patterns that match everything.
+    let isolates =
+        matches!((step["behavior"].as_str()?, step["invert"].as_bool()?), ("Isolated", false) | ("Removed", true));
+    step["pattern"]["Regex"].as_str().filter(|_| step["type"] == "Split" && isolates)
+}
+
+/// Writes the defaults that the newer dialect leaves out, and its regex objects as plain strings.
+fn spell_out(component: &mut Value) {
+    match component {
+        Value::Array(items) => items.iter_mut().for_each(spell_out),
+        Value::Object(fields) => {
+            if fields.get("type").is_some_and(|kind| kind == "Split") {
+                fields.entry("behavior").or_insert("Isolated".into());
+                fields.entry("invert").or_insert(false.into());
+            }
+            if let Some(regex) = fields.get_mut("Regex").filter(|regex| regex.is_object()) {
+                *regex = regex["pattern"].take();
+            }
+            fields.values_mut().for_each(spell_out);
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,118 @@
+//! Per-thread encoding state, and the pool through which idle threads help with one huge text.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+
+use crate::kernel::{Kernel, Segment, Workspace, slices};
+use crate::tokenizer::Engine;
+use crate::{Result, Tokenizer};
+
+/// Texts from this size on are shared between threads.
+const SHARED_TEXT_BYTES: usize = 2 << 20;
+const SHARE_BYTES: usize = 256 << 10;
+
+/// What becomes of a control string such as `<|endoftext|>` inside a text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SpecialTokens {
+    #[default]
+    Match,
+    Text,
+}
+
+/// A tokenizer with a fixed number of workspaces, which is how many threads can encode at once.
+pub struct EncoderPool {
+    tokenizer: Arc<Tokenizer>,
+    idle: Mutex<Vec<Workspace>>,
+    returned: Condvar,
+}
+
+/// One thread's loan from an [`EncoderPool`].
+pub struct Encoder<'a> {
+    pool: &'a EncoderPool,
+    workspace: Workspace,
+}
+
+impl EncoderPool {
+    pub fn new(tokenizer: Arc<Tokenizer>, threads: usize) -> Self {
+        let idle = (0..threads.max(1)).map(|_| Workspace::default()).collect();
+        Self { tokenizer, idle: Mutex::new(idle), returned: Condvar::new() }
+    }
+
+    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
+        &self.tokenizer
+    }
+
+    /// Waits for a free workspace.
+    pub fn encoder(&self) -> Encoder<'_> {
+        let mut idle = self.idle.lock();
+        loop {
+            // The last one returned has the warmest cache, and is most likely this thread's own.
+            if let Some(workspace) = idle.pop() {
+                return Encoder { pool: self, workspace };
+            }
+            self.returned.wait(&mut idle);
+        }
+    }
+
+    fn idle_encoder(&self) -> Option<Encoder<'_>> {
+        self.idle.lock().pop().map(|workspace| Encoder { pool: self, workspace })
+    }
+}
+
+impl Encoder<'_> {
+    /// Appends the ids of `text`, without the tokenizer's prefix and suffix.
+    pub fn encode(&mut self, text: &str, special: SpecialTokens, ids: &mut Vec<u32>) -> Result<()> {
+        match &self.pool.tokenizer.engine {
+            Engine::Library(library) => return library.encode(text, special, ids),
+            Engine::Kernel(kernel) => kernel.segments(text, special, &mut |segment| match segment {
+                Segment::Token(id) => ids.push(id),
+                Segment::Text(text) if text.len() < SHARED_TEXT_BYTES => kernel.encode(text, &mut self.workspace, ids),
+                Segment::Text(text) => self.encode_shared(kernel, text, ids),
+            }),
+        }
+        Ok(())
+    }
+
+    fn encode_shared(&mut self, kernel: &Kernel, text: &str, ids: &mut Vec<u32>) {
+        let shares: Vec<(&str, OnceLock<Vec<u32>>)> =
+            slices(text, SHARE_BYTES).map(|share| (share, OnceLock::new())).collect();
+        let next = AtomicUsize::new(0);
+        let encode_next = |workspace: &mut Workspace| {
+            let (share, result) = shares.get(next.fetch_add(1, Ordering::Relaxed))?;
+            result.get_or_init(|| {
+                let mut ids = Vec::new();
+                kernel.encode(share, workspace, &mut ids);
+                ids
+            });
+            Some(())
+        };
+        std::thread::scope(|scope| {
+            while encode_next(&mut self.workspace).is_some() {
+                // Other threads run out of work one by one, so look for help after every share.
+                while next.load(Ordering::Relaxed) < shares.len()
+                    && let Some(mut helper) = self.pool.idle_encoder()
+                {
+                    scope.spawn(move || while encode_next(helper.workspace()).is_some() {});
+                }
+            }
+        });
+        for (_, result) in shares {
+            ids.extend(result.into_inner().unwrap_or_default());
+        }
+    }
+
+    fn workspace(&mut self) -> &mut Workspace {
+        &mut self.workspace
+    }
+}
+
+impl Drop for Encoder<'_> {
+    fn drop(&mut self) {
+        self.pool.idle.lock().push(std::mem::take(&mut self.workspace));
+        self.pool.returned.notify_one();
+    }
+}

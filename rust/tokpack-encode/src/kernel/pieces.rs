@@ -1,0 +1,110 @@
+//! Turns the pieces of a slice into ids, from the cache where it can.
+
+use super::Model;
+use super::cache::{Buckets, Cache, Key, SHORT_BYTES};
+use super::table::prefetch;
+
+/// Pieces whose cache lines are asked for together, before any of them is read.
+const BATCH: usize = 128;
+
+pub(super) struct PieceEncoder {
+    cache: Cache,
+    probes: [(Key, usize); BATCH],
+}
+
+impl Default for PieceEncoder {
+    fn default() -> Self {
+        Self { cache: Cache::default(), probes: [Default::default(); BATCH] }
+    }
+}
+
+impl PieceEncoder {
+    /// Piece `i` is `text[bounds[i]..bounds[i + 1]]`, and 16 bytes of padding follow the last.
+    pub fn encode(&mut self, model: &Model, text: &[u8], bounds: &[u32], ids: &mut Vec<u32>) {
+        for first in (0..bounds.len() - 1).step_by(BATCH) {
+            let bounds = &bounds[first..bounds.len().min(first + BATCH + 1)];
+            let count = bounds.len() - 1;
+            let buckets = self.cache.buckets();
+            for (probe, piece) in self.probes.iter_mut().zip(bounds.windows(2)) {
+                let key = key_at(text, piece[0] as usize, (piece[1] - piece[0]) as usize);
+                *probe = (key, key.bucket());
+                prefetch(&buckets[key.bucket()]);
+            }
+            let mut done = 0;
+            loop {
+                done += append_hits(self.cache.buckets(), &self.probes[done..count], ids);
+                if done == count {
+                    break;
+                }
+                self.encode_piece(model, text, bounds[done] as usize, bounds[done + 1] as usize, ids);
+                done += 1;
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn encode_piece(&mut self, model: &Model, text: &[u8], start: usize, end: usize, ids: &mut Vec<u32>) {
+        let (piece, key) = (&text[start..end], key_at(text, start, end - start));
+        let short = piece.len() <= SHORT_BYTES;
+        if if short { self.cache.get_short(key, ids) } else { self.cache.get_long(piece, ids) } {
+            return;
+        }
+        let first_id = ids.len();
+        if model.whole_pieces
+            && let Some(id) = model.vocabulary.id(piece)
+        {
+            ids.push(id);
+        } else if piece.is_ascii() {
+            model.merges.apply(piece, ids);
+        } else {
+            self.encode_parts(model, text, start, end, ids);
+        }
+        if short {
+            self.cache.put_short(key, &ids[first_id..]);
+        } else {
+            self.cache.put_long(piece, &ids[first_id..]);
+        }
+    }
+
+    fn encode_parts(&mut self, model: &Model, text: &[u8], mut start: usize, end: usize, ids: &mut Vec<u32>) {
+        while start < end {
+            let len = model.merges.seams.first_part(&text[start..end]);
+            let key = key_at(text, start, len).of_part();
+            if len > SHORT_BYTES {
+                model.merges.apply(&text[start..][..len], ids);
+            } else if !self.cache.get_short(key, ids) {
+                let first_id = ids.len();
+                model.merges.apply(&text[start..][..len], ids);
+                self.cache.put_short(key, &ids[first_id..]);
+            }
+            start += len;
+        }
+    }
+}
+
+#[inline(always)]
+fn key_at(text: &[u8], start: usize, len: usize) -> Key {
+    Key::new(text[start..start + 16].try_into().expect("16 bytes"), len)
+}
+
+/// Appends the ids of pieces for as long as each is first in its bucket, and returns how many were.
+#[inline(always)]
+#[allow(unsafe_code)]
+fn append_hits(buckets: &Buckets, probes: &[(Key, usize)], ids: &mut Vec<u32>) -> usize {
+    ids.reserve(4 * probes.len());
+    let (base, mut len, mut hits) = (ids.as_mut_ptr(), ids.len(), 0);
+    for &(key, bucket) in probes {
+        let entry = &buckets[bucket % buckets.len()][0];
+        if entry.key != key {
+            break;
+        }
+        let (four, count) = entry.inline_ids();
+        // SAFETY: four ids were reserved for each probe, and an inline entry counts at most four.
+        unsafe { base.add(len).cast::<[u32; 4]>().write(four) };
+        len += count;
+        hits += 1;
+    }
+    // SAFETY: everything below `len` was written above, within the capacity.
+    unsafe { ids.set_len(len) };
+    hits
+}

@@ -1,0 +1,31 @@
+//! `tokpack._native`. Each binding converts its arguments, releases the GIL, calls the core and converts the result.
+//! Options and reports cross as JSON.
+
+mod convert;
+mod documents;
+mod job;
+mod plan;
+mod rows;
+mod tokenizer;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::documents::{Documents, scan_boundaries, unfinished};
+    #[pymodule_export]
+    use crate::job::Job;
+    #[pymodule_export]
+    use crate::plan::Plan;
+    #[pymodule_export]
+    use crate::rows::Rows;
+    #[pymodule_export]
+    use crate::tokenizer::{Tokenizer, fingerprint};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyo3::pyfunction]
+    fn available_threads() -> usize {
+        tokpack_core::parallel::available_threads()
+    }
+}

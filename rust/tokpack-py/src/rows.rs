@@ -1,0 +1,43 @@
+use std::sync::Arc;
+
+use numpy::{PyReadonlyArray1, PyReadwriteArrayDyn};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use tokpack_core::pack::{self, RowBuffers};
+
+use crate::convert::{detached, exception, from_json};
+use crate::documents::Documents;
+use crate::plan::Plan;
+
+#[pyclass(frozen, module = "tokpack._native")]
+pub struct Rows(pub Arc<pack::Rows>);
+
+/// Takes an array with `tokens` ids, then as many labels, then as many positions.
+pub fn buffers<'a>(array: &'a mut PyReadwriteArrayDyn<i64>, tokens: usize) -> PyResult<RowBuffers<'a>> {
+    let Some(whole) = Some(array.as_slice_mut()?).filter(|whole| whole.len() == 3 * tokens) else {
+        return Err(PyValueError::new_err("the array does not have the size of the rows"));
+    };
+    let (input_ids, rest) = whole.split_at_mut(tokens);
+    let (labels, position_ids) = rest.split_at_mut(tokens);
+    Ok(RowBuffers { input_ids, labels, position_ids })
+}
+
+#[pymethods]
+impl Rows {
+    #[new]
+    fn new(documents: &Documents, plan: &Plan, options: &str) -> PyResult<Self> {
+        let rows = pack::Rows::new(documents.inner.clone(), plan.0.clone(), from_json(options)?);
+        rows.map(|rows| Self(rows.into())).map_err(exception)
+    }
+
+    fn fill(&self, py: Python, pack: usize, mut out: PyReadwriteArrayDyn<i64>) -> PyResult<()> {
+        let row = buffers(&mut out, self.0.seq_len())?;
+        detached(py, || self.0.fill(pack, row).map(drop))
+    }
+
+    fn fill_many(&self, py: Python, packs: PyReadonlyArray1<i64>, mut out: PyReadwriteArrayDyn<i64>) -> PyResult<()> {
+        let packs = packs.as_slice()?;
+        let rows = buffers(&mut out, packs.len() * self.0.seq_len())?;
+        detached(py, || self.0.fill_many(packs, rows))
+    }
+}
