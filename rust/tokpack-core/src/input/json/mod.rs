@@ -215,9 +215,11 @@ impl<'a> Scanner<'a> {
 
     #[inline]
     fn skip_one_of(&mut self, bytes: &[u8]) -> bool {
-        let found = bytes.contains(&self.byte());
-        self.at += usize::from(found);
-        found
+        if !bytes.contains(&self.byte()) {
+            return false;
+        }
+        self.at += 1;
+        true
     }
 
     #[inline]

@@ -1,0 +1,85 @@
+"""Timing and tables, shared by the benchmarks."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+BENCHES = Path(__file__).resolve().parent
+GPT2, SMOLLM3 = "openai-community/gpt2", "HuggingFaceTB/SmolLM3-3B"
+TOKPACK = [sys.executable, "-m", "tokpack"]
+
+# A child's peak memory starts from its parent's, so a fresh, small process does the measuring.
+LAUNCHER = """
+import os, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, usage.ru_utime + usage.ru_stime)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+T = TypeVar("T")
+
+
+class Run(NamedTuple):
+    seconds: float
+    megabytes: float
+    cpu_seconds: float
+    output: str
+
+
+def python_of(environment: str) -> str:
+    return str(BENCHES.parent / ".envs" / environment / "bin/python")
+
+
+def run_process(command: Sequence[object], status: int = 0) -> Run:
+    """The whole process's time and peak resident memory."""
+    os.sync()
+    done = subprocess.run([sys.executable, "-S", "-c", LAUNCHER, *map(str, command)], capture_output=True, text=True)
+    if done.returncode != status:
+        sys.exit(f"{command} ended with {done.returncode}:\n{done.stderr}")
+    output, _, figures = done.stdout.rstrip().rpartition("\n")
+    seconds, megabytes, cpu_seconds = map(float, figures.split())
+    return Run(seconds, megabytes, cpu_seconds, done.stderr if status else output)
+
+
+def in_turn(contenders: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
+    """Runs each once in every round, so that a drift in the machine's speed falls on all alike."""
+    results: dict[str, list[T]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            results[name].append(contender())
+    return results
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    result = work()
+    seconds = time.perf_counter() - start
+    del result
+    return seconds
+
+
+def median_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int = 3) -> dict[str, float]:
+    timed = {name: lambda work=work: seconds_of(work) for name, work in contenders.items()}
+    return {name: statistics.median(times) for name, times in in_turn(timed, rounds).items()}
+
+
+def median_run(runs: Sequence[Run]) -> Run:
+    """The run of median time, with the highest memory of all."""
+    return sorted(runs)[len(runs) // 2]._replace(megabytes=max(run.megabytes for run in runs))
+
+
+def check(condition: Any, what: str) -> None:
+    if not condition:
+        sys.exit(f"wrong answer: {what}")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

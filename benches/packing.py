@@ -1,0 +1,78 @@
+"""Packing beside other packers: how fast, how tight, and how it scales."""
+
+import argparse
+import functools
+import statistics
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from length_sets import SETS
+from measure import BENCHES, check, in_turn, print_table, python_of, run_process
+
+import tokpack
+
+ENVIRONMENTS = {"TRL": "trainers", "OLMo-core": "olmo"}
+MILLION = 1_000_000
+
+
+class Packed(NamedTuple):
+    seconds: float
+    packs: int
+    megabytes: float
+
+
+def race(names: list[str], lengths: np.ndarray, seq_len: int) -> dict[str, Packed]:
+    with tempfile.TemporaryDirectory() as scratch:
+        np.save(path := Path(scratch, "lengths.npy"), lengths)
+
+        def run(name: str) -> Packed:
+            done = run_process([python_of(ENVIRONMENTS.get(name, "peers")), BENCHES / "packers.py", name, path, seq_len])
+            seconds, packs = done.output.split()[-2:]
+            return Packed(float(seconds), int(packs), done.megabytes)
+
+        runs = in_turn({name: functools.partial(run, name) for name in names}, 3)
+    return {name: statistics.median_low(each) for name, each in runs.items()}
+
+
+def speed() -> Iterator[list[object]]:
+    for count, peers in {MILLION: ["lightbinpack", "seqpacker", "TRL", "OLMo-core"], 10 * MILLION: ["lightbinpack"]}.items():
+        runs = race(["tokpack", "seeded", *peers], *SETS["chat"](count))
+        for name, run in runs.items():
+            check(run.packs >= runs["tokpack"].packs, f"{name} needs fewer packs")
+            yield [f"{count:,}", name, f"{run.packs:,}", f"{run.seconds:.3f} s", f"{run.seconds / runs['tokpack'].seconds:.1f}x"]
+
+
+def tightness() -> Iterator[list[object]]:
+    for name, make in SETS.items():
+        lengths, seq_len = make(MILLION)
+        plan = tokpack.pack(lengths, seq_len, seed=None)
+        # lightbinpack does not split, so all get the pieces.
+        runs = race(["tight", "lightbinpack"], np.random.default_rng(0).permutation(plan.lengths).astype(np.int64), seq_len)
+        check(runs["tight"].packs <= len(plan) == runs["lightbinpack"].packs, f"the packs of {name}")
+        bound = plan.stats.lower_bound
+        packs = [f"{count:,} (+{count / bound - 1:.3%})" for count in (len(plan), runs["tight"].packs)]
+        yield [name, seq_len, f"{bound:,}", *packs, f"{runs['tight'].seconds / runs['lightbinpack'].seconds:.2f}x"]
+
+
+def scale() -> Iterator[list[object]]:
+    for count in (10 * MILLION, 100 * MILLION):
+        runs = race(["tokpack", "seeded"], *SETS["chat"](count))
+        each = max(run.megabytes for run in runs.values()) * 1e6 / count
+        yield [f"{count:,}", *(f"{run.seconds:.3f} s" for run in runs.values()), f"{each:.1f}"]
+
+
+TABLES = {
+    "speed": (["Documents", "Packer", "Packs", "Time", "Over tokpack's"], speed),
+    "tightness": (["Set", "`seq_len`", "Bound", "`best-fit`", "`tight`", "Time of `tight` over lightbinpack's"], tightness),
+    "scale": (["Documents", "`seed=None`", "`seed=0`", "Peak bytes each, input included"], scale),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=TABLES)
+    only = parser.parse_args().only
+    for header, rows in [TABLES[only]] if only else TABLES.values():
+        print_table(header, rows())

@@ -1,0 +1,84 @@
+"""JSONL to `.bin` and `.idx`: the whole tokpack process beside three peer pipelines, and beside copying the file."""
+
+import argparse
+import functools
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import orjson
+import zstandard
+from measure import BENCHES, GPT2, SMOLLM3, TOKPACK, Run, check, in_turn, median_run, print_table, run_process
+from peer_pipeline import ENGINES
+
+import tokpack
+
+
+def write_short_records(source: Path, target: Path, count: int = 1_000_000, size: int = 200) -> Path:
+    with source.open("rb") as lines, target.open("wb") as out:
+        texts = (orjson.loads(line)["text"] for line in lines)
+        pieces = (text[at : at + size] for text in texts for at in range(0, len(text), size))
+        out.writelines(orjson.dumps({"text": piece}) + b"\n" for _, piece in zip(range(count), pieces, strict=False))
+    return target
+
+
+def write_zstd(source: Path, target: Path) -> Path:
+    with source.open("rb") as plain, target.open("wb") as out:
+        zstandard.ZstdCompressor().copy_stream(plain, out)
+    return target
+
+
+def compare(path: Path, tokenizer: str, scratch: Path, rounds: int) -> dict[str, Run]:
+    store = tokpack.tokenize(path, scratch / "expected", tokenizer=tokenizer, overwrite=True)
+    out = scratch / "out"
+
+    def fresh(*command: object) -> Run:
+        shutil.rmtree(out, ignore_errors=True)
+        out.mkdir()
+        return run_process(command)
+
+    dtype = "uint16" if store.vocab_size < 65_500 else "int32"
+    settings = [path, store.tokenizer_path / "tokenizer.json", store.eos_id, dtype, out / "peer"]
+    commands = {name: [sys.executable, BENCHES / "peer_pipeline.py", name, *settings] for name in ENGINES}
+    for name, command in commands.items():
+        fresh(*command)
+        check(tokpack.open(out / "peer").fingerprint == store.fingerprint, f"{name} gives other ids on {path}")
+    commands["tokpack"] = [*TOKPACK, "tokenize", path, "--tokenizer", tokenizer, "--output", out]
+    commands["copy"] = ["dd", f"if={path}", f"of={out}/copy", "bs=1M", "conv=fsync"]
+    runs = in_turn({name: functools.partial(fresh, *command) for name, command in commands.items()}, rounds)
+    return {name: median_run(each) for name, each in runs.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path, help="JSONL with a `text` field, and no repeated text")
+    parser.add_argument("--tokenizer", action="append", help="one that adds no tokens itself (default: gpt2 and SmolLM3)")
+    parser.add_argument("--as", dest="form", choices=("short", "zstd"), help="first cut into 200-byte records, or compress")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    ratios = []
+
+    def rows(scratch: Path) -> Iterator[list[str]]:
+        for path in arguments.files:
+            if arguments.form == "short":
+                path = write_short_records(path, scratch / f"{path.stem}-short.jsonl")
+            elif arguments.form == "zstd":
+                path = write_zstd(path, scratch / f"{path.name}.zst")
+            for tokenizer in arguments.tokenizer or (GPT2, SMOLLM3):
+                runs = compare(path.absolute(), tokenizer, scratch, arguments.rounds)
+                ratios.append(min(runs[name].seconds for name in ENGINES) / runs["tokpack"].seconds)
+                times = [f"{runs[name].seconds:.2f} s, {runs[name].megabytes:.0f} MB" for name in ("tokpack", *ENGINES)]
+                case = [f"{path.name}, {path.stat().st_size / 1e6:.0f} MB", os.path.basename(tokenizer)]
+                yield [*case, *times, f"{ratios[-1]:.2f}x", f"{runs['copy'].seconds:.2f} s"]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        print_table(["Input", "Tokenizer", "tokpack", *ENGINES, "Over the fastest", "Copy and sync"], rows(Path(scratch)))
+    print(f"\nGeometric mean over the fastest peer: {statistics.geometric_mean(ratios):.2f}x; worst {min(ratios):.2f}x")
+
+
+if __name__ == "__main__":
+    main()
