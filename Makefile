@@ -35,7 +35,7 @@ install-%: wheel
 	envs/make $*
 	.envs/uv/bin/uv pip install --quiet --python .envs/$*/bin/python --reinstall-package tokpack dist/*.whl
 
-# Takes nightly Rust and cargo-fuzz.
+# Takes cargo-fuzz.
 FUZZ_SECONDS ?= 600
 fuzz:
-	for target in $$(cargo +nightly fuzz list); do fuzz/run $$target $(FUZZ_SECONDS) || exit; done
+	for target in $$(cargo fuzz list); do fuzz/run $$target $(FUZZ_SECONDS) || exit; done

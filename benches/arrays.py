@@ -26,9 +26,9 @@ def main() -> None:
     short = short[short <= len(flat)]
     cases = {
         "`pack`, a million chat lengths": lambda module: module.pack(lengths, seq_len).documents,
-        f"`pack_tokens`, {len(store):,} documents, {len(flat) / 1e6:.0f} million tokens": lambda module: module.pack_tokens(
-            flat, 4096, offsets=offsets
-        )["labels"],
+        f"`pack_tokens`, {len(store):,} documents, {len(flat) / 1e6:.0f} million tokens": lambda module: (
+            module.pack_tokens(flat, 4096, offsets=offsets)["labels"]
+        ),
         f"`pack_tokens`, the same cut into {len(short) - 1:,} documents": lambda module: module.pack_tokens(
             flat[: short[-1]], 4096, offsets=short
         )["labels"],
@@ -37,8 +37,17 @@ def main() -> None:
     rows = []
     for name, case in cases.items():
         check(np.array_equal(case(tokpack), case(reference)), name)
-        seconds = median_seconds({"ours": lambda case=case: case(tokpack), "theirs": lambda case=case: case(reference)}, 5)
-        rows.append([name, f"{seconds['ours']:.3f} s", f"{seconds['theirs']:.3f} s", f"{seconds['theirs'] / seconds['ours']:.1f}x"])
+        seconds = median_seconds(
+            {"ours": lambda case=case: case(tokpack), "theirs": lambda case=case: case(reference)}, 5
+        )
+        rows.append(
+            [
+                name,
+                f"{seconds['ours']:.3f} s",
+                f"{seconds['theirs']:.3f} s",
+                f"{seconds['theirs'] / seconds['ours']:.1f}x",
+            ]
+        )
     print_table(["Job", "tokpack", "Reference", "Ratio"], rows)
 
 

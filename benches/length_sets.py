@@ -11,7 +11,9 @@ HISTOGRAMS = Path(__file__).resolve().parents[1] / "tests/data/length-histograms
 LengthSet = Callable[[int], tuple[np.ndarray, int]]
 
 
-def drawn(draw: Callable[[np.random.Generator, int], np.ndarray], least: int, most: int | None, seq_len: int) -> LengthSet:
+def drawn(
+    draw: Callable[[np.random.Generator, int], np.ndarray], least: int, most: int | None, seq_len: int
+) -> LengthSet:
     return lambda count: (draw(np.random.default_rng(0), count).clip(least, most).astype(np.int64), seq_len)
 
 

@@ -28,7 +28,9 @@ def prepare(name: str, lengths: np.ndarray, seq_len: int) -> Callable[[], int]:
 
         # TRL packs tokens and not lengths, so it gets the cheapest tokens that there are.
         offsets = np.concatenate([[0], lengths.cumsum()])
-        dataset = datasets.Dataset(pa.table({"input_ids": pa.ListArray.from_arrays(offsets, np.zeros(offsets[-1], np.int8))}))
+        dataset = datasets.Dataset(
+            pa.table({"input_ids": pa.ListArray.from_arrays(offsets, np.zeros(offsets[-1], np.int8))})
+        )
         return lambda: pack_dataset(dataset, seq_len, map_kwargs={"batch_size": None, "new_fingerprint": "packed"})
     if name == "OLMo-core":
         from olmo_core.data.utils import InstancePacker

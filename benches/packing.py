@@ -29,7 +29,9 @@ def race(names: list[str], lengths: np.ndarray, seq_len: int) -> dict[str, Packe
         np.save(path := Path(scratch, "lengths.npy"), lengths)
 
         def run(name: str) -> Packed:
-            done = run_process([python_of(ENVIRONMENTS.get(name, "peers")), BENCHES / "packers.py", name, path, seq_len])
+            done = run_process(
+                [python_of(ENVIRONMENTS.get(name, "peers")), BENCHES / "packers.py", name, path, seq_len]
+            )
             seconds, packs = done.output.split()[-2:]
             return Packed(float(seconds), int(packs), done.megabytes)
 
@@ -38,11 +40,20 @@ def race(names: list[str], lengths: np.ndarray, seq_len: int) -> dict[str, Packe
 
 
 def speed() -> Iterator[list[object]]:
-    for count, peers in {MILLION: ["lightbinpack", "seqpacker", "TRL", "OLMo-core"], 10 * MILLION: ["lightbinpack"]}.items():
+    for count, peers in {
+        MILLION: ["lightbinpack", "seqpacker", "TRL", "OLMo-core"],
+        10 * MILLION: ["lightbinpack"],
+    }.items():
         runs = race(["tokpack", "seeded", *peers], *SETS["chat"](count))
         for name, run in runs.items():
             check(run.packs >= runs["tokpack"].packs, f"{name} needs fewer packs")
-            yield [f"{count:,}", name, f"{run.packs:,}", f"{run.seconds:.3f} s", f"{run.seconds / runs['tokpack'].seconds:.1f}x"]
+            yield [
+                f"{count:,}",
+                name,
+                f"{run.packs:,}",
+                f"{run.seconds:.3f} s",
+                f"{run.seconds / runs['tokpack'].seconds:.1f}x",
+            ]
 
 
 def tightness() -> Iterator[list[object]]:
@@ -50,7 +61,9 @@ def tightness() -> Iterator[list[object]]:
         lengths, seq_len = make(MILLION)
         plan = tokpack.pack(lengths, seq_len, seed=None)
         # lightbinpack does not split, so all get the pieces.
-        runs = race(["tight", "lightbinpack"], np.random.default_rng(0).permutation(plan.lengths).astype(np.int64), seq_len)
+        runs = race(
+            ["tight", "lightbinpack"], np.random.default_rng(0).permutation(plan.lengths).astype(np.int64), seq_len
+        )
         check(runs["tight"].packs <= len(plan) == runs["lightbinpack"].packs, f"the packs of {name}")
         bound = plan.stats.lower_bound
         packs = [f"{count:,} (+{count / bound - 1:.3%})" for count in (len(plan), runs["tight"].packs)]
@@ -66,7 +79,10 @@ def scale() -> Iterator[list[object]]:
 
 TABLES = {
     "speed": (["Documents", "Packer", "Packs", "Time", "Over tokpack's"], speed),
-    "tightness": (["Set", "`seq_len`", "Bound", "`best-fit`", "`tight`", "Time of `tight` over lightbinpack's"], tightness),
+    "tightness": (
+        ["Set", "`seq_len`", "Bound", "`best-fit`", "`tight`", "Time of `tight` over lightbinpack's"],
+        tightness,
+    ),
     "scale": (["Documents", "`seed=None`", "`seed=0`", "Peak bytes each, input included"], scale),
 }
 

@@ -27,7 +27,9 @@ def text_batches(path: str) -> Iterator[list[str]]:
         if path.endswith(".zst"):
             import zstandard
 
-            lines = io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True), 1 << 20)
+            lines = io.BufferedReader(
+                zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True), 1 << 20
+            )
         while batch := lines.readlines(BATCH_BYTES):
             yield [orjson.loads(line)["text"] for line in batch]
 
@@ -73,7 +75,9 @@ def main(engine: str, path: str, tokenizer_json: str, eos_id: str, dtype_name: s
             all_lengths.append(lengths + 1)
     lengths = np.concatenate(all_lengths)
     with open(prefix + ".idx", "wb") as out:
-        out.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8 if dtype == np.uint16 else 4, len(lengths), len(lengths) + 1))
+        out.write(
+            b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8 if dtype == np.uint16 else 4, len(lengths), len(lengths) + 1)
+        )
         out.write(lengths.astype(np.int32))
         out.write((lengths.cumsum() - lengths) * dtype.itemsize)
         out.write(np.arange(len(lengths) + 1))

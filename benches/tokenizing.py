@@ -56,8 +56,12 @@ def compare(path: Path, tokenizer: str, scratch: Path, rounds: int) -> dict[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, help="JSONL with a `text` field, and no repeated text")
-    parser.add_argument("--tokenizer", action="append", help="one that adds no tokens itself (default: gpt2 and SmolLM3)")
-    parser.add_argument("--as", dest="form", choices=("short", "zstd"), help="first cut into 200-byte records, or compress")
+    parser.add_argument(
+        "--tokenizer", action="append", help="one that adds no tokens itself (default: gpt2 and SmolLM3)"
+    )
+    parser.add_argument(
+        "--as", dest="form", choices=("short", "zstd"), help="first cut into 200-byte records, or compress"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     ratios = []
@@ -76,7 +80,9 @@ def main() -> None:
                 yield [*case, *times, f"{ratios[-1]:.2f}x", f"{runs['copy'].seconds:.2f} s"]
 
     with tempfile.TemporaryDirectory() as scratch:
-        print_table(["Input", "Tokenizer", "tokpack", *ENGINES, "Over the fastest", "Copy and sync"], rows(Path(scratch)))
+        print_table(
+            ["Input", "Tokenizer", "tokpack", *ENGINES, "Over the fastest", "Copy and sync"], rows(Path(scratch))
+        )
     print(f"\nGeometric mean over the fastest peer: {statistics.geometric_mean(ratios):.2f}x; worst {min(ratios):.2f}x")
 
 

@@ -30,6 +30,8 @@ class PackStats(Mapping[str, Any]):
     tokens_in: int
     tokens_packed: int
     tokens_dropped: int
+    tokens_untrained: int
+    """Those of the dropped that are in pieces with nothing to learn."""
     tokens_repeated: int
     """Only packs made elsewhere can hold a token twice."""
     padding: int
@@ -232,11 +234,11 @@ def quiet_pack(documents: Any, seq_len: int, **options: Any) -> PackPlan:
 
 
 def describe_loss(stats: PackStats) -> str:
-    untrained = f", {stats.documents_untrained:,} of them with nothing to learn" if stats.documents_untrained else ""
+    untrained = f"; {stats.tokens_untrained:,} of the tokens are in pieces with nothing to learn"
     return (
         f"{stats.tokens_dropped:,} of {stats.tokens_in:,} tokens are in no pack: "
-        f"{stats.documents_truncated:,} documents are truncated and {stats.documents_dropped:,} dropped{untrained}"
-    )
+        f"{stats.documents_truncated:,} documents are truncated and {stats.documents_dropped:,} dropped"
+    ) + (untrained if stats.tokens_untrained else "")
 
 
 def warn_of_loss(stats: PackStats, stacklevel: int) -> None:

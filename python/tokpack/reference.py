@@ -268,6 +268,7 @@ def _accounts(
         "tokens_in": int(lengths.sum()),
         "tokens_packed": tokens,
         "tokens_dropped": int(lengths.sum()) - tokens,
+        "tokens_untrained": int(kept.sum()) - tokens,
         "tokens_repeated": 0,
         "padding": room - tokens,
         "documents_split": int((is_packed & is_split).sum()),

@@ -83,6 +83,7 @@ pub(super) fn concat(
                 true => plan.push(index, piece.start as u32, piece.len() as u32),
                 false => {
                     untrained.push((index as u64, piece.start as u64));
+                    stats.tokens_untrained += piece.len() as u64;
                     *lost.entry(index).or_default() += piece.len() as u32;
                 }
             }

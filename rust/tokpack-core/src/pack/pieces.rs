@@ -85,7 +85,7 @@ impl<'a> Cutter<'a> {
         let step = if is_concat { usize::MAX } else { self.options.seq_len as usize };
         let found =
             parallel::try_map(parallel::ranges(self.lengths.len(), 4096), parallel::available_threads(), |range| {
-                let (mut untrained, mut emptied) = (Vec::new(), Vec::new());
+                let (mut untrained, mut emptied, mut tokens) = (Vec::new(), Vec::new(), 0);
                 for index in range {
                     let (document, before) = (documents.get(index)?, untrained.len());
                     let pieces = parallel::ranges(self.kept(index) as usize, step);
@@ -93,13 +93,15 @@ impl<'a> Cutter<'a> {
                     for piece in pieces {
                         if !has_target(&document, piece.clone())? {
                             untrained.push((index as u64, piece.start as u64));
+                            tokens += piece.len() as u64;
                         }
                     }
                     emptied.extend((count > 0 && untrained.len() - before == count).then_some(index));
                 }
-                Ok((untrained, emptied))
+                Ok((untrained, emptied, tokens))
             })?;
-        for (untrained, emptied) in found {
+        for (untrained, emptied, tokens) in found {
+            self.stats.tokens_untrained += tokens;
             self.untrained.extend(untrained);
             emptied.into_iter().for_each(|index| self.stats.drop_untrained(self.lengths[index], &self.options));
         }

@@ -16,6 +16,8 @@ pub struct Stats {
     pub tokens_in: u64,
     pub tokens_packed: u64,
     pub tokens_dropped: u64,
+    /// Those of the dropped that are in pieces with nothing to learn.
+    pub tokens_untrained: u64,
     /// Only packs made elsewhere can hold a token twice.
     pub tokens_repeated: u64,
     pub padding: u64,

@@ -1,0 +1,26 @@
+//! A plan that is accepted builds its rows, or says why not. The checksum is mended, to get past it.
+#![no_main]
+
+use tokpack_core::pack::{Plan, RowBuffers, RowOptions, Rows};
+use tokpack_core::store::{Documents, Dtype, Vocabulary};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let mut bytes = bytes.to_vec();
+    if let Some((head, body)) = bytes.split_at_mut_checked(24) {
+        head[16..].copy_from_slice(&xxhash_rust::xxh3::xxh3_64(body).to_le_bytes());
+    }
+    let Ok(plan) = Plan::from_bytes(&bytes) else { return };
+    let seq_len = plan.header.options.seq_len as usize;
+    if seq_len > 10_000 {
+        return;
+    }
+    let vocabulary = Vocabulary { eos_id: Some(0), ..Vocabulary::default() };
+    let documents = Documents::in_memory(vec![7; 20], Dtype::Uint8, vec![0, 3, 3, 20], Some(vec![1; 20]), vocabulary).unwrap();
+    let _ = plan.check(&documents);
+    let rows = Rows::new(documents.into(), plan.into(), RowOptions { pad_id: 0, separate_documents: true }).unwrap();
+    let [mut input_ids, mut labels, mut position_ids] = [(); 3].map(|()| vec![0; seq_len]);
+    for pack in 0..rows.count() {
+        let _ = rows.fill(pack, RowBuffers { input_ids: &mut input_ids, labels: &mut labels, position_ids: &mut position_ids });
+        let _ = rows.targets(pack);
+    }
+});

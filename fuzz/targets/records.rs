@@ -1,0 +1,49 @@
+//! JSONL, JSON arrays and text: reading never panics, the cut into units changes no record, and fields are serde's.
+#![no_main]
+
+use std::io::Write;
+use std::sync::Arc;
+
+use tokpack_core::input::{Block, Budget, FileReader, ReadOptions, Reader, Record, json, plan_units};
+
+fn records(path: &std::path::Path, unit_bytes: u64) -> Option<Vec<Vec<u8>>> {
+    let options = Arc::new(ReadOptions::new(vec!["text".into()], 1 << 20, false, unit_bytes));
+    let (budget, mut block, mut found) = (Budget::new(1 << 30), Block::default(), Vec::new());
+    for parts in plan_units(&[path.into()], unit_bytes).ok()? {
+        let (mut reader, lease) = (FileReader::new(parts, options.clone()), budget.lease());
+        while reader.next(&mut block, &lease).ok()? {
+            block.load(&lease).ok()?;
+            found.extend(block.records().map(|record| record.bytes().to_vec()));
+            block.clear();
+        }
+    }
+    Some(found)
+}
+
+fn check_fields(bytes: &[u8]) {
+    let Ok(record) = std::str::from_utf8(bytes) else { return };
+    let expected = serde_json::from_str::<serde_json::Value>(record);
+    for (path, pointer) in [("text", "/text"), ("a.b", "/a/b")] {
+        let mut text = json::Text::default();
+        let found = json::read_text(record, path, 200, &mut text);
+        if let Err(fault) = &found {
+            fault.explain(Record::Line(bytes), path);
+        }
+        if let (Ok(value), true) = (&expected, path == "text" || !record.contains(['.', '\\'])) {
+            assert_eq!(value.pointer(pointer).and_then(|value| value.as_str()), found.ok().map(|()| text.as_str()));
+        }
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    check_fields(bytes);
+    // Parquet, Arrow and compression are libraries' work. Going through a file is slow, so only some inputs do.
+    let is_ours = bytes.first().is_some_and(|first| b"{[ \n\xEF".contains(first));
+    if is_ours && xxhash_rust::xxh3::xxh3_64(bytes).is_multiple_of(64) {
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(bytes).unwrap();
+        let whole = records(file.path(), 1 << 20);
+        assert_eq!(whole, records(file.path(), bytes.len() as u64 / 5 + 1));
+        whole.iter().flatten().for_each(|record| check_fields(record));
+    }
+});

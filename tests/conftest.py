@@ -1,0 +1,49 @@
+import itertools
+import json
+
+import pytest
+from support import write
+
+import tokpack
+
+
+def pytest_configure():
+    try:
+        from hypothesis import settings
+    except ModuleNotFoundError:
+        return  # The environments of the outside readers run no property tests.
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
+    settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def byte_tokenizer(tmp_path_factory):
+    """A tokenizer whose ids are a text's UTF-8 bytes, with 256 for EOS."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    stand_ins = map(chr, itertools.count(256))
+    vocabulary = {chr(byte) if byte in visible else next(stand_ins): byte for byte in range(256)}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    definition = {
+        "version": "1.0",
+        "added_tokens": [{"id": 256, "content": "<eos>", "special": True, **flags}],
+        **dict.fromkeys(["truncation", "padding", "normalizer", "post_processor"]),
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+    }
+    folder = tmp_path_factory.mktemp("tokenizer")
+    write(folder / "tokenizer.json", json.dumps(definition).encode())
+    write(folder / "tokenizer_config.json", b'{"eos_token": "<eos>"}')
+    return folder
+
+
+@pytest.fixture
+def tokenize(tmp_path, byte_tokenizer):
+    """`tokpack.tokenize`, by default with the byte tokenizer and into a new folder."""
+    folders = (tmp_path / f"store-{number}" for number in itertools.count())
+
+    def run(inputs, output=None, **options):
+        return tokpack.tokenize(inputs, output or next(folders), **{"tokenizer": byte_tokenizer, **options})
+
+    return run

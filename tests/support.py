@@ -1,0 +1,64 @@
+"""Texts, files and comparisons that many tests share."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+GPT2 = "openai-community/gpt2"
+TOKPACK = [sys.executable, "-m", "tokpack"]
+
+FRAGMENTS = [
+    *[
+        "the",
+        " quick",
+        " Brown",
+        " fox",
+        "'s",
+        "'LL",
+        "n't",
+        " don’t",
+        "HTTPServer",
+        "snake_case",
+        " x",
+        "é",
+        "e\u0301",
+    ],
+    *[" ", "  ", "    ", "\t", "\n", "\n\n", "\r\n", " \n ", "\u00a0", "\u2028", "\u3000", "\x00", "\x1f", "\x85"],
+    *["0", "42", " 1234567", "3.14", "½", "٣٤", ".", "...", "?!", ' "', "\\", "{}", "->", "/*", "^^^^", "=" * 40],
+    *["中文", "東京タワー", " 한국어", " привет", " مرحبا", " नमस्ते", " Ελλάδα", "😀", "👩‍👩‍👧", "\ufffd", "ﬁ"],
+    *["<|endoftext|>", "<s>", "</s>", "[SEP]", "<mask>", "<|im_start|>", "<|", "a" * 70],
+]
+
+
+def mixed_texts(count, seed=0, most_fragments=60):
+    generator = random.Random(seed)
+    return ["w" + "".join(generator.choices(FRAGMENTS, k=generator.randrange(most_fragments))) for _ in range(count)]
+
+
+def jsonl(records, **options):
+    wrapped = ({"text": record} if isinstance(record, str) else record for record in records)
+    return "".join(json.dumps(record, **options) + "\n" for record in wrapped).encode()
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else jsonl(content))
+    return path
+
+
+def documents(store):
+    return [ids.tolist() for ids in store]
+
+
+def tree(folder):
+    """Every file's bytes, by its path inside the folder."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def run_cli(*arguments, status=0, **options):
+    done = subprocess.run([*TOKPACK, *map(str, arguments)], capture_output=True, timeout=120, **options)
+    assert done.returncode == status, done.stderr.decode()
+    assert b"Traceback" not in done.stderr
+    return done

@@ -1,0 +1,126 @@
+"""Plans as files, and packs made elsewhere."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+from support import write
+
+import tokpack
+from tokpack import PackedDataset, PackPlan, TokenStore
+
+pytestmark = pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")
+
+FIRST = TokenStore.from_tokens([[1, 2, 3, 4], [5, 6]])
+SECOND = TokenStore.from_tokens([[7, 8, 9], [10, 11, 12, 13, 14]])
+BOTH = TokenStore.concat([FIRST, SECOND])
+
+
+def rows(plan, store=BOTH):
+    return [row["input_ids"].tolist() for row in PackedDataset(store, plan.seq_len, plan=plan)]
+
+
+def test_a_plan_survives_saving_and_pickling(tmp_path):
+    plan = tokpack.pack(BOTH, 4, seed=2)
+    plan.save(tmp_path / "new/a.plan")
+    loaded = PackPlan.load(tmp_path / "new/a.plan")
+    for each in (loaded, pickle.loads(pickle.dumps(plan)), pickle.loads(pickle.dumps(loaded))):
+        assert (list(each), each.stats, each.fingerprint, rows(each)) == (
+            list(plan),
+            plan.stats,
+            plan.fingerprint,
+            rows(plan),
+        )
+    assert not loaded.documents.flags.writeable
+
+
+@pytest.mark.parametrize(
+    ("sequences", "masks", "seq_len", "message"),
+    [
+        ([[1, 2, 3]], None, 4, "it has 2 documents with 6 tokens, and these are 1 with 3"),
+        ([[1, 2, 3], [4, 5, 6]], None, 4, "lengths differ, first at document 0"),
+        ([[1, 2, 3, 4], [5, 6]], [[1, 1, 1, 1], [0, 0]], 4, "loss masks"),
+        ([[1, 2, 3, 4], [5, 6]], None, 8, "seq_len 4, not 8"),
+    ],
+)
+def test_a_plan_for_other_documents_is_refused(sequences, masks, seq_len, message):
+    with pytest.raises(tokpack.MismatchError, match=message):
+        PackedDataset(TokenStore.from_tokens(sequences, loss_masks=masks), seq_len, plan=tokpack.pack(FIRST, 4))
+
+
+def test_a_damaged_or_newer_plan_is_refused(tmp_path):
+    tokpack.pack(BOTH, 4).save(path := tmp_path / "a.plan")
+    sound = path.read_bytes()
+    for at in range(len(sound)):
+        for content in (sound[:at], sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :]):
+            with pytest.raises(tokpack.PlanError, match=r"a\.plan"):
+                PackPlan.load(write(path, content))
+    with pytest.raises(tokpack.PlanError, match=r"format version 2.*Upgrade"):
+        PackPlan.load(write(path, sound[:8] + b"\2" + sound[9:]))
+
+
+def test_from_packs():
+    plan = PackPlan.from_packs([[(3, 1, 4), (1, 0, 2)], [(3, 2, 5)]], BOTH, 5)
+    assert rows(plan) == [[11, 12, 13, 5, 6], [12, 13, 14, 0, 0]]
+    expected = {
+        "tokens_packed": 8,
+        "tokens_repeated": 2,
+        "tokens_dropped": 8,
+        "documents_dropped": 2,
+        "documents_truncated": 1,
+    }
+    assert expected.items() <= plan.stats.items()
+    assert rows(PackPlan.from_packs([[(0, 0, 4), (2, 0, 3), (1, 0, 2)]], BOTH.lengths, 5, long="truncate")) == [
+        [1, 2, 3, 4, 7]
+    ]
+    for pack, message in [
+        ([(4, 0, 1)], "there are 4 documents"),
+        ([(1, 0, 3)], "within its 2 tokens"),
+        ([], "0 tokens"),
+    ]:
+        with pytest.raises(tokpack.PlanError, match=f"pack 1 .*{message}"):
+            PackPlan.from_packs([[(0, 0, 4)], pack], BOTH, 5)
+
+
+OLD_PACKS = [[[1, 0, 0, 0], [0, 1, 0, 0]], [[0, 0, 2, 4], [1, 1, 2, 0]]]
+CURRENT_ROWS = [[1, 0, -1, -1, 0, 3], [0, 1, -1, -1, 0, 2], [0, 0, -1, -1, 2, 4], [1, 1, -1, -1, 2, 5]]
+XTUNER_ROWS = [[7, 8, 9, 5, 6], [3, 4, 12, 13, 14]]
+
+
+def current_form(folder, samples=CURRENT_ROWS):
+    write(folder / "paths.json", json.dumps(["first.jsonl", "second.jsonl"]).encode())
+    np.save(folder / "boundaries.npy", [0, 2, 4])
+    np.save(folder / "samples.npy", samples)
+    return folder
+
+
+def test_xtuners_three_forms(tmp_path):
+    lines = write(tmp_path / "packs.jsonl", [{"samples": pack} for pack in OLD_PACKS])
+    np.save(tmp_path / "pack_boundaries.npy", [0, 2, 4])
+    np.save(tmp_path / "pack_samples.npy", np.concatenate(OLD_PACKS))
+    for path in (lines, tmp_path, current_form(tmp_path / "current")):
+        assert rows(PackPlan.from_xtuner(path, [FIRST, SECOND], 5)) == XTUNER_ROWS
+    by_path = PackPlan.from_xtuner(tmp_path / "current", {"second.jsonl": SECOND, "first.jsonl": FIRST}, 5)
+    assert rows(by_path, TokenStore.concat([SECOND, FIRST])) == XTUNER_ROWS
+    assert rows(PackPlan.from_xtuner(lines, [FIRST, SECOND], 6, short="pad")) == [[*row, 0] for row in XTUNER_ROWS]
+    assert rows(PackPlan.from_xtuner(lines, [FIRST, SECOND], 4, long="truncate")) == [row[:4] for row in XTUNER_ROWS]
+    for seq_len, message in [(6, 'short="pad"'), (4, 'long="truncate"')]:
+        with pytest.raises(tokpack.PlanError, match=f"pack 0 has 5 tokens.*{message}"):
+            PackPlan.from_xtuner(lines, [FIRST, SECOND], seq_len)
+
+
+@pytest.mark.parametrize(
+    ("last_row", "message"),
+    [
+        ([1, 1, 0, 40, 2, 5], "pack 1 names a character range"),
+        ([1, 1, -1, -1, 2, 0], "pack 1 names an end of 0"),
+        ([2, 1, -1, -1, 2, 5], "pack 1 names a data set"),
+        ([0, 2, -1, -1, 0, 3], "pack 1 names a sample beyond its store.*xtuner kept"),
+        ([1, 1, -1, -1, 3, 6], "pack 1 names tokens 3:6"),
+        ([1, 1, None, None, 2, 5], "not a plain NumPy array"),
+    ],
+)
+def test_bad_xtuner_packs(tmp_path, last_row, message):
+    with pytest.raises(tokpack.PlanError, match=message):
+        PackPlan.from_xtuner(current_form(tmp_path, [*CURRENT_ROWS[:3], last_row]), [FIRST, SECOND], 5)
