@@ -8,7 +8,8 @@ use tokpack_core::store::{self, Manifest};
 
 /// A folder with the shards of the store that the seed manifest describes.
 static ROOT: LazyLock<tempfile::TempDir> = LazyLock::new(|| {
-    let (root, fixture) = (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/data/format-1/text"));
+    let (root, fixture) =
+        (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/data/format-1/text"));
     for folder in ["tokens", "origins", "skipped", "tokenizer"] {
         std::os::unix::fs::symlink(Path::new(fixture).join(folder), root.path().join(folder)).unwrap();
     }
@@ -19,7 +20,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if Manifest::parse(bytes, Path::new("manifest.json")).is_ok() {
         std::fs::write(ROOT.path().join("manifest.json"), bytes).unwrap();
         let (documents, manifest) = store::open(ROOT.path(), false).unwrap();
-        let _ = (documents.lengths(), store::verify(&documents, Some(4)), store::skipped_records(ROOT.path(), &manifest, 9));
+        let _ = (
+            documents.lengths(),
+            store::verify(&documents, Some(4)),
+            store::skipped_records(ROOT.path(), &manifest, 9),
+        );
         let _ = (0..documents.count().min(9)).try_for_each(|index| documents.get(index)?.origin().map(drop));
     }
 });

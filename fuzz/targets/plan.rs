@@ -15,12 +15,14 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         return;
     }
     let vocabulary = Vocabulary { eos_id: Some(0), ..Vocabulary::default() };
-    let documents = Documents::in_memory(vec![7; 20], Dtype::Uint8, vec![0, 3, 3, 20], Some(vec![1; 20]), vocabulary).unwrap();
+    let documents =
+        Documents::in_memory(vec![7; 20], Dtype::Uint8, vec![0, 3, 3, 20], Some(vec![1; 20]), vocabulary).unwrap();
     let _ = plan.check(&documents);
     let rows = Rows::new(documents.into(), plan.into(), RowOptions { pad_id: 0, separate_documents: true }).unwrap();
     let [mut input_ids, mut labels, mut position_ids] = [(); 3].map(|()| vec![0; seq_len]);
     for pack in 0..rows.count() {
-        let _ = rows.fill(pack, RowBuffers { input_ids: &mut input_ids, labels: &mut labels, position_ids: &mut position_ids });
+        let _ = rows
+            .fill(pack, RowBuffers { input_ids: &mut input_ids, labels: &mut labels, position_ids: &mut position_ids });
         let _ = rows.targets(pack);
     }
 });

@@ -4,7 +4,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use tokpack_core::input::{Block, Budget, FileReader, ReadOptions, Reader, Record, json, plan_units};
+use tokpack_core::input::{Block, Budget, FileReader, ReadOptions, Reader, Record, chat, json, plan_units};
 
 fn records(path: &std::path::Path, unit_bytes: u64) -> Option<Vec<Vec<u8>>> {
     let options = Arc::new(ReadOptions::new(vec!["text".into()], 1 << 20, false, unit_bytes));
@@ -23,6 +23,12 @@ fn records(path: &std::path::Path, unit_bytes: u64) -> Option<Vec<Vec<u8>>> {
 fn check_fields(bytes: &[u8]) {
     let Ok(record) = std::str::from_utf8(bytes) else { return };
     let expected = serde_json::from_str::<serde_json::Value>(record);
+    let members = json::read_values(record, 200, |_| true, &mut json::Text::default());
+    assert_eq!(members.is_ok(), json::members(record, 200).is_ok());
+    if let Ok(members) = members {
+        let row = chat::Row { members, bytes: bytes.len() };
+        let _ = (row.messages("messages"), row.prompt_and_completion(), row.alpaca());
+    }
     for (path, pointer) in [("text", "/text"), ("a.b", "/a/b")] {
         let mut text = json::Text::default();
         let found = json::read_text(record, path, 200, &mut text);

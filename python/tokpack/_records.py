@@ -1,19 +1,23 @@
 """The options that say how a record becomes a document."""
 
+import datetime
+import json
+from collections.abc import Mapping
 from typing import Any
 
-from ._arguments import choice, integer, optional_integer
+from ._arguments import StrPath, choice, integer, optional_integer
 from ._tokenizer import Tokenizer
-from .errors import TokenizerError
 
 MAX_RECORD_BYTES = 500_000_000
 MAX_DEPTH = 1000
+SHAPES = ("text", "messages", "sharegpt", "prompt-completion", "alpaca")
 
 
 def record_options(
     tokenizer: Tokenizer,
     *,
     field: str | None = None,
+    shape: str | None = None,
     eos: bool | str | int = True,
     drop_shorter_than: int = 1,
     drop_longer_than: int | None = None,
@@ -22,20 +26,43 @@ def record_options(
     strip_newlines: bool = False,
     max_record_bytes: int = MAX_RECORD_BYTES,
     max_depth: int = MAX_DEPTH,
+    chat_template: StrPath | None = None,
+    template_vars: Mapping[str, Any] | None = None,
+    train_on: str = "assistant",
+    reasoning_content: str = "native",
+    split_turns: bool = False,
+    reply_header: str | None = None,
+    reply_terminator: str | None = None,
+    date: str | datetime.date | None = None,
 ) -> dict[str, Any]:
-    """Checks the options, and returns them with the vocabulary as the core takes them."""
-    if field is not None and not isinstance(field, str):
-        raise TypeError(f"field must be one name, not {field!r}")
-    vocabulary = tokenizer.vocabulary(eos)
-    if eos is True and vocabulary["eos_id"] is None:
-        raise TokenizerError(
-            f'{tokenizer.name} names no EOS token that it has. Name one with eos="TOKEN" (--eos TOKEN), '
-            "or pass eos=False (--no-eos)"
-        )
+    """Checks the options, and returns them with the vocabulary and the date, as the core takes them."""
+    for name, text in {"field": field, "reply_header": reply_header, "reply_terminator": reply_terminator}.items():
+        if text is not None and not (isinstance(text, str) and text):
+            raise TypeError(f"{name} must be a string that is not empty, not {text!r}")
+    if field is not None and shape in ("prompt-completion", "alpaca"):
+        raise ValueError(f"the shape {shape} has fixed fields, so it takes no field")
+    if split_turns and train_on == "all":
+        raise ValueError('split_turns trains one reply in each document, so it cannot go with train_on="all"')
+    chat = {
+        "chat_template": tokenizer.chat_templates(chat_template),
+        "template_vars": json.loads(json.dumps({**tokenizer.special_tokens, **(template_vars or {})}, allow_nan=False)),
+        "train_on": choice("train_on", train_on, ("assistant", "last", "all")),
+        "reasoning_content": choice("reasoning_content", reasoning_content, ("native", "inline", "strip")),
+        "split_turns": bool(split_turns),
+        "reply_header": reply_header,
+        "reply_terminator": reply_terminator,
+    }
+    is_given = chat | {
+        "chat_template": chat_template,
+        "template_vars": template_vars,
+        "train_on": train_on == "last",
+        "reasoning_content": reasoning_content != "native",
+    }
     shortest = integer("drop_shorter_than", drop_shorter_than)
     records = {
         "field": field,
-        "eos": None if eos is False else vocabulary["eos_id"],
+        "shape": None if shape is None else choice("shape", shape, SHAPES),
+        "eos": eos is not False,
         "drop_shorter_than": shortest,
         "drop_longer_than": optional_integer("drop_longer_than", drop_longer_than, least=shortest),
         "on_error": choice("on_error", on_error, ("raise", "skip")),
@@ -43,5 +70,17 @@ def record_options(
         "strip_newlines": bool(strip_newlines),
         "max_record_bytes": integer("max_record_bytes", max_record_bytes, least=1, most=2**62),
         "max_depth": integer("max_depth", max_depth, least=1),
+        "chat": chat,
+        "chat_options_given": [name for name, value in is_given.items() if value],
     }
-    return {"records": records, "vocabulary": vocabulary}
+    return {
+        "records": records,
+        "vocabulary": tokenizer.vocabulary(eos),
+        "now": _wall_clock_seconds(datetime.datetime.now()),
+        "date": None if date is None else _wall_clock_seconds(datetime.datetime.fromisoformat(str(date))),
+    }
+
+
+def _wall_clock_seconds(moment: datetime.datetime) -> int:
+    """Templates see what the clock on the wall shows, as in transformers."""
+    return int(moment.replace(tzinfo=datetime.timezone.utc).timestamp())

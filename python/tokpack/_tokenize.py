@@ -1,7 +1,7 @@
 """Runs a tokenizing job."""
 
 import json
-import logging
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from ._files import absolute
 from ._progress import ProgressDisplay
 from ._records import record_options as check_record_options
 from ._tokenizer import Tokenizer
+from .errors import TokenLossWarning
 
 if TYPE_CHECKING:
     from ._store import TokenStore
@@ -20,8 +21,11 @@ MOST_THREADS = 1024
 POLL_SECONDS = 0.05
 # Reasons that follow from the length limits; all others are faults in the data.
 FILTERS = ("empty", "too_short", "too_long")
-
-logger = logging.getLogger("tokpack")
+DISCARDS = {
+    "discarded_reasoning": "replies' reasoning",
+    "discarded_tool_calls": "tool calls",
+    "discarded_messages": "messages",
+}
 
 
 def tokenize(
@@ -50,13 +54,13 @@ def tokenize(
         max_tokens: Stop with the record that reaches this many tokens.
         unit_bytes: About how much input goes into one shard, and is lost at most if the job is killed.
         progress: Whether to show progress on standard error. By default, only in a terminal.
-        **record_options: `field`, `eos`, `drop_shorter_than`, `drop_longer_than`, `on_error`, `special_tokens`,
-            `strip_newlines`, `max_record_bytes` and `max_depth`.
+        **record_options: `field`, `shape`, `eos`, `drop_shorter_than`, `drop_longer_than`, `on_error`,
+            `special_tokens`, `strip_newlines`, `max_record_bytes` and `max_depth`; for chat, `chat_template`,
+            `template_vars`, `train_on`, `reasoning_content`, `split_turns`, `reply_header`, `reply_terminator`
+            and `date`.
     """
     job = {"threads": threads, "overwrite": overwrite, "max_tokens": max_tokens, "unit_bytes": unit_bytes}
-    outcome = run_job(inputs, output, tokenizer=tokenizer, progress=progress, **job, **record_options)
-    if faults := {reason: count for reason, count in outcome["counts"]["dropped"].items() if reason not in FILTERS}:
-        logger.warning("skipped bad records: %s. store.skipped() lists them", faults)
+    run_job(inputs, output, tokenizer=tokenizer, progress=progress, **job, **record_options)
     from ._opening import open
 
     return open(output)
@@ -94,7 +98,20 @@ def run_job(
         raise
     finally:
         display.close()
-    return {**json.loads(outcome), "progress": json.loads(job.progress())}
+    result = {**json.loads(outcome), "progress": json.loads(job.progress())}
+    _warn_of_losses(result["counts"])
+    return result
+
+
+def _warn_of_losses(counts: dict[str, Any]) -> None:
+    if faults := {reason: count for reason, count in counts["dropped"].items() if reason not in FILTERS}:
+        message = f"records were left out: {faults}. store.skipped() or `tokpack info --skipped` lists the bad ones"
+        warnings.warn(message, TokenLossWarning, stacklevel=4)
+    if discarded := [f"{counts[name]:,} {what}" for name, what in DISCARDS.items() if name in counts]:
+        message = f"the chat template discarded {', '.join(discarded)}"
+        if "discarded_reasoning" in counts:
+            message += '. To keep reasoning, pass split_turns=True, or reasoning_content="inline" if it writes none'
+        warnings.warn(message, TokenLossWarning, stacklevel=4)
 
 
 def _follow(job: _native.Job, batches: Iterator[Any] | None, display: ProgressDisplay) -> str:

@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from . import _hub, _native
-from ._arguments import integer
+from ._arguments import StrPath, integer
 from .errors import TokenizerError
 
 MAIN_FILE = "tokenizer.json"
 CONFIG_FILE = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
 SIDE_FILES = [
     CONFIG_FILE,
     "special_tokens_map.json",
     "config.json",
-    "chat_template.jinja",
+    TEMPLATE_FILE,
     "additional_chat_templates/*.jinja",
 ]
 
@@ -56,6 +57,26 @@ class Tokenizer:
         first = listed[0] if isinstance(listed, list) and listed else listed
         return first if isinstance(first, int) and 0 <= first < self.native.vocab_size else None
 
+    def chat_templates(self, chosen: StrPath | None) -> dict[str, str]:
+        """Templates by name. `chosen`, which is a name, a file's path or a template's text, is then the only one."""
+        files = {path: text for path, text in self.files.items() if path.endswith(".jinja")}
+        listed = self.config.get("chat_template") or []
+        if files:
+            own = {"default" if path == TEMPLATE_FILE else Path(path).stem: _template_text(path, text) for path, text in files.items()}
+        else:
+            own = {"default": listed} if isinstance(listed, str) else {each["name"]: each["template"] for each in listed}
+        if chosen is None:
+            return {name: own[name] for name in sorted(own)}
+        if isinstance(chosen, str) and (chosen in own or "{{" in chosen or "{%" in chosen):
+            return {"default": own.get(chosen, chosen)}
+        try:
+            return {"default": _template_text(chosen, Path(chosen).expanduser().read_bytes())}
+        except OSError as error:
+            raise TokenizerError(
+                f"the chat template {os.fspath(chosen)!r} cannot be read ({error.strerror}). "
+                f"Pass a file, a template's text, or one of the tokenizer's own: {sorted(own)}"
+            ) from None
+
     def vocabulary(self, eos: bool | str | int) -> dict[str, Any]:
         """What a store records of the ids. `eos` may name the EOS token or give its id."""
         if isinstance(eos, bool):
@@ -66,6 +87,13 @@ class Tokenizer:
             raise TokenizerError(f"{self.name} has no token {eos!r}. Spell `eos` as in its tokenizer.json")
         size, pad_id = self.native.vocab_size, self._special_id("pad")
         return {"size": size, "eos_id": eos_id, "pad_id": pad_id, "tokenizer": self.fingerprint}
+
+
+def _template_text(path: StrPath, content: bytes) -> str:
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise TokenizerError(f"the chat template {os.fspath(path)} is not UTF-8. Save it as UTF-8") from None
 
 
 def read_folder(folder: Path) -> dict[str, bytes]:

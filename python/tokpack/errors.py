@@ -30,4 +30,4 @@ class FileError(TokpackError, OSError):
 
 
 class TokenLossWarning(UserWarning):
-    """Some tokens are in no packed row."""
+    """Some of the input is not in the output. The message has the counts."""

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -44,7 +45,9 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     logging.basicConfig(format="%(name)s: %(message)s", level=logging.ERROR if arguments.quiet else logging.WARNING)
-    return run_command(lambda: arguments.run(arguments))
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: logging.getLogger("tokpack").warning("warning: %s", message)
+        return run_command(lambda: arguments.run(arguments))
 
 
 class Terminated(BaseException):

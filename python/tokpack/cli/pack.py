@@ -5,7 +5,6 @@ examples:
   tokpack pack out/chat --seq-len 8192 --strategy tight --overflow terminate --output out/chat.plan
 """
 
-import logging
 from argparse import ArgumentParser, Namespace
 
 from .flags import add_store, given, open_store
@@ -29,13 +28,11 @@ def add(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from .._plan import describe_loss, quiet_pack
+    from .._plan import pack
 
     seed = None if arguments.seed.lower() == "none" else int(arguments.seed)
     options = given(arguments, "strategy", "overflow", "max_documents", "align", "window")
-    plan = quiet_pack(open_store(arguments), arguments.seq_len, seed=seed, **options)
-    if plan.stats.tokens_dropped:
-        logging.getLogger("tokpack").warning(describe_loss(plan.stats))
+    plan = pack(open_store(arguments), arguments.seq_len, seed=seed, **options)
     if arguments.output:
         plan.save(arguments.output)
     stats = {**plan.stats, "efficiency": f"{plan.stats.efficiency:.3%}", "tokens_repeated": None}

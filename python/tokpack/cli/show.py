@@ -1,14 +1,21 @@
-"""Print one document, with its origin
+"""Print one document, with its origin and its trained tokens
 
 examples:
   tokpack show out/web 0
-  tokpack show out/web -1 --json
+  tokpack show out/chat -1 --json
+
+Trained tokens stand between ⟦ and ⟧, and are green in a terminal.
 """
 
+import itertools
+import os
+import sys
 from argparse import ArgumentParser, Namespace
 
 from .flags import add_store, open_store
 from .output import printable, report
+
+GREEN, DIM, PLAIN = "\x1b[32m", "\x1b[2m", "\x1b[0m"
 
 
 def add(parser: ArgumentParser) -> None:
@@ -19,9 +26,24 @@ def add(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     store, index = open_store(arguments), arguments.index
     ids, mask, origin = store[index].tolist(), store.loss_mask(index).tolist(), store.origin(index)
-    text = store.decode(index) if store.tokenizer_path else None
-    result = {"index": index, "origin": origin, "ids": ids, "loss_mask": mask, "text": text}
+
+    def decode(some: list[int]) -> str:
+        return store._tokenizer.native.decode(some) if store.tokenizer_path else f" {' '.join(map(str, some))} "
+
+    runs = itertools.groupby(zip(mask, ids, strict=True), key=lambda pair: pair[0])
+    spans = [{"trained": trained, "text": decode([token for _, token in pairs])} for trained, pairs in runs]
+    text = decode(ids) if store.tokenizer_path else None
+    result = {"index": index, "origin": origin, "ids": ids, "loss_mask": mask, "text": text, "spans": spans}
     rows = [("origin", origin and "{}, line {}".format(*origin)), ("tokens", len(ids))]
-    report(arguments, result, rows)
+    report(arguments, result, [*rows, ("trained", sum(mask) if store.has_loss_masks else None)])
     if not arguments.json and not arguments.quiet:
-        print("\n" + printable(" ".join(map(str, ids)) if text is None else text))
+        shown = (_marked(span["text"], span["trained"]) for span in spans)
+        print("\n" + ("".join(shown) if store.has_loss_masks else printable(decode(ids))))
+
+
+def _marked(text: str, is_trained: bool) -> str:
+    # Brackets in the text itself must not pass for marks.
+    text = text.replace("⟦", r"\u27e6").replace("⟧", r"\u27e7")
+    shown = printable(f"⟦{text}⟧" if is_trained else text)
+    has_colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or os.environ.get("FORCE_COLOR"))
+    return f"{GREEN if is_trained else DIM}{shown}{PLAIN}" if has_colour else shown

@@ -7,12 +7,13 @@ examples:
 The same command again finishes an interrupted job, and reuses a finished one.
 """
 
+import json
 import time
 from argparse import ArgumentParser, Namespace
 
 from .. import _native
 from .._files import absolute
-from .._records import MAX_DEPTH, MAX_RECORD_BYTES
+from .._records import MAX_DEPTH, MAX_RECORD_BYTES, SHAPES
 from .._tables import HubDataset
 from .._tokenize import UNIT_BYTES, run_job
 from .flags import given
@@ -21,9 +22,18 @@ from .output import account_rows, report, skipped_rows
 JOB_FLAGS = ("tokenizer", "threads", "overwrite", "max_tokens", "unit_bytes")
 RECORD_FLAGS = (
     *("field", "eos", "drop_shorter_than", "drop_longer_than", "on_error", "special_tokens", "strip_newlines"),
-    *("max_record_bytes", "max_depth"),
+    *("max_record_bytes", "max_depth", "shape", "chat_template", "template_vars", "train_on", "reasoning_content"),
+    *("split_turns", "reply_header", "reply_terminator", "date"),
 )
 MOST_SKIPPED_SHOWN = 10
+
+
+def json_object(text: str) -> dict[str, object]:
+    return {**json.loads(text)}
+
+
+def escaped_text(text: str) -> str:
+    return text.replace("\\n", "\n")
 
 
 def add(parser: ArgumentParser) -> None:
@@ -39,6 +49,7 @@ def add(parser: ArgumentParser) -> None:
 
     records = parser.add_argument_group("records")
     records.add_argument("--field", help="dots reach into objects (default: text, or a chat shape)")
+    records.add_argument("--shape", choices=SHAPES, help="default: that of the first record")
     records.add_argument("--eos", nargs="?", const=True, metavar="TOKEN", help="default: the tokenizer's own")
     records.add_argument("--no-eos", dest="eos", action="store_const", const=False, help="append no EOS to text")
     records.add_argument("--drop-shorter-than", type=int, metavar="TOKENS", help="default: 1")
@@ -50,6 +61,16 @@ def add(parser: ArgumentParser) -> None:
     records.add_argument("--strip-newlines", action="store_true", help="turn each newline of a text into a space")
     records.add_argument("--max-record-bytes", type=int, metavar="N", help=f"default: {MAX_RECORD_BYTES:,}")
     records.add_argument("--max-depth", type=int, metavar="N", help=f"the deepest nesting (default: {MAX_DEPTH:,})")
+
+    chat = parser.add_argument_group("chat")
+    chat.add_argument("--chat-template", metavar="TEMPLATE", help="a name, a file or a text (default: the tokenizer's)")
+    chat.add_argument("--template-vars", type=json_object, metavar="JSON", help="""such as '{"enable_thinking": false}'""")
+    chat.add_argument("--train-on", choices=("assistant", "last", "all"), help="default: assistant")
+    chat.add_argument("--reasoning-content", choices=("native", "inline", "strip"), help="default: native")
+    chat.add_argument("--split-turns", action="store_true", help="make one document for each reply")
+    chat.add_argument("--reply-header", type=escaped_text, metavar="TEXT", help=r"what a reply follows; \n is a newline")
+    chat.add_argument("--reply-terminator", type=escaped_text, metavar="TEXT", help="what ends a reply, and is trained")
+    chat.add_argument("--date", metavar="YYYY-MM-DD", help="the date that the template sees (default: the job's start)")
 
     hub = parser.add_argument_group("a data set on the Hugging Face Hub, in place of INPUT")
     hub.add_argument("--hf-dataset", metavar="NAME")

@@ -12,6 +12,9 @@ pub enum Error {
     Input(String),
     #[error("{}: {cause}", path.display())]
     Unreadable { path: PathBuf, cause: String },
+    /// The tokenizer or its chat template does not suit the job.
+    #[error("{0}")]
+    Tokenizer(String),
     /// A store or token file is damaged, unfinished or of a newer format.
     #[error("{0}")]
     Store(String),

@@ -48,6 +48,8 @@ pub(crate) struct Model<'a> {
     pub vocab: &'a RawValue,
     #[serde(borrow)]
     pub merges: Option<&'a RawValue>,
+    pub unk_token: Option<Cow<'a, str>>,
+    pub byte_fallback: Option<bool>,
     pub dropout: Option<f64>,
     pub continuing_subword_prefix: Option<Cow<'a, str>>,
     pub end_of_word_suffix: Option<Cow<'a, str>>,

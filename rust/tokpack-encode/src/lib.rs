@@ -1,8 +1,9 @@
-//! Text to token ids. This crate knows no files and no Python.
+//! Text and chat to token ids. This crate knows no files and no Python.
 //!
 //! A [`Tokenizer`] runs on the first of three engines that can load its file: tokpack's own
 //! byte-level BPE (`kernel`), `tokenizers` 1.x, or `tokenizers` 0.23 (both in `library`).
 
+pub mod chat;
 mod definition;
 mod encoder;
 mod kernel;

@@ -1,6 +1,7 @@
 //! The two Hugging Face engines, for every tokenizer that the kernel does not recognise.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::OnceLock;
 
 use serde_json::Value;
 use tokenizers::pipeline::{EncodeOptions, PipelineToken, PipelineTokenizer};
@@ -10,6 +11,9 @@ use crate::{Error, Result, SpecialTokens};
 pub(crate) struct Library {
     engine: Engine,
     ids: HashMap<String, u32>,
+    added: HashSet<String>,
+    is_byte_level: bool,
+    token_bytes: OnceLock<HashMap<u32, (Vec<u8>, bool)>>,
 }
 
 enum Engine {
@@ -33,6 +37,14 @@ impl Library {
             }
             _ => HashMap::new(),
         };
+        let added = file["added_tokens"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|token| Some(token["content"].as_str()?.into()))
+            .collect();
+        let is_byte_level =
+            [&file["pre_tokenizer"], &file["decoder"]].iter().any(|step| step.to_string().contains("ByteLevel"));
         let engine = match load_current(file) {
             Some(current) => {
                 let added = current.get_added_vocabulary().get_added_tokens_decoder();
@@ -47,7 +59,7 @@ impl Library {
                 Engine::Legacy { matching, literal }
             }
         };
-        Ok(Self { engine, ids })
+        Ok(Self { engine, ids, added, is_byte_level, token_bytes: OnceLock::new() })
     }
 
     pub fn name(&self) -> &'static str {
@@ -63,6 +75,26 @@ impl Library {
 
     pub fn token_id(&self, token: &str) -> Option<u32> {
         self.ids.get(token).copied()
+    }
+
+    /// A guess from the token's spelling, which the caller checks against the text.
+    pub fn token_bytes(&self, id: u32) -> (&[u8], bool) {
+        let guess = |spelling: &String| {
+            let byte =
+                spelling.strip_prefix("<0x").and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok());
+            let mut unspelled = Vec::new();
+            match byte {
+                _ if self.added.contains(spelling) => (spelling.clone().into(), true),
+                _ if self.is_byte_level && crate::kernel::unspell(spelling, &mut unspelled).is_some() => {
+                    (unspelled, false)
+                }
+                Some(byte) => (vec![byte], false),
+                None => (spelling.replace('▁', " ").into(), false),
+            }
+        };
+        let table =
+            self.token_bytes.get_or_init(|| self.ids.iter().map(|(spelling, &id)| (id, guess(spelling))).collect());
+        table.get(&id).map_or((&[], false), |(bytes, is_added)| (bytes, *is_added))
     }
 
     pub fn encode(&self, text: &str, special: SpecialTokens, ids: &mut Vec<u32>) -> Result<()> {

@@ -19,6 +19,7 @@ pub fn exception(error: Error) -> PyErr {
     match error {
         Error::Argument(_) => PyValueError::new_err(message),
         Error::Input(_) | Error::Unreadable { .. } => InputError::new_err(message),
+        Error::Tokenizer(_) => TokenizerError::new_err(message),
         Error::Store(_) => StoreError::new_err(message),
         Error::Plan(_) => PlanError::new_err(message),
         Error::Mismatch(_) => MismatchError::new_err(message),

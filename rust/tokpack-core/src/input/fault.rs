@@ -1,5 +1,7 @@
 //! What can be wrong with one record.
 
+use tokpack_encode::chat::Refusal;
+
 use super::json::{self, Malformed};
 use super::{Record, block::BYTE_ORDER_MARK};
 
@@ -21,6 +23,9 @@ pub enum Fault {
     NotText(&'static str),
     /// The tokenizer refused the text, for this reason.
     Unencodable(String),
+    /// The record does not have the shape of a chat, for this reason.
+    BadChat(String),
+    Refused(Refusal),
 }
 
 impl Fault {
@@ -35,6 +40,9 @@ impl Fault {
             Self::Null => "null",
             Self::NotText(_) => "not_text",
             Self::Unencodable(_) => "unencodable",
+            Self::BadChat(_) => "bad_chat",
+            Self::Refused(Refusal::Template(_)) => "template_error",
+            Self::Refused(Refusal::Uncertain(_)) => "uncertain_mask",
         }
     }
 
@@ -59,6 +67,11 @@ impl Fault {
                 let names = json::field_names(&String::from_utf8_lossy(bytes)).unwrap_or_default();
                 format!("the record has no field {field:?}; {}, {SKIP}", offer_fields(&names, field))
             }
+            Self::BadChat(cause) => format!("{cause}. Mend the record, {SKIP}"),
+            Self::Refused(Refusal::Template(cause)) => {
+                format!("the chat template refuses the record: {cause}. Mend the record, {SKIP}")
+            }
+            Self::Refused(Refusal::Uncertain(cause)) => format!("the loss mask is uncertain: {cause}, {SKIP}"),
             Self::Null => format!("the field {field:?} is null. Mend the record, {SKIP}"),
             Self::NotText(kind) => {
                 format!("the field {field:?} holds {kind}, not text. Name another with `field`, {SKIP}")

@@ -3,6 +3,7 @@
 mod array;
 mod block;
 mod budget;
+pub mod chat;
 mod columnar;
 mod fault;
 mod file;

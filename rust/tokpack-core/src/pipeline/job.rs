@@ -10,7 +10,7 @@ use tokpack_encode::{ENGINE, Tokenizer};
 use super::reuse::{Earlier, Hashed, Hasher, differences};
 use super::unit::Task;
 use super::workers::{Reading, Workers};
-use super::{Progress, RecordEncoder, RecordOptions, Shape};
+use super::{Progress, RecordEncoder, RecordOptions, Setup, Shape};
 use crate::counts::Counts;
 use crate::digest::Digest;
 use crate::input::{Block, Feed, FileReader, Part, Reader, Stream, plan_units};
@@ -34,6 +34,9 @@ pub struct JobOptions {
     pub overwrite: bool,
     pub max_tokens: Option<u64>,
     pub unit_bytes: u64,
+    /// The local time, and the time that the caller wants templates to see instead, in seconds since 1970.
+    pub now: i64,
+    pub date: Option<i64>,
     /// Do only share `.0` of `.1`, and leave the store unfinished.
     pub task: Option<(usize, usize)>,
 }
@@ -61,26 +64,34 @@ impl Job {
     pub fn run(&self, source: Source, progress: &Progress) -> Result<Outcome> {
         let JobOptions { records: options, unit_bytes, overwrite, .. } = &self.options;
         let finished = Folder::inspect(&self.output, *overwrite)?;
-        let undecided = options.reading(None, *unit_bytes);
+        let undecided = options.reading(&Shape::candidates(options), *unit_bytes);
         let mut input = match source {
             Source::Files(paths) => Input::Units(plan_units(&paths, *unit_bytes)?),
             Source::Pipe(path) => Input::Stream(Stream::open(&path, undecided)?),
             Source::Fed(feed, name) => Input::Stream(Stream::fed(feed, name, undecided)),
         };
-        let records = RecordEncoder::new(
-            self.tokenizer.clone(),
-            options.clone(),
-            self.shape(&mut input, progress)?,
-            self.options.threads,
-        );
-        let recipe = self.recipe(&records);
-        let hasher =
-            Hasher { options, reading: options.reading(Some(&records.shape), *unit_bytes), budget: &progress.budget };
+        let shape = self.shape(&mut input, progress)?;
+        options.check(&shape, self.options.vocabulary.eos_id)?;
+        let (recipe, reading) = (self.recipe(&shape), options.reading(std::slice::from_ref(&shape), *unit_bytes));
+        let hasher = Hasher { options, reading, budget: &progress.budget };
         if let Some(manifest) = finished.filter(|_| !overwrite) {
             return self.reuse_store(manifest, &recipe, &mut input, &hasher, progress);
         }
         let units = if let Input::Units(units) = &input { &units[..] } else { &[] };
-        let folder = Folder::begin(&self.output, &recipe, units, *overwrite)?;
+        let folder =
+            Folder::begin(&self.output, &recipe, units, *overwrite, self.options.date.unwrap_or(self.options.now))?;
+        let setup = Setup {
+            tokenizer: self.tokenizer.clone(),
+            tokenizer_json: self
+                .tokenizer_files
+                .iter()
+                .find(|(name, _)| name == "tokenizer.json")
+                .map_or(&[], |(_, json)| json),
+            eos_id: self.options.vocabulary.eos_id,
+            date: folder.date,
+            threads: self.options.threads,
+        };
+        let records = RecordEncoder::new(options.clone(), shape, setup)?;
         let workers = Workers {
             records: &records,
             folder: &folder,
@@ -109,15 +120,13 @@ impl Job {
         Dtype::for_vocabulary(self.tokenizer.vocab_size())
     }
 
-    fn recipe(&self, records: &RecordEncoder) -> Recipe {
-        let JobOptions { vocabulary, unit_bytes, max_tokens, .. } = &self.options;
+    fn recipe(&self, shape: &Shape) -> Recipe {
+        let JobOptions { records, vocabulary, unit_bytes, max_tokens, date, .. } = &self.options;
         let job = json!({
             "engine": ENGINE, "tokenizer": vocabulary.tokenizer, "eos_id": vocabulary.eos_id, "pad_id": vocabulary.pad_id,
-            "unit_bytes": unit_bytes, "max_tokens": max_tokens, "field": records.field(),
+            "unit_bytes": unit_bytes, "max_tokens": max_tokens, "date": date,
         });
-        let entries =
-            [json!(records.options), job].into_iter().filter_map(|value| value.as_object().cloned()).flatten();
-        Recipe(entries.collect())
+        Recipe(job.as_object().cloned().into_iter().flatten().chain(records.recipe(shape)).collect())
     }
 
     /// The shape of the first record that shows one.
@@ -128,8 +137,8 @@ impl Job {
             (lines, part) = (if block.part == part { lines } else { 0 }, block.part);
             let mut records = block.records().inspect(|_| lines += 1).filter(|record| !record.is_blank());
             found = match options.on_error {
-                super::OnError::Raise => records.next().map(|record| options.shape_of(record)),
-                super::OnError::Skip => records.find_map(|record| options.shape_of(record)).map(Some),
+                super::OnError::Raise => records.next().map(|record| Shape::of(record, options)),
+                super::OnError::Skip => records.find_map(|record| Shape::of(record, options)).map(Some),
             };
             found.is_none()
         };
@@ -141,7 +150,7 @@ impl Job {
             }
             Input::Units(units) => {
                 let (parts, mut block) = (units.concat(), Block::default());
-                let mut reader = FileReader::new(parts.clone(), options.reading(None, 1 << 14));
+                let mut reader = FileReader::new(parts.clone(), options.reading(&Shape::candidates(options), 1 << 14));
                 let lease = progress.budget.lease();
                 // Damage is left for the workers to report, with its line.
                 while reader.next(&mut block, &lease).unwrap_or(false) && block.load(&lease).is_ok() && look(&block) {
@@ -154,7 +163,7 @@ impl Job {
         match found.flatten() {
             Some(Err(cause)) => Err(Error::Input(format!("{}: {cause}", place.place(part, lines)?))),
             Some(Ok(shape)) => Ok(shape),
-            None => Ok(Shape::Text(options.field.clone().unwrap_or("text".into()))),
+            None => Ok(Shape::candidates(options).remove(0)),
         }
     }
 
@@ -227,6 +236,7 @@ impl Job {
             )
         });
         let mut manifest = Manifest::new(recipe.clone(), workers.dtype, self.options.vocabulary.clone(), receipts?);
+        manifest.date = workers.records.shape.is_chat().then_some(folder.date);
         manifest.tokenizer_folder = tokenizer_folder.transpose()?;
         if finishes {
             if manifest.counts.documents == 0 {

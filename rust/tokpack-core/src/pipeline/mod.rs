@@ -4,12 +4,16 @@
 //! block into documents, and `unit` puts the results back in order and writes them.
 
 mod job;
+mod options;
 mod progress;
 mod records;
 mod reuse;
+mod shape;
 mod unit;
 mod workers;
 
 pub use self::job::{Job, JobOptions, Outcome, Source};
+pub use self::options::{OnError, RecordOptions};
 pub use self::progress::{Progress, Snapshot};
-pub use self::records::{OnError, RecordEncoder, RecordOptions, Shape};
+pub use self::records::{RecordEncoder, Scratch, Setup};
+pub use self::shape::Shape;

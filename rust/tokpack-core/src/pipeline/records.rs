@@ -1,65 +1,17 @@
 //! Turns records into documents, and accounts for each one.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use tokpack_encode::chat::{ChatRenderer, Conversation, Notes, Offsets, ProbeCache, Refusal};
 use tokpack_encode::{Encoder, EncoderPool, SpecialTokens, Tokenizer};
 
+use super::{RecordOptions, Shape};
 use crate::counts::Counts;
-use crate::digest::Digest;
-use crate::input::{Fault, ReadOptions, Record, json, offer_fields};
+use crate::input::chat::{Exchange, Row};
+use crate::input::{Fault, Record, json};
 use crate::store::DocumentBatch;
-
-/// Its fields go into the recipe under their own names.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct RecordOptions {
-    pub field: Option<String>,
-    /// The id to end each text with.
-    pub eos: Option<u32>,
-    pub drop_shorter_than: usize,
-    pub drop_longer_than: Option<usize>,
-    pub on_error: OnError,
-    pub special_tokens: SpecialTokens,
-    pub strip_newlines: bool,
-    pub max_record_bytes: usize,
-    pub max_depth: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum OnError {
-    Raise,
-    Skip,
-}
-
-/// What the records of a job hold.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Shape {
-    Text(String),
-}
-
-impl RecordOptions {
-    /// How to read input whose shape may not be known yet.
-    pub fn reading(&self, shape: Option<&Shape>, unit_bytes: u64) -> Arc<ReadOptions> {
-        let fields = match (shape, &self.field) {
-            (Some(Shape::Text(field)), _) | (None, Some(field)) => vec![field.clone()],
-            (None, None) => vec!["text".into()],
-        };
-        Arc::new(ReadOptions::new(fields, self.max_record_bytes, self.on_error == OnError::Skip, unit_bytes))
-    }
-
-    /// The shape that a record shows, or None if it is broken. An error says why it fits no shape.
-    pub fn shape_of(&self, record: Record) -> Option<Result<Shape, String>> {
-        let text = Shape::Text(self.field.clone().unwrap_or("text".into()));
-        let (Record::Line(bytes) | Record::Json(bytes), None) = (record, &self.field) else { return Some(Ok(text)) };
-        let names = json::field_names(std::str::from_utf8(bytes).ok()?).ok()?;
-        Some(match names.iter().any(|name| name == "text") {
-            true => Ok(text),
-            false => Err(format!("the record has no field \"text\"; {}", offer_fields(&names, "text"))),
-        })
-    }
-}
+use crate::{Error, Result};
 
 pub struct RecordEncoder {
     pub options: RecordOptions,
@@ -67,6 +19,18 @@ pub struct RecordEncoder {
     pool: EncoderPool,
     /// The tokenizer's own special tokens after a text, and then EOS.
     suffix: Vec<u32>,
+    offsets: Offsets,
+    /// Why there is none matters only if a record needs it: prompts and completions may be plain strings.
+    renderer: std::result::Result<ChatRenderer, String>,
+}
+
+/// What a [`RecordEncoder`] needs to know of the tokenizer and the job.
+pub struct Setup<'a> {
+    pub tokenizer: Arc<Tokenizer>,
+    pub tokenizer_json: &'a [u8],
+    pub eos_id: Option<u32>,
+    pub date: i64,
+    pub threads: usize,
 }
 
 /// One thread's buffers.
@@ -74,6 +38,10 @@ pub struct RecordEncoder {
 pub struct Scratch {
     text: json::Text,
     ids: Vec<u32>,
+    mask: Vec<u8>,
+    /// Each of a record's documents in `ids`, and how many of its tokens the length limits count.
+    documents: Vec<(Range<usize>, usize)>,
+    probes: ProbeCache,
 }
 
 impl Scratch {
@@ -93,19 +61,25 @@ pub struct Session<'a> {
 }
 
 impl RecordEncoder {
-    pub fn new(tokenizer: Arc<Tokenizer>, options: RecordOptions, shape: Shape, threads: usize) -> Self {
-        let mut suffix = tokenizer.suffix().to_vec();
-        suffix.extend(options.eos.filter(|eos| suffix.last() != Some(eos)));
-        Self { pool: EncoderPool::new(tokenizer, threads), options, shape, suffix }
+    pub fn new(options: RecordOptions, shape: Shape, setup: Setup) -> Result<Self> {
+        let mut suffix = setup.tokenizer.suffix().to_vec();
+        suffix.extend(setup.eos_id.filter(|eos| options.eos && suffix.last() != Some(eos)));
+        let renderer = match shape {
+            Shape::Text(_) => Err(String::new()),
+            _ => ChatRenderer::new(options.chat.clone(), setup.date).map_err(|error| error.to_string()),
+        };
+        if let (Err(cause), Shape::Messages(_) | Shape::Alpaca) = (&renderer, &shape) {
+            return Err(Error::Tokenizer(cause.clone()));
+        }
+        let offsets = Offsets::new(
+            setup.tokenizer.clone(),
+            if shape.is_chat() { setup.tokenizer_json.into() } else { Vec::new() },
+        );
+        Ok(Self { pool: EncoderPool::new(setup.tokenizer, setup.threads), options, shape, suffix, offsets, renderer })
     }
 
     pub fn has_masks(&self) -> bool {
-        false
-    }
-
-    pub fn field(&self) -> &str {
-        let Shape::Text(field) = &self.shape;
-        field
+        self.shape.is_chat()
     }
 
     pub fn session<'a>(&'a self, scratch: &'a mut Scratch) -> Session<'a> {
@@ -113,8 +87,14 @@ impl RecordEncoder {
     }
 }
 
+type Encoded = std::result::Result<(), Fault>;
+
+fn unencodable(error: impl ToString) -> Fault {
+    Fault::Unencodable(error.to_string())
+}
+
 impl Session<'_> {
-    /// Passes the record's document, with its loss mask, to `keep`, or counts why there is none.
+    /// Passes each of the record's documents, with its loss mask, to `keep`, or counts why it is dropped.
     /// A fault is not counted; that is for the caller to decide.
     #[inline]
     pub fn encode(
@@ -122,59 +102,118 @@ impl Session<'_> {
         record: Record,
         counts: &mut Counts,
         mut keep: impl FnMut(&[u32], Option<&[u8]>),
-    ) -> Result<(), Fault> {
-        let (RecordEncoder { options, pool, suffix, .. }, Scratch { text, ids }) = (self.records, &mut *self.scratch);
+    ) -> Encoded {
+        let RecordEncoder { options, shape, .. } = self.records;
         if record.bytes().len() > options.max_record_bytes {
             return Err(Fault::TooLarge { limit: options.max_record_bytes });
         }
+        self.scratch.ids.clear();
+        self.scratch.mask.clear();
+        self.scratch.documents.clear();
         let checked = |bytes| simdutf8::basic::from_utf8(bytes).map_err(|_| Fault::InvalidUtf8);
-        let mut text = match record {
-            Record::Null => return Err(Fault::Null),
-            Record::Text(bytes) => checked(bytes)?,
-            Record::Line(bytes) | Record::Json(bytes) => {
-                json::read_text(checked(bytes)?, self.records.field(), options.max_depth, text)?;
-                counts.notes.add("replaced_surrogates", text.replaced_surrogates);
-                text.as_str()
+        let mut buffer = std::mem::take(&mut self.scratch.text);
+        buffer.replaced_surrogates = 0;
+        let encoded = match (record, shape) {
+            (Record::Null, _) => Err(Fault::Null),
+            (Record::Text(bytes), Shape::Text(_)) => checked(bytes).and_then(|text| self.add_text(text, None)),
+            (Record::Text(bytes), Shape::Messages(field)) => checked(bytes).and_then(|json| {
+                let members = tokpack_encode::chat::Value::from_pairs([(field.as_str(), json)]);
+                self.add_row(Row { members, bytes: bytes.len() }, counts)
+            }),
+            (Record::Text(_), _) => Err(Fault::BadChat("the record is plain text".into())),
+            (Record::Line(bytes) | Record::Json(bytes), Shape::Text(field)) => checked(bytes)
+                .and_then(|json| json::read_text(json, field, options.max_depth, &mut buffer))
+                .and_then(|()| self.add_text(buffer.as_str(), None)),
+            (Record::Line(bytes) | Record::Json(bytes), _) => {
+                let is_wanted =
+                    |key: &str| shape.fields().any(|field| field == key || field.split('.').next() == Some(key));
+                let members =
+                    checked(bytes).and_then(|json| json::read_values(json, options.max_depth, is_wanted, &mut buffer));
+                members.and_then(|members| self.add_row(Row { members, bytes: bytes.len() }, counts))
             }
         };
-        let flattened = options.strip_newlines.then(|| text.replace('\n', " "));
-        text = flattened.as_deref().unwrap_or(text);
-        let prefix = pool.tokenizer().prefix();
-        ids.clear();
-        ids.extend_from_slice(prefix);
-        self.encoder
-            .encode(text, options.special_tokens, ids)
-            .map_err(|error| Fault::Unencodable(error.to_string()))?;
-        let length = ids.len() - prefix.len();
-        ids.extend_from_slice(suffix);
-        if ids.len() > DocumentBatch::LONGEST_DOCUMENT {
-            return Err(Fault::Unencodable("it has over 2^31 - 1 tokens".into()));
+        self.scratch.text = buffer;
+        encoded?;
+
+        let Scratch { text, ids, mask, documents, .. } = &*self.scratch;
+        if documents.iter().any(|(range, _)| range.len() > DocumentBatch::LONGEST_DOCUMENT) {
+            return Err(unencodable("it has over 2^31 - 1 tokens"));
         }
-        match options.reason_to_drop(length) {
-            Some(reason) => counts.dropped.add(reason, 1),
-            None => {
-                (counts.documents, counts.tokens) = (counts.documents + 1, counts.tokens + ids.len() as u64);
-                keep(ids, None);
+        counts.notes.add("replaced_surrogates", text.replaced_surrogates);
+        counts.notes.add("further_turns", documents.len().saturating_sub(1) as u64);
+        counts.dropped.add("nothing_to_learn", u64::from(documents.is_empty()));
+        for (range, length) in documents {
+            let mask = shape.is_chat().then(|| &mask[range.clone()]);
+            let targets = mask.map(|mask| mask.iter().map(|&trained| u64::from(trained)).sum());
+            match options.reason_to_drop(*length).or((targets == Some(0)).then_some("nothing_to_learn")) {
+                Some(reason) => counts.dropped.add(reason, 1),
+                None => {
+                    (counts.documents, counts.tokens) = (counts.documents + 1, counts.tokens + range.len() as u64);
+                    counts.notes.add("trained_tokens", targets.unwrap_or(0));
+                    keep(&ids[range.clone()], mask);
+                }
             }
         }
         Ok(())
     }
-}
 
-impl RecordOptions {
-    /// How much of an oversized record is read depends on where blocks end, so only its head is hashed.
+    /// A text between the tokenizer's special tokens. With `trained_from`, it is trained from that byte on.
     #[inline]
-    pub fn hash_record(&self, record: Record, digest: &mut Digest) {
-        let bytes = record.bytes();
-        digest.push_record(bytes.get(..=self.max_record_bytes).unwrap_or(bytes));
+    fn add_text(&mut self, text: &str, trained_from: Option<usize>) -> Encoded {
+        let (RecordEncoder { options, pool, suffix, offsets, .. }, Scratch { ids, mask, documents, .. }) =
+            (self.records, &mut *self.scratch);
+        let flattened = options.strip_newlines.then(|| text.replace('\n', " "));
+        let (text, prefix) = (flattened.as_deref().unwrap_or(text), pool.tokenizer().prefix());
+        ids.extend_from_slice(prefix);
+        self.encoder.encode(text, options.special_tokens, ids).map_err(unencodable)?;
+        let length = ids.len() - prefix.len();
+        if let Some(start) = trained_from {
+            mask.resize(prefix.len(), 0);
+            offsets
+                .mask(text, &ids[prefix.len()..], std::slice::from_ref(&(start..text.len())), mask)
+                .map_err(unencodable)?;
+        }
+        // A completion may bring its own EOS.
+        if trained_from.is_none() || !ids[prefix.len()..].ends_with(suffix) {
+            ids.extend_from_slice(suffix);
+        }
+        mask.resize(trained_from.map_or(0, |_| ids.len()), 1);
+        documents.push((0..ids.len(), length));
+        Ok(())
     }
 
-    #[inline]
-    fn reason_to_drop(&self, length: usize) -> Option<&'static str> {
-        match length {
-            0 if self.drop_shorter_than > 0 => Some("empty"),
-            _ if length < self.drop_shorter_than => Some("too_short"),
-            _ => self.drop_longer_than.is_some_and(|most| length > most).then_some("too_long"),
+    fn add_row(&mut self, row: Row, counts: &mut Counts) -> Encoded {
+        match &self.records.shape {
+            Shape::Alpaca => self.add_chat(row.alpaca()?, counts),
+            Shape::PromptCompletion => match row.prompt_and_completion()? {
+                Exchange::Chat(chat) => self.add_chat(chat, counts),
+                Exchange::Plain(prompt, completion) => {
+                    let is_all = self.records.options.chat.train_on == tokpack_encode::chat::TrainOn::All;
+                    let start = prompt.as_str().filter(|_| !is_all).map_or(0, str::len);
+                    self.add_text(&format!("{prompt}{completion}"), Some(start))
+                }
+            },
+            shape => self.add_chat(row.messages(shape.field())?, counts),
         }
+    }
+
+    fn add_chat(&mut self, chat: Conversation, counts: &mut Counts) -> Encoded {
+        if chat.messages.is_empty() {
+            return Ok(());
+        }
+        let renderer =
+            self.records.renderer.as_ref().map_err(|cause| Fault::Refused(Refusal::Template(cause.clone())))?;
+        let (Scratch { ids, mask, documents, probes, .. }, mut notes) = (&mut *self.scratch, Notes::default());
+        for rendered in renderer.render(chat, probes, &mut notes).map_err(Fault::Refused)? {
+            let first = ids.len();
+            self.encoder.encode(&rendered.text, SpecialTokens::Match, ids).map_err(unencodable)?;
+            self.records.offsets.mask(&rendered.text, &ids[first..], &rendered.trained, mask).map_err(unencodable)?;
+            documents.push((first..ids.len(), ids.len() - first));
+        }
+        counts.notes.add("discarded_reasoning", notes.discarded_reasoning);
+        counts.notes.add("discarded_tool_calls", notes.discarded_tool_calls);
+        counts.notes.add("discarded_messages", notes.discarded_messages);
+        counts.notes.add("converted_arguments", notes.converted_arguments);
+        Ok(())
     }
 }

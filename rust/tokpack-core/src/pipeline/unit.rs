@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::records::{OnError, RecordEncoder, Scratch};
+use super::{OnError, RecordEncoder, Scratch};
 use crate::counts::Counts;
 use crate::digest::Digest;
 use crate::input::{Block, Lease, Part, place_of};
@@ -48,7 +48,9 @@ impl Work {
                         self.counts.dropped.add(fault.reason(), 1);
                         self.skipped.push((line, fault.reason()));
                     }
-                    Err(fault) => return self.failure = Some(Error::Input(fault.explain(record, records.field()))),
+                    Err(fault) => {
+                        return self.failure = Some(Error::Input(fault.explain(record, records.shape.field())));
+                    }
                 }
             }
             records.options.hash_record(record, &mut self.input);

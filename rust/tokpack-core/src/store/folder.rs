@@ -7,7 +7,6 @@
 use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
@@ -73,10 +72,9 @@ impl Folder {
         }
     }
 
-    /// Starts a job, or joins the unfinished one with that recipe.
-    pub fn begin(root: &Path, recipe: &Recipe, units: &[Vec<Part>], overwrite: bool) -> Result<Self> {
+    /// Starts a job, or joins the unfinished one with that recipe and takes its date.
+    pub fn begin(root: &Path, recipe: &Recipe, units: &[Vec<Part>], overwrite: bool, mut date: i64) -> Result<Self> {
         let job = root.join(JOBS).join(recipe.key());
-        let mut date = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64);
         let (mut adopted, mut others) = (Vec::new(), jobs(root)?);
         others.retain(|other| *other != job);
         for other in &others {
@@ -219,7 +217,7 @@ impl Folder {
 
     /// Records new paths and stamps of unchanged inputs. A read-only store serves as well without them.
     pub fn refresh(root: &Path, manifest: &Manifest) {
-        if let Ok(folder) = Self::begin(root, &manifest.recipe, &[], false) {
+        if let Ok(folder) = Self::begin(root, &manifest.recipe, &[], false, 0) {
             let _ = Self { overwrite: true, ..folder }.finish(manifest);
         }
     }

@@ -38,7 +38,7 @@ pub fn save(
         }
         _ => {}
     }
-    let folder = Folder::begin(root, &recipe, &[], overwrite)?;
+    let folder = Folder::begin(root, &recipe, &[], overwrite, 0)?;
     let units = cut(&documents.lengths()?, unit_bytes / dtype.width())?;
     let receipts =
         parallel::try_map(units.into_iter().enumerate(), parallel::available_threads(), |(index, range)| {

@@ -25,6 +25,8 @@ pub(super) struct Merges {
     shift: u32,
     merged_ids: Vec<u32>,
     pub seams: Seams,
+    /// Bytes of UTF-8 that have no token. The library leaves them out, and merges across them.
+    pub missing_bytes: Vec<u8>,
 }
 
 impl Merges {
@@ -41,10 +43,14 @@ impl Merges {
             shift: 64 - slots.ilog2(),
             merged_ids: Vec::with_capacity(rules.len()),
             seams: Seams::default(),
+            missing_bytes: Vec::new(),
         };
         for byte in 0..=255u8 {
             let never_in_utf8 = matches!(byte, 0xC0 | 0xC1 | 0xF5..);
-            merges.byte_ids[byte as usize] = vocabulary.id(&[byte]).or(never_in_utf8.then_some(0))?;
+            match vocabulary.id(&[byte]) {
+                Some(id) => merges.byte_ids[byte as usize] = id,
+                None => merges.missing_bytes.extend((!never_in_utf8).then_some(byte)),
+            }
         }
         let mut joined = Vec::new();
         for (rule, rank) in rules.iter().zip(0..) {

@@ -28,6 +28,7 @@ pub use self::split::bit_mask;
 pub(crate) use self::split::slices;
 use self::split::{Pattern, Splitter};
 use self::vocabulary::Vocabulary;
+pub(crate) use self::vocabulary::unspell;
 use crate::SpecialTokens;
 use crate::definition::{Definition, GPT2_PATTERN, isolating_pattern};
 
@@ -70,6 +71,9 @@ impl Kernel {
         }
         let mut vocabulary = Vocabulary::parse(model.vocab)?;
         let merges = Merges::parse(model.merges?, &vocabulary)?;
+        if !merges.missing_bytes.is_empty() && (model.unk_token.is_some() || model.byte_fallback == Some(true)) {
+            return None;
+        }
         vocabulary.add(&definition.added_tokens)?;
         let tokens = |normalized| definition.added_tokens.iter().filter(move |token| token.normalized == normalized);
         if nfc && !tokens(true).all(|token| unicode_normalization::is_nfc(&token.content)) {
@@ -90,6 +94,11 @@ impl Kernel {
 
     pub fn token_id(&self, token: &str) -> Option<u32> {
         self.model.vocabulary.id_of_spelling(token)
+    }
+
+    #[inline]
+    pub fn token_bytes(&self, id: u32) -> &[u8] {
+        self.model.vocabulary.bytes(id)
     }
 
     pub fn decode(&self, ids: &[u32]) -> String {

@@ -54,6 +54,10 @@ impl PieceEncoder {
             && let Some(id) = model.vocabulary.id(piece)
         {
             ids.push(id);
+        } else if model.merges.missing_bytes.iter().any(|byte| piece.contains(byte)) {
+            let known: Vec<u8> =
+                piece.iter().copied().filter(|byte| !model.merges.missing_bytes.contains(byte)).collect();
+            model.merges.apply(&known, ids);
         } else if piece.is_ascii() {
             model.merges.apply(piece, ids);
         } else {

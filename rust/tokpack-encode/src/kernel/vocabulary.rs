@@ -136,7 +136,7 @@ impl<'de> Visitor<'de> for Entries {
 ///
 /// Printable Latin-1 stands for itself, and the other 68 bytes are spelled from U+0100 on, in order.
 #[inline]
-pub(super) fn unspell(spelling: &str, bytes: &mut Vec<u8>) -> Option<()> {
+pub(crate) fn unspell(spelling: &str, bytes: &mut Vec<u8>) -> Option<()> {
     for character in spelling.chars() {
         bytes.push(match character as u32 {
             point @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => point as u8,

@@ -6,8 +6,10 @@
 mod string;
 #[cfg(test)]
 mod tests;
+mod value;
 
 pub use self::string::Text;
+pub use self::value::{read_value, read_values};
 use super::Fault;
 
 /// Where the syntax breaks, in bytes from the start of the record.

@@ -1,0 +1,78 @@
+//! Builds the values that chat templates work on.
+
+use tokpack_encode::chat::Value;
+
+use super::{Result, Scanner, Text};
+use crate::input::Fault;
+
+/// Values are built, printed and dropped by recursion, so `max_depth` cannot lift this limit.
+const MOST_DEPTH: usize = 200;
+
+/// The record's members whose keys are `wanted`. `text.replaced_surrogates` then counts for all of them.
+pub fn read_values(record: &str, max_depth: usize, wanted: impl Fn(&str) -> bool, text: &mut Text) -> Result<Value> {
+    let (mut scanner, mut members, mut replaced) = (Scanner::new(record, max_depth), Vec::new(), 0);
+    scanner.object(1, |scanner, key| {
+        match wanted(key) {
+            true => members.push((Value::from(key), scanner.value(1, text, &mut replaced)?)),
+            false => scanner.skip_value(1)?,
+        }
+        Ok(())
+    })?;
+    scanner.end()?;
+    text.replaced_surrogates = replaced;
+    Ok(Value::from_pairs(members))
+}
+
+pub fn read_value(json: &str) -> Result<Value> {
+    let mut scanner = Scanner::new(json, MOST_DEPTH);
+    let value = scanner.value(0, &mut Text::default(), &mut 0)?;
+    scanner.end().map(|()| value)
+}
+
+impl Scanner<'_> {
+    fn value(&mut self, depth: usize, text: &mut Text, replaced: &mut u64) -> Result<Value> {
+        if depth > MOST_DEPTH {
+            return Err(Fault::BadChat(format!("the chat is nested over {MOST_DEPTH} deep")));
+        }
+        Ok(match self.peek() {
+            b'"' => {
+                self.at = text.read(self.record, self.at + 1)?;
+                *replaced += text.replaced_surrogates;
+                text.as_str().into()
+            }
+            b'{' => {
+                let mut members = Vec::new();
+                self.object(depth + 1, |scanner, key| {
+                    members.push((Value::from(key), scanner.value(depth + 1, text, replaced)?));
+                    Ok(())
+                })?;
+                Value::from_pairs(members)
+            }
+            b'[' => {
+                self.check_depth(depth + 1)?;
+                self.at += 1;
+                let mut items = Vec::new();
+                while !self.eat(b']') {
+                    if !items.is_empty() {
+                        self.expect(b',', "a comma or a closing bracket")?;
+                    }
+                    items.push(self.value(depth + 1, text, replaced)?);
+                }
+                items.into()
+            }
+            _ => {
+                let start = self.at;
+                self.skip_scalar()?;
+                match &self.record[start..self.at] {
+                    "null" => ().into(),
+                    word @ ("true" | "false") => (word == "true").into(),
+                    number => match (number.parse::<i64>(), number.parse::<i128>()) {
+                        (Ok(integer), _) => integer.into(),
+                        (_, Ok(integer)) => integer.into(),
+                        _ => number.parse().unwrap_or(f64::NAN).into(),
+                    },
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,97 @@
+//! The options that say how a record becomes a document.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokpack_encode::SpecialTokens;
+use tokpack_encode::chat::ChatOptions;
+
+use super::shape::{Shape, ShapeName};
+use crate::digest::{Digest, fingerprint};
+use crate::input::{ReadOptions, Record};
+use crate::{Error, Result};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RecordOptions {
+    pub field: Option<String>,
+    pub shape: Option<ShapeName>,
+    /// Whether to end each text with EOS.
+    pub eos: bool,
+    pub drop_shorter_than: usize,
+    pub drop_longer_than: Option<usize>,
+    pub on_error: OnError,
+    pub special_tokens: SpecialTokens,
+    pub strip_newlines: bool,
+    pub max_record_bytes: usize,
+    pub max_depth: usize,
+    #[serde(skip_serializing)]
+    pub chat: ChatOptions,
+    /// The chat options that the caller has set, which would do nothing to text.
+    #[serde(skip_serializing)]
+    pub chat_options_given: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnError {
+    Raise,
+    Skip,
+}
+
+impl RecordOptions {
+    /// How to read input of one of these shapes.
+    pub fn reading(&self, shapes: &[Shape], unit_bytes: u64) -> Arc<ReadOptions> {
+        let fields = shapes.iter().flat_map(Shape::fields).map(Into::into).collect();
+        Arc::new(ReadOptions::new(fields, self.max_record_bytes, self.on_error == OnError::Skip, unit_bytes))
+    }
+
+    /// The options that decide what becomes of records of that shape, by name.
+    pub fn recipe(&self, shape: &Shape) -> BTreeMap<String, serde_json::Value> {
+        let mut parts = vec![json!(self), json!({"field": shape.field(), "shape": shape.name()})];
+        if shape.is_chat() {
+            let templates = fingerprint(json!(self.chat.chat_template).to_string().as_bytes());
+            parts.extend([json!(self.chat), json!({"chat_template": templates})]);
+        }
+        parts.into_iter().filter_map(|part| part.as_object().cloned()).flatten().collect()
+    }
+
+    /// How much of an oversized record is read depends on where blocks end, so only its head is hashed.
+    #[inline]
+    pub fn hash_record(&self, record: Record, digest: &mut Digest) {
+        let bytes = record.bytes();
+        digest.push_record(bytes.get(..=self.max_record_bytes).unwrap_or(bytes));
+    }
+
+    /// Fails if an option would do nothing to records of that shape, or cannot be honoured for them.
+    pub fn check(&self, shape: &Shape, eos_id: Option<u32>) -> Result<()> {
+        if !shape.is_chat() && !self.chat_options_given.is_empty() {
+            let names = self.chat_options_given.join(", ");
+            return Err(Error::Argument(format!(
+                "{names} would have no effect, as the field {:?} holds text",
+                shape.field()
+            )));
+        }
+        if shape.is_chat() && (self.strip_newlines || self.special_tokens == SpecialTokens::Text) {
+            return Err(Error::Argument(
+                "strip_newlines and special_tokens=\"text\" are for text, and the records are chats".into(),
+            ));
+        }
+        if self.eos && eos_id.is_none() && matches!(shape, Shape::Text(_) | Shape::PromptCompletion) {
+            let cure = "Name one with eos=\"TOKEN\" (--eos TOKEN), or pass eos=False (--no-eos)";
+            return Err(Error::Tokenizer(format!("the tokenizer names no EOS token that it has. {cure}")));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn reason_to_drop(&self, length: usize) -> Option<&'static str> {
+        match length {
+            0 if self.drop_shorter_than > 0 => Some("empty"),
+            _ if length < self.drop_shorter_than => Some("too_short"),
+            _ => self.drop_longer_than.is_some_and(|most| length > most).then_some("too_long"),
+        }
+    }
+}
