@@ -4,10 +4,9 @@ import argparse
 import tempfile
 
 import numpy as np
+import tokpack
 from length_sets import SETS
 from measure import GPT2, check, median_seconds, print_table
-
-import tokpack
 from tokpack import reference
 
 SCAN_TOKENS = 1 << 28

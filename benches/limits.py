@@ -13,11 +13,10 @@ from pathlib import Path
 
 import numpy as np
 import orjson
+import tokpack
 import zstandard
 from measure import GPT2, TOKPACK, check, print_table, run_process
 from tokenizers import Tokenizer
-
-import tokpack
 
 FEW_FILES = ["prlimit", "--nofile=256"]
 TWO_GIGABYTES = ["prlimit", "--as=2000000000"]

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import tokpack
 from length_sets import SETS
 from measure import BENCHES, check, in_turn, print_table, python_of, run_process
-
-import tokpack
 
 ENVIRONMENTS = {"TRL": "trainers", "OLMo-core": "olmo"}
 MILLION = 1_000_000

@@ -11,11 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import orjson
+import tokpack
 import zstandard
 from measure import BENCHES, GPT2, SMOLLM3, TOKPACK, Run, check, in_turn, median_run, print_table, run_process
 from peer_pipeline import ENGINES
-
-import tokpack
 
 
 def write_short_records(source: Path, target: Path, count: int = 1_000_000, size: int = 200) -> Path:

@@ -2,9 +2,8 @@ import itertools
 import json
 
 import pytest
-from support import write
-
 import tokpack
+from support import write
 
 
 def pytest_configure():

@@ -3,9 +3,8 @@ import subprocess
 import sys
 
 import pytest
-from support import TOKPACK, run_cli, write
-
 import tokpack
+from support import TOKPACK, run_cli, write
 
 
 @pytest.fixture

@@ -5,9 +5,8 @@ import struct
 
 import numpy as np
 import pytest
-from support import documents, write
-
 import tokpack
+from support import documents, write
 
 
 def olmo(folder, tokens, boundaries, dtype=np.uint16):

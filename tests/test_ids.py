@@ -6,9 +6,8 @@ import shutil
 
 import pytest
 import tokenizers
-from support import GPT2, documents, mixed_texts, write
-
 import tokpack
+from support import GPT2, documents, mixed_texts, write
 from tokpack import _native
 from tokpack._tokenizer import Tokenizer
 

@@ -11,12 +11,11 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tokpack
 import zstandard
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import documents, jsonl, mixed_texts, run_cli, tree, write
-
-import tokpack
 
 TEXTS = mixed_texts(300)
 CLEAN = jsonl(TEXTS, ensure_ascii=False)
@@ -126,7 +125,8 @@ def test_a_bad_record_is_an_error_or_a_listed_skip(tokenize, tmp_path, record, p
         tokenize(path, **options)
     with pytest.raises(tokpack.StoreError, match="unfinished"):
         tokpack.open(tmp_path / "out")
-    store = tokenize(path, on_error="skip", **options)
+    with pytest.warns(tokpack.TokenLossWarning, match=reason):
+        store = tokenize(path, on_error="skip", **options)
     assert store.counts == {"records": 9002, "documents": 9001, "tokens": 18002, "dropped": {reason: 1}}
     assert store.skipped() == [(str(path), 9002, reason)]
     assert store.origin(-1) == (str(path), 9003)
@@ -245,6 +245,7 @@ def test_no_documents_is_an_error(tokenize, tmp_path, content, message):
         tokenize(path)
 
 
+@pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")
 def test_record_options(tokenize, tmp_path):
     path = write(
         tmp_path / "data.jsonl", [{"a": {"b": text}} for text in ("", "x", "x\ny", "\ud800", "<eos>!", "x" * 9)]

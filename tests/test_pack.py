@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokpack
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-import tokpack
 from tokpack import TokenStore, reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")

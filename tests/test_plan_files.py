@@ -5,9 +5,8 @@ import pickle
 
 import numpy as np
 import pytest
-from support import write
-
 import tokpack
+from support import write
 from tokpack import PackedDataset, PackPlan, TokenStore
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")

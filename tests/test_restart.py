@@ -12,9 +12,8 @@ import time
 from pathlib import Path
 
 import pytest
-from support import TOKPACK, jsonl, mixed_texts, run_cli, tree, write
-
 import tokpack
+from support import TOKPACK, jsonl, mixed_texts, run_cli, tree, write
 
 TEXTS = mixed_texts(2000)
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-
 import tokpack
 from tokpack import PackedDataset, TokenStore
 

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import documents, mixed_texts, tree, write
-
 import tokpack
+from support import documents, mixed_texts, tree, write
 from tokpack import TokenStore
 
 SEQUENCES = [[1, 2, 3], [], [4], [5, 70_000]]
@@ -29,8 +28,8 @@ def masks(store):
 def test_ragged_and_flat_tokens_survive_saving(tmp_path):
     ragged = TokenStore.from_tokens(SEQUENCES, loss_masks=MASKS, eos_id=9)
     flat = TokenStore.from_tokens(
-        np.array(sum(SEQUENCES, []), ">u4"), offsets=[0, 3, 3, 4, 6], loss_masks=sum(MASKS, [])
-    )  # noqa: RUF017
+        np.array([1, 2, 3, 4, 5, 70_000], ">u4"), offsets=[0, 3, 3, 4, 6], loss_masks=[0, 1, 1, 1, 0, 1]
+    )
     saved = ragged.save(tmp_path / "saved", unit_bytes=8)
     for each in (ragged, flat, saved, tokpack.open(saved.path, mmap=False), pickle.loads(pickle.dumps(ragged))):
         assert (documents(each), masks(each), each.lengths.tolist()) == (SEQUENCES, MASKS, [3, 0, 1, 2])

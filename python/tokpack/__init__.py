@@ -16,8 +16,10 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from . import reference
+    from . import hf, reference
+    from ._batch import Batch
     from ._dataset import PackedDataset, pack_tokens
+    from ._loader import Loader
     from ._opening import open
     from ._plan import PackPlan, PackStats, pack
     from ._scan import scan_boundaries
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 # Imported on first use, since loading NumPy takes as long as tokenizing tens of megabytes.
 _HOMES = {
+    "Batch": "_batch",
+    "Loader": "_loader",
     "HubDataset": "_tables",
     "PackPlan": "_plan",
     "PackStats": "_plan",
@@ -38,12 +42,14 @@ _HOMES = {
     "scan_boundaries": "_scan",
     "tokenize": "_tokenize",
 }
-_SUBMODULES = ("reference",)
+_SUBMODULES = ("hf", "reference")
 
 __all__ = [
+    "Batch",
     "FileError",
     "HubDataset",
     "InputError",
+    "Loader",
     "MismatchError",
     "PackPlan",
     "PackStats",
@@ -55,6 +61,7 @@ __all__ = [
     "TokenizerError",
     "TokpackError",
     "__version__",
+    "hf",
     "open",
     "pack",
     "pack_tokens",

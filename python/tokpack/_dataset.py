@@ -101,12 +101,23 @@ class PackedDataset:
             f"<PackedDataset {len(self):,} rows of {self.seq_len:,}, format {self.format!r}, from {self.documents!r}>"
         )
 
+    def to_hf(self, path: StrPath | None = None) -> Any:
+        """The rows as a `datasets.Dataset` for TRL: `input_ids`, `labels` and `seq_lengths`, without the padding.
+
+        It is held in memory or, with `path`, written to that Arrow file and mapped.
+        """
+        from ._arrow import to_datasets
+
+        return to_datasets(self, path)
+
     def rows(self, indices: Any) -> Item:
         """The rows at `indices`, built in one call, as arrays with a row along the first axis."""
-        packs = int64("indices", indices)
+        return FORMATS[self.format](*self._hf_rows(int64("indices", indices)))
+
+    def _hf_rows(self, packs: Int64Array) -> Int64Array:
         rows: Int64Array = np.empty((3, len(packs), self.seq_len), np.int64)
         self._native.fill_many(np.where(packs < 0, packs + len(self), packs), rows)
-        return FORMATS[self.format](*rows)
+        return rows
 
 
 def pack_tokens(

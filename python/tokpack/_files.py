@@ -31,10 +31,8 @@ def is_store(folder: str) -> bool:
     def has(name: str) -> bool:
         return os.path.exists(os.path.join(folder, name))
 
-    return (
-        has("manifest.json")
-        and (has("tokens") or has("origins"))
-        or bool(glob.glob("unfinished/*/job.json", root_dir=folder))
+    return (has("manifest.json") and (has("tokens") or has("origins"))) or bool(
+        glob.glob("unfinished/*/job.json", root_dir=folder)
     )
 
 

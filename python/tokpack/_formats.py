@@ -18,7 +18,7 @@ def segment_lengths(position_ids: Int64Array) -> NDArray[np.int32]:
     return np.diff(np.flatnonzero(position_ids == 0), append=position_ids.size).astype(np.int32)
 
 
-def _next(values: Int64Array, last: int) -> Int64Array:
+def shift_left(values: Int64Array, last: int) -> Int64Array:
     shifted = np.empty_like(values)
     shifted[..., :-1], shifted[..., -1] = values[..., 1:], last
     return shifted
@@ -38,7 +38,7 @@ def _hf(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Array) -> 
 
 
 def _shifted(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Array) -> Item:
-    return _hf(input_ids, _next(labels, IGNORED), position_ids)
+    return _hf(input_ids, shift_left(labels, IGNORED), position_ids)
 
 
 def _megatron(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Array) -> Item:
@@ -47,8 +47,8 @@ def _megatron(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Arra
     return {
         "tokens": input_ids,
         # Megatron looks every label up in the vocabulary, so even untrained ones are real ids.
-        "labels": _next(input_ids, 0),
-        "loss_mask": (_next(labels, IGNORED) != IGNORED).astype(np.float32),
+        "labels": shift_left(input_ids, 0),
+        "loss_mask": (shift_left(labels, IGNORED) != IGNORED).astype(np.float32),
         "position_ids": position_ids,
         "cu_seqlens": _per_row(position_ids, starts, seq_len + 1, seq_len),
         "max_seqlen": np.asarray(position_ids.max(axis=-1) + 1, np.int32),

@@ -40,13 +40,13 @@ def _download(name: str, patterns: list[str]) -> Path:
 
     class Silent(tqdm):
         def __init__(self, *args: object, **kwargs: object) -> None:
-            super().__init__(*args, **{**kwargs, "disable": True})
+            super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Silent))
     except Exception as error:  # The client raises its own errors, its HTTP library's and ValueError.
         cause = str(error).strip().partition("\n")[0]
         raise TokenizerError(
-            f"the tokenizer {name!r} is not a file or folder, and cannot be fetched from the Hugging Face Hub ({cause}). "
-            "Check the name; for a gated model, run `hf auth login`"
+            f"the tokenizer {name!r} is not a file or folder, and cannot be fetched from the Hugging Face Hub "
+            f"({cause}). Check the name; for a gated model, run `hf auth login`"
         ) from error

@@ -37,14 +37,14 @@ def tables_of(source: Any) -> Iterator[Any] | None:
         if isinstance(source, datasets.Dataset | datasets.IterableDataset):
             return split_tables(source)
     if hasattr(source, "__arrow_c_stream__"):
-        return iter(require("pyarrow", "hf").RecordBatchReader.from_stream(source))
+        return itertools.chain(require("pyarrow", "hf").RecordBatchReader.from_stream(source))
     return None
 
 
 def split_tables(split: Any) -> Iterator[Any]:
     if getattr(split, "format", {}).get("type") == "custom":
         raise ValueError("a dataset's transform is not applied to its tables. Use map() instead, or pass iter(dataset)")
-    return iter(split.with_format("arrow").iter(batch_size=BATCH_ROWS))
+    return itertools.chain(split.with_format("arrow").iter(batch_size=BATCH_ROWS))
 
 
 def _hub_tables(hub: HubDataset) -> Iterator[Any]:
@@ -52,7 +52,7 @@ def _hub_tables(hub: HubDataset) -> Iterator[Any]:
     most = None if hub.max_records is None else integer("max_records", hub.max_records, least=1)
     seed = random_seed(hub.seed)
     try:
-        splits = []
+        splits: list[Any] = []
         for config in [hub.config] if hub.config else datasets.get_dataset_config_names(hub.name):
             loaded = datasets.load_dataset(hub.name, config, split=hub.split, streaming=hub.streaming)
             splits += [loaded] if hub.split else loaded.values()

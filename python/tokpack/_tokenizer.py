@@ -62,9 +62,14 @@ class Tokenizer:
         files = {path: text for path, text in self.files.items() if path.endswith(".jinja")}
         listed = self.config.get("chat_template") or []
         if files:
-            own = {"default" if path == TEMPLATE_FILE else Path(path).stem: _template_text(path, text) for path, text in files.items()}
+            own = {
+                "default" if path == TEMPLATE_FILE else Path(path).stem: _template_text(path, text)
+                for path, text in files.items()
+            }
         else:
-            own = {"default": listed} if isinstance(listed, str) else {each["name"]: each["template"] for each in listed}
+            own = (
+                {"default": listed} if isinstance(listed, str) else {each["name"]: each["template"] for each in listed}
+            )
         if chosen is None:
             return {name: own[name] for name in sorted(own)}
         if isinstance(chosen, str) and (chosen in own or "{{" in chosen or "{%" in chosen):

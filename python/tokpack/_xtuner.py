@@ -40,7 +40,7 @@ def read_packs(place: str, lengths: list[Int64Array], names: list[str] | None) -
         path,
         offsets,
         (samples < 0) | (samples >= counts[sources]),
-        "a sample beyond its store. Each store must hold exactly the rows that xtuner kept, after filtering and sampling",
+        "a sample beyond its store. Each store must hold exactly the rows that xtuner kept",
     )
     documents = (counts.cumsum() - counts)[sources] + samples
     ends = np.where(ends == 0, np.concatenate(lengths)[documents], ends)

@@ -4,6 +4,7 @@ They take the same arguments as the fast ones and give identical results, so the
 """
 
 import bisect
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -99,7 +100,7 @@ def pack_tokens(
     def ragged(values: Any) -> list[Any]:
         if offsets is None:
             return list(values)
-        return [values[start:end] for start, end in zip(offsets[:-1], offsets[1:], strict=True)]
+        return [values[start:end] for start, end in itertools.pairwise(offsets)]
 
     documents = ragged(sequences)
     masks = None if loss_masks is None else [np.asarray(mask, bool) for mask in ragged(loss_masks)]
@@ -120,7 +121,7 @@ def pack_tokens(
             input_ids[row, here] = documents[document][start:end]
             is_cut = end == seq_len < len(documents[document])
             if checked.overflow == "terminate" and is_cut and (masks is None or masks[document][end - 1]):
-                input_ids[row, here.stop - 1] = eos_id
+                input_ids[row, here.stop - 1] = eos_id or 0
             labels[row, here] = input_ids[row, here]
             if masks is not None:
                 labels[row, here][~masks[document][start:end]] = IGNORED

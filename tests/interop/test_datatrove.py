@@ -1,10 +1,9 @@
 import pytest
+import tokpack
 from datatrove.data import Document
 from datatrove.pipeline.tokens.tokenizer import DocumentTokenizer
 from datatrove.utils.dataset import DatatroveFileDataset
 from support import GPT2, documents, mixed_texts
-
-import tokpack
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
+import tokpack
 import torch
 from olmo_core.data import DataCollator, NumpyPackedFSLDataset
 from olmo_core.data.utils import InstancePacker, iter_document_indices, write_document_indices
 from support import documents
-
-import tokpack
 
 
 @pytest.mark.parametrize("bos_id", [None, 1])

@@ -64,11 +64,15 @@ def add(parser: ArgumentParser) -> None:
 
     chat = parser.add_argument_group("chat")
     chat.add_argument("--chat-template", metavar="TEMPLATE", help="a name, a file or a text (default: the tokenizer's)")
-    chat.add_argument("--template-vars", type=json_object, metavar="JSON", help="""such as '{"enable_thinking": false}'""")
+    chat.add_argument(
+        "--template-vars", type=json_object, metavar="JSON", help="""such as '{"enable_thinking": false}'"""
+    )
     chat.add_argument("--train-on", choices=("assistant", "last", "all"), help="default: assistant")
     chat.add_argument("--reasoning-content", choices=("native", "inline", "strip"), help="default: native")
     chat.add_argument("--split-turns", action="store_true", help="make one document for each reply")
-    chat.add_argument("--reply-header", type=escaped_text, metavar="TEXT", help=r"what a reply follows; \n is a newline")
+    chat.add_argument(
+        "--reply-header", type=escaped_text, metavar="TEXT", help=r"what a reply follows; \n is a newline"
+    )
     chat.add_argument("--reply-terminator", type=escaped_text, metavar="TEXT", help="what ends a reply, and is trained")
     chat.add_argument("--date", metavar="YYYY-MM-DD", help="the date that the template sees (default: the job's start)")
 

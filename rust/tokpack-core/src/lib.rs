@@ -1,7 +1,7 @@
 //! Records to stored tokens to packed rows. This crate knows no Python.
 //!
-//! `input` reads records, `pipeline` encodes them into a `store`, and `pack` lays a store's
-//! documents out in rows.
+//! `input` reads records, `pipeline` encodes them into a `store`, `pack` lays a store's documents
+//! out in rows, and `order` says which row comes when.
 
 #[cfg(target_endian = "big")]
 compile_error!("tokpack maps little-endian files straight into memory");
@@ -12,6 +12,7 @@ mod error;
 pub mod files;
 pub mod input;
 pub mod memory;
+pub mod order;
 pub mod pack;
 pub mod parallel;
 pub mod pipeline;

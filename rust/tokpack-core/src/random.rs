@@ -1,4 +1,4 @@
-//! The seeded generator. Saved plans and their golden tests depend on every bit of it.
+//! The seeded generator. Saved plans, loader states and their golden tests depend on every bit of it.
 
 const GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
 
@@ -22,6 +22,24 @@ impl Key {
     #[inline]
     fn draw(self, index: u64) -> u64 {
         mix(self.0.wrapping_add(index.wrapping_mul(GAMMA)))
+    }
+
+    /// Where a permutation of `0..len` sends `index`, with no table: a Feistel network on the smallest even
+    /// number of bits that holds `len`, applied again until the result is in range.
+    pub fn permute(self, mut index: u64, len: u64) -> u64 {
+        const ROUNDS: u64 = 12;
+        let half = (u64::BITS - len.leading_zeros()).div_ceil(2).max(2);
+        let mask = (1 << half) - 1;
+        loop {
+            let (mut left, mut right) = (index >> half, index & mask);
+            for round in 0..ROUNDS {
+                (left, right) = (right, left ^ self.draw(round << 32 | right) & mask);
+            }
+            index = left << half | right;
+            if index < len {
+                return index;
+            }
+        }
     }
 
     /// Fisher-Yates, from the front.

@@ -4,6 +4,7 @@
 mod convert;
 mod documents;
 mod job;
+mod order;
 mod plan;
 mod rows;
 mod tokenizer;
@@ -14,6 +15,8 @@ mod _native {
     use crate::documents::{Documents, scan_boundaries, unfinished};
     #[pymodule_export]
     use crate::job::Job;
+    #[pymodule_export]
+    use crate::order::{Batches, Blend};
     #[pymodule_export]
     use crate::plan::Plan;
     #[pymodule_export]

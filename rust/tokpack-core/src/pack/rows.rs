@@ -139,6 +139,20 @@ impl Rows {
         }
     }
 
+    /// Appends the lengths of a row's pieces, alignment included, and then of its stretches of padding.
+    /// With no `pack`, the row is all padding.
+    pub fn segments(&self, pack: Option<usize>, lengths: &mut Vec<i32>) {
+        let (align, mut rest) = (self.plan.header.options.align as usize, self.seq_len());
+        if !self.options.separate_documents {
+            return lengths.push(rest as i32);
+        }
+        for (_, piece) in pack.into_iter().flat_map(|pack| self.plan.arrays().pack(pack)) {
+            lengths.push(piece.len().next_multiple_of(align) as i32);
+            rest -= piece.len().next_multiple_of(align);
+        }
+        lengths.extend(parallel::ranges(rest, PADDING_SEGMENT.max(align)).map(|padding| padding.len() as i32));
+    }
+
     /// How many of a row's labels are trained. It reads no tokens.
     pub fn targets(&self, pack: usize) -> Result<u64> {
         let (mut targets, has_masks) = (0, self.documents.has_masks());

@@ -169,14 +169,14 @@ impl Documents {
         Ok(whole)
     }
 
-    /// The content fingerprint, if it is known without reading any tokens.
+    /// The content fingerprint, where the shards' receipts give it.
     pub fn known_fingerprint(&self) -> Option<String> {
-        let from_receipts = || self.shards.iter().map(|shard| shard.content).collect::<Option<Digest>>();
-        self.fingerprint.get().cloned().or_else(|| from_receipts().filter(|_| !self.is_view()).map(Digest::fingerprint))
+        let from_receipts = self.shards.iter().map(|shard| shard.content).collect::<Option<Digest>>();
+        from_receipts.filter(|_| !self.is_view()).map(Digest::fingerprint)
     }
 
     pub fn fingerprint(&self) -> Result<String> {
-        if let Some(known) = self.known_fingerprint() {
+        if let Some(known) = self.fingerprint.get().cloned().or_else(|| self.known_fingerprint()) {
             return Ok(known);
         }
         let digests =

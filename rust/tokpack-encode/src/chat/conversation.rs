@@ -82,6 +82,10 @@ impl Message {
         self.role() == "assistant"
     }
 
+    pub(super) fn has_parts(&self) -> bool {
+        self.get("content").is_some_and(|content| content.kind() == ValueKind::Seq)
+    }
+
     pub(super) fn has_calls(&self) -> bool {
         self.get("tool_calls").is_some_and(Value::is_true)
     }

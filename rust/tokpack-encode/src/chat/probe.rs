@@ -47,9 +47,9 @@ struct Learned {
     argument_forms: Option<ArgumentForms>,
 }
 
-/// What one thread has learned, by whether a chat has tools and by its own variables.
+/// What one thread has learned, by the setting of the chat.
 #[derive(Default)]
-pub struct ProbeCache(HashMap<(bool, String), Learned>);
+pub struct ProbeCache(HashMap<(bool, bool, String), Learned>);
 
 pub(super) struct Prober<'a> {
     pub template: &'a Template,
@@ -60,6 +60,8 @@ pub(super) struct Prober<'a> {
 struct Setting<'a> {
     template: &'a Template,
     has_tools: bool,
+    /// Some templates take content only as a list of parts.
+    has_parts: bool,
     variables: Vec<(Value, Value)>,
 }
 
@@ -68,8 +70,10 @@ impl<'a> Prober<'a> {
         if cache.0.len() > MOST_CACHED {
             cache.0.clear();
         }
-        let setting = Setting { template, has_tools: chat.tools.is_some(), variables: chat.variables.clone() };
-        let learned = cache.0.entry((setting.has_tools, format!("{:?}", setting.variables))).or_default();
+        let has_parts = chat.messages.iter().any(|message| message.is_reply() && message.has_parts());
+        let setting =
+            Setting { template, has_parts, has_tools: chat.tools.is_some(), variables: chat.variables.clone() };
+        let learned = cache.0.entry((setting.has_tools, has_parts, format!("{:?}", setting.variables))).or_default();
         if learned.openers.len() + learned.closers.len() > MOST_CACHED {
             *learned = Learned::default();
         }
@@ -127,7 +131,10 @@ impl Setting<'_> {
             variables: self.variables.clone(),
             ..Default::default()
         };
-        let messages = messages.concat().iter().map(|message| message.to_value(None)).collect();
+        let as_parts =
+            |text: &Value| Value::from([Value::from_pairs([("type", "text".into()), ("text", text.clone())])]);
+        let content = |message: &Message| message.get("content").filter(|_| self.has_parts).map(as_parts);
+        let messages = messages.concat().iter().map(|message| message.to_value(content(message))).collect();
         self.template.render(&chat, messages, &[("add_generation_prompt", add_generation_prompt.into())]).ok()
     }
 
@@ -174,7 +181,7 @@ impl Setting<'_> {
         let (required, whole) = match prompted.as_deref().filter(|prompted| *prompted != bare || self.always_prompts())
         {
             Some(prompted) => (self.common_start(prompted, shared), prompted),
-            None => (shared, shared),
+            None => (shared, if bare.starts_with(shared) { &bare } else { shared }),
         };
         // A prompt that parts from real turns before any header would leave the header to be trained.
         let closing = self.common_start(&bare, shared).trim_end();
@@ -186,18 +193,17 @@ impl Setting<'_> {
 
     /// Whether the template writes a reply's header even at the end of a finished chat.
     fn always_prompts(&self) -> bool {
-        let chat: &[&[Message]] = &[&[says("user", BEFORE), says("assistant", REPLY)]];
-        let (opener, ending) = (self.after(BEFORE, &[&chat[0][..1]], false), self.after(REPLY, chat, false));
-        let header = |opener: &str| self.controls(opener).nth(1).map(|second| opener[second.start..].to_string());
-        let is_header = |header: String| {
-            ending.is_some_and(|ending| {
-                ending.ends_with(&header)
-                    && self.after(BEFORE, chat, false).is_some_and(|turn| {
-                        turn.split(REPLY).next().is_some_and(|head| head.contains(header.trim_end()))
-                    })
-            })
+        let chat = [says("user", BEFORE), says("assistant", REPLY)];
+        let (Some(asked), Some(answered)) =
+            (self.after(BEFORE, &[&chat[..1]], false), self.after(BEFORE, &[&chat], false))
+        else {
+            return false;
         };
-        opener.as_deref().and_then(header).is_some_and(is_header)
+        // The first control string ends the question.
+        let header = self.controls(&asked).nth(1).map(|second| &asked[second.start..]);
+        header
+            .zip(answered.split_once(REPLY))
+            .is_some_and(|(header, (head, ending))| ending.ends_with(header) && head.contains(header.trim_end()))
     }
 
     fn closers(&self, is_call: bool, role_after: Option<&str>) -> Vec<Closer> {

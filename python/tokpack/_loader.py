@@ -1,0 +1,202 @@
+"""Feeds a trainer: order, blend, ranks and resume."""
+
+import functools
+import logging
+import warnings
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._arguments import MOST_LENGTH, choice, integer, optional_integer, random_seed, require
+from ._batch import FLAT_FORMATS, Batch, Rows, Style
+from ._dataset import PackedDataset
+from ._ranks import data_parallel
+from ._schedule import UNNAMED, Schedule, whole_weights
+
+PREFETCH_THREADS = 2
+
+
+class Loader:
+    """Gives one rank its batches. A batch depends only on the data, the seed and its position in the run.
+
+    Args:
+        data: A `PackedDataset`, or a dict of named ones.
+        global_batch_size: The rows of one step, on all ranks together.
+        weights: Each source's share of the rows. By default, its share of the data.
+        dp_rank: With `dp_world_size`, this rank's slice of each step. Both are required where several processes run.
+        seed: Decides the order of the rows in each epoch.
+        shuffle: False keeps each source in its own order.
+        epochs: An epoch has as many rows as the sources together, and they run on without a break. None never ends.
+        drop_last: False keeps the run's last, short step, and fills it with rows that have nothing to train.
+        padding_free: Join the rows into one of `[1, tokens]`, without their padding.
+        return_tensors: `"np"` or `"pt"`.
+        prefetch: How many batches threads build ahead.
+    """
+
+    def __init__(
+        self,
+        data: PackedDataset | Mapping[str, PackedDataset],
+        *,
+        global_batch_size: int,
+        weights: Mapping[str, float] | None = None,
+        dp_rank: int | None = None,
+        dp_world_size: int | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        epochs: int | None = 1,
+        drop_last: bool = True,
+        padding_free: bool = False,
+        return_tensors: str = "np",
+        prefetch: int = 3,
+    ) -> None:
+        self.datasets = _sources(data)
+        self.dp_rank, self.dp_world_size = data_parallel(dp_rank, dp_world_size)
+        self.global_batch_size = integer("global_batch_size", global_batch_size, least=1)
+        first = next(iter(self.datasets.values()))
+        self._shape = 3, _slice_size(self.global_batch_size, self.dp_world_size), first.seq_len
+        if self._shape[1] * first.seq_len > MOST_LENGTH:
+            raise ValueError("one rank's batch must have fewer than 2^31 tokens. Lower global_batch_size")
+        if padding_free and first.format not in FLAT_FORMATS:
+            raise ValueError(f"the format {first.format!r} has rows of one length, so it cannot be padding_free")
+        if choice("return_tensors", return_tensors, ("np", "pt")) == "pt":
+            require("torch", "torch")
+        self._style = Style(first.format, bool(padding_free), return_tensors)
+        self._prefetch = integer("prefetch", prefetch)
+        self._drop_last = bool(drop_last)
+
+        sizes = {name: len(dataset) for name, dataset in self.datasets.items()}
+        if weights is not None and (not isinstance(weights, Mapping) or set(weights) != set(sizes)):
+            raise ValueError(f"weights must be a dict with a weight for each of the named datasets, not {weights!r}")
+        shares = whole_weights(sizes if weights is None else {name: weights[name] for name in sizes})
+        self._schedule = Schedule(self.datasets, shares, self.global_batch_size, random_seed(seed) if shuffle else None)
+        passes = optional_integer("epochs", epochs, least=1)
+        self._end = None if passes is None else passes * sum(sizes.values())
+        if self._end is not None and self._drop_last and self._end < self.global_batch_size:
+            raise ValueError(
+                f"the run has {self._end} rows, too few for one batch. Lower global_batch_size, or pass drop_last=False"
+            )
+        self.repeats = {
+            name: shares[name] * sum(sizes.values()) / (sum(shares.values()) * size) for name, size in sizes.items()
+        }
+        """How many times an epoch goes through each source."""
+        if self.dp_rank == 0 and (
+            repeated := [f"{name!r} {times:.2f} times" for name, times in self.repeats.items() if times > 1.005]
+        ):
+            logging.getLogger("tokpack").warning("each epoch of the blend goes through %s", ", ".join(repeated))
+        self._generation = 0
+        self._has_run_out = False
+
+    @property
+    def step(self) -> int:
+        """The number of the next batch, which is how many have been consumed."""
+        return self._schedule.step
+
+    def __len__(self) -> int:
+        """The steps of the whole run, those already taken included. It is the same on every rank."""
+        if self._end is None:
+            raise TypeError("a loader with epochs=None has no length")
+        steps, rest = divmod(max(self._end - self._schedule.row, 0), self.global_batch_size)
+        return self.step + steps + (rest > 0 and not self._drop_last)
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Goes on from the first batch that has not been consumed."""
+        if self._has_run_out:
+            warnings.warn(
+                "this loader has run its epochs and has no batch left. Raise `epochs`, or call seek(0)", stacklevel=2
+            )
+        self._generation += 1
+        return self._batches(self._generation)
+
+    def _batches(self, generation: int) -> Iterator[Batch]:
+        schedule, size = self._schedule, self.global_batch_size
+        blend, names, blend_start = schedule.blend_at(schedule.row)
+        batches = _native.Batches([self.datasets[name]._native for name in names])
+
+        def build(step: int, row: int, count: int) -> Batch:
+            arrays, own = np.empty(self._shape, np.int64), self._shape[1]
+            skipped, first = self.dp_rank * own, row - blend_start
+            layout = batches.fill(blend, first + skipped, min(own, max(count - skipped, 0)), arrays)
+            return Batch._of(
+                Rows(arrays, *layout), self._style, step, functools.partial(batches.targets, blend, first, count)
+            )
+
+        end = 2**63 if self._end is None else self._end
+        firsts = range(schedule.row, end - (size - 1 if self._drop_last else 0), size)
+        steps = ((step, row, min(size, end - row)) for step, row in enumerate(firsts, schedule.step))
+        ahead: deque[tuple[Future[Batch], int]] = deque()
+        with ThreadPoolExecutor(PREFETCH_THREADS, "tokpack") as pool:
+            while True:
+                if generation != self._generation:
+                    raise RuntimeError("the loader was moved, or iterated anew, while this iterator was in use")
+                while len(ahead) <= self._prefetch and (step := next(steps, None)):
+                    ahead.append((pool.submit(build, *step), step[1] + step[2]))
+                if not ahead:
+                    break
+                future, next_row = ahead.popleft()
+                batch = future.result()
+                schedule.step, schedule.row = batch.step + 1, next_row
+                yield batch
+        self._has_run_out = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Small JSON, the same on every rank. It counts the batches consumed, not those built ahead."""
+        return self._schedule.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues that run, under any world size, batch size, weights, epochs and added sources.
+
+        A state from other data, packing or order raises `MismatchError`.
+        """
+        self._schedule = self._schedule.restored(state)
+        self._generation, self._has_run_out = self._generation + 1, False
+
+    def seek(self, step: int) -> None:
+        """Makes `step` the next batch, at once."""
+        self._schedule.seek(integer("step", step), self._schedule.rows_of(step)[0])
+        self._generation, self._has_run_out = self._generation + 1, False
+
+    def trace(self, step: int, dp_rank: int | None = None, dp_world_size: int | None = None) -> list[dict[str, Any]]:
+        """The pieces in a rank's batch of any step, past or to come. The ranks default to this loader's.
+
+        Each has its `row` in the batch, its `source` and `pack`, its `document`, `start` and `end`, and its `origin`.
+        """
+        rank, world = data_parallel(self.dp_rank if dp_rank is None else dp_rank, dp_world_size or self.dp_world_size)
+        if integer("step", step) >= (2**63 if self._end is None else len(self)):
+            raise IndexError(f"there is no step {step} among {len(self)}")
+        first, size = self._schedule.rows_of(step)
+        blend, names, blend_start = self._schedule.blend_at(first)
+        # A short last step ends where the next begins, or else with the run.
+        end = self._schedule.rows_of(step + 1)[0]
+        end = min(end, self._schedule.row if step < self.step else self._end or end)
+        own = _slice_size(size, world)
+        first += rank * own
+        pieces = []
+        for row, (source, pack) in enumerate(blend.rows(first - blend_start, max(min(own, end - first), 0))):
+            dataset = self.datasets[names[source]]
+            for document, start, stop in dataset.plan[pack]:
+                place = {"row": row, "source": names[source] or None, "pack": pack, "document": document}
+                pieces.append({**place, "start": start, "end": stop, "origin": dataset.documents.origin(document)})
+        return pieces
+
+
+def _slice_size(batch_size: int, world_size: int) -> int:
+    if batch_size % world_size:
+        raise ValueError(f"dp_world_size {world_size} must divide global_batch_size {batch_size}")
+    return batch_size // world_size
+
+
+def _sources(data: PackedDataset | Mapping[str, PackedDataset]) -> dict[str, PackedDataset]:
+    datasets = dict(data) if isinstance(data, Mapping) else {UNNAMED: data}
+    if not datasets or not all(
+        isinstance(name, str) and isinstance(each, PackedDataset) for name, each in datasets.items()
+    ):
+        raise TypeError("data must be a PackedDataset, or a dict of them by name")
+    if len(forms := {(dataset.seq_len, dataset.format) for dataset in datasets.values()}) > 1:
+        raise ValueError(f"the datasets of a blend must have one seq_len and format, not {sorted(forms)}")
+    if empty := [name for name, dataset in datasets.items() if not len(dataset)]:
+        raise ValueError(f"the dataset {empty[0]!r} has no rows")
+    return dict(sorted(datasets.items()))

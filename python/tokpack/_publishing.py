@@ -1,0 +1,36 @@
+"""Files and folders that appear whole or not at all."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ._arguments import StrPath
+from .errors import FileError, TokpackError
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def published(path: StrPath) -> Iterator[Path]:
+    """Gives a hidden path beside `path`, at which to write a file or a folder. It takes its name if all goes well."""
+    target = Path(path).expanduser().absolute()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=target.parent) as folder:
+            draft = Path(folder, target.name)
+            yield draft
+            for each in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
+                sync(each)
+            draft.replace(target)
+    except OSError as error:
+        if isinstance(error, TokpackError):
+            raise
+        raise FileError(f"cannot write {target}: {error.strerror or error}") from error

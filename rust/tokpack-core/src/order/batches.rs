@@ -1,0 +1,43 @@
+//! Builds the rows of a stretch of a blend.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Blend;
+use crate::Result;
+use crate::pack::{RowBuffers, Rows};
+
+/// The rows of a blend's sources, which all have one `seq_len`.
+pub struct Batches(pub Vec<Arc<Rows>>);
+
+pub struct Layout {
+    /// Where each segment of attention starts in the rows taken one after another, and where the last ends.
+    pub bounds: Vec<i32>,
+    /// For each row, where its padding starts.
+    pub ends: Vec<i64>,
+}
+
+impl Batches {
+    /// Rows of `buffers` that are left over become padding.
+    pub fn fill(&self, blend: &Blend, mut positions: Range<u64>, buffers: RowBuffers) -> Result<Layout> {
+        let mut layout = Layout { bounds: vec![0], ends: Vec::new() };
+        for row in buffers.chunks(self.0[0].seq_len()) {
+            let (source, pack) = positions.next().map(|position| blend.row(position)).unzip();
+            let (rows, pack) = (&self.0[source.unwrap_or(0)], pack.map(|pack| pack as usize));
+            layout.ends.push(match pack {
+                Some(pack) => rows.fill(pack, row)? as i64,
+                None => {
+                    rows.pad(row, 0);
+                    0
+                }
+            });
+            rows.segments(pack, &mut layout.bounds);
+        }
+        (1..layout.bounds.len()).for_each(|segment| layout.bounds[segment] += layout.bounds[segment - 1]);
+        Ok(layout)
+    }
+
+    pub fn targets(&self, blend: &Blend, positions: Range<u64>) -> Result<u64> {
+        positions.map(|position| blend.row(position)).map(|(source, pack)| self.0[source].targets(pack as usize)).sum()
+    }
+}

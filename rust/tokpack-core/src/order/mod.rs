@@ -1,0 +1,9 @@
+//! Which row comes at each position of a run, and the batches that hold those rows.
+//!
+//! Everything is computed from the position, so no table grows with the run and any rank can start anywhere.
+
+mod batches;
+mod blend;
+
+pub use self::batches::{Batches, Layout};
+pub use self::blend::{Blend, Source};
