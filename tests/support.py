@@ -37,6 +37,10 @@ def mixed_texts(count, seed=0, most_fragments=60):
     return ["w" + "".join(generator.choices(FRAGMENTS, k=generator.randrange(most_fragments))) for _ in range(count)]
 
 
+def as_records(texts):
+    return ({"text": text} for text in texts)
+
+
 def jsonl(records, **options):
     wrapped = ({"text": record} if isinstance(record, str) else record for record in records)
     return "".join(json.dumps(record, **options) + "\n" for record in wrapped).encode()

@@ -265,3 +265,36 @@ def test_show_marks_what_is_trained(run, monkeypatch):
     assert "\x1b[32m⟦b<eos>⟧\x1b[0m" in run_cli("show", path, 0).stdout.decode()
     monkeypatch.setenv("NO_COLOR", "1")
     assert b"\x1b" not in run_cli("show", path, 0).stdout
+
+
+def test_templates_get_an_eos_that_only_config_json_names(run):
+    store = run(
+        chat("a", "b"), tokenizer="openai-community/gpt2", chat_template=PLAIN.replace("<eos>", "{{ eos_token }}")
+    )
+    assert marked(store) == ["<user>a<|endoftext|><assistant>[b<|endoftext|>]"]
+
+
+@pytest.mark.parametrize("role", ["Assistant", "assistant ", "gpt", "model"])
+def test_a_misspelled_role_is_refused(run, role):
+    with pytest.raises(tokpack.InputError, match='where templates know "assistant"'):
+        run(chat("a", {"role": role, "content": "b"}, "c", "d"))
+
+
+def test_a_mistyped_terminator_is_refused_on_the_last_reply_too(run):
+    with pytest.raises(tokpack.InputError, match="does not end in reply_terminator"):
+        run(chat("a", "b"), reply_terminator="<end>")
+
+
+def test_what_is_marked_as_bad_is_not_trained(run):
+    with pytest.warns(tokpack.TokenLossWarning, match="nothing_to_learn"):
+        assert marked(run(*({"prompt": "q", "completion": str(label), "label": label} for label in (False, True)))) == [
+            "q[True<eos>]"
+        ]
+    assert marked(run(chat("a", {"content": "b", "weight": "0"}, "c", "d")))[0].count("[") == 1
+
+
+def test_less_usual_losses_are_counted(run):
+    reply = {"content": "a", "reasoning_content": "", "reasoning": "why", "function_call": {"name": "lookup"}}
+    with pytest.warns(tokpack.TokenLossWarning):
+        counts = run(chat("q", reply, tools=[{"name": "lookup"}])).counts
+    assert [counts[f"discarded_{what}"] for what in ("reasoning", "tool_calls", "tools")] == [1, 1, 1]

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import tokenizers
 import tokpack
-from support import GPT2, documents, mixed_texts, write
+from support import GPT2, as_records, documents, mixed_texts, write
 from tokpack import _native
 from tokpack._tokenizer import Tokenizer
 
@@ -42,7 +42,9 @@ def expected(store, texts, **options):
 @pytest.mark.parametrize("name", EOS_TOKENS)
 def test_mixed_texts(tokenize, name, special_tokens):
     texts = mixed_texts(1500)
-    store = tokenize(iter(texts), tokenizer=name, special_tokens=special_tokens, eos="[SEP]" if name == BERT else True)
+    store = tokenize(
+        as_records(texts), tokenizer=name, special_tokens=special_tokens, eos="[SEP]" if name == BERT else True
+    )
     assert hugging_face(store).decode([store.eos_id], skip_special_tokens=False).strip() == EOS_TOKENS[name]
     assert documents(store) == expected(store, texts, encode_special_tokens=special_tokens == "text")
 
@@ -51,7 +53,7 @@ def test_mixed_texts(tokenize, name, special_tokens):
 def test_every_code_point(tokenize, name):
     characters = [chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000]
     texts = ["".join(f"a{c}1 {c}{c}'{c}\n" for c in characters[at : at + 256]) for at in range(0, len(characters), 256)]
-    store = tokenize(iter(texts), tokenizer=name)
+    store = tokenize(as_records(texts), tokenizer=name)
     assert Tokenizer(name).native.engine == "tokpack"
     assert documents(store) == expected(store, texts)
 
@@ -70,7 +72,7 @@ def test_the_kernel_equals_the_library_on_text_made_of_tokens(name):
 @pytest.mark.parametrize("name", [GPT2, SMOLLM3])
 def test_huge_texts(tokenize, name):
     texts = [" " * 3_000_000 + "x", "^" * 1_000_000, "ab" * 200_000, "".join(mixed_texts(30_000)).replace("<|", "")]
-    store = tokenize(iter(texts), tokenizer=name, threads=3)
+    store = tokenize(as_records(texts), tokenizer=name, threads=3)
     assert documents(store) == expected(store, texts)
 
 
@@ -96,7 +98,7 @@ def qwen_style(definition):
 )
 def test_the_kernel_takes_only_what_it_knows_in_full(tokenize, tmp_path, name, edit, is_kernel):
     path, texts = edited(tmp_path, name, edit), mixed_texts(500)
-    store = tokenize(iter(texts), tokenizer=path, eos=EOS_TOKENS[name])
+    store = tokenize(as_records(texts), tokenizer=path, eos=EOS_TOKENS[name])
     assert (Tokenizer(path).native.engine == "tokpack") == is_kernel
     assert documents(store) == expected(store, texts)
 
@@ -104,16 +106,18 @@ def test_the_kernel_takes_only_what_it_knows_in_full(tokenize, tmp_path, name, e
 def test_saved_truncation_and_padding_are_off(tokenize, tmp_path):
     truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
     path = edited(tmp_path, BERT, lambda definition: definition.update(truncation=truncation))
-    assert documents(tokenize(iter(["a b c d"]), tokenizer=path, eos=False)) == [[101, 1037, 1038, 1039, 1040, 102]]
+    assert documents(tokenize(as_records(["a b c d"]), tokenizer=path, eos=False)) == [
+        [101, 1037, 1038, 1039, 1040, 102]
+    ]
 
 
 def test_a_name_a_folder_a_file_and_an_object_agree(tokenize, tmp_path):
     texts = mixed_texts(50)
-    by_name = tokenize(iter(texts), tokenizer=GPT2)
+    by_name = tokenize(as_records(texts), tokenizer=GPT2)
     folder = shutil.copytree(by_name.tokenizer_path, tmp_path / "model")
     loaded = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     for source, eos in [(folder, True), (folder / "tokenizer.json", True), (loaded, "<|endoftext|>")]:
-        assert tokenize(iter(texts), tokenizer=source, eos=eos).fingerprint == by_name.fingerprint
+        assert tokenize(as_records(texts), tokenizer=source, eos=eos).fingerprint == by_name.fingerprint
     assert [by_name.decode(index) for index in range(50)] == [text + "<|endoftext|>" for text in texts]
 
 
@@ -129,5 +133,5 @@ def test_a_name_a_folder_a_file_and_an_object_agree(tokenize, tmp_path):
 )
 def test_a_bad_tokenizer_is_named(tokenize, tmp_path, tokenizer, options, message):
     with pytest.raises(tokpack.TokenizerError, match=message):
-        tokenize(iter(["x"]), tmp_path / "out", tokenizer=tokenizer, **options)
+        tokenize(as_records(["x"]), tmp_path / "out", tokenizer=tokenizer, **options)
     assert not (tmp_path / "out").exists()

@@ -15,7 +15,7 @@ import tokpack
 import zstandard
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import documents, jsonl, mixed_texts, run_cli, tree, write
+from support import as_records, documents, jsonl, mixed_texts, run_cli, tree, write
 
 TEXTS = mixed_texts(300)
 CLEAN = jsonl(TEXTS, ensure_ascii=False)
@@ -165,7 +165,7 @@ def test_every_kind_of_source_has_one_fingerprint(tokenize, tmp_path, clean, byt
     dataset = datasets.Dataset.from_list(rows)
     dataset.save_to_disk(tmp_path / "saved", num_shards=3)
     halves = datasets.DatasetDict(a=dataset.select(range(100)), b=dataset.select(range(100, 300)))
-    sources = [rows, iter(rows), iter(TEXTS), dataset, dataset.to_iterable_dataset(), halves, tmp_path / "saved"]
+    sources = [rows, iter(rows), as_records(TEXTS), dataset, dataset.to_iterable_dataset(), halves, tmp_path / "saved"]
     for source in [*sources, pa.Table.from_pylist(rows)]:
         assert tokenize(source, unit_bytes=10_000).fingerprint == clean.fingerprint
     assert documents(tokenize(dataset.select([5, 2]))) == [clean[5].tolist(), clean[2].tolist()]
@@ -182,7 +182,7 @@ def test_a_named_pipe(tokenize, tmp_path, clean):
 
 def test_an_error_in_the_callers_generator_comes_through(tokenize, tmp_path):
     def records():
-        yield from TEXTS
+        yield from as_records(TEXTS)
         raise KeyError("mine")
 
     with pytest.raises(KeyError, match="mine"):
@@ -285,3 +285,27 @@ def test_any_cut_into_units_keeps_every_record_and_its_line(tokenize, tmp_path, 
     assert (
         store.counts["records"] == len(store) + sum(store.counts["dropped"].values()) == len(lines) - lines.count(None)
     )
+
+
+def test_a_saved_data_set_is_read_without_its_caches(tokenize, tmp_path):
+    datasets.Dataset.from_dict({"text": ["a", "b"]}).save_to_disk(tmp_path / "saved")
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: row | {"n": 1})
+    assert len(tokenize(tmp_path / "saved")) == 2 and list(tmp_path.glob("saved/cache-*"))
+
+
+def test_a_string_is_always_a_place(tokenize, tmp_path):
+    path = write(tmp_path / "a.jsonl", ["a", "b"])
+    assert len(tokenize(iter([str(path)]))) == 2
+    with path.open() as lines, pytest.raises(TypeError, match="always a place"):
+        tokenize(lines)
+
+
+def test_an_output_under_the_glob_is_no_input(tokenize, tmp_path):
+    write(tmp_path / "in/a.jsonl", ["a"])
+    assert [len(tokenize(f"{tmp_path}/in/**/*.json*", tmp_path / "in/out")) for _ in range(2)] == [1, 1]
+
+
+def test_skipping_takes_the_shape_from_a_later_record(tokenize):
+    with pytest.warns(tokpack.TokenLossWarning):
+        store = tokenize([{"id": 1}, {"text": None, "messages": None}, {"text": "a"}], on_error="skip")
+    assert store.counts["dropped"] == {"missing_field": 1, "null": 1}

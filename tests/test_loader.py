@@ -230,3 +230,26 @@ def test_to_hf(tmp_path):
         for row, item, pack in zip(rows, dataset, dataset.plan, strict=True):
             assert row["seq_lengths"] == [end - start for _, start, end in pack]
             assert all(row[name] == item[name][: sum(row["seq_lengths"])].tolist() for name in ("input_ids", "labels"))
+
+
+def test_a_state_from_another_view_is_refused(tmp_path):
+    store = numbered(0, 1000).documents.save(tmp_path / "store")
+    first, second = (
+        Loader(PackedDataset(store.filter(np.arange(1000) != at), 2), global_batch_size=2) for at in (1, 2)
+    )
+    with pytest.raises(tokpack.MismatchError, match="the view"):
+        second.load_state_dict(first.state_dict())
+
+
+def test_a_blend_has_one_tokenizer(tokenize):
+    stores = {"a": tokenize([{"text": "a"}]), "b": tokenize([{"text": "b"}], tokenizer="openai-community/gpt2")}
+    with pytest.raises(tokpack.MismatchError, match="tokenizer"):
+        Loader({name: PackedDataset(store, 4) for name, store in stores.items()}, global_batch_size=1)
+
+
+def test_seek_stays_within_the_run():
+    loader = Loader(numbered(0, 6), global_batch_size=4, drop_last=False)
+    loader.seek(2)
+    assert (len(loader), loader.state_dict()["row"], len(loader.trace(1))) == (2, 6, 2)
+    with pytest.raises(ValueError, match="at most 2"):
+        loader.seek(3)

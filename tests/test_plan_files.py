@@ -123,3 +123,9 @@ def test_xtuners_three_forms(tmp_path):
 def test_bad_xtuner_packs(tmp_path, last_row, message):
     with pytest.raises(tokpack.PlanError, match=message):
         PackPlan.from_xtuner(current_form(tmp_path, [*CURRENT_ROWS[:3], last_row]), [FIRST, SECOND], 5)
+
+
+def test_saving_replaces_only_a_plan(tmp_path):
+    with pytest.raises(tokpack.PlanError, match="is not a plan"):
+        tokpack.pack(BOTH, 4).save(write(tmp_path / "data.jsonl", b"mine"))
+    assert (tmp_path / "data.jsonl").read_bytes() == b"mine"

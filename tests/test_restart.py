@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import tokpack
-from support import TOKPACK, jsonl, mixed_texts, run_cli, tree, write
+from support import TOKPACK, as_records, jsonl, mixed_texts, run_cli, tree, write
 
 TEXTS = mixed_texts(2000)
 
@@ -198,7 +198,7 @@ def test_a_mended_input_redoes_only_its_own_unit(tmp_path, byte_tokenizer):
 
 
 def test_overwrite_keeps_the_old_store_until_the_new_is_whole(tokenize, tmp_path):
-    old = tokenize(iter(["old"]))
+    old = tokenize(as_records(["old"]))
     with pytest.raises(tokpack.InputError):
         tokenize(
             write(tmp_path / "bad.jsonl", jsonl(TEXTS) + b"broken\n"), old.path, overwrite=True, unit_bytes=100_000
@@ -211,7 +211,7 @@ def test_overwrite_keeps_the_old_store_until_the_new_is_whole(tokenize, tmp_path
 def test_overwrite_replaces_only_a_store(tokenize, tmp_path, name):
     write(tmp_path / "mine" / name, b"{}")
     with pytest.raises(tokpack.StoreError, match=r"not (a tokpack store|written by tokpack)"):
-        tokenize(iter(["x"]), tmp_path / "mine", overwrite=True)
+        tokenize(as_records(["x"]), tmp_path / "mine", overwrite=True)
     assert tree(tmp_path / "mine") == {name: b"{}"}
 
 
@@ -233,3 +233,18 @@ def test_many_files_and_shards_with_few_descriptors(tmp_path, byte_tokenizer):
         **few,
     )
     assert json.loads(run_cli("verify", tmp_path / "out", "--json", **few).stdout)["checksums"] == 500
+
+
+@pytest.mark.parametrize("eos", [True, False])
+def test_reusing_a_store_leaves_a_running_overwrite_alone(tokenize, tmp_path, eos):
+    path, output = write(tmp_path / "a.jsonl", ["old"]), tmp_path / "out"
+    tokenize(path, output)
+
+    def records():
+        while not list(output.glob("unfinished/*/job.json")):
+            yield {"text": "new" * 100_000}
+        path.touch()
+        assert tokenize(path, output).decode(0) == "old<eos>"
+
+    time.sleep(0.02)  # File times advance in ticks.
+    assert tokenize(records(), output, overwrite=True, eos=eos).decode(0).startswith("new")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokpack
-from support import documents, mixed_texts, tree, write
+from support import as_records, documents, mixed_texts, tree, write
 from tokpack import TokenStore
 
 SEQUENCES = [[1, 2, 3], [], [4], [5, 70_000]]
@@ -100,7 +100,7 @@ def test_views(store, tmp_path):
 
 def test_stores_of_different_tokenizers_do_not_join(store, tokenize):
     with pytest.raises(tokpack.MismatchError, match="differ in their tokenizer"):
-        TokenStore.concat([store, tokenize(iter(["x"]), tokenizer="openai-community/gpt2")])
+        TokenStore.concat([store, tokenize(as_records(["x"]), tokenizer="openai-community/gpt2")])
 
 
 def last_row(dataset):
@@ -117,7 +117,7 @@ def test_a_dataset_pickles_small_and_reopens_in_a_worker(store, method):
 
 def test_a_pickle_notices_a_replaced_store(store, tokenize):
     pickled = pickle.dumps(store)
-    tokenize(iter(mixed_texts(100, seed=1)), store.path, overwrite=True)
+    tokenize(as_records(mixed_texts(100, seed=1)), store.path, overwrite=True)
     with pytest.raises(tokpack.MismatchError):
         pickle.loads(pickled)
 

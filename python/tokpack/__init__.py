@@ -13,23 +13,28 @@ from .errors import (
     TokenizerError,
     TokenLossWarning,
     TokpackError,
+    WorkerError,
 )
 
 if TYPE_CHECKING:
     from . import hf, reference
     from ._batch import Batch
     from ._dataset import PackedDataset, pack_tokens
+    from ._jsonl import JsonlDataset
     from ._loader import Loader
     from ._opening import open
     from ._plan import PackPlan, PackStats, pack
     from ._scan import scan_boundaries
     from ._store import TokenStore
+    from ._streaming import StreamingDataset
     from ._tables import HubDataset
     from ._tokenize import tokenize
 
 # Imported on first use, since loading NumPy takes as long as tokenizing tens of megabytes.
 _HOMES = {
     "Batch": "_batch",
+    "JsonlDataset": "_jsonl",
+    "StreamingDataset": "_streaming",
     "Loader": "_loader",
     "HubDataset": "_tables",
     "PackPlan": "_plan",
@@ -49,6 +54,7 @@ __all__ = [
     "FileError",
     "HubDataset",
     "InputError",
+    "JsonlDataset",
     "Loader",
     "MismatchError",
     "PackPlan",
@@ -56,10 +62,12 @@ __all__ = [
     "PackedDataset",
     "PlanError",
     "StoreError",
+    "StreamingDataset",
     "TokenLossWarning",
     "TokenStore",
     "TokenizerError",
     "TokpackError",
+    "WorkerError",
     "__version__",
     "hf",
     "open",

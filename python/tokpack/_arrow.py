@@ -1,18 +1,26 @@
-"""Packed rows as Arrow tables."""
+"""Documents and packed rows as Arrow tables."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _native
 from ._arguments import StrPath, require
 from ._arrays import Int64Array
 from ._dataset import PackedDataset
+from ._formats import IGNORED
+from ._plan import pack, pack_options
 from ._publishing import published
+from ._store import TokenStore
+from .errors import TokenLossWarning
 
 BATCH_TOKENS = 1 << 22
+# Megatron-Bridge loads a whole row group to read one row.
+BRIDGE_GROUP_ROWS = 500
 
 
 class RaggedRows(NamedTuple):
@@ -30,9 +38,9 @@ def list_array(values: NDArray[Any], lengths: NDArray[Any], dtype: Any) -> Any:
     return require("pyarrow", "hf").ListArray.from_arrays(offsets, values.astype(dtype, copy=False))
 
 
-def ragged_rows(dataset: PackedDataset, most_rows: int = BATCH_TOKENS) -> Iterator[RaggedRows]:
+def ragged_rows(dataset: PackedDataset) -> Iterator[RaggedRows]:
     plan, align = dataset.plan, dataset.plan.options["align"]
-    step = min(most_rows, BATCH_TOKENS // dataset.seq_len + 1)
+    step = BATCH_TOKENS // dataset.seq_len + 1
     for first in range(0, len(plan), step):
         offsets = plan.offsets[first : first + step + 1]
         segments = -(-plan.lengths[offsets[0] : offsets[-1]].astype(np.int64) // align) * align
@@ -52,6 +60,67 @@ def packed_batches(dataset: PackedDataset) -> Iterator[Any]:
             "seq_lengths": list_array(rows.segment_lengths, rows.segments_per_row, np.int32),
         }
         yield require("pyarrow", "hf").record_batch(columns)
+
+
+def stretches(lengths: Int64Array, most_tokens: int) -> Iterator[slice]:
+    """Consecutive documents with up to that many tokens, or one that has more."""
+    ends, first = lengths.cumsum(), 0
+    while first < len(lengths):
+        last = max(int(ends.searchsorted(ends[first] - lengths[first] + most_tokens, "right")), first + 1)
+        yield slice(first, last)
+        first = last
+
+
+def _gather(store: TokenStore, *columns: NDArray[Any]) -> tuple[Int64Array, NDArray[np.bool_]]:
+    return _native.gather(store._native, np.stack(columns, axis=1).astype(np.int64).ravel())
+
+
+def document_batches(store: TokenStore) -> Iterator[Any]:
+    for stretch in stretches(store.lengths, BATCH_TOKENS):
+        lengths = store.lengths[stretch]
+        ids, mask = _gather(store, np.arange(stretch.start, stretch.stop), np.zeros_like(lengths), lengths)
+        columns = {"input_ids": ids, **({"labels": np.where(mask, ids, IGNORED)} if store.has_loss_masks else {})}
+        yield require("pyarrow", "hf").record_batch(
+            {name: list_array(each, lengths, np.int32) for name, each in columns.items()}
+        )
+
+
+def bridge_batches(store: TokenStore, seq_len: int, **options: Any) -> Iterator[Any]:
+    """Bridge trains n stored tokens as n - 1 inputs, so it is the inputs that are packed, and each piece has one more."""
+    checked = pack_options(seq_len, store.has_loss_masks, **options)
+    if checked["overflow"] == "terminate" and store.eos_id is None:
+        raise ValueError('overflow="terminate" needs the documents\' eos_id')
+    plan, untrained = pack((store.lengths - 1).clip(0), **checked), int((store.lengths == 1).sum())
+    for first in range(0, len(plan), BRIDGE_GROUP_ROWS):
+        offsets = plan.offsets[first : first + BRIDGE_GROUP_ROWS + 1]
+        pieces, firsts = slice(offsets[0], offsets[-1]), offsets[:-1] - offsets[0]
+        documents, starts, lengths = (
+            plan.documents[pieces],
+            plan.starts[pieces],
+            plan.lengths[pieces].astype(np.int64) + 1,
+        )
+        ids, mask = _gather(store, documents, starts, lengths)
+        lasts = lengths.cumsum() - 1
+        if checked["overflow"] == "terminate":
+            is_cut = (starts + lengths > seq_len) & (store.lengths[documents] > seq_len + 1)
+            ids[lasts[is_cut & mask[lasts]]] = store.eos_id or 0
+        shifted = np.roll(mask, -1)
+        shifted[lasts] = False
+        heads, row_lengths = lasts + 1 - lengths, np.add.reduceat(lengths, firsts)
+        in_row = heads - np.repeat(heads[firsts], np.diff(offsets))
+        columns = {
+            "input_ids": list_array(ids, row_lengths, np.int32),
+            "loss_mask": list_array(shifted, row_lengths, np.int8),
+            "seq_start_id": list_array(in_row, np.diff(offsets), np.int32),
+        }
+        is_trained = np.logical_or.reduceat(shifted, heads[firsts])
+        untrained += int(row_lengths[~is_trained].sum())
+        if is_trained.any():
+            yield require("pyarrow", "hf").record_batch(columns).filter(is_trained)
+    if untrained:
+        warnings.warn(
+            f"{untrained:,} tokens are left out, as their rows have nothing to learn", TokenLossWarning, stacklevel=6
+        )
 
 
 def to_datasets(dataset: PackedDataset, path: StrPath | None) -> Any:

@@ -44,9 +44,11 @@ def find_data_files(places: Iterable[StrPath], output: str | None = None) -> lis
         matches = expand(place)
         if not matches:
             raise InputError(f"{os.fspath(place)}: there is no such file, and no file matches it. Check the path")
+        if output is not None:
+            matches = [match for match in matches if match == absolute(place) or not match.startswith(output + os.sep)]
         # A glob with ** matches a folder and also what is in it.
         files = list(dict.fromkeys(file for match in matches for file in _walk(match, output, frozenset())))
-        data = [file for file in files if DATA_FILE.search(file) and os.path.basename(file) not in DESCRIPTIONS]
+        data = [file for file in files if _is_data(file)]
         if not data and files == matches:
             data = files
         if not data:
@@ -63,6 +65,13 @@ def find_data_files(places: Iterable[StrPath], output: str | None = None) -> lis
     if passed_over:
         logger.warning("passed over %d that are not data files: %s", len(passed_over), _some(passed_over))
     return found
+
+
+def _is_data(path: str) -> bool:
+    folder, name = os.path.split(path)
+    # `datasets` keeps the results of `map` beside a saved data set.
+    is_cache = name.startswith("cache-") and any(os.path.exists(os.path.join(folder, each)) for each in DESCRIPTIONS)
+    return bool(DATA_FILE.search(name)) and name not in DESCRIPTIONS and not is_cache
 
 
 def _walk(path: str, output: str | None, ancestors: frozenset[str]) -> Iterator[str]:

@@ -1,13 +1,15 @@
 """Sorts whatever is passed as `inputs` into files, a pipe, or batches to feed to a job."""
 
+import itertools
 import json
 import os
 import stat
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ._files import find_data_files
-from ._tables import HubDataset, tables_of
+from ._tables import HubDataset, Tables, tables_of
 from .errors import InputError
 
 BATCH_BYTES = 1 << 19
@@ -19,9 +21,12 @@ class Source(NamedTuple):
     batches: Iterator[Any] | None = None
 
 
-def resolve(inputs: Any, output: str, field: str | None) -> Source:
+def resolve(inputs: Any, output: str) -> Source:
+    if (module := sys.modules.get(f"{__package__}._jsonl")) and isinstance(inputs, module.JsonlRecords):
+        is_whole = inputs._selection is None
+        return Source("files", inputs.paths) if is_whole else Source("fed", ["<records>"], iter(inputs._batches()))
     if (tables := tables_of(inputs)) is not None:
-        return Source("fed", [inputs.name if isinstance(inputs, HubDataset) else "<dataset>"], tables)
+        return Source("fed", [inputs.name if isinstance(inputs, HubDataset | Tables) else "<dataset>"], tables)
     places = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     if isinstance(places, list | tuple | set) and any(isinstance(place, str | os.PathLike) for place in places):
         if not all(isinstance(place, str | os.PathLike) for place in places):
@@ -30,11 +35,15 @@ def resolve(inputs: Any, output: str, field: str | None) -> Source:
     if isinstance(inputs, Mapping | bytes) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")):
         raise TypeError(f"inputs must be paths, a dataset or an iterable of records, not {type(inputs).__name__}")
     records = iter(inputs)
-    first = [record for _, record in zip(range(1), records, strict=False)]
-    if first and isinstance(first[0], os.PathLike):
+    first = list(itertools.islice(records, 1))
+    if first and isinstance(first[0], str | os.PathLike):
+        if not os.path.exists(first[0]):
+            raise TypeError(
+                f'a string is always a place, and there is none at {str(first[0])[:60]!r}. Yield {{"text": ...}} for text'
+            )
         # Such as Path.glob, whose order is the file system's.
-        return _places(sorted([*first, *records]), output)
-    return Source("fed", ["<records>"], _lines((record for part in (first, records) for record in part), field))
+        return _places(sorted(map(os.fspath, [*first, *records])), output)
+    return Source("fed", ["<records>"], _lines(itertools.chain(first, records)))
 
 
 def _places(places: list[Any], output: str) -> Source:
@@ -50,13 +59,13 @@ def _is_pipe(path: str) -> bool:
     )
 
 
-def _lines(records: Iterator[Any], field: str | None) -> Iterator[bytes]:
+def _lines(records: Iterator[Any]) -> Iterator[bytes]:
     encode = json.JSONEncoder(separators=(",", ":"), skipkeys=True, default=_plain).encode
     lines: list[str] = []
     size = 0
     for number, record in enumerate(records, 1):
         try:
-            lines.append(encode({field or "text": record} if isinstance(record, str) else record))
+            lines.append(encode(record))
         except (ValueError, RecursionError) as error:
             raise InputError(f"<records>, record {number}: it has no form in JSON ({error}). Mend the record") from None
         if (size := size + len(lines[-1])) >= BATCH_BYTES:

@@ -16,6 +16,7 @@ from ._batch import FLAT_FORMATS, Batch, Rows, Style
 from ._dataset import PackedDataset
 from ._ranks import data_parallel
 from ._schedule import UNNAMED, Schedule, whole_weights
+from ._store import TokenStore
 
 PREFETCH_THREADS = 2
 
@@ -88,7 +89,6 @@ class Loader:
         ):
             logging.getLogger("tokpack").warning("each epoch of the blend goes through %s", ", ".join(repeated))
         self._generation = 0
-        self._has_run_out = False
 
     @property
     def step(self) -> int:
@@ -104,7 +104,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         """Goes on from the first batch that has not been consumed."""
-        if self._has_run_out:
+        if self._end is not None and self.step == len(self):
             warnings.warn(
                 "this loader has run its epochs and has no batch left. Raise `epochs`, or call seek(0)", stacklevel=2
             )
@@ -140,7 +140,6 @@ class Loader:
                 batch = future.result()
                 schedule.step, schedule.row = batch.step + 1, next_row
                 yield batch
-        self._has_run_out = True
 
     def state_dict(self) -> dict[str, Any]:
         """Small JSON, the same on every rank. It counts the batches consumed, not those built ahead."""
@@ -152,12 +151,14 @@ class Loader:
         A state from other data, packing or order raises `MismatchError`.
         """
         self._schedule = self._schedule.restored(state)
-        self._generation, self._has_run_out = self._generation + 1, False
+        self._generation += 1
 
     def seek(self, step: int) -> None:
         """Makes `step` the next batch, at once."""
-        self._schedule.seek(integer("step", step), self._schedule.rows_of(step)[0])
-        self._generation, self._has_run_out = self._generation + 1, False
+        step = integer("step", step, most=2**48 if self._end is None else len(self))
+        if step != self.step:
+            self._schedule.seek(step, min(self._schedule.rows_of(step)[0], self._end or 2**63))
+        self._generation += 1
 
     def trace(self, step: int, dp_rank: int | None = None, dp_world_size: int | None = None) -> list[dict[str, Any]]:
         """The pieces in a rank's batch of any step, past or to come. The ranks default to this loader's.
@@ -197,6 +198,8 @@ def _sources(data: PackedDataset | Mapping[str, PackedDataset]) -> dict[str, Pac
         raise TypeError("data must be a PackedDataset, or a dict of them by name")
     if len(forms := {(dataset.seq_len, dataset.format) for dataset in datasets.values()}) > 1:
         raise ValueError(f"the datasets of a blend must have one seq_len and format, not {sorted(forms)}")
+    # Refuses stores of different tokenizers.
+    TokenStore.concat(dataset.documents.select([]) for dataset in datasets.values())
     if empty := [name for name, dataset in datasets.items() if not len(dataset)]:
         raise ValueError(f"the dataset {empty[0]!r} has no rows")
     return dict(sorted(datasets.items()))

@@ -1,4 +1,4 @@
-"""Shows a job's progress on standard error: a bar in a terminal, plain lines in a log."""
+"""Shows progress on standard error: a bar in a terminal, plain lines in a log."""
 
 import sys
 import time
@@ -12,23 +12,26 @@ LINE_EVERY_SECONDS = 10.0
 class ProgressDisplay:
     """`enabled=None` shows progress only in a terminal or a notebook."""
 
-    def __init__(self, enabled: bool | None, label: str = "tokenizing") -> None:
+    def __init__(self, enabled: bool | None, label: str = "tokenizing", unit: str = "MB") -> None:
         self._is_live = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
         self._enabled = self._is_live if enabled is None else enabled
-        self._label = label
+        self._label, self._unit = label, unit
         self._start = self._last_line = time.monotonic()
         self._bar: Any = None
 
-    def show(self, done_bytes: int, total_bytes: int, detail: str) -> None:
+    def show(self, done: float, total: float, detail: str = "") -> None:
+        """A total of 0 is unknown."""
         now = time.monotonic()
-        if self._enabled and self._is_live and now - self._start > BAR_AFTER_SECONDS:
+        if not self._enabled or now - self._start < BAR_AFTER_SECONDS:
+            return
+        amount = f"{done:,.0f}{f' of {total:,.0f}' if total else ''} {self._unit}"
+        text = ", ".join(filter(None, [amount, f"{done / (now - self._start):,.0f} {self._unit}/s", detail]))
+        if self._is_live:
             self._bar = self._bar or _start_bar(self._label)
-            self._bar.update(self._bar.task_ids[0], completed=done_bytes, total=total_bytes or None, detail=detail)
-        elif self._enabled and now - self._last_line > LINE_EVERY_SECONDS:
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total or None, text=text)
+        elif now - self._last_line > LINE_EVERY_SECONDS:
             self._last_line = now
-            of_total = f" of {total_bytes / 1e6:,.0f}" if total_bytes else ""
-            rate = done_bytes / 1e6 / (now - self._start)
-            print(f"{self._label}: {done_bytes / 1e6:,.0f}{of_total} MB, {rate:,.0f} MB/s, {detail}", file=sys.stderr)
+            print(f"{self._label}: {text}", file=sys.stderr)
 
     def close(self) -> None:
         if self._bar:
@@ -38,17 +41,8 @@ class ProgressDisplay:
 def _start_bar(label: str) -> Any:
     from rich import console, progress
 
-    bar = progress.Progress(
-        label,
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        "{task.fields[detail]}",
-        progress.TimeRemainingColumn(),
-        console=console.Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-    )
-    bar.add_task(label, detail="")
+    columns = label, progress.BarColumn(), "{task.fields[text]}", progress.TimeRemainingColumn()
+    bar = progress.Progress(*columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False)
+    bar.add_task(label, text="")
     bar.start()
     return bar

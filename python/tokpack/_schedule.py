@@ -22,6 +22,7 @@ GUARDS = {
     "documents": "the number of documents",
     "tokens": "the number of tokens",
     "content": "the content fingerprint",
+    "selection": "the fingerprint of the view",
     "sample": "the fingerprint of a sample of the documents",
     "packing": "the packing",
     "plan": "the plan's fingerprint",
@@ -41,7 +42,7 @@ def whole_weights(weights: Mapping[str, Any]) -> dict[str, int]:
 
 
 def identity(dataset: PackedDataset) -> dict[str, Any]:
-    """Views and other tools' files have no fingerprint at hand, so a sample of the documents stands in for it."""
+    """Other tools' files have no fingerprint at hand, so a sample of the documents stands in for it."""
     store, plan = dataset.documents, dataset.plan
     sampled = range(0, len(store), len(store) // SAMPLED_DOCUMENTS + 1)
     return {
@@ -49,6 +50,7 @@ def identity(dataset: PackedDataset) -> dict[str, Any]:
         "documents": len(store),
         "tokens": plan.stats.tokens_in,
         "content": store._native.known_fingerprint,
+        "selection": store._native.selection_fingerprint,
         "sample": store.select(sampled).fingerprint,
         "packing": {**plan.options, "separate_documents": dataset.separate_documents},
         "plan": plan.fingerprint,

@@ -2,8 +2,7 @@
 
 import functools
 import json
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +10,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
-from ._arguments import MOST_LENGTH, StrPath, integer, optional_integer, position, random_seed
+from ._arguments import MOST_LENGTH, StrPath, integer, optional_integer, position
 from ._arrays import Int64Array, flatten, int64, integers
 from ._files import absolute
 from ._tokenize import UNIT_BYTES
 from ._tokenizer import Tokenizer, read_folder
+from ._views import Remake, Selectable
 from .errors import MismatchError, StoreError
 
-# A function and its arguments, which make the same documents again in another process.
-Remake = tuple[Callable[..., "TokenStore"], tuple[Any, ...]]
 
-
-class TokenStore:
+class TokenStore(Selectable["TokenStore"]):
     """A sequence of documents, each an array of token ids. Get one from `tokenize`, `open` or `from_tokens`."""
 
-    def __init__(self, native: _native.Documents, remake: Remake | None, path: str | None = None) -> None:
+    def __init__(
+        self,
+        native: _native.Documents,
+        remake: Remake | None,
+        path: str | None = None,
+        tokenizer: Tokenizer | None = None,
+    ) -> None:
+        self._loaded_tokenizer = tokenizer
         self._native = native
         self._remake = remake
         self.path = None if path is None else Path(path)
@@ -40,7 +44,7 @@ class TokenStore:
         `sequences` has one sequence for each document or, with `offsets` from 0 to its length, is flat.
         `loss_masks` has the same form, and is true where a token is trained.
         """
-        return cls(in_memory(sequences, offsets, loss_masks, eos_id), None)
+        return TokenStore(in_memory(sequences, offsets, loss_masks, eos_id), None)
 
     @classmethod
     def concat(cls, stores: Iterable["TokenStore"]) -> "TokenStore":
@@ -48,7 +52,10 @@ class TokenStore:
         parts = list(stores)
         if not parts or not all(isinstance(part, TokenStore) for part in parts):
             raise TypeError("concat takes a list of one or more stores")
-        return cls(_native.Documents.concat([part._native for part in parts]), (cls.concat, (parts,)))
+        loaded = next((part._loaded_tokenizer for part in parts if part._loaded_tokenizer), None)
+        return TokenStore(
+            _native.Documents.concat([part._native for part in parts]), (TokenStore.concat, (parts,)), tokenizer=loaded
+        )
 
     def __len__(self) -> int:
         return len(self._native)
@@ -68,7 +75,7 @@ class TokenStore:
         if self._remake is None:
             masks = list(map(self.loss_mask, range(len(self)))) if self.has_loss_masks else None
             return _from_pickled_tokens, (list(self), masks, self.eos_id)
-        return _reopen, (*self._remake, len(self), self._native.known_fingerprint if self.path else None)
+        return _reopen, (*self._remake, len(self), self._native.known_fingerprint)
 
     @functools.cached_property
     def lengths(self) -> Int64Array:
@@ -123,9 +130,16 @@ class TokenStore:
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
+        if self._loaded_tokenizer:
+            return self._loaded_tokenizer
         if self.tokenizer_path is None:
             raise StoreError("these documents came without a tokenizer. Decode their ids with your own")
         return Tokenizer(self.tokenizer_path)
+
+    def _tokenizer_files(self) -> dict[str, bytes]:
+        if self._loaded_tokenizer:
+            return self._loaded_tokenizer.files
+        return read_folder(self.tokenizer_path) if self.tokenizer_path else {}
 
     def loss_mask(self, index: int) -> NDArray[np.bool_]:
         """True where a token is trained. It is not shifted."""
@@ -143,48 +157,31 @@ class TokenStore:
         """The file, line and reason of each bad record that `on_error="skip"` left out."""
         return self._native.skipped(2**63 if limit is None else integer("limit", limit))
 
-    def select(self, indices: Any) -> "TokenStore":
-        """A view of the documents at `indices`, in that order. They may repeat."""
-        chosen = int64("indices", indices).copy()
-        return self._view(chosen, (TokenStore.select, (self, chosen)))
-
-    def filter(self, mask: Any) -> "TokenStore":
-        """A view of the documents where `mask` is true, as in `store.filter(store.lengths > 10)`."""
-        kept = np.array(mask)
-        if kept.shape != (len(self),) or (kept.dtype != np.bool_ and kept.size):
-            raise ValueError(f"mask must be {len(self)} booleans, not {kept.dtype} of the shape {kept.shape}")
-        return self._view(np.flatnonzero(kept), (TokenStore.filter, (self, kept)))
-
-    def sample(self, ratio: float, seed: int = 0) -> "TokenStore":
-        """A view of `ratio` times as many documents: whole copies, then a random part of one, in store order."""
-        if not 0 <= ratio < math.inf:
-            raise ValueError(f"ratio must be a number from 0 up, not {ratio!r}")
-        copies, rest = divmod(round(len(self) * ratio), max(len(self), 1))
-        chosen = np.concatenate([np.tile(np.arange(len(self)), copies), np.sort(self._shuffled(seed, 0)[:rest])])
-        return self._view(chosen, (TokenStore.sample, (self, ratio, seed)))
-
-    def split(self, fractions: Sequence[float], seed: int = 0) -> list["TokenStore"]:
-        """Random views that share no document and cover all. `fractions` must add up to 1."""
-        shares = [float(fraction) for fraction in fractions]
-        if not math.isclose(sum(shares), 1, abs_tol=1e-6) or min(shares) < 0:
-            raise ValueError(f"fractions must be from 0 up and add up to 1, not {shares}")
-        parts = np.split(self._shuffled(seed, 1), np.round(np.cumsum(shares[:-1]) * len(self)).astype(np.int64))
-        return [self._view(np.sort(part), (_part_of_split, (self, shares, seed, at))) for at, part in enumerate(parts)]
-
-    def _shuffled(self, seed: int, purpose: int) -> Int64Array:
-        # NumPy promises never to change this generator's stream, and makes no such promise for the newer ones.
-        return np.random.RandomState([*divmod(random_seed(seed), 2**32), purpose]).permutation(len(self))
-
     def _view(self, indices: Int64Array, remake: Remake) -> "TokenStore":
-        return TokenStore(self._native.select(indices), remake)
+        return TokenStore(self._native.select(indices), remake, tokenizer=self._loaded_tokenizer)
 
     def save(self, path: StrPath, *, overwrite: bool = False, unit_bytes: int = UNIT_BYTES) -> "TokenStore":
         """Writes these documents as a store, with shards of about `unit_bytes` of tokens, and opens it."""
         from ._opening import open
 
-        files = list(read_folder(self.tokenizer_path).items()) if self.tokenizer_path else []
+        files = list(self._tokenizer_files().items())
         self._native.save(absolute(path), files, integer("unit_bytes", unit_bytes, least=1), bool(overwrite))
         return open(path)
+
+    def export(self, path: StrPath, format: str, *, overwrite: bool = False, **options: Any) -> list[str]:
+        """Writes these documents in another tool's format, whole or not at all, and returns the files.
+
+        Args:
+            path: A prefix for `"megatron"`, a folder for `"olmo"` and `"datatrove"`, a file for the other two.
+            format: Those three, `"parquet"`, or `"bridge"` for Megatron-Bridge's packed Parquet.
+            overwrite: Replace an earlier export.
+            **options: `dtype` for the first three, and `part_bytes` for the folders. `seq_len` and the options of
+                `pack` make packed Parquet, which `"bridge"` always is. For datatrove, `tokenizer_name` is what
+                nanotron will load.
+        """
+        from ._export import export
+
+        return export(self, Path(absolute(path)), format, bool(overwrite), **options)
 
     def verify(self, *, seq_len: int | None = None, vocab_size: int | None = None) -> dict[str, Any]:
         """Reads every file that these documents are in, and raises `StoreError` if one is damaged.
@@ -215,10 +212,6 @@ def in_memory(sequences: Any, offsets: Any, loss_masks: Any, eos_id: int | None)
 
 def _from_pickled_tokens(sequences: Any, loss_masks: Any, eos_id: int | None) -> TokenStore:
     return TokenStore.from_tokens(sequences, loss_masks=loss_masks, eos_id=eos_id)
-
-
-def _part_of_split(store: TokenStore, fractions: list[float], seed: int, index: int) -> TokenStore:
-    return store.split(fractions, seed)[index]
 
 
 def _reopen(

@@ -27,8 +27,15 @@ class HubDataset(NamedTuple):
     seed: int = 0
 
 
+class Tables(NamedTuple):
+    name: str
+    tables: Iterator[Any]
+
+
 def tables_of(source: Any) -> Iterator[Any] | None:
     """The source's rows as small tables, if it is of a kind that has tables."""
+    if isinstance(source, Tables):
+        return source.tables
     if isinstance(source, HubDataset):
         return _hub_tables(source)
     if datasets := sys.modules.get("datasets"):

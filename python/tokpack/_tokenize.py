@@ -1,7 +1,6 @@
 """Runs a tokenizing job."""
 
 import json
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +8,8 @@ from . import _inputs, _native
 from ._arguments import StrPath, integer, optional_integer
 from ._files import absolute
 from ._progress import ProgressDisplay
-from ._records import record_options as check_record_options
+from ._records import encoding_of, warn_of_losses
 from ._tokenizer import Tokenizer
-from .errors import TokenLossWarning
 
 if TYPE_CHECKING:
     from ._store import TokenStore
@@ -19,13 +17,6 @@ if TYPE_CHECKING:
 UNIT_BYTES = 256_000_000
 MOST_THREADS = 1024
 POLL_SECONDS = 0.05
-# Reasons that follow from the length limits; all others are faults in the data.
-FILTERS = ("empty", "too_short", "too_long")
-DISCARDS = {
-    "discarded_reasoning": "replies' reasoning",
-    "discarded_tool_calls": "tool calls",
-    "discarded_messages": "messages",
-}
 
 
 def tokenize(
@@ -86,10 +77,10 @@ def run_job(
         "unit_bytes": integer("unit_bytes", unit_bytes, least=1),
     }
     root = absolute(output)
-    source = _inputs.resolve(inputs, root, record_options.get("field"))
-    loaded = Tokenizer(tokenizer)
-    options |= check_record_options(loaded, **record_options)
-    job = _native.Job(source.kind, source.paths, root, loaded.native, list(loaded.files.items()), json.dumps(options))
+    source = _inputs.resolve(inputs, root)
+    job = _native.Job(
+        source.kind, source.paths, root, encoding_of(Tokenizer.of(tokenizer), **record_options), json.dumps(options)
+    )
     display = ProgressDisplay(progress)
     try:
         outcome = _follow(job, source.batches, display)
@@ -99,19 +90,8 @@ def run_job(
     finally:
         display.close()
     result = {**json.loads(outcome), "progress": json.loads(job.progress())}
-    _warn_of_losses(result["counts"])
+    warn_of_losses(result["counts"], stacklevel=4)
     return result
-
-
-def _warn_of_losses(counts: dict[str, Any]) -> None:
-    if faults := {reason: count for reason, count in counts["dropped"].items() if reason not in FILTERS}:
-        message = f"records were left out: {faults}. store.skipped() or `tokpack info --skipped` lists the bad ones"
-        warnings.warn(message, TokenLossWarning, stacklevel=4)
-    if discarded := [f"{counts[name]:,} {what}" for name, what in DISCARDS.items() if name in counts]:
-        message = f"the chat template discarded {', '.join(discarded)}"
-        if "discarded_reasoning" in counts:
-            message += '. To keep reasoning, pass split_turns=True, or reasoning_content="inline" if it writes none'
-        warnings.warn(message, TokenLossWarning, stacklevel=4)
 
 
 def _follow(job: _native.Job, batches: Iterator[Any] | None, display: ProgressDisplay) -> str:
@@ -126,5 +106,5 @@ def _follow(job: _native.Job, batches: Iterator[Any] | None, display: ProgressDi
             else:
                 job.push_table(batch)
         done = json.loads(job.progress())
-        display.show(done["bytes"], done["total_bytes"], f"{done['tokens']:,} tokens")
+        display.show(done["bytes"] / 1e6, done["total_bytes"] / 1e6, f"{done['tokens']:,} tokens")
     return outcome

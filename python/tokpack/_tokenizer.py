@@ -24,10 +24,11 @@ SIDE_FILES = [
 class Tokenizer:
     """`source` is a Hub name, a folder, a `tokenizer.json` or a loaded tokenizer object."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, files: dict[str, bytes] | None = None) -> None:
         is_place = isinstance(source, str | os.PathLike)
         self.name = os.fspath(source) if is_place else getattr(source, "name_or_path", "") or type(source).__name__
-        self.files = _read_place(source) if is_place else _serialize(source)
+        self.files = files or (_read_place(source) if is_place else _serialize(source))
+        self._is_place = is_place and not files
         self.fingerprint = _native.fingerprint(self.files[MAIN_FILE])
         try:
             self.native = _native.Tokenizer(self.files[MAIN_FILE])
@@ -36,6 +37,14 @@ class Tokenizer:
         self.config = self._settings(CONFIG_FILE)
         if "added_tokens_decoder" not in self.config:
             self.config |= self._settings("special_tokens_map.json")
+
+    @classmethod
+    def of(cls, source: Any) -> "Tokenizer":
+        return source if isinstance(source, cls) else cls(source)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        place = os.path.abspath(self.name) if os.path.exists(self.name) else self.name
+        return Tokenizer, (place, None if self._is_place else self.files)
 
     def _settings(self, file: str) -> dict[str, Any]:
         try:
@@ -61,15 +70,17 @@ class Tokenizer:
         """Templates by name. `chosen`, which is a name, a file's path or a template's text, is then the only one."""
         files = {path: text for path, text in self.files.items() if path.endswith(".jinja")}
         listed = self.config.get("chat_template") or []
+        own: dict[str, Any]
         if files:
             own = {
                 "default" if path == TEMPLATE_FILE else Path(path).stem: _template_text(path, text)
                 for path, text in files.items()
             }
+        elif isinstance(listed, list):
+            own = {str(each.get("name")): each.get("template") for each in listed if isinstance(each, dict)}
         else:
-            own = (
-                {"default": listed} if isinstance(listed, str) else {each["name"]: each["template"] for each in listed}
-            )
+            own = listed if isinstance(listed, dict) else {"default": listed}
+        own = {name: source for name, source in own.items() if isinstance(source, str)}
         if chosen is None:
             return {name: own[name] for name in sorted(own)}
         if isinstance(chosen, str) and (chosen in own or "{{" in chosen or "{%" in chosen):
@@ -81,6 +92,14 @@ class Tokenizer:
                 f"the chat template {os.fspath(chosen)!r} cannot be read ({error.strerror}). "
                 f"Pass a file, a template's text, or one of the tokenizer's own: {sorted(own)}"
             ) from None
+
+    def template_tokens(self, eos: bool | str | int) -> dict[str, str]:
+        """The special tokens as templates see them. Some tokenizers give BOS and EOS only as ids in `config.json`."""
+        ids = {"bos_token": self._special_id("bos"), "eos_token": self.vocabulary(eos)["eos_id"]}
+        known = {name: self.native.decode([id]) for name, id in ids.items() if id is not None}
+        # A null in the tokenizer's own config means that there is none.
+        tokens = {name: text for name, text in known.items() if name not in self.config} | self.special_tokens
+        return tokens if isinstance(eos, bool) else tokens | {"eos_token": known["eos_token"]}
 
     def vocabulary(self, eos: bool | str | int) -> dict[str, Any]:
         """What a store records of the ids. `eos` may name the EOS token or give its id."""
@@ -136,9 +155,12 @@ def _serialize(loaded: Any) -> dict[str, bytes]:
         is_one = isinstance(template, str)
         config["chat_template"] = template if is_one else [{"name": k, "template": v} for k, v in template.items()]
     # Calling a transformers tokenizer leaves that call's truncation and padding in its backend.
-    definition = json.loads(backend.to_str())
-    definition |= {setting: None for setting in ("truncation", "padding") if setting in definition}
+    definition = backend.to_str()
+    if getattr(backend, "truncation", None) or getattr(backend, "padding", None):
+        definition = json.dumps(
+            json.loads(definition) | {"truncation": None, "padding": None}, ensure_ascii=False, separators=(",", ":")
+        )
     return {
-        MAIN_FILE: json.dumps(definition, ensure_ascii=False).encode(),
+        MAIN_FILE: definition.encode(),
         CONFIG_FILE: json.dumps(config, indent=2, sort_keys=True).encode(),
     }

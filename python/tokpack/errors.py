@@ -25,6 +25,10 @@ class MismatchError(TokpackError):
     """A store, plan or state was made from other data or options than it is now used with."""
 
 
+class WorkerError(TokpackError):
+    """A function passed to `map` or `filter` raised, or its process died."""
+
+
 class FileError(TokpackError, OSError):
     """The operating system refused a read or a write."""
 

@@ -41,3 +41,12 @@ def test_items_follow_gpt_dataset(tmp_path):
     for name, values in theirs.items():
         # Megatron reads one token past the row for its last label.
         torch.testing.assert_close(torch.from_numpy(ours[name])[:-1], values[:-1], rtol=0, atol=0)
+
+
+def test_gpt_dataset_reads_an_export_whole(tokenize, tmp_path):
+    store = tokenize(write(tmp_path / "data.jsonl", mixed_texts(200)), unit_bytes=10_000)
+    store.export(tmp_path / "merged", "megatron")
+    theirs = gpt_dataset(str(tmp_path / "merged"), store.counts["tokens"] - 1, store.eos_id, tmp_path / "cache")
+    tokens = [*theirs[0]["tokens"].tolist(), int(theirs[0]["labels"][-1])]
+    assert tokens == [token for index in theirs.document_index for token in store[index].tolist()]
+    assert sorted(theirs.document_index) == list(range(200))

@@ -41,3 +41,25 @@ def test_items_follow_the_packed_dataset(tmp_path):
     item = {name: torch.from_numpy(values) for name, values in ours[0].items()}
     torch.testing.assert_close(item, {name: values for name, values in theirs[0].items() if name != "metadata"})
     assert DataCollator(pad_token_id=1)([item, item])["max_doc_lens"] == [4, 4]
+
+
+def test_the_packed_dataset_reads_an_export_whole_on_stored_boundaries(tmp_path):
+    generator = np.random.default_rng(0)
+    sequences = [generator.integers(2, 999, length) for length in generator.integers(2, 60, 300)]
+    store = tokpack.TokenStore.from_tokens(sequences, loss_masks=[ids % 3 > 0 for ids in sequences])
+    store.export(tmp_path / "out", "olmo", part_bytes=5000)
+    paths, masks = (sorted((tmp_path / "out").glob(f"{name}*.npy")) for name in ("token_ids", "labels_mask"))
+    options = {"pad_token_id": 1, "eos_token_id": 0, "vocab_size": 999, "dtype": np.uint16, "use_array_if_local": False}
+    theirs = NumpyPackedFSLDataset(
+        *paths, sequence_length=64, label_mask_paths=masks, generate_doc_lengths=True, **options
+    )
+    theirs.work_dir = tmp_path / "work"
+    theirs.prepare()
+    items = [theirs[index] for index in range(len(theirs))]
+    found = [
+        ids.tolist() for item in items for ids in item["input_ids"].split(item["doc_lens"].tolist()) if ids[0] != 1
+    ]
+    assert sorted(found) == sorted(documents(store)) and len(paths) > 2
+    assert all(
+        torch.equal(item["label_mask"], (item["input_ids"] % 3 > 0) & (item["input_ids"] != 1)) for item in items
+    )

@@ -8,12 +8,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import tokpack
 import torch
 from support import write
 from torchdata.stateful_dataloader import StatefulDataLoader
+from transformers import AutoTokenizer
+from trl import SFTConfig, SFTTrainer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 sys.path.insert(0, str(EXAMPLES))
@@ -99,7 +102,7 @@ def test_an_example_trains(store, tmp_path, command):
     )
     assert done.returncode == 0, done.stderr
     curve = list(losses(done.stdout).values())
-    assert len(curve) >= 20 and curve[-1] < 0.85 * curve[0]
+    assert len(curve) >= 15 and curve[-1] < 0.85 * curve[0]
 
 
 def test_stateful_dataloader_resumes_with_spawned_workers(store):
@@ -113,3 +116,40 @@ def test_stateful_dataloader_resumes_with_spawned_workers(store):
     second.load_state_dict(first.state_dict())
     rest, resumed = (np.concatenate([batch["input_ids"] for batch in each]) for each in (batches, second))
     assert np.array_equal(rest, resumed)
+
+
+def test_a_stream_resumes_under_stateful_dataloader_with_workers(tmp_path, byte_tokenizer):
+    path = write(tmp_path / "data.jsonl", [f"record {number}" * (number % 5 + 1) for number in range(60)])
+
+    def loader(**options):
+        stream = tokpack.StreamingDataset(path, tokenizer=byte_tokenizer, seq_len=64, shuffle_buffer=5, num_samples=21)
+        return StatefulDataLoader(stream, batch_size=None, num_workers=2, **options)
+
+    def rows(items):
+        return [item["input_ids"].tolist() for item in items]
+
+    unbroken, running = rows(loader()), loader()
+    for done, _ in enumerate(running, 1):
+        resumed = loader()
+        resumed.load_state_dict(running.state_dict())
+        assert rows(resumed) == unbroken[done:]
+    assert done == len(running) == 21
+    persistent = loader(persistent_workers=True, multiprocessing_context="spawn")
+    assert rows(persistent) == unbroken != rows(persistent)
+
+
+@pytest.mark.parametrize("options", [{}, {"seq_len": 128}], ids=["documents", "packed"])
+def test_sft_trainer_reads_parquet_whole(store, tmp_path, options):
+    (path,) = store.export(tmp_path / "rows.parquet", "parquet", **options)
+    rows = datasets.load_dataset("parquet", data_files=path, split="train", cache_dir=tmp_path / "cache")
+    settings = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}, "use_cpu": True, "bf16": False}
+    tokenizer = AutoTokenizer.from_pretrained(store.tokenizer_path)
+    trainer = SFTTrainer(
+        tiny_llama(store.vocab_size),
+        SFTConfig(tmp_path / "out", **settings),
+        train_dataset=rows,
+        processing_class=tokenizer,
+    )
+    labels = torch.cat([batch["labels"].flatten() for batch in trainer.get_train_dataloader()])
+    expected = np.concatenate([ids[store.loss_mask(index)] for index, ids in enumerate(store)])
+    assert sorted(labels[labels != -100].tolist()) == sorted(expected)

@@ -1,4 +1,4 @@
-from support import GPT2, documents, mixed_texts
+from support import GPT2, as_records, documents, mixed_texts
 from transformers import AutoTokenizer
 
 
@@ -7,6 +7,6 @@ def test_a_loaded_tokenizer_brings_its_added_tokens_and_eos(tokenize):
     tokenizer.add_special_tokens({"eos_token": "<stop>", "pad_token": "<pad>"})
     tokenizer("leaves its settings behind", truncation=True, max_length=2, padding="max_length")
     texts = [*mixed_texts(200), "a <stop> b"]
-    store = tokenize(iter(texts), tokenizer=tokenizer)
+    store = tokenize(as_records(texts), tokenizer=tokenizer)
     assert documents(store) == [[*ids, tokenizer.eos_token_id] for ids in tokenizer(texts)["input_ids"]]
     assert store.pad_id == tokenizer.pad_token_id

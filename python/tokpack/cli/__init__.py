@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from .. import TokpackError, __version__
-from . import info, pack, show, tokenize, verify
+from . import export, info, pack, show, tokenize, verify
 from .output import printable
 
-COMMANDS = (tokenize, pack, info, verify, show)
+COMMANDS = (tokenize, pack, info, verify, show, export)
 
 EXAMPLES = """examples:
   tokpack tokenize data/*.jsonl.zst --tokenizer openai-community/gpt2 --output out/web
@@ -45,9 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     logging.basicConfig(format="%(name)s: %(message)s", level=logging.ERROR if arguments.quiet else logging.WARNING)
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: logging.getLogger("tokpack").warning("warning: %s", message)
-        return run_command(lambda: arguments.run(arguments))
+    return run_command(lambda: arguments.run(arguments))
 
 
 class Terminated(BaseException):
@@ -62,7 +60,11 @@ def run_command(work: Callable[[], object]) -> int:
     """Returns the exit status. A failure is one message, with no traceback."""
     previous = signal.signal(signal.SIGTERM, _terminate)
     try:
-        work()
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_, **__: logging.getLogger("tokpack").warning(
+                "warning: %s", printable(str(text))
+            )
+            work()
         sys.stdout.flush()
     except BrokenPipeError:
         # Python would complain again when it flushes at exit.

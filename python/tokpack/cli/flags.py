@@ -29,3 +29,23 @@ def open_store(arguments: Namespace) -> "TokenStore":
 def given(arguments: Namespace, *names: str) -> dict[str, Any]:
     """The flags that were passed, so that defaults have one home: the Python functions."""
     return {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
+
+
+def add_packing(parser: ArgumentParser) -> None:
+    parser.add_argument("--strategy", choices=("best-fit", "tight", "next-fit", "concat"), help="default: best-fit")
+    parser.add_argument(
+        "--overflow",
+        choices=("auto", "split", "truncate", "terminate", "drop", "error"),
+        help="for documents longer than --seq-len (default: drop chats, split text)",
+    )
+    parser.add_argument("--seed", help="an integer, or none to shuffle nothing (default: 0)")
+    parser.add_argument("--max-documents", type=int, metavar="N", help="the most pieces in a row")
+    parser.add_argument("--align", type=int, metavar="N", help="start each piece at a multiple of N")
+    parser.add_argument("--window", type=int, metavar="N", help="pack N documents at a time")
+
+
+def packing(arguments: Namespace) -> dict[str, Any]:
+    options = given(arguments, "strategy", "overflow", "seed", "max_documents", "align", "window")
+    if "seed" in options:
+        options["seed"] = None if options["seed"].lower() == "none" else int(options["seed"])
+    return options

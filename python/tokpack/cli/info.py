@@ -2,11 +2,13 @@
 
 examples:
   tokpack info out/web
+  tokpack info out/web --weight 0.7
   tokpack info out/web --skipped --json
 """
 
 import json
 import os
+import shlex
 from argparse import ArgumentParser, Namespace
 
 from .. import _native
@@ -18,6 +20,7 @@ from .output import account_rows, report, skipped_rows
 def add(parser: ArgumentParser) -> None:
     add_store(parser)
     parser.add_argument("--skipped", action="store_true", help="list every record that --on-error skip left out")
+    parser.add_argument("--weight", type=float, help="this store's share of a Megatron blend, spread over its shards")
 
 
 def run(arguments: Namespace) -> None:
@@ -46,7 +49,9 @@ def run(arguments: Namespace) -> None:
         "fingerprint": store._native.known_fingerprint,
     }
     skipped = store.skipped() if arguments.skipped else []
+    data_path = _data_path(store._native.prefixes, arguments.weight)
     result = {
+        "data_path": data_path,
         "finished": True,
         "counts": store.counts,
         "lengths": lengths,
@@ -63,6 +68,22 @@ def run(arguments: Namespace) -> None:
         ("loss masks", "yes" if store.has_loss_masks else "no"),
         *((name, None if value is None else str(value)) for name, value in facts.items()),
         ("shards", len(store._native.prefixes or []) or None),
+        ("Megatron", data_path and f"--data-path {shlex.join(data_path)}"),
         *skipped_rows(skipped),
     ]
     report(arguments, result, rows)
+
+
+def _data_path(prefixes: list[str] | None, weight: float | None) -> list[str] | None:
+    if not prefixes or weight is None:
+        return prefixes
+    from .._opening import open
+
+    if not 0 < weight < float("inf"):
+        raise ValueError(f"--weight must be above 0, not {weight}")
+    tokens = [open(prefix).counts["tokens"] for prefix in prefixes]
+    return [
+        word
+        for prefix, own in zip(prefixes, tokens, strict=True)
+        for word in (f"{weight * own / sum(tokens):.9g}", prefix)
+    ]

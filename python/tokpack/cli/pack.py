@@ -7,32 +7,21 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
-from .flags import add_store, given, open_store
+from .flags import add_packing, add_store, open_store, packing
 from .output import report
 
 
 def add(parser: ArgumentParser) -> None:
     add_store(parser)
     parser.add_argument("--seq-len", type=int, required=True, metavar="N")
-    parser.add_argument("--strategy", choices=("best-fit", "tight", "next-fit", "concat"), help="default: best-fit")
-    parser.add_argument(
-        "--overflow",
-        choices=("auto", "split", "truncate", "terminate", "drop", "error"),
-        help="for documents longer than --seq-len (default: drop chats, split text)",
-    )
-    parser.add_argument("--seed", default="0", help="an integer, or none to shuffle nothing (default: 0)")
-    parser.add_argument("--max-documents", type=int, metavar="N", help="the most pieces in a row")
-    parser.add_argument("--align", type=int, metavar="N", help="start each piece at a multiple of N")
-    parser.add_argument("--window", type=int, metavar="N", help="pack N documents at a time")
+    add_packing(parser)
     parser.add_argument("--output", "-o", metavar="PLAN", help="save the plan in this file")
 
 
 def run(arguments: Namespace) -> None:
     from .._plan import pack
 
-    seed = None if arguments.seed.lower() == "none" else int(arguments.seed)
-    options = given(arguments, "strategy", "overflow", "max_documents", "align", "window")
-    plan = pack(open_store(arguments), arguments.seq_len, seed=seed, **options)
+    plan = pack(open_store(arguments), arguments.seq_len, **packing(arguments))
     if arguments.output:
         plan.save(arguments.output)
     stats = {**plan.stats, "efficiency": f"{plan.stats.efficiency:.3%}", "tokens_repeated": None}

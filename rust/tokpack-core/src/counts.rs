@@ -33,6 +33,18 @@ impl Tally {
 }
 
 impl Counts {
+    /// The error for accounts that end with no document.
+    pub(crate) fn no_documents(&self) -> crate::Error {
+        let reasons: Vec<_> = self.dropped.0.iter().map(|(reason, count)| format!("{count} {reason}")).collect();
+        crate::Error::Input(match self.records {
+            0 => "the input has no records. Check that it is the right one and not empty".into(),
+            records => format!(
+                "all {records} records were dropped ({}). Check the data, `field` and the length limits",
+                reasons.join(", ")
+            ),
+        })
+    }
+
     pub fn add(&mut self, other: &Counts) {
         self.records = self.records.saturating_add(other.records);
         self.documents = self.documents.saturating_add(other.documents);

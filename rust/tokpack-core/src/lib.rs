@@ -8,6 +8,7 @@ compile_error!("tokpack maps little-endian files straight into memory");
 
 pub mod counts;
 pub mod digest;
+pub mod direct;
 mod error;
 pub mod files;
 pub mod input;

@@ -9,7 +9,7 @@ use tokpack_core::store::foreign::{self, ArrayFile, TokenFile};
 use tokpack_core::store::{self, Dtype, Manifest, TokenizerFiles};
 use tokpack_core::{Error, memory, with_integer};
 
-use crate::convert::{detached, exception, from_json, to_json};
+use crate::convert::{detached, exception, from_json, named, to_json};
 
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Documents {
@@ -26,10 +26,6 @@ impl From<store::Documents> for Documents {
 
 /// The tokens, their type, the format and path of their boundaries, and their masks.
 type Described = (ArrayFile, Option<String>, Option<(String, PathBuf)>, Option<ArrayFile>);
-
-fn named<T: serde::de::DeserializeOwned>(name: &str) -> PyResult<T> {
-    from_json(&to_json(name))
-}
 
 #[pymethods]
 impl Documents {
@@ -128,6 +124,11 @@ impl Documents {
     #[getter]
     fn known_fingerprint(&self) -> Option<String> {
         self.inner.known_fingerprint()
+    }
+
+    #[getter]
+    fn selection_fingerprint(&self) -> Option<String> {
+        self.inner.selection_fingerprint()
     }
 
     #[getter]

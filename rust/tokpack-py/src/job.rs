@@ -13,10 +13,9 @@ use pyo3::types::PyCapsule;
 use tokpack_core::Error;
 use tokpack_core::input::{Batch, Feed};
 use tokpack_core::pipeline::{self, JobOptions, Outcome, Progress, Source};
-use tokpack_core::store::TokenizerFiles;
 
 use crate::convert::{InputError, exception, from_json, to_json};
-use crate::tokenizer::Tokenizer;
+use crate::tokenizer::Encoding;
 
 /// How long a stopped job gets to wind down. A thread can be stuck in a read from a pipe, or in one huge record.
 const GRACE: Duration = Duration::from_millis(400);
@@ -32,14 +31,7 @@ pub struct Job {
 impl Job {
     /// `kind` is `files`, `pipe` or `fed`. The last two have one path, which for `fed` is only a name.
     #[new]
-    fn new(
-        kind: &str,
-        mut paths: Vec<PathBuf>,
-        output: PathBuf,
-        tokenizer: &Tokenizer,
-        files: TokenizerFiles,
-        options: &str,
-    ) -> PyResult<Self> {
+    fn new(kind: &str, mut paths: Vec<PathBuf>, output: PathBuf, encoding: &Encoding, options: &str) -> PyResult<Self> {
         let options: JobOptions = from_json(options)?;
         let (progress, feed) = (Arc::new(Progress::new(options.threads)), Arc::new(Feed::default()));
         let source = match kind {
@@ -47,7 +39,7 @@ impl Job {
             "fed" => Source::Fed(feed.clone(), paths.pop().unwrap_or_default()),
             _ => Source::Files(paths),
         };
-        let job = pipeline::Job { output, tokenizer: tokenizer.0.clone(), tokenizer_files: files, options };
+        let job = pipeline::Job { output, encoding: encoding.0.clone(), options };
         let ((sender, outcome), shared) = (channel(), progress.clone());
         std::thread::Builder::new().name("tokpack".into()).spawn(move || sender.send(job.run(source, &shared)))?;
         Ok(Self { progress, feed, outcome: outcome.into() })

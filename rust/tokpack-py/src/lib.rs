@@ -2,7 +2,9 @@
 //! Options and reports cross as JSON.
 
 mod convert;
+mod direct;
 mod documents;
+mod export;
 mod job;
 mod order;
 mod plan;
@@ -12,7 +14,11 @@ mod tokenizer;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
+    use crate::direct::{Cursor, Encoder, index_lines, open_jsonl};
+    #[pymodule_export]
     use crate::documents::{Documents, scan_boundaries, unfinished};
+    #[pymodule_export]
+    use crate::export::{gather, write_index, write_tokens};
     #[pymodule_export]
     use crate::job::Job;
     #[pymodule_export]
@@ -22,7 +28,7 @@ mod _native {
     #[pymodule_export]
     use crate::rows::Rows;
     #[pymodule_export]
-    use crate::tokenizer::{Tokenizer, fingerprint};
+    use crate::tokenizer::{Encoding, Tokenizer, fingerprint};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

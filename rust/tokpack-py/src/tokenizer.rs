@@ -1,9 +1,11 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use tokpack_core::pipeline;
 use tokpack_encode::{EncoderPool, SpecialTokens};
 
-use crate::convert::TokenizerError;
+use crate::convert::{TokenizerError, from_json};
 
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Tokenizer(pub Arc<tokpack_encode::Tokenizer>);
@@ -57,6 +59,21 @@ impl Tokenizer {
 
     fn decode(&self, py: Python, ids: Vec<u32>) -> PyResult<String> {
         py.detach(|| self.0.decode(&ids)).map_err(exception)
+    }
+}
+
+#[pyclass(frozen, module = "tokpack._native")]
+pub struct Encoding(pub Arc<pipeline::Encoding>);
+
+#[pymethods]
+impl Encoding {
+    #[new]
+    fn new(tokenizer: &Tokenizer, files: Vec<(String, PyBackedBytes)>, settings: &str) -> PyResult<Self> {
+        let tokenizer_files = files.into_iter().map(|(name, bytes)| (name, bytes.to_vec())).collect();
+        Ok(Self(
+            pipeline::Encoding { tokenizer: tokenizer.0.clone(), tokenizer_files, settings: from_json(settings)? }
+                .into(),
+        ))
     }
 }
 

@@ -45,11 +45,14 @@ pub struct Block {
     pub part: usize,
     /// How many bytes of the input, as stored, the block stands for.
     pub input_bytes: u64,
+    /// Where its first line starts, if it is from a plain file.
+    pub first_byte: Option<u64>,
     /// Keeps its length when the block is cleared, so that reading into it needs no zeroing.
     pub(super) buffer: Vec<u8>,
     /// The part of the buffer that is JSONL. A block has either this or `entries`.
     pub(super) lines: Range<usize>,
     entries: Vec<(Kind, Range<usize>)>,
+    entries_taken: usize,
     pub(super) unread: Option<LineRange>,
 }
 
@@ -59,6 +62,7 @@ impl Block {
             self.buffer = Vec::new();
         }
         (self.part, self.input_bytes, self.lines, self.unread) = (0, 0, 0..0, None);
+        (self.first_byte, self.entries_taken) = (None, 0);
         self.entries.clear();
     }
 
@@ -75,11 +79,26 @@ impl Block {
             rest = rest.get(end + 1..).unwrap_or_default();
             Some(Record::Line(line))
         });
-        lines.chain(self.entries.iter().map(|(kind, range)| match kind {
-            Kind::Json => Record::Json(&self.buffer[range.clone()]),
-            Kind::Text => Record::Text(&self.buffer[range.clone()]),
+        lines.chain(self.entries[self.entries_taken..].iter().map(|(kind, range)| self.entry(*kind, range.clone())))
+    }
+
+    /// Removes the first record.
+    pub fn take_record(&mut self) -> Option<Record<'_>> {
+        if let Some((kind, range)) = self.entries.get(self.entries_taken).cloned() {
+            self.entries_taken += 1;
+            return Some(self.entry(kind, range));
+        }
+        let line = self.lines.start..self.lines.start + self.records().next()?.bytes().len();
+        self.lines.start = self.lines.end.min(line.end + 1);
+        Some(Record::Line(&self.buffer[line]))
+    }
+
+    fn entry(&self, kind: Kind, range: Range<usize>) -> Record<'_> {
+        match kind {
+            Kind::Json => Record::Json(&self.buffer[range]),
+            Kind::Text => Record::Text(&self.buffer[range]),
             Kind::Null => Record::Null,
-        }))
+        }
     }
 
     /// The bytes of all records.

@@ -83,13 +83,33 @@ impl Row {
         self.get(name).filter(|value| value.as_str() != Some(""))
     }
 
+    /// Unpaired preference data marks its bad completions so.
+    pub fn is_rejected(&self) -> bool {
+        self.get("label").is_some_and(|label| label.kind() == ValueKind::Bool && !label.is_true())
+    }
+
     pub fn messages(&self, field: &str) -> Result<Conversation> {
         self.conversation(messages(self.required(field)?, field)?)
+    }
+
+    /// With no conversion, and with nothing from the row but its tools.
+    pub fn messages_as_they_are(&self, field: &str) -> Result<Conversation> {
+        let messages: Vec<_> =
+            items(objects(self.required(field)?, field)?, field)?.map(|map| Message::from_map(&map)).collect();
+        let tools = self.get("tools").filter(Value::is_true).map(|tools| objects(tools, "tools")).transpose()?;
+        if messages.is_empty() {
+            bad("the chat is empty")
+        } else {
+            Ok(Conversation { messages, tools, variables: Vec::new(), bytes: self.bytes })
+        }
     }
 
     pub fn prompt_and_completion(&self) -> Result<Exchange> {
         let (prompt, completion) = (self.required("prompt")?, self.required("completion")?);
         if prompt.as_str().is_some() && completion.as_str().is_some() {
+            if self.optional("system").is_some() {
+                return bad("a plain prompt has no place for the field \"system\"; make the prompt a list of messages");
+            }
             return Ok(Exchange::Plain(prompt, completion));
         }
         let listed = |value: Value, name, role| {
@@ -177,6 +197,9 @@ fn messages(list: Value, name: &str) -> Result<Vec<Message>> {
         }
         let content = message.get("content").map(Value::kind);
         match content {
+            _ if let Some(meant) = misspelled(message.role()) => {
+                bad(format!("{} has the role {:?}, where templates know {meant:?}", place(), message.role()))
+            }
             _ if message.role().is_empty() => bad(format!("{} has no `role` or `from`", place())),
             None if ["tool_calls", "reasoning_content"].iter().all(|key| message.get(key).is_none()) => {
                 bad(format!("{} has no content", place()))
@@ -188,6 +211,18 @@ fn messages(list: Value, name: &str) -> Result<Vec<Message>> {
         }
     };
     items(list, &format!("the field {name:?}"))?.enumerate().map(convert).collect()
+}
+
+/// The usual role that this one seems to stand for. A template would write it as it is, and its replies go untrained.
+fn misspelled(role: &str) -> Option<&'static str> {
+    let letters = role.trim_matches(|character: char| !character.is_alphabetic());
+    let aliases = ["model", "bot", "ai", "chatbot"].map(|alias| (alias, "assistant"));
+    let known = SPEAKERS.iter().chain(&aliases).filter(|(_, meant)| *meant != "tool");
+    known
+        .into_iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case(letters))
+        .map(|(_, meant)| *meant)
+        .filter(|meant| *meant != role)
 }
 
 /// ShareGPT holds one call, or a list of them, as JSON.

@@ -18,6 +18,8 @@ pub enum Fault {
     InvalidUtf8,
     InvalidJson(Malformed),
     MissingField,
+    /// One of several keys is missing or null.
+    MissingKey(String),
     Null,
     /// The field holds this kind of value.
     NotText(&'static str),
@@ -36,7 +38,7 @@ impl Fault {
             Self::TooDeep { .. } => "too_deep",
             Self::InvalidUtf8 => "invalid_utf8",
             Self::InvalidJson(_) => "invalid_json",
-            Self::MissingField => "missing_field",
+            Self::MissingField | Self::MissingKey(_) => "missing_field",
             Self::Null => "null",
             Self::NotText(_) => "not_text",
             Self::Unencodable(_) => "unencodable",
@@ -72,6 +74,7 @@ impl Fault {
                 format!("the chat template refuses the record: {cause}. Mend the record, {SKIP}")
             }
             Self::Refused(Refusal::Uncertain(cause)) => format!("the loss mask is uncertain: {cause}, {SKIP}"),
+            Self::MissingKey(key) => format!("the key {key:?} is missing or null. Mend the record, {SKIP}"),
             Self::Null => format!("the field {field:?} is null. Mend the record, {SKIP}"),
             Self::NotText(kind) => {
                 format!("the field {field:?} holds {kind}, not text. Name another with `field`, {SKIP}")

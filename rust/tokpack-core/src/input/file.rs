@@ -1,7 +1,7 @@
 //! Opens input files: undoes compression, and picks the reader for what is inside.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -162,25 +162,26 @@ fn open(path: &Path) -> Result<(File, Bytes)> {
     Ok((file, bytes))
 }
 
-pub(super) fn is_plain_lines(path: &Path) -> Result<bool> {
+pub fn is_plain_lines(path: &Path) -> Result<bool> {
     Ok(open(path)?.1.is_plain_lines())
 }
 
 /// Names record `number` of a part, counted from 1, by its file and its line there.
 pub fn place_of(part: &Part, number: u64) -> Result<String> {
-    let (mut file, bytes) = open(&part.path)?;
-    let mut earlier = 0;
-    if part.start > 0 {
-        file.rewind().doing("read", &part.path)?;
-        let mut head = BufReader::with_capacity(BUFFER_BYTES, file.take(part.start - 1));
-        earlier = 1;
-        while let chunk @ [_, ..] = head.fill_buf().doing("read", &part.path)? {
-            earlier += memchr::memchr_iter(b'\n', chunk).count() as u64;
-            let len = chunk.len();
-            head.consume(len);
-        }
+    Ok(format!("{}, {} {}", part.path.display(), open(&part.path)?.1.record_noun(), lines_before(part)? + number))
+}
+
+/// How many lines of its file start before a part.
+pub fn lines_before(part: &Part) -> Result<u64> {
+    let Some(last) = part.start.checked_sub(1) else { return Ok(0) };
+    let (mut head, mut lines) =
+        (BufReader::with_capacity(BUFFER_BYTES, File::open(&part.path).doing("open", &part.path)?.take(last)), 1);
+    while let chunk @ [_, ..] = head.fill_buf().doing("read", &part.path)? {
+        lines += memchr::memchr_iter(b'\n', chunk).count() as u64;
+        let len = chunk.len();
+        head.consume(len);
     }
-    Ok(format!("{}, {} {}", part.path.display(), bytes.record_noun(), earlier + number))
+    Ok(lines)
 }
 
 /// Reads the parts of a unit one after another, with one file open at a time.

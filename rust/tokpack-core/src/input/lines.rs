@@ -62,7 +62,7 @@ impl LineRange {
                 memchr::memchr(b'\n', &block.buffer[more.clone()]).map_or(more.end, |newline| more.start + newline + 1);
             step = LAST_STEP_BYTES.min(2 * step);
         }
-        block.lines = start..end;
+        (block.lines, block.first_byte) = (start..end, Some(origin + start as u64));
         Ok(())
     }
 }

@@ -15,7 +15,7 @@ mod units;
 pub use self::block::{Block, Record};
 pub use self::budget::{Budget, Lease};
 pub use self::fault::{Fault, offer_fields};
-pub use self::file::{FileReader, place_of};
+pub use self::file::{FileReader, is_plain_lines, lines_before, place_of};
 pub use self::stream::{Batch, Feed, Stream};
 pub use self::units::{Part, Stamp, plan_units};
 use crate::Result;

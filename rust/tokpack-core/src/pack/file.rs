@@ -1,6 +1,7 @@
 //! The plan file: a fixed preamble, a JSON header and the four arrays. `docs/format.md` specifies it.
 
 use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use memmap2::{Mmap, MmapMut};
@@ -19,6 +20,14 @@ const PREAMBLE_BYTES: usize = 32;
 
 impl Plan {
     pub fn save(&self, path: &Path) -> Result<()> {
+        let mut start = Vec::new();
+        let _ = File::open(path).and_then(|file| file.take(MAGIC.len() as u64).read_to_end(&mut start));
+        if !MAGIC.starts_with(&start) {
+            return Err(Error::Plan(format!(
+                "{} exists and is not a plan, so it is left alone. Name another file",
+                path.display()
+            )));
+        }
         let (head, folder) = (self.head(), files::folder_of(path));
         files::make_folder(&folder)?;
         let mut parts = std::iter::once(&head[..]).chain(self.arrays().bytes());

@@ -4,17 +4,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
-use tokpack_encode::{ENGINE, Tokenizer};
 
 use super::reuse::{Earlier, Hashed, Hasher, differences};
 use super::unit::Task;
 use super::workers::{Reading, Workers};
-use super::{Progress, RecordEncoder, RecordOptions, Setup, Shape};
+use super::{Encoding, Progress, Shape};
 use crate::counts::Counts;
 use crate::digest::Digest;
-use crate::input::{Block, Feed, FileReader, Part, Reader, Stream, plan_units};
-use crate::store::{Dtype, Folder, Manifest, Receipt, Recipe, TokenizerFiles, Vocabulary};
+use crate::input::{Feed, FileReader, Part, Stream, plan_units};
+use crate::store::{Dtype, Folder, Manifest, Receipt, Recipe};
 use crate::{Error, Result, parallel};
 
 pub enum Source {
@@ -28,23 +26,17 @@ pub enum Source {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct JobOptions {
-    pub records: RecordOptions,
-    pub vocabulary: Vocabulary,
     pub threads: usize,
     pub overwrite: bool,
     pub max_tokens: Option<u64>,
     pub unit_bytes: u64,
-    /// The local time, and the time that the caller wants templates to see instead, in seconds since 1970.
-    pub now: i64,
-    pub date: Option<i64>,
     /// Do only share `.0` of `.1`, and leave the store unfinished.
     pub task: Option<(usize, usize)>,
 }
 
 pub struct Job {
     pub output: PathBuf,
-    pub tokenizer: Arc<Tokenizer>,
-    pub tokenizer_files: TokenizerFiles,
+    pub encoding: Arc<Encoding>,
     pub options: JobOptions,
 }
 
@@ -62,7 +54,7 @@ enum Input {
 
 impl Job {
     pub fn run(&self, source: Source, progress: &Progress) -> Result<Outcome> {
-        let JobOptions { records: options, unit_bytes, overwrite, .. } = &self.options;
+        let (JobOptions { unit_bytes, overwrite, .. }, options) = (&self.options, &self.encoding.settings.records);
         let finished = Folder::inspect(&self.output, *overwrite)?;
         let undecided = options.reading(&Shape::candidates(options), *unit_bytes);
         let mut input = match source {
@@ -70,28 +62,18 @@ impl Job {
             Source::Pipe(path) => Input::Stream(Stream::open(&path, undecided)?),
             Source::Fed(feed, name) => Input::Stream(Stream::fed(feed, name, undecided)),
         };
-        let shape = self.shape(&mut input, progress)?;
-        options.check(&shape, self.options.vocabulary.eos_id)?;
+        let shape = match &mut input {
+            Input::Units(units) => self.encoding.shape_of_files(units.concat())?,
+            Input::Stream(stream) => self.encoding.shape_of_stream(stream, &progress.budget)?,
+        };
         let (recipe, reading) = (self.recipe(&shape), options.reading(std::slice::from_ref(&shape), *unit_bytes));
         let hasher = Hasher { options, reading, budget: &progress.budget };
         if let Some(manifest) = finished.filter(|_| !overwrite) {
             return self.reuse_store(manifest, &recipe, &mut input, &hasher, progress);
         }
         let units = if let Input::Units(units) = &input { &units[..] } else { &[] };
-        let folder =
-            Folder::begin(&self.output, &recipe, units, *overwrite, self.options.date.unwrap_or(self.options.now))?;
-        let setup = Setup {
-            tokenizer: self.tokenizer.clone(),
-            tokenizer_json: self
-                .tokenizer_files
-                .iter()
-                .find(|(name, _)| name == "tokenizer.json")
-                .map_or(&[], |(_, json)| json),
-            eos_id: self.options.vocabulary.eos_id,
-            date: folder.date,
-            threads: self.options.threads,
-        };
-        let records = RecordEncoder::new(options.clone(), shape, setup)?;
+        let folder = Folder::begin(&self.output, &recipe, units, *overwrite, self.encoding.date())?;
+        let records = self.encoding.encoder(shape, folder.date, self.options.threads)?;
         let workers = Workers {
             records: &records,
             folder: &folder,
@@ -117,54 +99,14 @@ impl Job {
     }
 
     fn dtype(&self) -> Dtype {
-        Dtype::for_vocabulary(self.tokenizer.vocab_size())
+        Dtype::for_vocabulary(self.encoding.tokenizer.vocab_size())
     }
 
     fn recipe(&self, shape: &Shape) -> Recipe {
-        let JobOptions { records, vocabulary, unit_bytes, max_tokens, date, .. } = &self.options;
-        let job = json!({
-            "engine": ENGINE, "tokenizer": vocabulary.tokenizer, "eos_id": vocabulary.eos_id, "pad_id": vocabulary.pad_id,
-            "unit_bytes": unit_bytes, "max_tokens": max_tokens, "date": date,
-        });
-        Recipe(job.as_object().cloned().into_iter().flatten().chain(records.recipe(shape)).collect())
-    }
-
-    /// The shape of the first record that shows one.
-    fn shape(&self, input: &mut Input, progress: &Progress) -> Result<Shape> {
-        let options = &self.options.records;
-        let (mut lines, mut part, mut found) = (0, 0, None);
-        let mut look = |block: &Block| {
-            (lines, part) = (if block.part == part { lines } else { 0 }, block.part);
-            let mut records = block.records().inspect(|_| lines += 1).filter(|record| !record.is_blank());
-            found = match options.on_error {
-                super::OnError::Raise => records.next().map(|record| Shape::of(record, options)),
-                super::OnError::Skip => records.find_map(|record| Shape::of(record, options)).map(Some),
-            };
-            found.is_none()
-        };
-        let (parts, stream_noun) = match input {
-            Input::Stream(stream) => {
-                stream.begin_unit(self.options.unit_bytes.max(1 << 20));
-                stream.look_ahead(&progress.budget, look);
-                (vec![Part::named(stream.name.clone())], Some(stream.record_noun))
-            }
-            Input::Units(units) => {
-                let (parts, mut block) = (units.concat(), Block::default());
-                let mut reader = FileReader::new(parts.clone(), options.reading(&Shape::candidates(options), 1 << 14));
-                let lease = progress.budget.lease();
-                // Damage is left for the workers to report, with its line.
-                while reader.next(&mut block, &lease).unwrap_or(false) && block.load(&lease).is_ok() && look(&block) {
-                    block.clear();
-                }
-                (parts, None)
-            }
-        };
-        let place = Task { index: 0, parts, stream_noun, token_limit: None };
-        match found.flatten() {
-            Some(Err(cause)) => Err(Error::Input(format!("{}: {cause}", place.place(part, lines)?))),
-            Some(Ok(shape)) => Ok(shape),
-            None => Ok(Shape::candidates(options).remove(0)),
-        }
+        let mut recipe = self.encoding.recipe(shape);
+        recipe.0.insert("unit_bytes".into(), self.options.unit_bytes.into());
+        recipe.0.insert("max_tokens".into(), self.options.max_tokens.into());
+        recipe
     }
 
     fn reuse_store(
@@ -212,11 +154,7 @@ impl Job {
                 }
             }
         }
-        if has_moved {
-            Folder::refresh(&self.output, &manifest)
-        } else {
-            drop(Folder::tidy(&self.output, recipe)?)
-        }
+        Folder::refresh(&self.output, &manifest, has_moved)?;
         progress.units_reused.add(manifest.units.len() as u64);
         Ok(Outcome { counts: manifest.counts, is_finished: true })
     }
@@ -225,7 +163,8 @@ impl Job {
         let (folder, finishes) = (workers.folder, self.options.task.is_none());
         let earlier = folder.receipts(workers.dtype)?;
         let (receipts, tokenizer_folder) = std::thread::scope(|scope| {
-            let tokenizer_folder = finishes.then(|| scope.spawn(|| folder.write_tokenizer(&self.tokenizer_files)));
+            let tokenizer_folder =
+                finishes.then(|| scope.spawn(|| folder.write_tokenizer(&self.encoding.tokenizer_files)));
             let receipts = match input {
                 Input::Stream(stream) => self.write_stream(stream, &earlier, workers, hasher),
                 Input::Units(units) => self.write_units(units, &Earlier::new(&earlier), workers, hasher),
@@ -235,13 +174,14 @@ impl Job {
                 tokenizer_folder.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
             )
         });
-        let mut manifest = Manifest::new(recipe.clone(), workers.dtype, self.options.vocabulary.clone(), receipts?);
+        let mut manifest =
+            Manifest::new(recipe.clone(), workers.dtype, self.encoding.settings.vocabulary.clone(), receipts?);
         manifest.date = workers.records.shape.is_chat().then_some(folder.date);
         manifest.tokenizer_folder = tokenizer_folder.transpose()?;
         if finishes {
             if manifest.counts.documents == 0 {
                 folder.abandon();
-                return Err(no_documents(&manifest.counts));
+                return Err(manifest.counts.no_documents());
             }
             workers.progress.check()?;
             folder.finish(&manifest)?;
@@ -350,14 +290,4 @@ fn share(sizes: &[u64], (task, tasks): (usize, usize)) -> Vec<usize> {
     });
     order.sort_unstable();
     order
-}
-
-fn no_documents(counts: &Counts) -> Error {
-    let reasons: Vec<_> = counts.dropped.0.iter().map(|(reason, count)| format!("{count} {reason}")).collect();
-    Error::Input(match counts.records {
-        0 => "the input has no records. Check that it is the right one and not empty".into(),
-        records => {
-            format!("all {records} records were dropped ({}). Check `field` and the length limits", reasons.join(", "))
-        }
-    })
 }

@@ -3,17 +3,20 @@
 //! `job` decides which units need doing, `workers` shares their blocks among threads, `records` turns a
 //! block into documents, and `unit` puts the results back in order and writes them.
 
+mod encoding;
 mod job;
 mod options;
 mod progress;
 mod records;
 mod reuse;
+mod sequences;
 mod shape;
 mod unit;
 mod workers;
 
+pub use self::encoding::Encoding;
 pub use self::job::{Job, JobOptions, Outcome, Source};
 pub use self::options::{OnError, RecordOptions};
 pub use self::progress::{Progress, Snapshot};
-pub use self::records::{RecordEncoder, Scratch, Setup};
+pub use self::records::{RecordEncoder, Scratch};
 pub use self::shape::Shape;

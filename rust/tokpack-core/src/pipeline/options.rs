@@ -27,6 +27,9 @@ pub struct RecordOptions {
     pub strip_newlines: bool,
     pub max_record_bytes: usize,
     pub max_depth: usize,
+    /// Set only by the drop-ins for Megatron and ModelOpt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sequences: Option<super::sequences::SequenceOptions>,
     #[serde(skip_serializing)]
     pub chat: ChatOptions,
     /// The chat options that the caller has set, which would do nothing to text.
@@ -51,7 +54,7 @@ impl RecordOptions {
     /// The options that decide what becomes of records of that shape, by name.
     pub fn recipe(&self, shape: &Shape) -> BTreeMap<String, serde_json::Value> {
         let mut parts = vec![json!(self), json!({"field": shape.field(), "shape": shape.name()})];
-        if shape.is_chat() {
+        if !matches!(shape, Shape::Text(_)) {
             let templates = fingerprint(json!(self.chat.chat_template).to_string().as_bytes());
             parts.extend([json!(self.chat), json!({"chat_template": templates})]);
         }
@@ -67,7 +70,7 @@ impl RecordOptions {
 
     /// Fails if an option would do nothing to records of that shape, or cannot be honoured for them.
     pub fn check(&self, shape: &Shape, eos_id: Option<u32>) -> Result<()> {
-        if !shape.is_chat() && !self.chat_options_given.is_empty() {
+        if matches!(shape, Shape::Text(_)) && !self.chat_options_given.is_empty() {
             let names = self.chat_options_given.join(", ");
             return Err(Error::Argument(format!(
                 "{names} would have no effect, as the field {:?} holds text",

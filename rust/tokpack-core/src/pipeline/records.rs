@@ -1,12 +1,11 @@
 //! Turns records into documents, and accounts for each one.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use tokpack_encode::chat::{ChatRenderer, Conversation, Notes, Offsets, ProbeCache, Refusal};
-use tokpack_encode::{Encoder, EncoderPool, SpecialTokens, Tokenizer};
+use tokpack_encode::{Encoder, EncoderPool, SpecialTokens};
 
-use super::{RecordOptions, Shape};
+use super::{Encoding, RecordOptions, Shape};
 use crate::counts::Counts;
 use crate::input::chat::{Exchange, Row};
 use crate::input::{Fault, Record, json};
@@ -16,31 +15,22 @@ use crate::{Error, Result};
 pub struct RecordEncoder {
     pub options: RecordOptions,
     pub shape: Shape,
-    pool: EncoderPool,
+    pub(super) pool: EncoderPool,
     /// The tokenizer's own special tokens after a text, and then EOS.
     suffix: Vec<u32>,
     offsets: Offsets,
     /// Why there is none matters only if a record needs it: prompts and completions may be plain strings.
-    renderer: std::result::Result<ChatRenderer, String>,
-}
-
-/// What a [`RecordEncoder`] needs to know of the tokenizer and the job.
-pub struct Setup<'a> {
-    pub tokenizer: Arc<Tokenizer>,
-    pub tokenizer_json: &'a [u8],
-    pub eos_id: Option<u32>,
-    pub date: i64,
-    pub threads: usize,
+    pub(super) renderer: std::result::Result<ChatRenderer, String>,
 }
 
 /// One thread's buffers.
 #[derive(Default)]
 pub struct Scratch {
     text: json::Text,
-    ids: Vec<u32>,
+    pub(super) ids: Vec<u32>,
     mask: Vec<u8>,
     /// Each of a record's documents in `ids`, and how many of its tokens the length limits count.
-    documents: Vec<(Range<usize>, usize)>,
+    pub(super) documents: Vec<(Range<usize>, usize)>,
     probes: ProbeCache,
 }
 
@@ -55,27 +45,28 @@ impl Scratch {
 
 /// One thread's use of a [`RecordEncoder`].
 pub struct Session<'a> {
-    records: &'a RecordEncoder,
-    encoder: Encoder<'a>,
-    scratch: &'a mut Scratch,
+    pub(super) records: &'a RecordEncoder,
+    pub(super) encoder: Encoder<'a>,
+    pub(super) scratch: &'a mut Scratch,
 }
 
 impl RecordEncoder {
-    pub fn new(options: RecordOptions, shape: Shape, setup: Setup) -> Result<Self> {
-        let mut suffix = setup.tokenizer.suffix().to_vec();
-        suffix.extend(setup.eos_id.filter(|eos| options.eos && suffix.last() != Some(eos)));
+    pub(super) fn new(encoding: &Encoding, shape: Shape, date: i64, threads: usize) -> Result<Self> {
+        let (tokenizer, options) = (encoding.tokenizer.clone(), encoding.settings.records.clone());
+        let mut suffix = tokenizer.suffix().to_vec();
+        suffix.extend(encoding.settings.vocabulary.eos_id.filter(|eos| options.eos && suffix.last() != Some(eos)));
         let renderer = match shape {
             Shape::Text(_) => Err(String::new()),
-            _ => ChatRenderer::new(options.chat.clone(), setup.date).map_err(|error| error.to_string()),
+            _ => ChatRenderer::new(options.chat.clone(), date).map_err(|error| error.to_string()),
         };
         if let (Err(cause), Shape::Messages(_) | Shape::Alpaca) = (&renderer, &shape) {
             return Err(Error::Tokenizer(cause.clone()));
         }
         let offsets = Offsets::new(
-            setup.tokenizer.clone(),
-            if shape.is_chat() { setup.tokenizer_json.into() } else { Vec::new() },
+            tokenizer.clone(),
+            if shape.is_chat() { encoding.tokenizer_json().into() } else { Vec::new() },
         );
-        Ok(Self { pool: EncoderPool::new(setup.tokenizer, setup.threads), options, shape, suffix, offsets, renderer })
+        Ok(Self { pool: EncoderPool::new(tokenizer, threads), options, shape, suffix, offsets, renderer })
     }
 
     pub fn has_masks(&self) -> bool {
@@ -87,22 +78,32 @@ impl RecordEncoder {
     }
 }
 
-type Encoded = std::result::Result<(), Fault>;
+pub(super) type Encoded = std::result::Result<(), Fault>;
 
-fn unencodable(error: impl ToString) -> Fault {
+pub(super) fn unencodable(error: impl ToString) -> Fault {
     Fault::Unencodable(error.to_string())
 }
 
 impl Session<'_> {
-    /// Passes each of the record's documents, with its loss mask, to `keep`, or counts why it is dropped.
-    /// A fault is not counted; that is for the caller to decide.
+    /// Counts the record, and passes each of its documents, with its loss mask, to `keep`, or counts why it is dropped.
+    /// A blank line is no record.
     #[inline]
-    pub fn encode(
+    pub fn account_for(
         &mut self,
         record: Record,
         counts: &mut Counts,
-        mut keep: impl FnMut(&[u32], Option<&[u8]>),
+        keep: impl FnMut(&[u32], Option<&[u8]>),
     ) -> Encoded {
+        // The head of an oversized line may be blank while the rest is not.
+        if record.is_blank() && record.bytes().len() <= self.records.options.max_record_bytes {
+            return Ok(());
+        }
+        counts.records += 1;
+        self.encode(record, counts, keep).inspect_err(|fault| counts.dropped.add(fault.reason(), 1))
+    }
+
+    #[inline]
+    fn encode(&mut self, record: Record, counts: &mut Counts, mut keep: impl FnMut(&[u32], Option<&[u8]>)) -> Encoded {
         let RecordEncoder { options, shape, .. } = self.records;
         if record.bytes().len() > options.max_record_bytes {
             return Err(Fault::TooLarge { limit: options.max_record_bytes });
@@ -114,10 +115,11 @@ impl Session<'_> {
         let mut buffer = std::mem::take(&mut self.scratch.text);
         buffer.replaced_surrogates = 0;
         let encoded = match (record, shape) {
+            (Record::Null, Shape::Sequences(_)) => Err(Fault::MissingKey(shape.field().into())),
             (Record::Null, _) => Err(Fault::Null),
             (Record::Text(bytes), Shape::Text(_)) => checked(bytes).and_then(|text| self.add_text(text, None)),
-            (Record::Text(bytes), Shape::Messages(field)) => checked(bytes).and_then(|json| {
-                let members = tokpack_encode::chat::Value::from_pairs([(field.as_str(), json)]);
+            (Record::Text(bytes), Shape::Messages(_) | Shape::Sequences(_)) => checked(bytes).and_then(|json| {
+                let members = tokpack_encode::chat::Value::from_pairs([(shape.field(), json)]);
                 self.add_row(Row { members, bytes: bytes.len() }, counts)
             }),
             (Record::Text(_), _) => Err(Fault::BadChat("the record is plain text".into())),
@@ -184,7 +186,9 @@ impl Session<'_> {
 
     fn add_row(&mut self, row: Row, counts: &mut Counts) -> Encoded {
         match &self.records.shape {
+            Shape::Sequences(options) => self.add_sequences(&row, options, counts),
             Shape::Alpaca => self.add_chat(row.alpaca()?, counts),
+            Shape::PromptCompletion if row.is_rejected() => Ok(()),
             Shape::PromptCompletion => match row.prompt_and_completion()? {
                 Exchange::Chat(chat) => self.add_chat(chat, counts),
                 Exchange::Plain(prompt, completion) => {
@@ -210,10 +214,17 @@ impl Session<'_> {
             self.records.offsets.mask(&rendered.text, &ids[first..], &rendered.trained, mask).map_err(unencodable)?;
             documents.push((first..ids.len(), ids.len() - first));
         }
-        counts.notes.add("discarded_reasoning", notes.discarded_reasoning);
-        counts.notes.add("discarded_tool_calls", notes.discarded_tool_calls);
-        counts.notes.add("discarded_messages", notes.discarded_messages);
-        counts.notes.add("converted_arguments", notes.converted_arguments);
+        count_notes(&notes, counts);
         Ok(())
     }
+}
+
+pub(super) fn count_notes(notes: &Notes, counts: &mut Counts) {
+    counts.notes.add("discarded_reasoning", notes.discarded_reasoning);
+    counts.notes.add("discarded_tool_calls", notes.discarded_tool_calls);
+    counts.notes.add("discarded_tools", notes.discarded_tools);
+    counts.notes.add("discarded_messages", notes.discarded_messages);
+    counts.notes.add("converted_arguments", notes.converted_arguments);
+    counts.notes.add("emptied_arguments", notes.emptied_arguments);
+    counts.notes.add("null_contents", notes.null_contents);
 }

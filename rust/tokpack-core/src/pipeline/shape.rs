@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::RecordOptions;
+use super::sequences::SequenceOptions;
 use crate::input::chat::SIDE_FIELDS;
 use crate::input::{Record, json, offer_fields};
 
@@ -24,6 +25,7 @@ pub enum Shape {
     Messages(String),
     PromptCompletion,
     Alpaca,
+    Sequences(SequenceOptions),
 }
 
 impl Shape {
@@ -44,12 +46,13 @@ impl Shape {
             Self::Text(field) | Self::Messages(field) => field,
             Self::PromptCompletion => "prompt",
             Self::Alpaca => "instruction",
+            Self::Sequences(options) => options.keys.first().map_or("", String::as_str),
         }
     }
 
     pub fn name(&self) -> ShapeName {
         match self {
-            Self::Text(_) => ShapeName::Text,
+            Self::Text(_) | Self::Sequences(_) => ShapeName::Text,
             Self::Messages(_) => ShapeName::Messages,
             Self::PromptCompletion => ShapeName::PromptCompletion,
             Self::Alpaca => ShapeName::Alpaca,
@@ -57,14 +60,15 @@ impl Shape {
     }
 
     pub fn is_chat(&self) -> bool {
-        !matches!(self, Self::Text(_))
+        !matches!(self, Self::Text(_) | Self::Sequences(_))
     }
 
     /// The further fields that a record must have, and those that it may have.
     fn other_fields(&self) -> (&'static [&'static str], &'static [&'static str]) {
         match self {
             Self::Text(_) | Self::Messages(_) => (&[], &[]),
-            Self::PromptCompletion => (&["completion"], &[]),
+            Self::Sequences(_) => (&[], &["tools"]),
+            Self::PromptCompletion => (&["completion"], &["label"]),
             Self::Alpaca => (&["output"], &["input", "history"]),
         }
     }
@@ -72,13 +76,17 @@ impl Shape {
     pub fn fields(&self) -> impl Iterator<Item = &str> {
         let (required, optional) = self.other_fields();
         let sides = if self.is_chat() { &SIDE_FIELDS[..] } else { &[] };
-        std::iter::once(self.field()).chain(required.iter().chain(optional).chain(sides).copied())
+        let keys = if let Self::Sequences(options) = self { &options.keys[..] } else { &[] };
+        std::iter::once(self.field())
+            .chain(keys.iter().map(String::as_str))
+            .chain(required.iter().chain(optional).chain(sides).copied())
     }
 
-    /// The shapes that the options leave open. The first is assumed if no record decides.
+    /// The shapes that the options leave open.
     pub fn candidates(options: &RecordOptions) -> Vec<Self> {
         let field = |usual: &str| options.field.clone().unwrap_or(usual.into());
         match (options.shape, &options.field) {
+            _ if let Some(sequences) = &options.sequences => vec![Self::Sequences(sequences.clone())],
             (None, None) => Self::usual().into(),
             (None, Some(field)) => vec![Self::Text(field.clone()), Self::Messages(field.clone())],
             (Some(ShapeName::Text), _) => vec![Self::Text(field("text"))],
@@ -87,6 +95,11 @@ impl Shape {
             (Some(ShapeName::PromptCompletion), _) => vec![Self::PromptCompletion],
             (Some(ShapeName::Alpaca), _) => vec![Self::Alpaca],
         }
+    }
+
+    /// For input that is empty, or whose first record is broken, which is then reported in its turn.
+    pub fn assumed(options: &RecordOptions) -> Self {
+        Self::candidates(options).remove(0)
     }
 
     /// The shape that a record shows, or None if it is broken. An error says why it fits no shape.
@@ -112,9 +125,10 @@ impl Shape {
         let is_filled = |shape: &Self| {
             fits(shape, &|name| members.iter().any(|(present, value)| present == name && *value != "null"))
         };
-        if candidates.iter().any(is_filled) {
-            candidates.retain(is_filled);
+        if !candidates.is_empty() && !candidates.iter().any(is_filled) {
+            return None;
         }
+        candidates.retain(is_filled);
         Some(match &candidates[..] {
             [] => Err(format!("the record has no field \"text\" and is not a chat; {}", offer_fields(&names, "text"))),
             [Self::Text(_), chat, ..] => Err(format!(

@@ -36,22 +36,12 @@ impl Work {
             if self.counts.tokens >= token_limit {
                 break;
             }
-            // The head of an oversized line may be blank while the rest is not.
-            if !record.is_blank() || record.bytes().len() > records.options.max_record_bytes {
-                self.counts.records += 1;
-                let keep = |ids: &[u32], mask: Option<&[u8]>| {
-                    self.batch.push(dtype, ids, mask, (self.block.part as u64, line))
-                };
-                match session.encode(record, &mut self.counts, keep) {
-                    Ok(()) => {}
-                    Err(fault) if records.options.on_error == OnError::Skip => {
-                        self.counts.dropped.add(fault.reason(), 1);
-                        self.skipped.push((line, fault.reason()));
-                    }
-                    Err(fault) => {
-                        return self.failure = Some(Error::Input(fault.explain(record, records.shape.field())));
-                    }
-                }
+            let keep =
+                |ids: &[u32], mask: Option<&[u8]>| self.batch.push(dtype, ids, mask, (self.block.part as u64, line));
+            match session.account_for(record, &mut self.counts, keep) {
+                Ok(()) => {}
+                Err(fault) if records.options.on_error == OnError::Skip => self.skipped.push((line, fault.reason())),
+                Err(fault) => return self.failure = Some(Error::Input(fault.explain(record, records.shape.field()))),
             }
             records.options.hash_record(record, &mut self.input);
         }
@@ -69,7 +59,7 @@ pub(super) struct Task {
 
 impl Task {
     /// Names record `number` of a part, counted from 1.
-    pub fn place(&self, part: usize, number: u64) -> Result<String> {
+    fn place(&self, part: usize, number: u64) -> Result<String> {
         let part = &self.parts[part];
         match self.stream_noun {
             Some(noun) => Ok(format!("{}, {noun} {}", part.path.display(), part.start + number)),

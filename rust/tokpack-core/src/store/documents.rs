@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::blob::Blob;
 use super::origins::Origins;
-use super::shard::{Array, Bounds, Contents, Document, Shard};
+use super::shard::{Array, Bounds, Contents, Document, Shard, TokenMaker};
 use super::{Dtype, Vocabulary};
 use crate::digest::Digest;
 use crate::{Error, Result, memory, parallel};
@@ -51,6 +51,7 @@ impl Documents {
         }
         let masks = masks.map(|masks| Array::bare(Blob::memory(masks), Dtype::Uint8));
         let shard = Shard {
+            maker: None,
             tokens,
             bounds: Bounds::Offsets(offsets),
             masks,
@@ -59,6 +60,28 @@ impl Documents {
             prefix: None,
         };
         Ok(Self::new(vec![shard.into()], vocabulary))
+    }
+
+    pub(crate) fn made_on_demand(
+        maker: Box<dyn TokenMaker>,
+        offsets: Array,
+        masks: Option<Array>,
+        content: Digest,
+    ) -> Result<Self> {
+        if offsets.count() != content.items().saturating_add(1) {
+            return Err(Error::damaged(offsets.blob.path(), "it does not have an offset for each document"));
+        }
+        let (tokens, bounds) = (Array::bare(Blob::memory(Vec::new()), Dtype::Uint32), Bounds::Mapped(offsets));
+        let shard = Shard {
+            tokens,
+            maker: Some(maker),
+            bounds,
+            masks,
+            origins: Origins::Unknown,
+            content: Some(content),
+            prefix: None,
+        };
+        Ok(Self::new(vec![shard.into()], Vocabulary::default()))
     }
 
     pub fn count(&self) -> usize {
@@ -94,7 +117,7 @@ impl Documents {
 
     /// The Megatron prefixes that hold exactly these documents, if there are such. Megatron cannot map an empty file.
     pub fn prefixes(&self) -> Option<Vec<&Path>> {
-        let shards = self.shards.iter().filter(|shard| shard.tokens.count() > 0);
+        let shards = self.shards.iter().filter(|shard| shard.tokens.count() > 0 || shard.maker.is_some());
         shards.map(|shard| shard.prefix.as_deref()).collect::<Option<_>>().filter(|_| !self.is_view())
     }
 
@@ -173,6 +196,13 @@ impl Documents {
     pub fn known_fingerprint(&self) -> Option<String> {
         let from_receipts = self.shards.iter().map(|shard| shard.content).collect::<Option<Digest>>();
         from_receipts.filter(|_| !self.is_view()).map(Digest::fingerprint)
+    }
+
+    /// For a view: stands for which documents of which shards it takes, without reading any.
+    pub fn selection_fingerprint(&self) -> Option<String> {
+        let whole = self.shards.iter().map(|shard| shard.content).collect::<Option<Digest>>();
+        let taken = crate::digest::fingerprint(bytemuck::cast_slice(self.selection.as_ref()?));
+        Some(crate::digest::fingerprint(serde_json::json!([whole, taken]).to_string().as_bytes()))
     }
 
     pub fn fingerprint(&self) -> Result<String> {

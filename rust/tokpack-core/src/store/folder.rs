@@ -215,15 +215,23 @@ impl Folder {
         )
     }
 
-    /// Records new paths and stamps of unchanged inputs. A read-only store serves as well without them.
-    pub fn refresh(root: &Path, manifest: &Manifest) {
-        if let Ok(folder) = Self::begin(root, &manifest.recipe, &[], false, 0) {
+    /// For a finished store that is used again: clears up after a run that was killed as it ended, and records the new
+    /// paths and stamps of inputs that `have_moved`. A job that began later is replacing the store, and is left alone.
+    pub fn refresh(root: &Path, manifest: &Manifest, have_moved: bool) -> Result<()> {
+        let written = |path: PathBuf| path.metadata().and_then(|file| file.modified()).ok();
+        if jobs(root)?.into_iter().any(|job| written(job.join(JOB_FILE)) > written(root.join(MANIFEST))) {
+            return Ok(());
+        }
+        Self::tidy(root, &manifest.recipe)?;
+        // A read-only store serves as well without the new stamps.
+        if have_moved && let Ok(folder) = Self::begin(root, &manifest.recipe, &[], false, 0) {
             let _ = Self { overwrite: true, ..folder }.finish(manifest);
         }
+        Ok(())
     }
 
     /// Removes a finished job's folder, and the files that the manifest does not name. Returns that manifest.
-    pub fn tidy(root: &Path, recipe: &Recipe) -> Result<Option<Manifest>> {
+    fn tidy(root: &Path, recipe: &Recipe) -> Result<Option<Manifest>> {
         let job = root.join(JOBS).join(recipe.key());
         // A twin run may be adding drafts meanwhile. Whatever is left over goes with the next run.
         let _ = fs::remove_file(job.join(JOB_FILE));

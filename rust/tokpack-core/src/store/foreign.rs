@@ -102,7 +102,7 @@ fn open_file(file: &TokenFile, vocabulary: &Vocabulary, scan: bool, mmap: bool) 
     });
     let is_megatron = !scan && boundaries.is_some_and(|(format, _)| *format == BoundaryFormat::Megatron);
     let (masks, prefix) = (masks.transpose()?, is_megatron.then(|| path.with_extension("")));
-    Ok(Shard { tokens, bounds, masks, origins: Origins::File(path.clone()), content: None, prefix })
+    Ok(Shard { maker: None, tokens, bounds, masks, origins: Origins::File(path.clone()), content: None, prefix })
 }
 
 /// The boundaries, the token at which they end, and the type of the ids if the file records it.

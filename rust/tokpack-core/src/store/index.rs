@@ -17,11 +17,19 @@ pub fn size(documents: u64) -> u64 {
     documents.saturating_mul(20).saturating_add(HEADER_BYTES + 8)
 }
 
-pub fn write(out: &mut dyn Write, dtype: Dtype, lengths: &[i32]) -> io::Result<()> {
+/// `marks` has the first sequence of each document, and then their number. Without it, each is a document.
+pub fn write(out: &mut dyn Write, dtype: Dtype, lengths: &[i32], marks: Option<&[u64]>) -> io::Result<()> {
     let code = CODES.iter().find(|(_, known)| *known == dtype).ok_or(io::ErrorKind::InvalidInput)?.0;
     let count = lengths.len() as u64;
     out.write_all(
-        &[MAGIC, &1u64.to_le_bytes()[..], &[code], &count.to_le_bytes(), &(count + 1).to_le_bytes()].concat(),
+        &[
+            MAGIC,
+            &1u64.to_le_bytes()[..],
+            &[code],
+            &count.to_le_bytes(),
+            &marks.map_or(count + 1, |marks| marks.len() as u64).to_le_bytes(),
+        ]
+        .concat(),
     )?;
     out.write_all(bytemuck::cast_slice(lengths))?;
     let mut end = 0;
@@ -31,7 +39,10 @@ pub fn write(out: &mut dyn Write, dtype: Dtype, lengths: &[i32]) -> io::Result<(
         start
     });
     write_words(out, starts)?;
-    write_words(out, 0..=count)
+    match marks {
+        Some(marks) => out.write_all(bytemuck::cast_slice(marks)),
+        None => write_words(out, 0..=count),
+    }
 }
 
 fn write_words(out: &mut dyn Write, mut words: impl Iterator<Item = u64>) -> io::Result<()> {

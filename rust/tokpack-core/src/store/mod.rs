@@ -6,6 +6,7 @@
 mod blob;
 mod documents;
 mod dtype;
+pub mod export;
 mod folder;
 pub mod foreign;
 pub mod index;
@@ -17,13 +18,14 @@ mod shard;
 mod verify;
 mod writer;
 
-pub(crate) use self::blob::map_file;
+pub(crate) use self::blob::{Blob, map_file};
 pub use self::documents::Documents;
 pub use self::dtype::Dtype;
 pub use self::folder::{Folder, TokenizerFiles, Unfinished, unfinished};
 pub use self::manifest::{Manifest, Receipt, Recipe, Vocabulary};
 pub use self::open::{SkippedRecord, open, skipped_records};
 pub use self::save::save;
+pub(crate) use self::shard::{Array, TokenMaker};
 pub use self::shard::{Contents, Document};
 pub use self::verify::{Verification, verify};
 pub use self::writer::{DocumentBatch, ShardWriter, Slot};

@@ -34,6 +34,7 @@ fn shard(root: &Path, unit: &Receipt, parts: Vec<(PathBuf, u64)>, dtype: Dtype, 
     let blob = |kind| Blob::expected(unit.path(root, kind), unit.size(kind, dtype).unwrap_or(0), mmap);
     let (documents, tokens) = (unit.counts.documents, unit.counts.tokens);
     Shard {
+        maker: None,
         tokens: Array::bare(blob(Kind::Tokens), dtype),
         bounds: Bounds::Index(Index { blob: blob(Kind::Index), dtype, documents, tokens }),
         masks: unit.has_masks.then(|| Array::bare(blob(Kind::Masks), Dtype::Uint8)),

@@ -15,10 +15,19 @@ pub(super) enum Bounds {
     Index(Index),
     /// Token offsets that rise from 0 to the last token.
     Offsets(Vec<u64>),
+    /// The same in a file.
+    Mapped(Array),
+}
+
+/// Gives the tokens of a shard that has no file of them.
+pub trait TokenMaker: Send + Sync {
+    /// Fills `ids` from token `start` on, of a document that must have `length` tokens.
+    fn read(&self, document: u64, length: usize, start: usize, ids: &mut [i64]) -> Result<()>;
+    fn origin(&self, document: u64) -> Result<(&std::path::Path, u64)>;
 }
 
 /// An array in a file, after a header of `start` bytes.
-pub(super) struct Array {
+pub struct Array {
     pub blob: Blob,
     pub start: u64,
     pub dtype: Dtype,
@@ -35,12 +44,15 @@ impl Array {
 
     #[inline]
     pub fn bytes(&self, items: Range<u64>) -> Result<Cow<'_, [u8]>> {
-        self.blob.read(self.start + items.start * self.dtype.width()..self.start + items.end * self.dtype.width())
+        let byte = |item: u64| item.saturating_mul(self.dtype.width()).saturating_add(self.start);
+        self.blob.read(byte(items.start)..byte(items.end))
     }
 }
 
 pub struct Shard {
+    /// Empty if there is a `maker`.
     pub(super) tokens: Array,
+    pub(super) maker: Option<Box<dyn TokenMaker>>,
     pub(super) bounds: Bounds,
     pub(super) masks: Option<Array>,
     pub(super) origins: Origins,
@@ -55,12 +67,18 @@ impl Shard {
         match &self.bounds {
             Bounds::Index(index) => index.documents,
             Bounds::Offsets(offsets) => offsets.len() as u64 - 1,
+            Bounds::Mapped(offsets) => offsets.count() - 1,
         }
     }
 
     pub(super) fn lengths(&self, lengths: &mut [i64]) -> Result<()> {
         match &self.bounds {
             Bounds::Index(index) => return index.lengths(lengths),
+            Bounds::Mapped(_) => {
+                for (length, number) in lengths.iter_mut().zip(0..) {
+                    *length = self.document(number)?.length() as i64;
+                }
+            }
             Bounds::Offsets(offsets) => {
                 lengths
                     .iter_mut()
@@ -76,6 +94,12 @@ impl Shard {
         let span = match &self.bounds {
             Bounds::Index(index) => index.span(number)?,
             Bounds::Offsets(offsets) => offsets[number as usize]..offsets[number as usize + 1],
+            Bounds::Mapped(offsets) => {
+                match bytemuck::pod_read_unaligned::<[u64; 2]>(&offsets.bytes(number..number + 2)?) {
+                    [start, end] if start <= end && end < 1 << 48 => start..end,
+                    _ => return Err(crate::Error::damaged(offsets.blob.path(), "its offsets do not rise")),
+                }
+            }
         };
         Ok(Document { shard: self, number, span })
     }
@@ -106,8 +130,11 @@ impl<'a> Document<'a> {
     /// Fills `ids` with the tokens from `start` on.
     #[inline]
     pub fn read(&self, start: usize, ids: &mut [i64]) -> Result<()> {
-        let tokens = &self.shard.tokens;
-        tokens.dtype.widen(&tokens.bytes(self.within(start..start + ids.len())?)?, ids);
+        let (tokens, range) = (&self.shard.tokens, self.within(start..start + ids.len())?);
+        if let Some(maker) = &self.shard.maker {
+            return maker.read(self.number, self.length(), start, ids);
+        }
+        tokens.dtype.widen(&tokens.bytes(range)?, ids);
         Ok(())
     }
 
@@ -119,7 +146,10 @@ impl<'a> Document<'a> {
 
     /// The file and the line, counted from 1.
     pub fn origin(&self) -> Result<Option<(&'a std::path::Path, u64)>> {
-        self.shard.origins.of(self.number)
+        self.shard
+            .maker
+            .as_ref()
+            .map_or_else(|| self.shard.origins.of(self.number), |maker| maker.origin(self.number).map(Some))
     }
 }
 

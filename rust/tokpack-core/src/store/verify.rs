@@ -74,11 +74,12 @@ pub fn verify(documents: &Documents, seq_len: Option<u64>) -> Result<Verificatio
             }
             _ => {}
         }
+        report.scan.take_if(|_| shard.maker.is_some());
         if let Some(cost) = &mut report.scan {
             compare_with_scan(shard, documents, seq_len.unwrap_or(u64::MAX), report.documents, cost)?;
         }
         report.documents += shard.documents();
-        report.tokens += shard.tokens.count();
+        report.tokens += alone.lengths()?.iter().sum::<i64>() as u64;
         report.highest_id = report.highest_id.max(highest);
         report.checksums += u64::from(shard.content.is_some());
     }

@@ -125,7 +125,8 @@ impl ShardWriter {
 
         let (job, has) = (folder.job_path(), |kind| receipt.size(kind, self.dtype).is_some());
         let side = |kind, bytes: &[u8]| has(kind).then(|| Draft::with(job, |out| out.write_all(bytes))).transpose();
-        let index_file = has(Kind::Index).then(|| Draft::with(job, |out| index::write(out, self.dtype, &self.lengths)));
+        let index_file =
+            has(Kind::Index).then(|| Draft::with(job, |out| index::write(out, self.dtype, &self.lengths, None)));
         let written = [
             (Kind::Origins, side(Kind::Origins, origins)?),
             (Kind::Skipped, side(Kind::Skipped, &self.skipped)?),

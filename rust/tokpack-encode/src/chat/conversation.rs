@@ -3,7 +3,7 @@
 use minijinja::Value;
 use minijinja::value::{Serde, ValueKind};
 
-use super::{Reasoning, python};
+use super::{Notes, Reasoning, python};
 
 const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
@@ -47,6 +47,11 @@ fn entry(map: &Value, key: &str) -> Option<Value> {
     map.get_attr(key).ok().filter(|value| !value.is_undefined() && !value.is_none())
 }
 
+/// The name of a tool or a call.
+fn name_of(call: Value) -> Option<Value> {
+    entry(&entry(&call, "function").unwrap_or(call), "name")
+}
+
 impl Message {
     pub fn new(role: &str, content: Value) -> Self {
         Self { fields: vec![("role".into(), role.into()), ("content".into(), content)], is_trained: true }
@@ -54,7 +59,9 @@ impl Message {
 
     pub fn from_map(map: &Value) -> Self {
         let mut message = Self { fields: pairs(map).filter(|(_, value)| !value.is_none()).collect(), is_trained: true };
-        message.is_trained = message.get("weight").is_none_or(Value::is_true);
+        message.is_trained = message
+            .get("weight")
+            .is_none_or(|weight| weight.as_str().map_or(weight.is_true(), |text| text.parse() != Ok(0.0)));
         message
     }
 
@@ -80,6 +87,11 @@ impl Message {
 
     pub fn is_reply(&self) -> bool {
         self.role() == "assistant"
+    }
+
+    /// The first that is not empty, whichever the template will be given.
+    pub(super) fn any_reasoning(&self) -> Option<&str> {
+        REASONING_KEYS.iter().filter_map(|key| self.get(key)?.as_str()).find(|text| !text.is_empty())
     }
 
     pub(super) fn has_parts(&self) -> bool {
@@ -113,7 +125,7 @@ impl Message {
     }
 
     pub(super) fn call_names(&self) -> impl Iterator<Item = Value> + use<> {
-        self.calls().filter_map(|call| entry(&entry(&call, "function").unwrap_or(call), "name"))
+        self.calls().chain(self.get("function_call").cloned()).filter_map(name_of)
     }
 
     /// The names and ids that a template may write in the header of a tool's result.
@@ -138,10 +150,14 @@ impl Message {
 }
 
 impl Conversation {
+    pub(super) fn tool_names(&self) -> impl Iterator<Item = Value> {
+        self.tools.iter().filter_map(|tools| tools.try_iter().ok()).flatten().filter_map(name_of)
+    }
+
     pub(super) fn apply_reasoning(&mut self, mode: Reasoning) {
         for message in self.messages.iter_mut().filter(|_| mode != Reasoning::Native) {
-            let reasoning = REASONING_KEYS.map(|key| message.remove(key)).into_iter().flatten().next();
-            if let Some(reasoning) = reasoning.filter(|reasoning| mode == Reasoning::Inline && reasoning.is_true()) {
+            let reasoning = REASONING_KEYS.map(|key| message.remove(key)).into_iter().flatten().find(Value::is_true);
+            if let Some(reasoning) = reasoning.filter(|_| mode == Reasoning::Inline) {
                 let block = format!("<think>\n{reasoning}\n</think>\n");
                 let content = match message.get("content") {
                     Some(parts) if parts.kind() == ValueKind::Seq => {
@@ -158,7 +174,7 @@ impl Conversation {
     /// Puts each call's arguments in a form that the template takes. Returns how many were changed.
     pub(super) fn convert_arguments(&mut self, forms: ArgumentForms) -> u64 {
         let mut changed = 0;
-        let mut convert = |function: &Value| {
+        let convert = |function: &Value| {
             let arguments = entry(function, "arguments")?;
             let converted = match arguments.as_str() {
                 Some("") if forms.object && !forms.string => Value::from_pairs::<_, Value, Value>([]),
@@ -173,6 +189,12 @@ impl Conversation {
             changed += 1;
             Some(with_entry(function, "arguments", converted))
         };
+        self.change_calls(convert);
+        changed
+    }
+
+    /// `convert` gets each call's function, and returns it anew if it changes.
+    fn change_calls(&mut self, mut convert: impl FnMut(&Value) -> Option<Value>) {
         for message in self.messages.iter_mut().filter(|message| message.calls().next().is_some()) {
             let calls = message.calls().map(|call| match entry(&call, "function") {
                 Some(function) => {
@@ -183,6 +205,31 @@ impl Conversation {
             let calls = calls.collect();
             message.set("tool_calls", calls);
         }
-        changed
+    }
+
+    /// ModelOpt knows only `reasoning_content`, and makes an object of any call's arguments.
+    pub(super) fn prepare_as_modelopt(&mut self, mode: Reasoning, notes: &mut Notes) {
+        for message in &mut self.messages {
+            if let Some(reasoning) =
+                message.remove("reasoning_content").filter(|reasoning| mode == Reasoning::Inline && reasoning.is_true())
+            {
+                notes.null_contents += u64::from(message.get("content").is_none());
+                let content = message
+                    .get("content")
+                    .and_then(|content| python::text_of(content).ok())
+                    .unwrap_or_default()
+                    .into_owned();
+                message.set("content", format!("<think>\n{reasoning}\n</think>\n{content}").into());
+            }
+        }
+        self.change_calls(|function| {
+            let arguments = function
+                .get_attr("arguments")
+                .ok()
+                .filter(|found| !matches!(found.kind(), ValueKind::Undefined | ValueKind::Map))?;
+            let parsed = arguments.as_str().and_then(|text| serde_json::from_str::<serde_json::Map<_, _>>(text).ok());
+            notes.emptied_arguments += u64::from(parsed.is_none() && arguments.is_true());
+            Some(with_entry(function, "arguments", Serde(parsed.unwrap_or_default()).into()))
+        });
     }
 }

@@ -75,8 +75,13 @@ pub struct Rendered {
 pub struct Notes {
     pub discarded_reasoning: u64,
     pub discarded_tool_calls: u64,
+    /// In chats.
+    pub discarded_tools: u64,
     pub discarded_messages: u64,
     pub converted_arguments: u64,
+    /// These two happen only for the ModelOpt drop-in.
+    pub emptied_arguments: u64,
+    pub null_contents: u64,
 }
 
 pub struct ChatRenderer {
@@ -105,6 +110,27 @@ impl ChatRenderer {
         Ok(Self { options, default, tool_use })
     }
 
+    fn template_for(&self, chat: &Conversation) -> std::result::Result<&Template, Refusal> {
+        let template = self.tool_use.as_ref().filter(|_| chat.tools.is_some()).or(self.default.as_ref());
+        template.ok_or(Refusal::Template("the only template is for chats with tools".into()))
+    }
+
+    /// The text alone, after ModelOpt's own changes to the messages.
+    pub fn render_as_modelopt(
+        &self,
+        mut chat: Conversation,
+        notes: &mut Notes,
+    ) -> std::result::Result<String, Refusal> {
+        if self.options.reasoning_content != Reasoning::Native {
+            chat.prepare_as_modelopt(self.options.reasoning_content, notes);
+        }
+        self.template_for(&chat)?.render(
+            &chat,
+            chat.messages.iter().map(|message| message.to_value(None)).collect(),
+            &[],
+        )
+    }
+
     /// One text for the conversation or, with `split_turns`, one for each reply that is trained.
     pub fn render(
         &self,
@@ -112,8 +138,7 @@ impl ChatRenderer {
         cache: &mut ProbeCache,
         notes: &mut Notes,
     ) -> std::result::Result<Vec<Rendered>, Refusal> {
-        let template = self.tool_use.as_ref().filter(|_| chat.tools.is_some()).or(self.default.as_ref());
-        let template = template.ok_or(Refusal::Template("the only template is for chats with tools".into()))?;
+        let template = self.template_for(&chat)?;
         let mut prober = Prober::new(template, &chat, cache);
         chat.apply_reasoning(self.options.reasoning_content);
         if chat.messages.iter().any(Message::has_calls) {

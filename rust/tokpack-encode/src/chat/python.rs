@@ -72,7 +72,7 @@ fn method(state: &mut State, value: &Value, name: &str, arguments: &[Value]) -> 
 }
 
 /// Python's `str`.
-fn text_of(value: &Value) -> Result<std::borrow::Cow<'_, str>> {
+pub(super) fn text_of(value: &Value) -> Result<std::borrow::Cow<'_, str>> {
     let mut out = String::new();
     match value.as_str() {
         Some(text) => return Ok(text.into()),

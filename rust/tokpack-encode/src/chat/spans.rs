@@ -37,6 +37,7 @@ pub(super) fn render(
         .ok_or_else(|| Refusal::Uncertain(format!("the template changes what its generation tags hold. {OVERRIDE}")))?;
     let layout = Layout::new(&text, messages, &marks);
     layout.note_discards(first_noted, notes);
+    notes.discarded_tools += u64::from(first_noted == 0 && chat.tool_names().any(|name| lacks(&text, name.as_str())));
 
     let has_override = options.reply_header.is_some() || options.reply_terminator.is_some();
     // With `all`, the spans to find are those to leave out.
@@ -147,7 +148,7 @@ impl<'a> Layout<'a> {
             }
             let (stretch, texts) = (self.text.get(around).unwrap_or(self.text), message.texts());
             let (thinking, answer) = split_thinking(texts.last().and_then(|text| text.as_str()).unwrap_or_default());
-            let reasoning = message.reasoning().and_then(|reasoning| reasoning.as_str());
+            let reasoning = message.any_reasoning();
             notes.discarded_reasoning += u64::from(lacks(stretch, reasoning) || lacks(stretch, thinking));
             notes.discarded_messages += u64::from(lacks(stretch, Some(answer)));
             notes.discarded_tool_calls +=
@@ -225,7 +226,8 @@ impl<'a> Layout<'a> {
         let length = match &options.reply_terminator {
             Some(terminator) => match body.rfind(terminator) {
                 Some(at) => at + terminator.len(),
-                None if after.is_none() => body.len(),
+                // Some templates end a reply only by starting the next turn.
+                None if after.is_none() && prober.closers(false, None).is_empty() => body.len(),
                 None => return Err(uncertain("does not end in reply_terminator")),
             },
             None => {

@@ -1,0 +1,91 @@
+//! The bulk of other tools' formats: tokens and masks back to back, and Megatron's index.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use super::{Documents, Dtype, index};
+use crate::error::Doing;
+use crate::{Error, Result, parallel, with_integer};
+
+const CHUNK_TOKENS: usize = 1 << 14;
+
+fn create(path: &Path) -> Result<BufWriter<File>> {
+    Ok(BufWriter::with_capacity(1 << 20, File::create(path).doing("write", path)?))
+}
+
+/// An id that `dtype` cannot hold is an error. `check` is called often, and may stop the work.
+pub fn write_tokens(
+    documents: &Documents,
+    dtype: Dtype,
+    path: &Path,
+    masks: Option<&Path>,
+    check: &dyn Fn() -> Result<()>,
+) -> Result<()> {
+    let (mut out, mut masks) = (create(path)?, masks.map(|path| create(path).map(|out| (out, path))).transpose()?);
+    let (mut buffer, mut bytes, mut unchecked) = (vec![0; CHUNK_TOKENS], Vec::new(), 0);
+    for index in 0..documents.count() {
+        let document = documents.get(index)?;
+        for range in parallel::ranges(document.length(), CHUNK_TOKENS) {
+            let ids = &mut buffer[..range.len()];
+            document.read(range.start, ids)?;
+            bytes.clear();
+            with_integer!(dtype, Integer => {
+                // The largest value is all ones, so the bits of all ids together tell whether they fit.
+                if ids.iter().fold(0, |bits, &id| bits | id as u64) > Integer::MAX as u64 {
+                    return Err(Error::Store(format!("document {index} has an id that does not fit in {dtype:?}. Pass a wider dtype")));
+                }
+                bytes.extend(ids.iter().flat_map(|&id| (id as Integer).to_le_bytes()));
+            });
+            out.write_all(&bytes).doing("write", path)?;
+            if let Some((out, path)) = &mut masks {
+                bytes.clear();
+                bytes.extend(
+                    document
+                        .mask(range.clone())?
+                        .as_deref()
+                        .unwrap_or_default()
+                        .iter()
+                        .map(|&trained| u8::from(trained != 0)),
+                );
+                bytes.resize(range.len(), 1);
+                out.write_all(&bytes).doing("write", path)?;
+            }
+            unchecked += range.len();
+            if unchecked > 1 << 24 {
+                check()?;
+                unchecked = 0;
+            }
+        }
+    }
+    masks.iter_mut().try_for_each(|(out, path)| out.flush().doing("write", path))?;
+    out.flush().doing("write", path)
+}
+
+pub fn write_index(path: &Path, dtype: Dtype, lengths: &[i64], marks: Option<&[u64]>) -> Result<()> {
+    let narrow = |&length: &i64| {
+        i32::try_from(length).map_err(|_| Error::Store(format!("Megatron cannot hold a sequence of {length} tokens")))
+    };
+    let (lengths, mut out) = (lengths.iter().map(narrow).collect::<Result<Vec<_>>>()?, create(path)?);
+    index::write(&mut out, dtype, &lengths, marks).and_then(|()| out.flush()).doing("write", path)
+}
+
+/// The ids and masks of `pieces`, each a document, a start and a length, back to back.
+pub fn gather(documents: &Documents, pieces: &[[i64; 3]]) -> Result<(Vec<i64>, Vec<bool>)> {
+    let (mut ids, mut mask) = (Vec::new(), Vec::new());
+    for &[index, start, length] in pieces {
+        let (document, first, start) = (documents.get(index as usize)?, ids.len(), start as usize);
+        ids.resize(first + length as usize, 0);
+        document.read(start, &mut ids[first..])?;
+        mask.extend(
+            document
+                .mask(start..start + length as usize)?
+                .as_deref()
+                .unwrap_or_default()
+                .iter()
+                .map(|&trained| trained != 0),
+        );
+        mask.resize(ids.len(), true);
+    }
+    Ok((ids, mask))
+}

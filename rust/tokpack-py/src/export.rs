@@ -1,0 +1,42 @@
+use std::path::PathBuf;
+
+use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
+use pyo3::prelude::*;
+use tokpack_core::store::export;
+
+use crate::convert::{detached, interruptible, named};
+use crate::documents::Documents;
+
+#[pyfunction]
+pub fn write_tokens(
+    py: Python,
+    documents: &Documents,
+    dtype: &str,
+    path: PathBuf,
+    masks: Option<PathBuf>,
+) -> PyResult<()> {
+    let dtype = named(dtype)?;
+    interruptible(py, |check| export::write_tokens(&documents.inner, dtype, &path, masks.as_deref(), check))
+}
+
+#[pyfunction]
+pub fn write_index(
+    path: PathBuf,
+    dtype: &str,
+    lengths: PyReadonlyArray1<i64>,
+    marks: Option<PyReadonlyArray1<i64>>,
+) -> PyResult<()> {
+    let (py, dtype, lengths) = (lengths.py(), named(dtype)?, lengths.as_slice()?);
+    let marks = marks.as_ref().map(|marks| marks.as_slice().map(bytemuck::cast_slice)).transpose()?;
+    detached(py, || export::write_index(&path, dtype, lengths, marks))
+}
+
+type Gathered<'py> = (Bound<'py, PyArray1<i64>>, Bound<'py, PyArray1<bool>>);
+
+/// `pieces` has a document, a start and a length for each piece.
+#[pyfunction]
+pub fn gather<'py>(documents: &Documents, pieces: PyReadonlyArray1<'py, i64>) -> PyResult<Gathered<'py>> {
+    let (py, pieces) = (pieces.py(), pieces.as_slice()?.as_chunks().0);
+    let (ids, mask) = detached(py, || export::gather(&documents.inner, pieces))?;
+    Ok((ids.into_pyarray(py), mask.into_pyarray(py)))
+}

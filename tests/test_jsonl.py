@@ -1,0 +1,160 @@
+"""`JsonlDataset`: by index, with `map` and `filter`."""
+
+import gzip
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokpack
+from support import documents, jsonl, mixed_texts, write
+from test_chat import PLAIN, chat
+from tokpack import JsonlDataset
+
+RECORDS = [{"n": number, "text": f"record {number}"} for number in range(300)]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    write(tmp_path / "data/a.jsonl", b"\xef\xbb\xbf" + jsonl(RECORDS[:100]).replace(b"\n", b"\r\n\n"))
+    write(tmp_path / "data/b.jsonl", b"")
+    write(tmp_path / "data/c.jsonl", jsonl(RECORDS[100:])[:-1])
+    return JsonlDataset(tmp_path / "data")
+
+
+def test_records_views_and_origins(dataset, tmp_path):
+    assert isinstance(dataset, JsonlDataset) and list(dataset) == RECORDS == [dataset[at] for at in range(-300, 0)]
+    assert [dataset.origin(at) for at in (2, 100)] == [(f"{tmp_path}/data/a.jsonl", 5), (f"{tmp_path}/data/c.jsonl", 1)]
+    view = dataset.sample(1.5, seed=1).select([449, 0, -1])
+    assert list(view) == list(pickle.loads(pickle.dumps(view))) == [view[0], RECORDS[0], view[0]]
+    assert len(pickle.dumps(dataset)) < 2000
+
+
+CHATS = [chat(*mixed_texts(6, seed)) for seed in range(60)]
+
+
+@pytest.mark.parametrize(
+    ("records", "options"),
+    [
+        ([*mixed_texts(5000), "", "long " * 9000], {"drop_shorter_than": 3}),
+        (CHATS, {"chat_template": PLAIN}),
+        (CHATS, {"chat_template": PLAIN, "split_turns": True}),
+    ],
+    ids=["text", "chat", "turns"],
+)
+def test_rows_equal_those_of_a_store(tokenize, byte_tokenizer, tmp_path, records, options):
+    paths = [write(tmp_path / "a.jsonl", b"\n" + jsonl(records)), write(tmp_path / "b.jsonl", records[:9])]
+    store, direct = tokenize(paths, **options), JsonlDataset(paths, tokenizer=byte_tokenizer, **options)
+    assert (direct.counts, direct.fingerprint, direct.decode(-1)) == (store.counts, store.fingerprint, store.decode(-1))
+    assert [*map(direct.origin, range(len(store)))] == [*map(store.origin, range(len(store)))]
+    assert direct.verify()["tokens"] == store.counts["tokens"] and direct.save(tmp_path / "saved").decode(
+        0
+    ) == store.decode(0)
+    packed = [tokpack.PackedDataset(each.filter(each.lengths > 40).sample(0.9), 2048) for each in (store, direct)]
+    np.testing.assert_equal(
+        *(each.rows(range(len(each))) for each in (packed[0], pickle.loads(pickle.dumps(packed[1]))))
+    )
+
+
+def test_the_cache_is_keyed_by_content_and_recipe(tmp_path, cache, byte_tokenizer):
+    def arrays():
+        return {path: (path.stat().st_ino, np.load(path).size) for path in cache.rglob("*.npy")}
+
+    path = write(tmp_path / "data/a.jsonl", ["one", "two"])
+    JsonlDataset(path, tokenizer=byte_tokenizer)
+    before = arrays()
+    JsonlDataset(path.rename(tmp_path / "data/moved.jsonl"), tokenizer=byte_tokenizer)
+    assert arrays() == before and os.listdir(tmp_path / "data") == ["moved.jsonl"]
+    assert documents(JsonlDataset(tmp_path / "data", tokenizer=byte_tokenizer, eos=False)) == [[*b"one"], [*b"two"]]
+    old = JsonlDataset(tmp_path / "data", tokenizer=byte_tokenizer)
+    write(tmp_path / "data/moved.jsonl", ["four", "to"])
+    assert JsonlDataset(tmp_path / "data", tokenizer=byte_tokenizer).lengths.tolist() == [5, 3]
+    with pytest.raises(tokpack.MismatchError, match="line 1: it has changed"):
+        old[0]
+
+
+def fingerprint(path, tokenizer):
+    return JsonlDataset(path, tokenizer=tokenizer).select(range(0, 20_000, 7)).fingerprint
+
+
+def test_ranks_start_at_once(tmp_path, cache, byte_tokenizer):
+    path = write(tmp_path / "a.jsonl", mixed_texts(2000) * 10)
+    with multiprocessing.get_context("fork").Pool(8) as pool:
+        assert len(set(pool.starmap(fingerprint, [(path, byte_tokenizer)] * 8, 1))) == 1
+    assert not list(cache.rglob(".draft*"))
+
+
+def test_bad_input(tmp_path, byte_tokenizer):
+    with pytest.raises(tokpack.InputError, match=r"compressed.*tokpack.tokenize.*StreamingDataset"):
+        JsonlDataset(write(tmp_path / "a.jsonl.gz", gzip.compress(jsonl(RECORDS))))
+    path = write(tmp_path / "bad.jsonl", jsonl(RECORDS) + b"\n{broken\n")
+    for read in (lambda: JsonlDataset(path)[-1], lambda: JsonlDataset(path, tokenizer=byte_tokenizer)):
+        with pytest.raises(tokpack.InputError, match=r"bad.jsonl, line 302: broken JSON"):
+            read()
+    with pytest.warns(tokpack.TokenLossWarning):
+        assert JsonlDataset(path, tokenizer=byte_tokenizer, on_error="skip").skipped() == [
+            (str(path), 302, "invalid_json")
+        ]
+
+
+def workers():
+    """This process's children, but for the helpers that `multiprocessing` and loky keep for all pools."""
+    children = (pid for task in Path("/proc/self/task").iterdir() for pid in (task / "children").read_text().split())
+    return [pid for pid in children if b"resource_tracker" not in Path(f"/proc/{pid}/cmdline").read_bytes()]
+
+
+def test_map_and_filter(dataset, tokenize, byte_tokenizer, cache):
+    step = 3
+    mapped = dataset.map(lambda record: record | {"text": record["text"].upper()}, workers=3)
+    kept = mapped.filter(lambda record: record["n"] % step == 0).filter(lambda record: record["n"] > 90, workers=1)
+    expected = [f"RECORD {number}" for number in range(93, 300, 3)]
+    assert [record["text"] for record in kept] == expected and kept.paths == mapped.paths
+    for result in (tokenize(kept), JsonlDataset(kept, tokenizer=byte_tokenizer), tokenize(kept.map(dict))):
+        assert documents(result) == [[*text.encode(), 256] for text in expected]
+    assert len(dataset.filter(lambda record: False).map(dict)) == 0
+    assert not workers() and not list(cache.rglob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda: 1 / 0, "ZeroDivisionError"),
+        (lambda: sys.exit(0), "SystemExit"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "the worker died"),
+        (lambda: None, "must return a dict"),
+    ],
+)
+def test_a_failing_worker_ends_the_call_with_its_record(dataset, cache, fault, message):
+    def function(record):
+        if record["n"] == 0:
+            signal.pause()
+        return fault() if record["n"] == 150 else record
+
+    with pytest.raises(tokpack.WorkerError, match=f"c.jsonl, line 51: .*{message}"):
+        dataset.map(function, workers=2)
+    assert not workers() and not list(cache.rglob(".*"))
+
+
+def test_chains_finish_under_a_sigterm_handler_with_no_main_guard(dataset, tmp_path):
+    script = f"""
+import gc, signal, sys, tokpack
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+gc.disable()
+for _ in range(3):
+    print(len(tokpack.JsonlDataset({dataset.paths}).map(lambda r: r).filter(lambda r: r["n"] % 2).filter(lambda r: r["n"] % 3)))
+"""
+    done = subprocess.run(
+        [sys.executable, write(tmp_path / "script.py", script.encode())], capture_output=True, timeout=120
+    )
+    assert (done.stdout.split(), done.stderr, done.returncode) == ([b"100"] * 3, b"", 0)
