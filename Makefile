@@ -13,7 +13,7 @@ test: install-dev
 	cargo test --release --locked --quiet --workspace --exclude tokpack-py
 	$(DEV)/pytest -q
 
-test-interop: install-trainers install-olmo
+test-interop: install-trainers install-olmo .envs/seaweedfs/bin/weed
 	.envs/trainers/bin/python -m pytest -q tests/interop --ignore tests/interop/test_olmo.py
 	.envs/olmo/bin/python -m pytest -q tests/interop/test_olmo.py
 
@@ -34,6 +34,11 @@ wheel:
 install-%: wheel
 	envs/make $*
 	.envs/uv/bin/uv pip install --quiet --python .envs/$*/bin/python --reinstall-package tokpack dist/*.whl
+
+# The S3 server of the tests. It takes micromamba, or SeaweedFS's `weed` on the path.
+.envs/seaweedfs/bin/weed:
+	if command -v weed; then mkdir -p $(@D) && ln -s "$$(command -v weed)" $@; \
+	else micromamba create --quiet --yes --prefix $(abspath .envs/seaweedfs) --channel conda-forge seaweedfs; fi
 
 # Takes cargo-fuzz.
 FUZZ_SECONDS ?= 600

@@ -152,7 +152,8 @@ import gc, signal, sys, tokpack
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
 gc.disable()
 for _ in range(3):
-    print(len(tokpack.JsonlDataset({dataset.paths}).map(lambda r: r).filter(lambda r: r["n"] % 2).filter(lambda r: r["n"] % 3)))
+    mapped = tokpack.JsonlDataset({dataset.paths}).map(lambda r: r)
+    print(len(mapped.filter(lambda r: r["n"] % 2).filter(lambda r: r["n"] % 3)))
 """
     done = subprocess.run(
         [sys.executable, write(tmp_path / "script.py", script.encode())], capture_output=True, timeout=120

@@ -248,3 +248,20 @@ def test_reusing_a_store_leaves_a_running_overwrite_alone(tokenize, tmp_path, eo
 
     time.sleep(0.02)  # File times advance in ticks.
     assert tokenize(records(), output, overwrite=True, eos=eos).decode(0).startswith("new")
+
+
+def test_tasks_at_once_and_twice_write_one_runs_bytes(job, tmp_path):
+    command, output = job(TEXTS * 5, 24), tmp_path / "out"
+    run_cli(*command, tmp_path / "unbroken")
+    runs = [start(*command, output, "--task", f"{index}/3") for index in (2, 0, 0)]
+    assert [json.loads(process.communicate(timeout=60)[0])["finished"] for process in runs] == [False] * 3
+    left = json.loads(run_cli("info", output, "--json").stdout)
+    assert (left["units_done"], len(left["missing_units"])) == (16, 8)
+    assert left["bytes_left"] == pytest.approx(command[1].stat().st_size / 3, rel=0.01)
+    assert json.loads(run_cli(*command, output, "--task", "1/3").stdout)["units_written"] == 8
+    finish_and_compare(command, output, tree(tmp_path / "unbroken"), 24)
+
+
+def test_a_task_needs_files(tokenize):
+    with pytest.raises(ValueError, match="share out files"):
+        tokenize([{"text": "a"}], task=(0, 2))

@@ -109,7 +109,7 @@ def test_chats_give_a_packed_datasets_items(stream, tokenize, tmp_path):
     for overflow in ("auto", "terminate"):
         with pytest.warns(tokpack.TokenLossWarning):
             packed = tokpack.PackedDataset(tokenize(path, chat_template=PLAIN), 48, seed=None, overflow=overflow)
-        with pytest.warns(tokpack.TokenLossWarning, match=f"{packed.plan.stats.tokens_dropped} of"):
+        with pytest.warns(tokpack.TokenLossWarning, match=f"{packed.plan.stats.tokens_dropped:,} of"):
             assert rows(stream(path, chat_template=PLAIN, seq_len=48, shuffle_buffer=0, overflow=overflow)) == rows(
                 packed
             )

@@ -19,7 +19,7 @@ static ROOT: LazyLock<tempfile::TempDir> = LazyLock::new(|| {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if Manifest::parse(bytes, Path::new("manifest.json")).is_ok() {
         std::fs::write(ROOT.path().join("manifest.json"), bytes).unwrap();
-        let (documents, manifest) = store::open(ROOT.path(), false).unwrap();
+        let (documents, manifest) = store::open(ROOT.path(), store::Access::Read).unwrap();
         let _ = (
             documents.lengths(),
             store::verify(&documents, Some(4)),

@@ -86,7 +86,7 @@ def document_batches(store: TokenStore) -> Iterator[Any]:
 
 
 def bridge_batches(store: TokenStore, seq_len: int, **options: Any) -> Iterator[Any]:
-    """Bridge trains n stored tokens as n - 1 inputs, so it is the inputs that are packed, and each piece has one more."""
+    """Bridge trains n stored tokens as n - 1 inputs, so the inputs are packed, and each piece gets one more."""
     checked = pack_options(seq_len, store.has_loss_masks, **options)
     if checked["overflow"] == "terminate" and store.eos_id is None:
         raise ValueError('overflow="terminate" needs the documents\' eos_id')

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
+from . import _urls
 from ._arguments import StrPath
 from .errors import InputError
 
@@ -17,7 +18,13 @@ logger = logging.getLogger("tokpack")
 
 
 def absolute(place: StrPath) -> str:
-    return os.path.abspath(os.path.expanduser(place))
+    return _urls.checked(str(place)) if _urls.is_url(place) else os.path.abspath(os.path.expanduser(place))
+
+
+def local(name: str, place: StrPath) -> str:
+    if _urls.is_url(place):
+        raise ValueError(f"{name} must be on a file system, not in object storage")
+    return absolute(place)
 
 
 def expand(place: StrPath) -> list[str]:
@@ -41,16 +48,8 @@ def find_data_files(places: Iterable[StrPath], output: str | None = None) -> lis
     found: list[str] = []
     passed_over: list[str] = []
     for place in places:
-        matches = expand(place)
-        if not matches:
-            raise InputError(f"{os.fspath(place)}: there is no such file, and no file matches it. Check the path")
-        if output is not None:
-            matches = [match for match in matches if match == absolute(place) or not match.startswith(output + os.sep)]
-        # A glob with ** matches a folder and also what is in it.
-        files = list(dict.fromkeys(file for match in matches for file in _walk(match, output, frozenset())))
-        data = [file for file in files if _is_data(file)]
-        if not data and files == matches:
-            data = files
+        files, are_named = _files_of(place, output)
+        data = [file for file in files if _is_data(file)] or (files if are_named else [])
         if not data:
             raise InputError(
                 f"{os.fspath(place)} holds no .jsonl, .json, .txt, .parquet or .arrow files, plain or compressed"
@@ -65,6 +64,22 @@ def find_data_files(places: Iterable[StrPath], output: str | None = None) -> lis
     if passed_over:
         logger.warning("passed over %d that are not data files: %s", len(passed_over), _some(passed_over))
     return found
+
+
+def _files_of(place: StrPath, output: str | None) -> tuple[list[str], bool]:
+    """The files, and whether the place names them itself rather than a folder of them."""
+
+    def is_input(match: str) -> bool:
+        return output is None or match == absolute(place) or not match.startswith(output + os.sep)
+
+    if _urls.is_url(place):
+        found, is_one = _urls.objects(absolute(place))
+        return [*filter(is_input, found)], is_one
+    if not (matches := [*filter(is_input, expand(place))]):
+        raise InputError(f"{os.fspath(place)}: there is no such file, and no file matches it. Check the path")
+    # A glob with ** matches a folder and also what is in it.
+    files = list(dict.fromkeys(file for match in matches for file in _walk(match, output, frozenset())))
+    return files, files == matches
 
 
 def _is_data(path: str) -> bool:

@@ -39,7 +39,7 @@ def resolve(inputs: Any, output: str) -> Source:
     if first and isinstance(first[0], str | os.PathLike):
         if not os.path.exists(first[0]):
             raise TypeError(
-                f'a string is always a place, and there is none at {str(first[0])[:60]!r}. Yield {{"text": ...}} for text'
+                f'a string is always a place, and {str(first[0])[:60]!r} is none. For text, yield {{"text": ...}}'
             )
         # Such as Path.glob, whose order is the file system's.
         return _places(sorted(map(os.fspath, [*first, *records])), output)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _hub, _native, _transforms
+from . import _hub, _native, _transforms, _urls
 from ._arguments import StrPath, optional_integer, position
 from ._arrays import Int64Array
 from ._files import absolute, find_data_files
@@ -36,6 +36,9 @@ class JsonlDataset:
     The result is a `JsonlRecords` or a `JsonlDocuments`.
     """
 
+    paths: list[str]
+    cache_dir: str
+
     def __new__(cls, *_: Any, tokenizer: Any = None, **__: Any) -> Any:
         kind = cls if cls is not JsonlDataset else JsonlRecords if tokenizer is None else JsonlDocuments
         return super().__new__(kind)
@@ -47,6 +50,8 @@ class JsonlDataset:
             cache_dir, paths = cache_dir or paths.cache_dir, paths._as_files()
         self.paths = find_data_files([paths] if isinstance(paths, str | os.PathLike) else paths)
         self.cache_dir = absolute(cache_dir or _hub.cache_home() / "tokpack/jsonl")
+        if any(map(_urls.is_url, self.paths)):
+            raise ValueError("JsonlDataset reads local files. For object storage, use tokenize or StreamingDataset")
         if not self.paths:
             raise ValueError("paths is an empty list")
         if record_options and tokenizer is None:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from . import _native
-from ._arguments import MOST_LENGTH, StrPath, choice, optional_integer
+from . import _hub, _native, _urls
+from ._arguments import MOST_LENGTH, StrPath, choice, integer, optional_integer
 from ._files import absolute, expand, is_store
 from ._store import TokenStore
 from .errors import StoreError
@@ -21,6 +21,7 @@ TOKENS_NAME, MASKS_NAME = "token_ids", "labels_mask"
 # llm.c's files begin with 256 integers, of which the first says the type.
 LLM_C_TYPES = {20240520: "uint16", 20240801: "uint32"}
 LLM_C_HEADER_BYTES = 1024
+CACHE_BYTES = 10_000_000_000
 
 
 def open(
@@ -31,6 +32,8 @@ def open(
     bos_id: int | None = None,
     boundaries: str = "auto",
     mmap: bool = True,
+    cache_dir: StrPath | None = None,
+    cache_bytes: int = CACHE_BYTES,
 ) -> TokenStore:
     """Opens a store or, in place and read-only, other tools' token files.
 
@@ -42,6 +45,8 @@ def open(
         bos_id: With it, a scan ends a document only at an EOS that BOS follows.
         boundaries: `"stored"`, `"scan"`, or `"auto"` for stored ones where there are any.
         mmap: False reads with system calls, for file systems on which mapping is slow or unsafe.
+        cache_dir: For a store at an `s3://` or `gs://` URL, where the blocks that have been read are kept, up to
+            `cache_bytes`. Ranks may share it. The default is `$XDG_CACHE_HOME/tokpack/blocks`.
     """
     choice("boundaries", boundaries, ("auto", "stored", "scan"))
     if dtype is not None and (np.dtype(dtype).kind not in "iu" or not np.dtype(dtype).isnative):
@@ -56,32 +61,44 @@ def open(
     }
     dtype_name = None if dtype is None else np.dtype(dtype).name
     found = [member for place in places for member in _find(place)]
+    cache = absolute(cache_dir or _hub.cache_home() / "tokpack/blocks"), integer("cache_bytes", cache_bytes, least=1)
     try:
-        return _open_found(found, dtype_name, special_ids, boundaries, bool(mmap))
+        return _open_found(found, dtype_name, special_ids, boundaries, bool(mmap), cache)
     except OSError as error:
         raise StoreError(str(error)) from None
 
 
 def _open_found(
-    found: list[str], dtype: str | None, special_ids: dict[str, Any], boundaries: str, mmap: bool
+    found: list[str],
+    dtype: str | None,
+    special_ids: dict[str, Any],
+    boundaries: str,
+    mmap: bool,
+    cache: tuple[str, int],
 ) -> TokenStore:
     parts = []
-    for are_stores, group in itertools.groupby(found, os.path.isdir):
+    for are_stores, group in itertools.groupby(found, _is_store_folder):
         if are_stores and boundaries == "scan":
             raise ValueError("a store is opened on its stored boundaries. verify() shows what a scan would find")
         if are_stores:
-            stores = [_native.Documents.open_store(root, mmap) for root in group]
+            stores = [_native.Documents.open_store(root, mmap, cache) for root in group]
             parts += [store.with_vocabulary(json.dumps(json.loads(store.vocabulary) | special_ids)) for store in stores]
         else:
             files = [_describe(file, dtype, boundaries) for file in group]
             parts.append(_native.Documents.open_files(files, json.dumps(special_ids), boundaries == "scan", mmap))
     native = parts[0] if len(parts) == 1 else _native.Documents.concat(parts)
-    root = found[0] if len(found) == 1 and os.path.isdir(found[0]) else None
-    return TokenStore(native, (_open_found, (found, dtype, special_ids, boundaries, mmap)), root)
+    root = found[0] if len(found) == 1 and _is_store_folder(found[0]) else None
+    return TokenStore(native, (_open_found, (found, dtype, special_ids, boundaries, mmap, cache)), root)
+
+
+def _is_store_folder(found: str) -> bool:
+    return _urls.is_url(found) or os.path.isdir(found)
 
 
 def _find(place: StrPath) -> list[str]:
     """Store folders and token files."""
+    if _urls.is_url(place):
+        return [absolute(place)]
     # Megatron makes a folder of its prefix, for its caches.
     if os.path.exists(absolute(place) + ".idx"):
         return [absolute(place) + ".bin"]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from . import _native, _xtuner
 from ._arguments import MOST_LENGTH, StrPath, choice, integer, optional_integer, position, random_seed
 from ._arrays import Int64Array, int64
-from ._files import absolute
+from ._files import local
 from ._store import TokenStore
 from .errors import PlanError, TokenLossWarning
 
@@ -104,12 +104,12 @@ class PackPlan:
 
     def save(self, path: StrPath) -> None:
         """Writes one file, which appears whole or not at all."""
-        self._native.save(absolute(path))
+        self._native.save(local("a plan", path))
 
     @classmethod
     def load(cls, path: StrPath) -> "PackPlan":
         """Maps a saved plan, so that all processes of a host share one copy."""
-        return cls(_native.Plan.load(absolute(path)), absolute(path))
+        return cls(_native.Plan.load(local("a plan", path)), local("a plan", path))
 
     @classmethod
     def from_packs(
@@ -144,7 +144,7 @@ class PackPlan:
         ordered = list(parts.values() if isinstance(parts, Mapping) else parts)
         documents = TokenStore.concat(ordered)
         names = [str(name) for name in parts] if isinstance(parts, Mapping) else None
-        offsets, pieces = _xtuner.read_packs(absolute(path), [store.lengths for store in ordered], names)
+        offsets, pieces = _xtuner.read_packs(local("a plan", path), [store.lengths for store in ordered], names)
         try:
             return cls._imported(offsets, pieces.ravel(), documents, seq_len, short, long)
         except PlanError as error:

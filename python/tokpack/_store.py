@@ -2,17 +2,17 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _native
+from . import _native, _urls
 from ._arguments import MOST_LENGTH, StrPath, integer, optional_integer, position
 from ._arrays import Int64Array, flatten, int64, integers
-from ._files import absolute
+from ._files import absolute, local
 from ._tokenize import UNIT_BYTES
 from ._tokenizer import Tokenizer, read_folder
 from ._views import Remake, Selectable
@@ -32,8 +32,8 @@ class TokenStore(Selectable["TokenStore"]):
         self._loaded_tokenizer = tokenizer
         self._native = native
         self._remake = remake
-        self.path = None if path is None else Path(path)
-        """The folder, if this is a whole tokpack store."""
+        self.path: Path | str | None = path if path is None or _urls.is_url(path) else Path(path)
+        """The folder or URL, if this is a whole tokpack store."""
 
     @classmethod
     def from_tokens(
@@ -120,9 +120,10 @@ class TokenStore(Selectable["TokenStore"]):
         return self._vocabulary["size"]
 
     @property
-    def tokenizer_path(self) -> Path | None:
+    def tokenizer_path(self) -> Path | str | None:
         """The folder with the store's copy of the tokenizer's files."""
-        return self._native.tokenizer_path
+        place = self._native.tokenizer_path
+        return place if place is None or _urls.is_url(place) else Path(place)
 
     @functools.cached_property
     def _vocabulary(self) -> dict[str, int | None]:
@@ -134,12 +135,22 @@ class TokenStore(Selectable["TokenStore"]):
             return self._loaded_tokenizer
         if self.tokenizer_path is None:
             raise StoreError("these documents came without a tokenizer. Decode their ids with your own")
-        return Tokenizer(self.tokenizer_path)
+        return Tokenizer(self.tokenizer_path, self._tokenizer_files())
 
     def _tokenizer_files(self) -> dict[str, bytes]:
         if self._loaded_tokenizer:
             return self._loaded_tokenizer.files
+        if isinstance(self.tokenizer_path, str):
+            return _urls.read_folder(self.tokenizer_path)
         return read_folder(self.tokenizer_path) if self.tokenizer_path else {}
+
+    def _decode_runs(self, ids: Int64Array, mask: NDArray[np.bool_]) -> list[tuple[bool, str]]:
+        """Each run of trained or untrained tokens as text or, with no tokenizer, as numbers."""
+        cuts = np.flatnonzero(mask[1:] != mask[:-1]) + 1
+        runs = zip(mask[np.append(0, cuts)].tolist() if len(ids) else [], np.split(ids, cuts), strict=False)
+        if self.tokenizer_path is None and self._loaded_tokenizer is None:
+            return [(trained, " ".join(map(str, run.tolist())) + " ") for trained, run in runs]
+        return [(trained, self._tokenizer.native.decode(run.tolist())) for trained, run in runs]
 
     def loss_mask(self, index: int) -> NDArray[np.bool_]:
         """True where a token is trained. It is not shifted."""
@@ -181,7 +192,13 @@ class TokenStore(Selectable["TokenStore"]):
         """
         from ._export import export
 
-        return export(self, Path(absolute(path)), format, bool(overwrite), **options)
+        return export(self, Path(local("an export", path)), format, bool(overwrite), **options)
+
+    def report(self, path: StrPath, seq_lens: Sequence[int] | None = None) -> list[str]:
+        """Writes one self-contained HTML page about these documents, and returns its warnings."""
+        from ._report import write_report
+
+        return write_report(self, Path(local("a report", path)), seq_lens)
 
     def verify(self, *, seq_len: int | None = None, vocab_size: int | None = None) -> dict[str, Any]:
         """Reads every file that these documents are in, and raises `StoreError` if one is damaged.

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from . import _native
+from . import _native, _urls
 from ._arguments import integer, optional_integer, random_seed
 from ._dataset import PackedDataset
 from ._files import find_data_files
@@ -81,8 +81,11 @@ class StreamingDataset:
         PackedDataset(TokenStore.from_tokens([]), seq_len, **self._row_options)
         self._buffer = integer("shuffle_buffer", shuffle_buffer)
         self._seed = random_seed(seed)
-        common = os.path.commonpath([os.path.dirname(path) for path in self.paths])
-        files = [(os.path.relpath(path, common), os.path.getsize(path)) for path in self.paths]
+        common = os.path.commonpath([os.path.abspath(os.path.dirname(path)) for path in self.paths])
+        files = [
+            (os.path.relpath(path, common), None if _urls.is_url(path) else os.path.getsize(path))
+            for path in self.paths
+        ]
         self._guards = {
             "dp_rank": self.dp_rank,
             "dp_world_size": self.dp_world_size,
@@ -213,8 +216,9 @@ class StreamingDataset:
             name = json.dumps([self._seed, state["epoch"], state["round"], consumer, state["window"]])
             seed = int(_native.fingerprint(name.encode())[:16], 16) if self._buffer else None
             store = TokenStore(native, None)
+            options: dict[str, Any] = packing | {"overflow": "split", "seed": seed}
             try:
-                plan = quiet_pack(store, **packing | {"overflow": "split", "seed": seed})
+                plan = quiet_pack(store, **options)
             except PlanError:
                 # Nothing in this window has a target.
                 self._counts["tokens_dropped"] += store.counts["tokens"]

@@ -1,14 +1,14 @@
-"""Runs a tokenizing job."""
+"""`tokenize`: checks its arguments, and has the job run here or on Ray."""
 
-import json
-from collections.abc import Iterator
+import contextlib
 from typing import TYPE_CHECKING, Any
 
-from . import _inputs, _native
-from ._arguments import StrPath, integer, optional_integer
+from . import _inputs, _native, _ray
+from ._arguments import StrPath, choice, integer, optional_integer
 from ._files import absolute
+from ._job import Job
 from ._progress import ProgressDisplay
-from ._records import encoding_of, warn_of_losses
+from ._records import warn_of_losses
 from ._tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 UNIT_BYTES = 256_000_000
 MOST_THREADS = 1024
-POLL_SECONDS = 0.05
 
 
 def tokenize(
@@ -28,22 +27,26 @@ def tokenize(
     overwrite: bool = False,
     max_tokens: int | None = None,
     unit_bytes: int = UNIT_BYTES,
+    task: tuple[int, int] | None = None,
+    executor: str = "threads",
     progress: bool | None = None,
     **record_options: Any,
-) -> "TokenStore":
+) -> "TokenStore | Any":
     """Tokenizes `inputs` into the store `output`, and opens it.
 
     The same call again finishes an unfinished store, and reuses a finished one.
 
     Args:
-        inputs: A path, folder or glob, or a list of them; `"-"` for standard input; a `datasets` object;
+        inputs: A path, folder, glob or URL, or a list of them; `"-"` for standard input; a `datasets` object;
             a `HubDataset`; or an iterable of records.
-        output: A new or empty folder, or a store.
+        output: A new or empty folder, or a store. It may be an `s3://` or `gs://` URL.
         tokenizer: A Hub name, a folder, a `tokenizer.json` or a loaded tokenizer.
         threads: All cores by default. The output does not depend on it.
         overwrite: Replace a store that was made from other inputs or options, once the new one is whole.
         max_tokens: Stop with the record that reaches this many tokens.
         unit_bytes: About how much input goes into one shard, and is lost at most if the job is killed.
+        task: `(i, n)` does share `i`, from 0, of `n`, and returns None. The same call without it finishes the store.
+        executor: `"ray"` runs the units on the Ray cluster in use, or on a local one that it starts.
         progress: Whether to show progress on standard error. By default, only in a terminal.
         **record_options: `field`, `shape`, `eos`, `drop_shorter_than`, `drop_longer_than`, `on_error`,
             `special_tokens`, `strip_newlines`, `max_record_bytes` and `max_depth`; for chat, `chat_template`,
@@ -51,7 +54,11 @@ def tokenize(
             and `date`.
     """
     job = {"threads": threads, "overwrite": overwrite, "max_tokens": max_tokens, "unit_bytes": unit_bytes}
-    run_job(inputs, output, tokenizer=tokenizer, progress=progress, **job, **record_options)
+    run_job(
+        inputs, output, tokenizer=tokenizer, task=task, executor=executor, progress=progress, **job, **record_options
+    )
+    if task is not None:
+        return None
     from ._opening import open
 
     return open(output)
@@ -66,45 +73,35 @@ def run_job(
     overwrite: Any = False,
     max_tokens: Any = None,
     unit_bytes: Any = UNIT_BYTES,
+    task: Any = None,
+    executor: str = "threads",
     progress: bool | None = None,
     **record_options: Any,
 ) -> dict[str, Any]:
     """Returns the job's accounts and its last progress. It does not import NumPy."""
-    options = {
+    options: dict[str, Any] = {
         "threads": optional_integer("threads", threads, 1, MOST_THREADS) or _native.available_threads(),
         "overwrite": bool(overwrite),
         "max_tokens": optional_integer("max_tokens", max_tokens, least=1),
         "unit_bytes": integer("unit_bytes", unit_bytes, least=1),
     }
     root = absolute(output)
+    if root.startswith("http"):
+        raise ValueError("output cannot be an https:// URL. Use s3:// or gs://")
     source = _inputs.resolve(inputs, root)
-    job = _native.Job(
-        source.kind, source.paths, root, encoding_of(Tokenizer.of(tokenizer), **record_options), json.dumps(options)
-    )
-    display = ProgressDisplay(progress)
-    try:
-        outcome = _follow(job, source.batches, display)
-    except BaseException:
-        job.cancel()
-        raise
-    finally:
-        display.close()
-    result = {**json.loads(outcome), "progress": json.loads(job.progress())}
+    if task is not None:
+        index, count = task
+        options["task"] = (
+            integer("the task", index, most=integer("the number of tasks", count, least=1) - 1),
+            int(count),
+        )
+    is_ray = choice("executor", executor, ("threads", "ray")) == "ray"
+    if (is_ray or task is not None) and (source.kind != "files" or max_tokens is not None or (is_ray and task)):
+        raise ValueError(
+            "task and executor='ray' share out files, so they go with no stream, no max_tokens and not each other"
+        )
+    job = Job(source, root, Tokenizer.of(tokenizer), record_options, options)
+    with contextlib.closing(ProgressDisplay(progress)) as display:
+        result = _ray.run(job, threads, display) if is_ray else job.run(display)
     warn_of_losses(result["counts"], stacklevel=4)
     return result
-
-
-def _follow(job: _native.Job, batches: Iterator[Any] | None, display: ProgressDisplay) -> str:
-    while (outcome := job.wait(POLL_SECONDS if batches is None else 0)) is None:
-        if batches is not None and job.wait_for_room(POLL_SECONDS):
-            batch = next(batches, None)
-            if batch is None:
-                job.push_end()
-                batches = None
-            elif isinstance(batch, bytes):
-                job.push_lines(batch)
-            else:
-                job.push_table(batch)
-        done = json.loads(job.progress())
-        display.show(done["bytes"] / 1e6, done["total_bytes"] / 1e6, f"{done['tokens']:,} tokens")
-    return outcome

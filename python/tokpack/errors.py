@@ -26,7 +26,7 @@ class MismatchError(TokpackError):
 
 
 class WorkerError(TokpackError):
-    """A function passed to `map` or `filter` raised, or its process died."""
+    """A function passed to `map` or `filter` raised, or a worker process died."""
 
 
 class FileError(TokpackError, OSError):

@@ -111,7 +111,7 @@ def test_silent_losses_are_reported_or_refused(tmp_path, capsys):
         run(jsonl_paths=["in/b.jsonl.gz", "elsewhere/b.jsonl"])
     with pytest.raises(tokpack.TokpackError, match="no chat template"):
         run(**CHAT | {"tokenizer_name_or_path": GPT2})
-    with pytest.raises(tokpack.InputError, match="line 2: .*missing_field"):
+    with pytest.raises(tokpack.InputError, match=r"line 2: .*missing_field"):
         run(jsonl_paths=write(tmp_path / "null.jsonl", [{"text": "a"}, {"text": None}]))
     path = write(tmp_path / "none.jsonl", [{"messages": [user("q"), reply(None, reasoning_content="why")]}])
     with pytest.warns(tokpack.TokenLossWarning, match="reasoning and no content"):

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from .. import TokpackError, __version__
-from . import export, info, pack, show, tokenize, verify
+from . import completion, export, info, pack, report, show, tokenize, verify
 from .output import printable
 
-COMMANDS = (tokenize, pack, info, verify, show, export)
+COMMANDS = (tokenize, pack, info, verify, show, report, export, completion)
 
 EXAMPLES = """examples:
   tokpack tokenize data/*.jsonl.zst --tokenizer openai-community/gpt2 --output out/web
@@ -43,7 +43,12 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    parser = build_parser()
+    if "_ARGCOMPLETE" in os.environ:
+        import argcomplete
+
+        argcomplete.autocomplete(parser)
+    arguments = parser.parse_args(argv)
     logging.basicConfig(format="%(name)s: %(message)s", level=logging.ERROR if arguments.quiet else logging.WARNING)
     return run_command(lambda: arguments.run(arguments))
 

@@ -13,6 +13,7 @@ from argparse import ArgumentParser, Namespace
 
 from .. import _native
 from .._files import absolute
+from .._urls import is_url
 from .flags import add_store, open_store
 from .output import account_rows, report, skipped_rows
 
@@ -25,8 +26,11 @@ def add(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     root = absolute(arguments.store)
-    is_open_job = os.path.isdir(root) and not os.path.exists(os.path.join(root, "manifest.json"))
-    if is_open_job and (job := json.loads(_native.unfinished(root))):
+    if (
+        (os.path.isdir(root) or is_url(root))
+        and (job := json.loads(_native.unfinished(root)))
+        and not job["replaces_a_store"]
+    ):
         rows = [
             ("store", f"{arguments.store} is unfinished; the same tokenize command finishes it"),
             ("units done", f"{job['units_done']:,}" + (f" of {job['units']:,}" if job["units"] else "")),

@@ -7,7 +7,6 @@ examples:
 Trained tokens stand between ⟦ and ⟧, and are green in a terminal.
 """
 
-import itertools
 import os
 import sys
 from argparse import ArgumentParser, Namespace
@@ -26,19 +25,15 @@ def add(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     store, index = open_store(arguments), arguments.index
     ids, mask, origin = store[index].tolist(), store.loss_mask(index).tolist(), store.origin(index)
-
-    def decode(some: list[int]) -> str:
-        return store._tokenizer.native.decode(some) if store.tokenizer_path else f" {' '.join(map(str, some))} "
-
-    runs = itertools.groupby(zip(mask, ids, strict=True), key=lambda pair: pair[0])
-    spans = [{"trained": trained, "text": decode([token for _, token in pairs])} for trained, pairs in runs]
-    text = decode(ids) if store.tokenizer_path else None
+    runs = store._decode_runs(store[index], store.loss_mask(index))
+    spans = [{"trained": trained, "text": text} for trained, text in runs]
+    text = store.decode(index) if store.tokenizer_path else None
     result = {"index": index, "origin": origin, "ids": ids, "loss_mask": mask, "text": text, "spans": spans}
     rows = [("origin", origin and "{}, line {}".format(*origin)), ("tokens", len(ids))]
     report(arguments, result, [*rows, ("trained", sum(mask) if store.has_loss_masks else None)])
     if not arguments.json and not arguments.quiet:
-        shown = (_marked(span["text"], span["trained"]) for span in spans)
-        print("\n" + ("".join(shown) if store.has_loss_masks else printable(decode(ids))))
+        shown = (_marked(text, trained) for trained, text in runs)
+        print("\n" + ("".join(shown) if store.has_loss_masks else printable("".join(text for _, text in runs))))
 
 
 def _marked(text: str, is_trained: bool) -> str:

@@ -19,13 +19,18 @@ from .._tokenize import UNIT_BYTES, run_job
 from .flags import given
 from .output import account_rows, report, skipped_rows
 
-JOB_FLAGS = ("tokenizer", "threads", "overwrite", "max_tokens", "unit_bytes")
+JOB_FLAGS = ("tokenizer", "threads", "overwrite", "max_tokens", "unit_bytes", "task", "executor")
 RECORD_FLAGS = (
     *("field", "eos", "drop_shorter_than", "drop_longer_than", "on_error", "special_tokens", "strip_newlines"),
     *("max_record_bytes", "max_depth", "shape", "chat_template", "template_vars", "train_on", "reasoning_content"),
     *("split_turns", "reply_header", "reply_terminator", "date"),
 )
 MOST_SKIPPED_SHOWN = 10
+
+
+def share(text: str) -> tuple[int, int]:
+    index, count = text.split("/")
+    return int(index), int(count)
 
 
 def json_object(text: str) -> dict[str, object]:
@@ -37,7 +42,7 @@ def escaped_text(text: str) -> str:
 
 
 def add(parser: ArgumentParser) -> None:
-    parser.add_argument("inputs", nargs="*", metavar="INPUT", help="a file, folder or glob; - is standard input")
+    parser.add_argument("inputs", nargs="*", metavar="INPUT", help="a file, folder, glob or URL; - is standard input")
     parser.add_argument(
         "--tokenizer", "-t", required=True, metavar="NAME", help="a Hub name, a folder or a tokenizer.json"
     )
@@ -46,6 +51,8 @@ def add(parser: ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, metavar="N", help="default: all cores")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="stop with the record that reaches N tokens")
     parser.add_argument("--unit-bytes", type=int, metavar="N", help=f"input per shard (default: {UNIT_BYTES:,})")
+    parser.add_argument("--task", type=share, metavar="I/N", help="do share I, from 0, of N; then run without it")
+    parser.add_argument("--executor", choices=("threads", "ray"), help="default: threads")
 
     records = parser.add_argument_group("records")
     records.add_argument("--field", help="dots reach into objects (default: text, or a chat shape)")
@@ -99,20 +106,24 @@ def run(arguments: Namespace) -> None:
         inputs, arguments.output, progress=not arguments.quiet, **given(arguments, *JOB_FLAGS, *RECORD_FLAGS)
     )
     seconds, done = time.monotonic() - start, outcome["progress"]
-    store = _native.Documents.open_store(absolute(arguments.output), False)
-    skipped = store.skipped(MOST_SKIPPED_SHOWN)
+    store = _native.Documents.open_store(absolute(arguments.output), False, ("", 0)) if outcome["is_finished"] else None
+    skipped = [] if store is None else store.skipped(MOST_SKIPPED_SHOWN)
     result = {
         "output": arguments.output,
         "counts": outcome["counts"],
-        "fingerprint": store.known_fingerprint,
-        "prefixes": store.prefixes,
+        "finished": store is not None,
+        "fingerprint": None if store is None else store.known_fingerprint,
+        "prefixes": None if store is None else store.prefixes,
         "skipped": skipped,
         "seconds": seconds,
         **{name: done[name] for name in ("units_written", "units_reused", "work_seconds", "serial_seconds")},
     }
     rate = f" ({done['bytes'] / 1e6 / seconds:,.0f} MB/s)" if not done["units_reused"] else ""
     rows = [
-        ("store", arguments.output),
+        (
+            "store",
+            arguments.output + ("" if outcome["is_finished"] else "; once all tasks are done, run without --task"),
+        ),
         *account_rows(outcome["counts"]),
         *skipped_rows(skipped),
         ("units", f"{done['units_written']:,} written, {done['units_reused']:,} reused"),

@@ -50,6 +50,7 @@ def write_pairs(inputs: Any, prefixes: list[str], dtype: str, sequences: dict[st
         sequences,
         {**options, "tokenizer": options["tokenizer"].files, "threads": None},
     ]
+    has_template = bool(options["tokenizer"].chat_templates(None))
     is_files = isinstance(inputs, list)
 
     def evidence() -> str:
@@ -68,9 +69,14 @@ def write_pairs(inputs: Any, prefixes: list[str], dtype: str, sequences: dict[st
     with tempfile.TemporaryDirectory(prefix=".tokpack-", dir=Path(prefixes[0]).parent) as scratch:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", TokenLossWarning)
-            run_job(inputs, scratch, eos=False, drop_shorter_than=0, _sequences=sequences, **options)
+            try:
+                run_job(inputs, scratch, eos=False, drop_shorter_than=0, _sequences=sequences, **options)
+            except InputError as error:
+                if "template_error" in str(error) and not has_template:
+                    raise TokenizerError("the records are chats, and the tokenizer has no chat template") from None
+                raise
         store = _opening.open(scratch)
-        _report(store, has_template=bool(options["tokenizer"].chat_templates(None)))
+        _report(store, has_template)
         # An empty document ends each key's sequences.
         is_end = store.lengths == 0
         documents, keys = np.divmod(is_end.cumsum() - is_end, len(prefixes))

@@ -11,7 +11,7 @@ from ._pairs import load_tokenizer, write_pairs
 
 # Why each of these cannot be honoured.
 REFUSED = {
-    "--split-sentences": "it needs NLTK's sentence splitter. Split beforehand: a list of strings gives a sequence for each",
+    "--split-sentences": "it needs NLTK's sentence splitter. Pass lists of sentences instead",
     "--find-optimal-num-workers": "tokpack's threads need no tuning",
     "--workers-to-check": "tokpack's threads need no tuning",
     "--max-documents": "it only bounds the search for a number of workers",

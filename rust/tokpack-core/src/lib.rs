@@ -18,6 +18,7 @@ pub mod pack;
 pub mod parallel;
 pub mod pipeline;
 mod random;
+pub mod remote;
 pub mod scan;
 pub mod store;
 

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use serde_json::json;
+use tokpack_core::remote::{self, BlockCache};
 use tokpack_core::store::foreign::{self, ArrayFile, TokenFile};
-use tokpack_core::store::{self, Dtype, Manifest, TokenizerFiles};
+use tokpack_core::store::{self, Access, Dtype, Manifest, TokenizerFiles};
 use tokpack_core::{Error, memory, with_integer};
 
 use crate::convert::{detached, exception, from_json, named, to_json};
@@ -30,8 +31,10 @@ type Described = (ArrayFile, Option<String>, Option<(String, PathBuf)>, Option<A
 #[pymethods]
 impl Documents {
     #[staticmethod]
-    fn open_store(py: Python, root: PathBuf, mmap: bool) -> PyResult<Self> {
-        let (documents, manifest) = detached(py, || store::open(&root, mmap))?;
+    fn open_store(py: Python, root: PathBuf, mmap: bool, cache: (PathBuf, u64)) -> PyResult<Self> {
+        let access =
+            if remote::is_url(&root) { Access::Remote(BlockCache::new(cache.0, cache.1).into()) } else { mmap.into() };
+        let (documents, manifest) = detached(py, || store::open(&root, access))?;
         Ok(Self { inner: documents.into(), store: Some((root, manifest).into()) })
     }
 
@@ -147,8 +150,8 @@ impl Documents {
     }
 
     #[getter]
-    fn tokenizer_path(&self) -> Option<PathBuf> {
-        self.inner.tokenizer_path.clone()
+    fn tokenizer_path(&self) -> Option<OsString> {
+        self.inner.tokenizer_path.clone().map(Into::into)
     }
 
     /// The manifest without its units, or null.
@@ -175,6 +178,11 @@ impl Documents {
         overwrite: bool,
     ) -> PyResult<()> {
         detached(py, || store::save(&self.inner, &root, &tokenizer, unit_bytes, overwrite))
+    }
+
+    fn survey(&self, py: Python, special_ids: &str) -> PyResult<String> {
+        let special_ids = from_json(special_ids)?;
+        detached(py, || store::survey(&self.inner, &special_ids)).map(to_json)
     }
 
     fn verify(&self, py: Python, seq_len: Option<u64>) -> PyResult<String> {

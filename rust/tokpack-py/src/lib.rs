@@ -8,6 +8,7 @@ mod export;
 mod job;
 mod order;
 mod plan;
+mod remote;
 mod rows;
 mod tokenizer;
 
@@ -25,6 +26,8 @@ mod _native {
     use crate::order::{Batches, Blend};
     #[pymodule_export]
     use crate::plan::Plan;
+    #[pymodule_export]
+    use crate::remote::{list_objects, read_object};
     #[pymodule_export]
     use crate::rows::Rows;
     #[pymodule_export]

@@ -141,7 +141,7 @@ impl Cursor {
     fn open_share(&self, Share { path, index, of }: &Share) -> Result<OpenShare> {
         let mut part = plan_units(std::slice::from_ref(path), u64::MAX)?.remove(0).remove(0);
         let mut lines = (*of, *index);
-        if part.end / of >= LEAST_RANGE_BYTES && is_plain_lines(path)? {
+        if part.end / of >= LEAST_RANGE_BYTES && is_plain_lines(&part)? {
             let bound = |index: u64| (u128::from(part.end) * u128::from(index) / u128::from(*of)) as u64;
             (part.start, part.end, lines) = (bound(*index), bound(index + 1), (1, 0));
         }

@@ -37,7 +37,7 @@ impl LineIndex {
                 return Ok(Self { file, folder });
             }
         }
-        if !is_plain_lines(path)? {
+        if !is_plain_lines(&file)? {
             let cure = "Write a store with tokpack.tokenize, or read it in order with tokpack.StreamingDataset";
             return Err(Error::input(
                 path,

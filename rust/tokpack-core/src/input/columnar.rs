@@ -1,7 +1,6 @@
 //! Records from Parquet and Arrow. A text column is taken as it is; anything else becomes JSON.
 
 use std::fmt::Display;
-use std::fs::File;
 use std::io::{BufRead, Read};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
@@ -16,6 +15,7 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
 use super::block::Kind;
+use super::source::{Chunks, Source};
 use super::{Block, Lease, ReadOptions, Reader};
 use crate::{Error, Result};
 
@@ -23,8 +23,8 @@ const MOST_BATCH_ROWS: u64 = 1024;
 
 type Batches = Box<dyn Iterator<Item = std::result::Result<RecordBatch, ArrowError>> + Send>;
 
-pub(super) fn parquet(file: File, path: &Path, size: u64, options: Arc<ReadOptions>) -> Result<Box<dyn Reader>> {
-    let builder = guarded(path, || ParquetRecordBatchReaderBuilder::try_new(file))?;
+pub(super) fn parquet(file: Source, path: &Path, size: u64, options: Arc<ReadOptions>) -> Result<Box<dyn Reader>> {
+    let builder = guarded(path, || ParquetRecordBatchReaderBuilder::try_new(Chunks(file, size)))?;
     let columns = builder.parquet_schema().columns();
     let wanted: Vec<usize> =
         (0..columns.len()).filter(|&leaf| is_wanted(&columns[leaf].path().string(), &options)).collect();
@@ -53,8 +53,8 @@ pub(super) fn parquet(file: File, path: &Path, size: u64, options: Arc<ReadOptio
     Ok(Table::reader(Box::new(batches), path, progress, options))
 }
 
-pub(super) fn arrow_file(file: File, path: &Path, size: u64, options: Arc<ReadOptions>) -> Result<Box<dyn Reader>> {
-    let batches = guarded(path, || arrow_ipc::reader::FileReader::try_new_buffered(file, None))?;
+pub(super) fn arrow_file(file: Source, path: &Path, size: u64, options: Arc<ReadOptions>) -> Result<Box<dyn Reader>> {
+    let batches = guarded(path, || arrow_ipc::reader::FileReader::try_new_buffered(file.reader(0, size), None))?;
     let share = size / batches.num_batches().max(1) as u64;
     let progress = Arc::new(AtomicU64::new(0));
     let counter = progress.clone();

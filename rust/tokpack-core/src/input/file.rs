@@ -1,6 +1,5 @@
 //! Opens input files: undoes compression, and picks the reader for what is inside.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
 use std::sync::Arc;
@@ -9,7 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::array::ArrayStream;
 use super::block::{BYTE_ORDER_MARK, Kind};
 use super::lines::{LineRange, LineStream};
-use super::{Block, Lease, Part, ReadOptions, Reader, columnar};
+use super::source::Source;
+use super::{Block, Lease, Part, ReadOptions, Reader, Stamp, columnar};
 use crate::error::Doing;
 use crate::{Error, Result};
 
@@ -148,6 +148,8 @@ fn recognise(head: &[u8], extension: &str) -> std::result::Result<Format, &'stat
 pub(super) fn unreadable(path: &Path, error: io::Error) -> Error {
     match error.kind() {
         _ if error.raw_os_error().is_some() => Error::input(path, format!("it cannot be read: {error}")),
+        io::ErrorKind::NotFound => Error::input(path, format!("{error}. Check the URL")),
+        io::ErrorKind::ConnectionAborted | io::ErrorKind::StaleNetworkFileHandle => Error::input(path, error),
         io::ErrorKind::UnexpectedEof => Error::input(path, "the file is cut off. Fetch or write it again"),
         _ if error.to_string().contains("Allocation error") => {
             Error::input(path, "there is not enough memory for its zstd window. Compress it without --long")
@@ -156,26 +158,32 @@ pub(super) fn unreadable(path: &Path, error: io::Error) -> Error {
     }
 }
 
-fn open(path: &Path) -> Result<(File, Bytes)> {
-    let file = File::open(path).map_err(|error| unreadable(path, error))?;
-    let bytes = Bytes::new(file.try_clone().map_err(|error| unreadable(path, error))?, path)?;
-    Ok((file, bytes))
+/// The part's whole file, and its size.
+fn source_of(part: &Part) -> Result<(Source, u64)> {
+    let stamp = part.stamp.map_or_else(|| Stamp::read(&part.path), Ok)?;
+    Ok((Source::open(&part.path, stamp).map_err(|error| unreadable(&part.path, error))?, stamp.size))
 }
 
-pub fn is_plain_lines(path: &Path) -> Result<bool> {
-    Ok(open(path)?.1.is_plain_lines())
+fn open(part: &Part) -> Result<(Source, u64, Bytes)> {
+    let (source, size) = source_of(part)?;
+    let bytes = Bytes::new(source.reader(0, size), &part.path)?;
+    Ok((source, size, bytes))
+}
+
+pub fn is_plain_lines(part: &Part) -> Result<bool> {
+    Ok(open(part)?.2.is_plain_lines())
 }
 
 /// Names record `number` of a part, counted from 1, by its file and its line there.
 pub fn place_of(part: &Part, number: u64) -> Result<String> {
-    Ok(format!("{}, {} {}", part.path.display(), open(&part.path)?.1.record_noun(), lines_before(part)? + number))
+    Ok(format!("{}, {} {}", part.path.display(), open(part)?.2.record_noun(), lines_before(part)? + number))
 }
 
 /// How many lines of its file start before a part.
 pub fn lines_before(part: &Part) -> Result<u64> {
     let Some(last) = part.start.checked_sub(1) else { return Ok(0) };
     let (mut head, mut lines) =
-        (BufReader::with_capacity(BUFFER_BYTES, File::open(&part.path).doing("open", &part.path)?.take(last)), 1);
+        (BufReader::with_capacity(BUFFER_BYTES, source_of(part)?.0.reader(0, last).take(last)), 1);
     while let chunk @ [_, ..] = head.fill_buf().doing("read", &part.path)? {
         lines += memchr::memchr_iter(b'\n', chunk).count() as u64;
         let len = chunk.len();
@@ -198,16 +206,11 @@ impl FileReader {
     }
 
     fn open_part(&self, part: &Part) -> Result<Box<dyn Reader>> {
-        let (file, bytes) = open(&part.path)?;
-        let (size, options) = (part.stamp.map_or(part.end, |stamp| stamp.size), self.options.clone());
+        let ((file, size, bytes), options) = (open(part)?, self.options.clone());
         match bytes.format {
-            _ if bytes.is_plain_lines() => Ok(Box::new(LineRange {
-                file: file.into(),
-                path: bytes.path,
-                size,
-                range: part.start..part.end,
-                options,
-            })),
+            _ if bytes.is_plain_lines() => {
+                Ok(Box::new(LineRange { file, path: bytes.path, size, range: part.start..part.end, options }))
+            }
             Format::Parquet if !bytes.compressed => columnar::parquet(file, &part.path, size, options),
             Format::ArrowFile if !bytes.compressed => columnar::arrow_file(file, &part.path, size, options),
             _ => bytes.into_reader(options),

@@ -3,14 +3,13 @@
 //! Of a line above the size limit only the head is kept, which is still above it, so that the
 //! record is refused in its proper place without ever being held whole.
 
-use std::fs::File;
 use std::io::{self, BufRead, Read};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::file::{Bytes, unreadable};
+use super::source::Source;
 use super::{Block, Lease, ReadOptions, Reader};
 use crate::{Error, Result};
 
@@ -20,7 +19,7 @@ const LAST_STEP_BYTES: usize = 4 << 20;
 /// The lines of a plain file that start in a byte range.
 #[derive(Clone)]
 pub(super) struct LineRange {
-    pub file: Arc<File>,
+    pub file: Source,
     pub path: Arc<Path>,
     pub size: u64,
     pub range: Range<u64>,
@@ -29,7 +28,9 @@ pub(super) struct LineRange {
 
 impl Reader for LineRange {
     fn next(&mut self, block: &mut Block, _: &Lease) -> Result<bool> {
-        let range = self.range.start..self.range.end.min(self.range.start + self.options.block_bytes as u64);
+        // A request costs far more than a system call.
+        let step = self.options.block_bytes as u64 * if matches!(self.file, Source::Remote(_)) { 4 } else { 1 };
+        let range = self.range.start..self.range.end.min(self.range.start + step);
         self.range.start = range.end;
         block.input_bytes = range.end - range.start;
         block.unread = (!range.is_empty()).then(|| Self { range, ..self.clone() });

@@ -9,6 +9,7 @@ mod fault;
 mod file;
 pub mod json;
 mod lines;
+mod source;
 mod stream;
 mod units;
 

@@ -7,8 +7,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
-use super::file::is_plain_lines;
-use crate::{Error, Result};
+use super::file::{is_plain_lines, unreadable};
+use crate::{Error, Result, files, parallel, remote};
 
 /// A whole file, or the lines that start in a byte range of a plain one, or a stretch of a stream.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -39,7 +39,16 @@ impl Stamp {
         }
     }
 
-    fn read(path: &Path) -> Result<Self> {
+    /// For a remote object, what stands for its ETag.
+    pub(super) fn version(self) -> i64 {
+        self.ctime_ns
+    }
+
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        if remote::is_url(path) {
+            let object = remote::stat_input(path).map_err(|error| unreadable(path, error))?;
+            return Ok(Self { size: object.size, mtime_ns: 0, ctime_ns: object.version });
+        }
         let metadata = path.metadata().map_err(|error| Error::input(path, format!("{error}. Check the path")))?;
         Ok(Self::of(&metadata))
     }
@@ -58,7 +67,8 @@ impl Part {
     /// Fails if the file is no longer what the job planned with.
     pub fn check_unchanged(&self) -> Result<()> {
         let content = |stamp: Stamp| (stamp.size, stamp.mtime_ns);
-        match self.stamp {
+        // Every read of a remote object checks its version.
+        match self.stamp.filter(|_| !remote::is_url(&self.path)) {
             Some(stamp) if content(Stamp::read(&self.path)?) != content(stamp) => {
                 Err(Error::input(&self.path, "it changed while it was being read. Run again once it is complete"))
             }
@@ -72,11 +82,19 @@ pub fn plan_units(paths: &[PathBuf], unit_bytes: u64) -> Result<Vec<Vec<Part>>> 
     let mut units: Vec<Vec<Part>> = Vec::new();
     let mut room = None;
     let mut newest = 0;
-    for path in paths {
+    let inspect = |path: &PathBuf| {
         let stamp = Stamp::read(path)?;
-        newest = newest.max(stamp.ctime_ns);
+        Ok((
+            stamp,
+            stamp.size > unit_bytes && is_plain_lines(&Part { stamp: Some(stamp), ..Part::named(path.clone()) })?,
+        ))
+    };
+    let inspected: Result<_> =
+        parallel::try_map(paths.iter(), paths.first().map_or(1, |first| files::concurrency(first)), inspect);
+    for (path, (stamp, is_cut)) in paths.iter().zip(inspected?) {
+        newest = if remote::is_url(path) { newest } else { newest.max(stamp.ctime_ns) };
         let part = |start, end| Part { path: path.clone(), start, end, stamp: Some(stamp) };
-        if stamp.size > unit_bytes && is_plain_lines(path)? {
+        if is_cut {
             let step = stamp.size.div_ceil(stamp.size.div_ceil(unit_bytes));
             units.extend(
                 (0..stamp.size).step_by(step as usize).map(|start| vec![part(start, stamp.size.min(start + step))]),

@@ -30,7 +30,7 @@ pub struct JobOptions {
     pub overwrite: bool,
     pub max_tokens: Option<u64>,
     pub unit_bytes: u64,
-    /// Do only share `.0` of `.1`, and leave the store unfinished.
+    /// Do only share `.0` of `.1`, and leave the store unfinished. Of 0 shares, only plan.
     pub task: Option<(usize, usize)>,
 }
 
@@ -121,7 +121,7 @@ impl Job {
         if manifest.recipe != *recipe {
             return refuse("was made with other options", recipe.differences(&manifest.recipe));
         }
-        manifest.units.iter().try_for_each(|unit| unit.check_files(&self.output, manifest.dtype))?;
+        manifest.check_files(&self.output)?;
         let is_capped = self.options.max_tokens.is_some_and(|most| manifest.counts.tokens >= most);
         let mut has_moved = false;
         match input {
@@ -161,13 +161,12 @@ impl Job {
 
     fn write(&self, input: &mut Input, recipe: &Recipe, workers: &Workers, hasher: &Hasher) -> Result<Outcome> {
         let (folder, finishes) = (workers.folder, self.options.task.is_none());
-        let earlier = folder.receipts(workers.dtype)?;
         let (receipts, tokenizer_folder) = std::thread::scope(|scope| {
             let tokenizer_folder =
                 finishes.then(|| scope.spawn(|| folder.write_tokenizer(&self.encoding.tokenizer_files)));
             let receipts = match input {
-                Input::Stream(stream) => self.write_stream(stream, &earlier, workers, hasher),
-                Input::Units(units) => self.write_units(units, &Earlier::new(&earlier), workers, hasher),
+                Input::Stream(stream) => self.write_stream(stream, workers, hasher),
+                Input::Units(units) => self.write_units(units, workers, hasher),
             };
             (
                 receipts,
@@ -189,15 +188,11 @@ impl Job {
         Ok(Outcome { counts: manifest.counts, is_finished: finishes })
     }
 
-    fn write_units(
-        &self,
-        units: &[Vec<Part>],
-        earlier: &Earlier,
-        workers: &Workers,
-        hasher: &Hasher,
-    ) -> Result<Vec<Receipt>> {
+    fn write_units(&self, units: &[Vec<Part>], workers: &Workers, hasher: &Hasher) -> Result<Vec<Receipt>> {
         let size = |index: usize| units[index].iter().map(|part| part.end - part.start).sum::<u64>();
         let mine = share(&(0..units.len()).map(size).collect::<Vec<_>>(), self.options.task.unwrap_or((0, 1)));
+        let found = workers.folder.receipts(workers.dtype, self.options.task.map(|_| &mine[..]))?;
+        let earlier = Earlier::new(&found);
         workers.progress.total_bytes.add(mine.iter().copied().map(size).sum());
         let (mut receipts, mut limit) = (Vec::new(), self.options.max_tokens);
         // What is left of a token limit is known only once the units before are done.
@@ -231,14 +226,9 @@ impl Job {
         Ok(receipts.into_iter().map(|(_, receipt)| receipt).collect())
     }
 
-    fn write_stream(
-        &self,
-        stream: &mut Stream,
-        earlier: &[Receipt],
-        workers: &Workers,
-        hasher: &Hasher,
-    ) -> Result<Vec<Receipt>> {
+    fn write_stream(&self, stream: &mut Stream, workers: &Workers, hasher: &Hasher) -> Result<Vec<Receipt>> {
         let (mut receipts, mut limit, mut start) = (Vec::new(), self.options.max_tokens, 0);
+        let earlier = workers.folder.receipts(workers.dtype, None)?;
         while limit != Some(0) {
             stream.begin_unit(self.options.unit_bytes);
             if stream.is_at_end(hasher.budget) {

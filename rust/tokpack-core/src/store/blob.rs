@@ -5,12 +5,13 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
 
 use crate::error::Doing;
+use crate::remote::BlockCache;
 use crate::{Error, Result};
 
 /// A quarter of what Linux allows a process by default. Further files are served by plain reads.
@@ -27,6 +28,21 @@ enum Place {
     Memory(Vec<u8>),
     Mapped(OnceLock<Mmap>),
     Read,
+    Remote(Arc<BlockCache>),
+}
+
+/// How a store's files are read.
+#[derive(Clone)]
+pub enum Access {
+    Map,
+    Read,
+    Remote(Arc<BlockCache>),
+}
+
+impl From<bool> for Access {
+    fn from(mmap: bool) -> Self {
+        if mmap { Self::Map } else { Self::Read }
+    }
 }
 
 impl Blob {
@@ -35,8 +51,13 @@ impl Blob {
     }
 
     /// A file that must be `len` bytes long.
-    pub fn expected(path: PathBuf, len: u64, mmap: bool) -> Self {
-        Self { path, len, place: if mmap { Place::Mapped(OnceLock::new()) } else { Place::Read } }
+    pub fn expected(path: PathBuf, len: u64, access: impl Into<Access>) -> Self {
+        let place = match access.into() {
+            Access::Map => Place::Mapped(OnceLock::new()),
+            Access::Read => Place::Read,
+            Access::Remote(cache) => Place::Remote(cache),
+        };
+        Self { path, len, place }
     }
 
     pub fn found(path: &Path, mmap: bool) -> Result<Self> {
@@ -56,7 +77,7 @@ impl Blob {
         let whole = match &self.place {
             Place::Memory(bytes) => Some(&bytes[..]),
             Place::Mapped(map) => map.get().map(|map| &map[..]),
-            Place::Read => None,
+            Place::Read | Place::Remote(_) => None,
         };
         match whole.and_then(|whole| whole.get(range.start as usize..range.end as usize)) {
             Some(bytes) => Ok(bytes.into()),
@@ -76,6 +97,10 @@ impl Blob {
                 &self.path,
                 format!("it has {} bytes, and bytes {range:?} are needed", self.len),
             ));
+        }
+        if let Place::Remote(cache) = &self.place {
+            let mut bytes = crate::memory::zeroed((range.end - range.start) as usize)?;
+            return cache.read(&self.path, self.len, range.start, &mut bytes).map(|()| bytes.into());
         }
         let file = File::open(&self.path).doing("open", &self.path)?;
         let check_size = |found: u64| match found == self.len {

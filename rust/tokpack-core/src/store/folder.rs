@@ -13,10 +13,9 @@ use serde::{Deserialize, Serialize};
 use super::manifest::{Kind, MANIFEST, VERSION, is_hex};
 use super::{Dtype, Manifest, Receipt, Recipe};
 use crate::digest::fingerprint;
-use crate::error::Doing;
 use crate::files::{self, Draft};
 use crate::input::Part;
-use crate::{Error, Result};
+use crate::{Error, Result, parallel};
 
 const JOBS: &str = "unfinished";
 const JOB_FILE: &str = "job.json";
@@ -42,6 +41,7 @@ pub struct Unfinished {
     pub units_done: usize,
     pub missing_units: Vec<usize>,
     pub bytes_left: u64,
+    pub replaces_a_store: bool,
 }
 
 pub struct Folder {
@@ -105,9 +105,9 @@ impl Folder {
             }
         }
         for receipt in adopted {
-            fs::rename(&receipt, job.join(name_of(&receipt))).doing("move", &receipt)?;
+            files::duplicate(&receipt, &job.join(name_of(&receipt)), &job)?;
         }
-        others.iter().try_for_each(|other| fs::remove_dir_all(other).doing("remove", other))?;
+        others.iter().try_for_each(|other| files::remove(other))?;
         Ok(Self { root: root.into(), job, overwrite, date })
     }
 
@@ -131,14 +131,20 @@ impl Folder {
 
     /// Whether another run has finished or replaced this job.
     pub fn was_taken(&self) -> bool {
-        !self.job.join(JOB_FILE).exists()
+        files::size(&self.job.join(JOB_FILE)).is_ok_and(|size| size.is_none())
     }
 
-    /// The job's receipts whose files are all there.
-    pub fn receipts(&self, dtype: Dtype) -> Result<Vec<Receipt>> {
-        let mut receipts = read_receipts(&self.job)?;
-        receipts.retain(|receipt| receipt.check_files(&self.root, dtype).is_ok());
-        Ok(receipts)
+    /// The job's receipts whose files are all there. With `only`, those of these units, which must be in order.
+    pub fn receipts(&self, dtype: Dtype, only: Option<&[usize]>) -> Result<Vec<Receipt>> {
+        let is_wanted = |index| only.is_none_or(|only| only.binary_search(&index).is_ok());
+        let receipts = read_receipts(&self.job, is_wanted)?.into_iter();
+        let checked = parallel::try_map(receipts, files::concurrency(&self.root), |receipt| {
+            match receipt.check_files(&self.root, dtype) {
+                Err(Error::Store(_)) => Ok(None),
+                checked => checked.map(|()| Some(receipt)),
+            }
+        });
+        Ok(checked?.into_iter().flatten().collect())
     }
 
     pub(super) fn publish_receipt(&self, index: usize, receipt: &Receipt) -> Result<()> {
@@ -153,10 +159,7 @@ impl Folder {
             Kind::ALL.into_iter().filter(|&kind| receipt.name != earlier.name && receipt.size(kind, dtype).is_some())
         {
             let (from, to) = (earlier.path(&self.root, kind), receipt.path(&self.root, kind));
-            if fs::hard_link(&from, &to).is_err() {
-                Draft::with(&self.job, |out| std::io::copy(&mut fs::File::open(&from)?, out).map(drop))?
-                    .publish(&to)?;
-            }
+            files::duplicate(&from, &to, &self.job)?;
             files::sync_folder(&files::folder_of(&to))?;
         }
         if receipt != *earlier {
@@ -184,7 +187,11 @@ impl Folder {
 
     /// Publishes the manifest, which finishes the store.
     pub fn finish(&self, manifest: &Manifest) -> Result<()> {
-        manifest.units.iter().try_for_each(|unit| unit.check_files(&self.root, manifest.dtype))?;
+        manifest.check_files(&self.root)?;
+        // In object storage, a draft does not vanish with the job's folder.
+        if self.was_taken() {
+            return Err(Error::Store("the job is gone".into()));
+        }
         let (draft, path) = (manifest_draft(&self.job, manifest)?, self.root.join(MANIFEST));
         if self.overwrite {
             draft.publish(&path)?;
@@ -203,7 +210,7 @@ impl Folder {
 
     /// Ends a job whose result is of no use.
     pub fn abandon(&self) {
-        let _ = fs::remove_dir_all(&self.job);
+        let _ = files::remove(&self.job);
         let _ = fs::remove_dir(self.root.join(JOBS));
     }
 
@@ -218,7 +225,7 @@ impl Folder {
     /// For a finished store that is used again: clears up after a run that was killed as it ended, and records the new
     /// paths and stamps of inputs that `have_moved`. A job that began later is replacing the store, and is left alone.
     pub fn refresh(root: &Path, manifest: &Manifest, have_moved: bool) -> Result<()> {
-        let written = |path: PathBuf| path.metadata().and_then(|file| file.modified()).ok();
+        let written = |path: PathBuf| files::modified(&path);
         if jobs(root)?.into_iter().any(|job| written(job.join(JOB_FILE)) > written(root.join(MANIFEST))) {
             return Ok(());
         }
@@ -234,8 +241,8 @@ impl Folder {
     fn tidy(root: &Path, recipe: &Recipe) -> Result<Option<Manifest>> {
         let job = root.join(JOBS).join(recipe.key());
         // A twin run may be adding drafts meanwhile. Whatever is left over goes with the next run.
-        let _ = fs::remove_file(job.join(JOB_FILE));
-        let _ = fs::remove_dir_all(job);
+        let _ = files::remove(&job.join(JOB_FILE));
+        let _ = files::remove(&job);
         let _ = fs::remove_dir(root.join(JOBS));
         let ours = our_files(root)?;
         let no_job_is_left = jobs(root)?.is_empty();
@@ -245,7 +252,7 @@ impl Folder {
             let mut kept: HashSet<_> = manifest.units.iter().flat_map(named).collect();
             kept.extend(manifest.tokenizer_folder.iter().map(|name| tokenizer_path(root, name)));
             for path in ours.iter().filter(|path| !kept.contains(*path)) {
-                let _ = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+                let _ = files::remove(path);
                 let _ = fs::remove_dir(files::folder_of(path));
             }
         }
@@ -263,7 +270,7 @@ fn manifest_draft(job: &Path, manifest: &Manifest) -> Result<Draft> {
 pub fn unfinished(root: &Path) -> Result<Option<Unfinished>> {
     for path in jobs(root)? {
         let Some(job) = read_job(&path)? else { continue };
-        let receipts = read_receipts(&path)?;
+        let receipts = read_receipts(&path, |_| true)?;
         let done: HashSet<_> = receipts.iter().map(|receipt| &receipt.parts).collect();
         let missing_units: Vec<_> = (0..job.units.len()).filter(|&unit| !done.contains(&job.units[unit])).collect();
         let left = missing_units.iter().flat_map(|&unit| &job.units[unit]);
@@ -271,6 +278,7 @@ pub fn unfinished(root: &Path) -> Result<Option<Unfinished>> {
             bytes_left: left.map(|part| part.end.saturating_sub(part.start)).fold(0, u64::saturating_add),
             units_done: if job.units.is_empty() { receipts.len() } else { job.units.len() - missing_units.len() },
             units: job.units.len(),
+            replaces_a_store: files::size(&root.join(MANIFEST))?.is_some(),
             recipe: job.recipe,
             missing_units,
         }));
@@ -309,13 +317,12 @@ fn receipt_paths(job: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// A receipt that cannot be understood counts as missing, so its unit is done again.
-fn read_receipts(job: &Path) -> Result<Vec<Receipt>> {
-    let mut receipts = Vec::new();
-    for path in receipt_paths(job)? {
-        let receipt = files::read_if_present(&path)?.and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        receipts.extend(receipt.filter(Receipt::is_consistent));
-    }
-    Ok(receipts)
+fn read_receipts(job: &Path, is_wanted: impl Fn(usize) -> bool) -> Result<Vec<Receipt>> {
+    let mut paths = receipt_paths(job)?;
+    paths.retain(|path| name_of(path).split('-').next().and_then(|index| index.parse().ok()).is_some_and(&is_wanted));
+    let read = |path: &PathBuf| Ok(files::read_if_present(path)?.and_then(|bytes| serde_json::from_slice(&bytes).ok()));
+    let receipts: Result<Vec<Option<Receipt>>> = parallel::try_map(paths.iter(), files::concurrency(job), read);
+    Ok(receipts?.into_iter().flatten().filter(Receipt::is_consistent).collect())
 }
 
 /// The files and tokenizer folders in `root` that have tokpack's names.

@@ -134,10 +134,10 @@ impl Receipt {
     pub fn check_files(&self, root: &Path, dtype: Dtype) -> Result<()> {
         for kind in Kind::ALL {
             let (Some(size), path) = (self.size(kind, dtype), self.path(root, kind)) else { continue };
-            match path.metadata().map(|found| found.len()) {
-                Ok(found) if found == size => {}
-                Ok(found) => return Err(Error::damaged(&path, format!("it has {found} bytes instead of {size}"))),
-                Err(error) => return Err(Error::damaged(root, format!("{}: {error}", path.display()))),
+            match files::size(&path)? {
+                Some(found) if found == size => {}
+                Some(found) => return Err(Error::damaged(&path, format!("it has {found} bytes instead of {size}"))),
+                None => return Err(Error::damaged(root, format!("{} is missing", path.display()))),
             }
         }
         Ok(())
@@ -200,6 +200,11 @@ impl Manifest {
             date: None,
             units,
         }
+    }
+
+    pub fn check_files(&self, root: &Path) -> Result<()> {
+        crate::parallel::try_map(self.units.iter(), files::concurrency(root), |unit| unit.check_files(root, self.dtype))
+            .map(drop)
     }
 
     pub fn read(root: &Path) -> Result<Option<Self>> {

@@ -15,9 +15,11 @@ mod open;
 mod origins;
 mod save;
 mod shard;
+mod survey;
 mod verify;
 mod writer;
 
+pub use self::blob::Access;
 pub(crate) use self::blob::{Blob, map_file};
 pub use self::documents::Documents;
 pub use self::dtype::Dtype;
@@ -27,5 +29,6 @@ pub use self::open::{SkippedRecord, open, skipped_records};
 pub use self::save::save;
 pub(crate) use self::shard::{Array, TokenMaker};
 pub use self::shard::{Contents, Document};
+pub use self::survey::survey;
 pub use self::verify::{Verification, verify};
 pub use self::writer::{DocumentBatch, ShardWriter, Slot};

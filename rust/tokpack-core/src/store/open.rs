@@ -2,21 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
-use super::blob::Blob;
+use super::blob::{Access, Blob};
 use super::folder::tokenizer_path;
 use super::index::Index;
 use super::manifest::{Kind, SideFile};
 use super::origins::Origins;
 use super::shard::{Array, Bounds, Shard};
 use super::{Documents, Dtype, Manifest, Receipt, unfinished};
-use crate::error::Doing;
 use crate::{Error, Result};
 
-pub fn open(root: &Path, mmap: bool) -> Result<(Documents, Manifest)> {
+pub fn open(root: &Path, access: Access) -> Result<(Documents, Manifest)> {
     let Some(manifest) = Manifest::read(root)? else {
         let state = match unfinished(root)? {
             Some(job) if job.units > 0 => format!("is unfinished, with {} of {} units done", job.units_done, job.units),
-            _ => "is unfinished".into(),
+            Some(_) => "is unfinished".into(),
+            None => return Err(Error::Store(format!("{} holds no store. Check the path", root.display()))),
         };
         return Err(Error::Store(format!(
             "{} {state}. Run the same tokenize command again to finish it",
@@ -24,14 +24,14 @@ pub fn open(root: &Path, mmap: bool) -> Result<(Documents, Manifest)> {
         )));
     };
     let units = manifest.units.iter().zip(first_lines(&manifest)).filter(|(unit, _)| unit.counts.documents > 0);
-    let shards = units.map(|(unit, parts)| shard(root, unit, parts, manifest.dtype, mmap).into()).collect();
+    let shards = units.map(|(unit, parts)| shard(root, unit, parts, manifest.dtype, &access).into()).collect();
     let mut documents = Documents::new(shards, manifest.vocabulary.clone());
     documents.tokenizer_path = manifest.tokenizer_folder.as_ref().map(|name| tokenizer_path(root, name));
     Ok((documents, manifest))
 }
 
-fn shard(root: &Path, unit: &Receipt, parts: Vec<(PathBuf, u64)>, dtype: Dtype, mmap: bool) -> Shard {
-    let blob = |kind| Blob::expected(unit.path(root, kind), unit.size(kind, dtype).unwrap_or(0), mmap);
+fn shard(root: &Path, unit: &Receipt, parts: Vec<(PathBuf, u64)>, dtype: Dtype, access: &Access) -> Shard {
+    let blob = |kind| Blob::expected(unit.path(root, kind), unit.size(kind, dtype).unwrap_or(0), access.clone());
     let (documents, tokens) = (unit.counts.documents, unit.counts.tokens);
     Shard {
         maker: None,
@@ -80,7 +80,7 @@ pub fn skipped_records(root: &Path, manifest: &Manifest, limit: usize) -> Result
 }
 
 pub(super) fn read_checked(path: &Path, expected: &SideFile) -> Result<Vec<u8>> {
-    let bytes = std::fs::read(path).doing("read", path)?;
+    let bytes = crate::files::read(path)?;
     if SideFile::of(&bytes) != *expected {
         return Err(Error::damaged(path, "its checksum is not the one in the manifest"));
     }

@@ -10,7 +10,6 @@ use super::open::read_checked;
 use super::shard::{Bounds, Shard};
 use super::{Documents, Manifest};
 use crate::digest::{Digest, fingerprint};
-use crate::error::Doing;
 use crate::{Error, Result};
 
 #[derive(Default, Serialize)]
@@ -85,7 +84,7 @@ pub fn verify(documents: &Documents, seq_len: Option<u64>) -> Result<Verificatio
     }
     if let Some((folder, expected)) = documents.tokenizer_path.as_ref().zip(vocabulary.tokenizer.as_ref()) {
         let path = folder.join("tokenizer.json");
-        if fingerprint(&std::fs::read(&path).doing("read", &path)?) != *expected {
+        if fingerprint(&crate::files::read(&path)?) != *expected {
             return Err(Error::damaged(&path, "its checksum is not the one in the manifest"));
         }
     }

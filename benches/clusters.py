@@ -1,0 +1,106 @@
+"""Ray and S3 on loopback beside a local run, a store of 100,000 shards, and a report on 10 million documents."""
+
+import argparse
+import functools
+import itertools
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import tokpack
+from measure import BENCHES, GPT2, TOKPACK, Run, check, in_turn, median_run, median_seconds, print_table, run_process
+
+sys.path.insert(0, str(BENCHES.parent / "tests/interop"))
+from servers import ray_cluster, s3_variables, seaweedfs
+
+
+def on_ray(files: list[Path], scratch: Path) -> Iterator[list[str]]:
+    def job(executor: str) -> str:
+        shutil.rmtree(scratch / executor, ignore_errors=True)
+        return tokpack.tokenize(files, scratch / executor, tokenizer=GPT2, executor=executor).fingerprint
+
+    with ray_cluster(scratch, [os.cpu_count()]):
+        check(job("ray") == job("threads"), "Ray's tokens")
+        seconds = median_seconds({executor: functools.partial(job, executor) for executor in ("ray", "threads")}, 5)
+    yield [
+        "Ray, once started",
+        f"{seconds['ray']:.2f} s",
+        f"{seconds['threads'] / seconds['ray']:.0%} of the local throughput",
+    ]
+
+
+def on_s3(files: list[Path], scratch: Path) -> Iterator[list[str]]:
+    numbers = itertools.count()
+
+    def job(inputs: list[object], output: object) -> Run:
+        return run_process([*TOKPACK, "tokenize", *inputs, "-t", GPT2, "-o", f"{output}/out-{next(numbers)}", "--json"])
+
+    (scratch / "s3").mkdir()
+    with seaweedfs(scratch / "s3") as (port, client):
+        os.environ.update(s3_variables(port))
+        for file in files:
+            client.upload_file(str(file), "data", file.name)
+        urls = [f"s3://data/{file.name}" for file in files]
+        runs = in_turn({"local": lambda: job(files, scratch), "s3": lambda: job(urls, "s3://data")}, 3)
+    check(
+        len({json.loads(run.output)["fingerprint"] for each in runs.values() for run in each}) == 1,
+        "the tokens from S3",
+    )
+    local, remote = (median_run(each) for each in runs.values())
+    yield [
+        "S3 to S3, CPU time",
+        f"{remote.cpu_seconds:.2f} s",
+        f"{remote.cpu_seconds / local.cpu_seconds:.2f}x a local run's",
+    ]
+    yield [
+        "S3 to S3, wall time, the server on the same cores",
+        f"{remote.seconds:.2f} s",
+        f"local: {local.seconds:.2f} s",
+    ]
+
+
+def many_shards(scratch: Path) -> Iterator[list[str]]:
+    (path := scratch / "lines.jsonl").write_text("".join(f'{{"text": "{number:06}"}}\n' for number in range(100_000)))
+    written = run_process([*TOKPACK, "tokenize", path, "-t", GPT2, "-o", scratch / "shards", "--unit-bytes", 19, "-q"])
+    opened = run_process(
+        [
+            sys.executable,
+            "-c",
+            "import sys, tokpack; print(len(tokpack.open(sys.argv[1]).prefixes))",
+            scratch / "shards",
+        ]
+    )
+    check(opened.output == "100000", "the shards")
+    manifest = (scratch / "shards/manifest.json").stat().st_size
+    yield ["Writing 100,000 shards", f"{written.seconds:.0f} s", f"a manifest of {manifest / 1e6:.0f} MB"]
+    yield ["Opening them in a new process", f"{opened.seconds:.2f} s", f"{opened.megabytes:.0f} MB"]
+
+
+def large_report(scratch: Path) -> Iterator[list[str]]:
+    generator = np.random.default_rng(0)
+    offsets = np.concatenate([[0], generator.lognormal(4, 0.8, 10_000_000).astype(np.int64).cumsum()])
+    tokens = generator.integers(0, 50_000, offsets[-1], np.uint16)
+    store = tokpack.TokenStore.from_tokens(tokens, offsets=offsets, eos_id=0).save(scratch / "large")
+    run = run_process([*TOKPACK, "report", store.path, "-o", scratch / "report.html"])
+    yield [
+        f"A report on 10 million documents, {len(tokens) / 1e6:.0f} million tokens",
+        f"{run.seconds:.1f} s",
+        f"{run.megabytes:.0f} MB",
+    ]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path)
+    paths = parser.parse_args().files
+    with tempfile.TemporaryDirectory() as folder:
+        at = Path(folder)
+        print_table(
+            ["Job", "Time", "Beside"],
+            itertools.chain(on_ray(paths, at), on_s3(paths, at), large_report(at), many_shards(at)),
+        )

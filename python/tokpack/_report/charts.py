@@ -1,0 +1,63 @@
+"""The page's charts, as SVG images inside it."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Int64Array
+
+COLOURS = ("#2f6fb3", "#e08a1e", "#3d9970", "#9467bd")
+BINS = 48
+
+
+def _axes(title: str, x_label: str) -> Any:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    axes = Figure(figsize=(5, 3), layout="constrained").subplots()
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.set_xlabel(x_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return axes
+
+
+def _images(*charts: Any) -> str:
+    def image(axes: Any) -> str:
+        axes.figure.savefig(out := io.BytesIO(), format="svg", metadata={"Date": None})
+        content = base64.b64encode(out.getvalue()).decode()
+        return f'<img alt="{axes.get_title("left")}" src="data:image/svg+xml;base64,{content}">'
+
+    return f'<div class="charts">{"".join(map(image, charts))}</div>'
+
+
+def lengths(values: Int64Array) -> str:
+    distinct, counts = np.unique(values.clip(1), return_counts=True)
+    edges = np.unique(np.geomspace(distinct[0], distinct[-1] + 1, BINS).round())
+    charts = []
+    for title, weights, colour in [
+        ("Share of documents", counts, COLOURS[0]),
+        ("Share of tokens", counts * distinct, COLOURS[1]),
+    ]:
+        charts.append(axes := _axes(title, "tokens in the document"))
+        axes.hist(distinct, edges, weights=weights / weights.sum(), color=colour)
+        axes.set_xscale("log")
+    return _images(*charts)
+
+
+def packing(results: list[dict[str, Any]]) -> str:
+    strategies, charts = list(dict.fromkeys(result["strategy"] for result in results)), []
+    for title, name in [("Padding", "padding_share"), ("Tokens lost", "lost_share")]:
+        charts.append(axes := _axes(title, "seq_len"))
+        for at, strategy in enumerate(strategies):
+            own = [result for result in results if result["strategy"] == strategy]
+            places = np.arange(len(own)) + (at - (len(strategies) - 1) / 2) * 0.2
+            axes.bar(places, [result[name] for result in own], 0.19, label=strategy, color=COLOURS[at])
+        axes.set_xticks(range(len(own)), [f"{result['seq_len']:,}" for result in own])
+        axes.set_ylim(0, max(0.01, *(1.3 * result[name] for result in results)))
+        axes.legend(frameon=False, ncols=len(strategies), loc="upper center", fontsize=8, columnspacing=1)
+        if not any(result[name] for result in results):
+            axes.text(0.5, 0.45, "none", transform=axes.transAxes, ha="center", color="grey")
+    return _images(*charts)

@@ -1,0 +1,51 @@
+"""What in the data deserves a warning, in plain words."""
+
+import json
+from typing import Any
+
+from .._records import DISCARDS, FILTERS
+from .._store import TokenStore
+from .._tokenizer import MAIN_FILE
+
+MANY_DUPLICATES = 0.01
+MEANINGS = {
+    "without_eos": "no EOS at the end. From those a model does not learn to stop, and a scan for EOS misses them",
+    "double_bos": "BOS twice at the start. Most likely both the text and the tokenizer supplied one",
+    "control_strings": 'a control token inside the text. To keep such strings as text, pass special_tokens="text"',
+    "duplicates": "the same tokens as an earlier document",
+}
+
+
+def survey(store: TokenStore) -> dict[str, Any]:
+    bos, special = store._vocabulary["bos_id"], {store.eos_id}
+    if files := store._tokenizer_files():
+        tokenizer = store._tokenizer
+        bos = next(iter(tokenizer.native.prefix), tokenizer._special_id("bos"))
+        added = json.loads(files[MAIN_FILE]).get("added_tokens") or []
+        # The unknown token stands for text, and controls nothing.
+        special |= {token["id"] for token in added if token.get("special") and "unk" not in token["content"].lower()}
+    return dict(json.loads(store._native.survey(json.dumps({"bos": bos, "all": [*special - {None}]}))))
+
+
+def warnings(store: TokenStore, found: dict[str, Any]) -> list[str]:
+    applies = {
+        # A chat's template writes control tokens, and may end its turns with another token than EOS.
+        "without_eos": not store.has_loss_masks or found["without_eos"]["documents"] < len(store),
+        "control_strings": not store.has_loss_masks,
+        "duplicates": found["duplicates"]["documents"] >= MANY_DUPLICATES * len(store),
+    }
+    said = [
+        f"{count:,} of {len(store):,} documents {'has' if count == 1 else 'have'} {meaning}. "
+        f"The first is document {found[name]['first']:,}."
+        for name, meaning in MEANINGS.items()
+        if (count := found[name]["documents"]) and applies.get(name, True)
+    ]
+    counts = store.counts
+    said += [
+        f"The chat template discarded {counts[name]:,} {what}." for name, what in DISCARDS.items() if name in counts
+    ]
+    if faults := sum(count for reason, count in counts["dropped"].items() if reason not in FILTERS):
+        said.append(f"{faults:,} of {counts['records']:,} records were unusable. See `tokpack info --skipped`.")
+    if store.eos_id is None:
+        said.append("The EOS id is unknown, so the ends of the documents were not checked. Pass --eos-id.")
+    return said

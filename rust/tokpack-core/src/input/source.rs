@@ -1,0 +1,150 @@
+//! A file or a remote object, read at any offset.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use parquet::file::reader::{ChunkReader, Length};
+
+use super::Stamp;
+use crate::remote;
+
+/// Each request fetches this much more than is asked for, as the next read is often just after it.
+const SPARE_BYTES: u64 = 128 << 10;
+const MOST_SPARES: usize = 16;
+const LARGEST_REQUEST: usize = 8 << 20;
+
+#[derive(Clone)]
+pub(super) enum Source {
+    File(Arc<File>),
+    Remote(Arc<Remote>),
+}
+
+pub(super) struct Remote {
+    url: PathBuf,
+    stamp: Stamp,
+    /// Bytes that were fetched beyond a read, by their offset.
+    spares: Mutex<VecDeque<(u64, Vec<u8>)>>,
+}
+
+impl Source {
+    pub fn open(path: &Path, stamp: Stamp) -> io::Result<Self> {
+        Ok(match remote::is_url(path) {
+            true => Self::Remote(Remote { url: path.into(), stamp, spares: Mutex::default() }.into()),
+            false => Self::File(File::open(path)?.into()),
+        })
+    }
+
+    pub fn read_exact_at(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
+        match self {
+            Self::File(file) => file.read_exact_at(out, offset),
+            Self::Remote(object) => object.read_exact_at(out, offset),
+        }
+    }
+
+    pub fn reader(&self, position: u64, size: u64) -> SourceReader {
+        SourceReader { source: self.clone(), position, size, ahead: VecDeque::new(), request: 0 }
+    }
+}
+
+impl Remote {
+    fn read_exact_at(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
+        let end = offset
+            .checked_add(out.len() as u64)
+            .filter(|&end| end <= self.stamp.size)
+            .ok_or(io::ErrorKind::UnexpectedEof)?;
+        for (start, spare) in self.spares.lock().iter().filter(|(start, _)| *start <= offset) {
+            if let Some(bytes) = spare.get((offset - start) as usize..(end - start) as usize) {
+                out.copy_from_slice(bytes);
+                return Ok(());
+            }
+        }
+        if out.is_empty() {
+            return Ok(());
+        }
+        let range = offset..self.stamp.size.min(end + SPARE_BYTES);
+        let (mut rest, mut spare) = (&mut *out, Vec::new());
+        for chunk in remote::read_range(&self.url, range, self.stamp.size, Some(self.stamp.version()))? {
+            let (wanted, beyond) = chunk.split_at(chunk.len().min(rest.len()));
+            rest.split_off_mut(..wanted.len()).unwrap_or_default().copy_from_slice(wanted);
+            spare.extend_from_slice(beyond);
+        }
+        // A small read is kept whole: the head of a file is read once to tell its format, and then again.
+        let kept = if out.len() as u64 <= SPARE_BYTES { (offset, [out, &spare[..]].concat()) } else { (end, spare) };
+        let mut spares = self.spares.lock();
+        spares.truncate(MOST_SPARES);
+        spares.push_front(kept);
+        Ok(())
+    }
+}
+
+/// Reads on from a position. The requests for a remote object grow as long as it is read in order.
+pub(super) struct SourceReader {
+    source: Source,
+    position: u64,
+    size: u64,
+    ahead: VecDeque<u8>,
+    request: usize,
+}
+
+impl Read for SourceReader {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let count = match &self.source {
+            Source::File(file) => file.read_at(out, self.position)?,
+            Source::Remote(object) => {
+                if self.ahead.is_empty() {
+                    self.request = (4 * self.request).clamp(SPARE_BYTES as usize, LARGEST_REQUEST);
+                    let mut bytes = Vec::from(std::mem::take(&mut self.ahead));
+                    bytes.resize(self.size.saturating_sub(self.position).min(self.request as u64) as usize, 0);
+                    object.read_exact_at(&mut bytes, self.position.min(self.size))?;
+                    self.ahead = bytes.into();
+                }
+                self.ahead.read(out)?
+            }
+        };
+        self.position += count as u64;
+        Ok(count)
+    }
+}
+
+impl Seek for SourceReader {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(position) => Some(position),
+            SeekFrom::End(offset) => self.size.checked_add_signed(offset),
+            SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
+        };
+        *self = self.source.reader(position.ok_or(io::ErrorKind::InvalidInput)?, self.size);
+        Ok(self.position)
+    }
+}
+
+/// A source with its size, as the Parquet reader takes it.
+pub(super) struct Chunks(pub Source, pub u64);
+
+impl Length for Chunks {
+    fn len(&self) -> u64 {
+        self.1
+    }
+}
+
+impl ChunkReader for Chunks {
+    type T = io::BufReader<SourceReader>;
+
+    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
+        Ok(io::BufReader::new(self.0.reader(start, self.1)))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<bytes::Bytes> {
+        if start.saturating_add(length as u64) > self.1 {
+            return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+        }
+        let mut bytes = vec![0; length];
+        self.0.read_exact_at(&mut bytes, start)?;
+        Ok(bytes.into())
+    }
+}

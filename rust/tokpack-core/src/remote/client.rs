@@ -1,0 +1,118 @@
+//! One client for each bucket, with credentials and endpoints from the usual variables.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::http::HttpBuilder;
+use object_store::path::Path as Key;
+use object_store::{ClientConfigKey, ObjectStore, RetryConfig};
+use parking_lot::Mutex;
+use tokio::runtime::Runtime;
+
+const MOST_RETRIES: usize = 10;
+const TIMEOUT: &str = "120s";
+
+struct Clients {
+    process: u32,
+    /// The variables that the clients were made from.
+    variables: Vec<(std::ffi::OsString, std::ffi::OsString)>,
+    runtime: &'static Runtime,
+    stores: HashMap<String, Arc<dyn ObjectStore>>,
+}
+
+static CLIENTS: Mutex<Option<Clients>> = Mutex::new(None);
+
+pub(super) struct Location {
+    /// The scheme and the bucket or host.
+    origin: String,
+    pub store: Arc<dyn ObjectStore>,
+    pub key: Key,
+    runtime: &'static Runtime,
+}
+
+impl Location {
+    pub fn of(url: &Path) -> io::Result<Self> {
+        let url = url.to_string_lossy();
+        let (scheme, rest) = url.split_once("://").unwrap_or_default();
+        let (host, key) = rest.split_once('/').unwrap_or((rest, ""));
+        let key = if scheme.starts_with("http") { Key::from_url_path(key) } else { Key::parse(key) };
+        let (origin, key) = (format!("{scheme}://{host}"), key.map_err(|error| failure(error.into()))?);
+
+        let mut guard = CLIENTS.lock();
+        // A forked process has none of the runtime's threads, and must not touch its parent's connections.
+        std::mem::forget(guard.take_if(|clients| clients.process != std::process::id()));
+        let clients = match &mut *guard {
+            Some(clients) => clients,
+            none => {
+                let threads = crate::parallel::available_threads().div_ceil(4);
+                let runtime = Box::leak(Box::new(
+                    tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?,
+                ));
+                none.insert(Clients {
+                    process: std::process::id(),
+                    variables: Vec::new(),
+                    runtime,
+                    stores: HashMap::new(),
+                })
+            }
+        };
+        let is_setting = |name: &std::ffi::OsString| {
+            ["AWS_", "GOOGLE_"].iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+        };
+        let variables: Vec<_> = std::env::vars_os().filter(|(name, _)| is_setting(name)).collect();
+        if variables != clients.variables {
+            (clients.variables, clients.stores) = (variables, HashMap::new());
+        }
+        let store = match clients.stores.get(&origin) {
+            Some(store) => store.clone(),
+            None => connect(scheme, &origin).map_err(failure)?,
+        };
+        clients.stores.insert(origin.clone(), store.clone());
+        Ok(Self { origin, store, key, runtime: clients.runtime })
+    }
+
+    pub fn run<T>(&self, request: impl Future<Output = object_store::Result<T>>) -> io::Result<T> {
+        self.runtime.block_on(request).map_err(failure)
+    }
+
+    pub fn url_of(&self, key: &Key) -> PathBuf {
+        format!("{}/{key}", self.origin).into()
+    }
+}
+
+fn connect(scheme: &str, origin: &str) -> object_store::Result<Arc<dyn ObjectStore>> {
+    let retry = RetryConfig { max_retries: MOST_RETRIES, ..RetryConfig::default() };
+    Ok(match scheme {
+        "s3" => {
+            // Plain HTTP is only ever used where the endpoint variable asks for it.
+            let builder = AmazonS3Builder::from_env().with_allow_http(true).with_url(origin).with_retry(retry);
+            Arc::new(builder.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), TIMEOUT).build()?)
+        }
+        "gs" => Arc::new(GoogleCloudStorageBuilder::from_env().with_url(origin).with_retry(retry).build()?),
+        _ => {
+            let builder =
+                HttpBuilder::new().with_url(origin).with_retry(retry).with_config(ClientConfigKey::Timeout, TIMEOUT);
+            Arc::new(builder.with_config(ClientConfigKey::AllowHttp, (scheme == "http").to_string()).build()?)
+        }
+    })
+}
+
+/// A server's reply can quote the request, with its session token, so only the reply's code is kept.
+fn failure(error: object_store::Error) -> io::Error {
+    use object_store::Error::*;
+    let text = error.to_string();
+    let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<')).map_or("", |(code, _)| code);
+    let cause = format!("{} {code}", text.split(['<', '{', '\n']).next().unwrap_or_default().trim_end());
+    match error {
+        NotFound { .. } => io::Error::new(io::ErrorKind::NotFound, "there is no such object"),
+        AlreadyExists { .. } | Precondition { .. } => io::ErrorKind::AlreadyExists.into(),
+        _ => io::Error::new(
+            io::ErrorKind::ConnectionAborted,
+            format!("{}. Check the URL, the endpoint and the credentials", cause.trim_end()),
+        ),
+    }
+}

@@ -1,0 +1,76 @@
+//! One pass over all documents, for what a person should know before training on them.
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Documents;
+use crate::Result;
+
+/// A chat template may write this many tokens after the last EOS.
+const TOKENS_AFTER_EOS: usize = 2;
+
+#[derive(Deserialize)]
+pub struct SpecialIds {
+    pub bos: Option<u32>,
+    pub all: Vec<u32>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Survey {
+    pub trained_tokens: u64,
+    pub without_eos: Finding,
+    pub double_bos: Finding,
+    /// With a special token that is neither the first nor the last.
+    pub control_strings: Finding,
+    /// Equal to an earlier document.
+    pub duplicates: Finding,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Finding {
+    pub documents: u64,
+    pub first: Option<usize>,
+}
+
+impl Finding {
+    fn note(&mut self, applies: bool, index: usize) {
+        if applies {
+            self.join(Self { documents: 1, first: Some(index) });
+        }
+    }
+
+    fn join(&mut self, other: Self) {
+        (self.documents, self.first) =
+            (self.documents + other.documents, self.first.into_iter().chain(other.first).min());
+    }
+}
+
+pub fn survey(documents: &Documents, special: &SpecialIds) -> Result<Survey> {
+    let mut is_special = vec![false; special.all.iter().max().map_or(0, |&id| id as usize + 1)];
+    special.all.iter().for_each(|&id| is_special[id as usize] = true);
+    let stretches = documents.visit(|(found, hashes): &mut (Survey, Vec<(u64, usize)>), index, _, contents| {
+        let ids = &contents.ids;
+        let ending = if contents.mask().is_some() { 1 + TOKENS_AFTER_EOS } else { 1 };
+        found.trained_tokens +=
+            contents.mask().map_or(ids.len() as u64, |mask| mask.iter().map(|&trained| u64::from(trained)).sum());
+        found.without_eos.note(
+            documents.vocabulary.eos_id.is_some_and(|eos| !ids[ids.len().saturating_sub(ending)..].contains(&eos)),
+            index,
+        );
+        found.double_bos.note(special.bos.is_some_and(|bos| ids.len() > 2 && ids.starts_with(&[bos, bos])), index);
+        let inner = ids.get(1..ids.len().saturating_sub(1)).unwrap_or_default();
+        found.control_strings.note(inner.iter().any(|&id| is_special.get(id as usize) == Some(&true)), index);
+        hashes.push((xxh3_64(bytemuck::cast_slice(ids)), index));
+    })?;
+    let (mut whole, mut hashes) = (Survey::default(), Vec::with_capacity(documents.count()));
+    for (found, more) in stretches {
+        whole.trained_tokens += found.trained_tokens;
+        whole.without_eos.join(found.without_eos);
+        whole.double_bos.join(found.double_bos);
+        whole.control_strings.join(found.control_strings);
+        hashes.extend(more);
+    }
+    hashes.sort_unstable();
+    hashes.windows(2).for_each(|pair| whole.duplicates.note(pair[0].0 == pair[1].0, pair[1].1));
+    Ok(whole)
+}

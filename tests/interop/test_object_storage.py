@@ -1,0 +1,176 @@
+import gzip
+import io
+import json
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import tokpack
+from servers import SECRET, Proxy, s3_variables, seaweedfs
+from support import jsonl, mixed_texts, run_cli, tree, write
+
+TEXTS = mixed_texts(3000)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as started:
+        yield started
+
+
+@pytest.fixture
+def connect(server, monkeypatch, tmp_path):
+    """Points tokpack at the server, through a proxy."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def through(share_spoiled=0.0):
+        proxy = Proxy(server[0], share_spoiled)
+        for name, value in s3_variables(proxy.server_port).items():
+            monkeypatch.setenv(name, value)
+        return proxy
+
+    return through
+
+
+def objects(client, prefix):
+    pages = client.get_paginator("list_objects_v2").paginate(Bucket="data", Prefix=prefix)
+    keys = [each["Key"] for page in pages for each in page.get("Contents", [])]
+    return {key.removeprefix(prefix): client.get_object(Bucket="data", Key=key)["Body"].read() for key in keys}
+
+
+@pytest.fixture(scope="module")
+def inputs(server, tmp_path_factory):
+    """The same files in a folder and under `s3://data/in`."""
+    folder, table = tmp_path_factory.mktemp("in"), io.BytesIO()
+    pq.write_table(pa.table({"text": TEXTS}), table, row_group_size=500)
+    files = {f"small/{number:04} é.jsonl": jsonl(TEXTS[number : number + 2]) for number in range(1100)}
+    files |= {
+        "large.jsonl": jsonl(TEXTS) * 40,
+        "a.jsonl.gz": gzip.compress(jsonl(TEXTS) * 3),
+        "t.parquet": table.getvalue(),
+    }
+    files |= {"empty.jsonl": b"", "README.md": b"no data", ".git/x.jsonl": b"hidden"}
+    for name, content in files.items():
+        write(folder / name, content)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda name: server[1].put_object(Bucket="data", Key=f"in/{name}", Body=files[name]), files))
+    return folder
+
+
+@pytest.mark.parametrize("share_spoiled", [0, 0.04])
+def test_from_s3_to_s3_gives_a_local_runs_bytes(server, connect, inputs, tokenize, share_spoiled):
+    proxy, options, output = connect(share_spoiled), {"unit_bytes": 25_000_000}, f"out-{share_spoiled}"
+    local, store = tokenize(inputs, **options), tokenize("s3://data/in", f"s3://data/{output}", **options)
+    written, expected = objects(server[1], f"{output}/"), tree(local.path)
+    manifest = written.pop("manifest.json")
+    assert written == {name: content for name, content in expected.items() if name != "manifest.json"}
+    assert max(map(len, written.values())) > 16 << 20 and SECRET.encode() not in manifest
+    assert (store.counts, store.decode(-1), store.origin(-1)) == (
+        local.counts,
+        local.decode(-1),
+        ("s3://data/in/t.parquet", 3000),
+    )
+    assert bool(proxy.refused) == bool(proxy.cut) == bool(share_spoiled)
+    before = proxy.fetched
+    tokenize("s3://data/in", store.path, **options)
+    assert proxy.fetched - before < 5_000_000
+
+
+def test_tasks_globs_and_a_changed_object(server, connect, inputs, byte_tokenizer):
+    connect()
+    command = [
+        "tokenize",
+        "s3://data/in/*/00[01]?*.jsonl",
+        "-t",
+        byte_tokenizer,
+        "-o",
+        "s3://data/tasks",
+        "--unit-bytes",
+        1500,
+        "--json",
+    ]
+    done = json.loads(run_cli(*command, "--task", "1/2").stdout)["units_written"]
+    assert json.loads(run_cli("info", "s3://data/tasks", "--json").stdout)["units_done"] == done > 2
+    result = json.loads(run_cli(*command).stdout)
+    assert (result["units_reused"], result["counts"]["documents"]) == (done, 40)
+    assert not objects(server[1], "tasks/unfinished")
+    for content, status in [(b'{"text": "a"}', 0), (b'{"text": "b"}', 1)]:
+        server[1].put_object(Bucket="data", Key="edited.jsonl", Body=content)
+        errors = run_cli(
+            "tokenize", "s3://data/edited.jsonl", "-t", byte_tokenizer, "-o", "s3://data/edited", status=status
+        ).stderr
+    assert b"the contents of s3://data/edited.jsonl have changed" in errors
+
+
+def test_an_object_that_is_replaced_while_it_is_read(server, connect, tokenize):
+    def replace(request):
+        if request.headers.get("Range", "bytes=0-").partition("-")[0] != "bytes=0":
+            server[1].put_object(Bucket="data", Key="moving.jsonl", Body=jsonl(TEXTS[::-1]) * 9)
+
+    server[1].put_object(Bucket="data", Key="moving.jsonl", Body=jsonl(TEXTS) * 9)
+    connect().before_reply = replace
+    with pytest.raises(tokpack.InputError, match=r"moving.jsonl.*was replaced"):
+        tokenize("s3://data/moving.jsonl")
+
+
+def test_failures_are_named_and_hold_no_secret(connect, inputs, tokenize, monkeypatch):
+    connect()
+    with pytest.raises(tokpack.InputError, match=r"s3://data/missing.jsonl: there is no such object"):
+        tokenize("s3://data/missing.jsonl")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"wrong-{SECRET}")
+    for url, error in [("s3://data/in", tokpack.InputError), (f"https://me:{SECRET}@127.0.0.1/a.jsonl", ValueError)]:
+        with pytest.raises(error, match="credentials") as caught:
+            tokenize(url)
+        assert SECRET not in str(caught.value)
+
+
+def test_an_input_over_http_and_a_stream_from_s3(server, connect, inputs, tokenize, byte_tokenizer):
+    proxy = connect()
+
+    def sign(request):
+        url = server[1].generate_presigned_url(
+            f"{request.command.lower()}_object", {"Bucket": "data", "Key": request.path[1:]}
+        )
+        request.path = "/" + url.split("/", 3)[3]
+        request.headers.replace_header("Host", f"127.0.0.1:{server[0]}")
+
+    rows = [
+        [item["input_ids"].tolist() for item in tokpack.StreamingDataset(place, tokenizer=byte_tokenizer, seq_len=4096)]
+        for place in ("s3://data/in/a.jsonl.gz", inputs / "a.jsonl.gz")
+    ]
+    assert rows[0] == rows[1]
+    proxy.before_reply = sign
+    assert (
+        tokenize(f"http://127.0.0.1:{proxy.server_port}/in/t.parquet").fingerprint
+        == tokenize(inputs / "t.parquet").fingerprint
+    )
+
+
+def first_row(dataset):
+    return dataset[0]["input_ids"].tolist()
+
+
+def test_training_from_a_remote_store(connect, tmp_path):
+    generator, proxy = np.random.default_rng(0), connect()
+    offsets = np.concatenate([[0], generator.integers(500, 3500, 30_000).cumsum()])
+    local = tokpack.TokenStore.from_tokens(generator.integers(0, 50_000, offsets[-1], np.uint16), offsets=offsets)
+    local.save("s3://data/store", unit_bytes=20_000_000)
+    proxy.fetched = 0
+    remote = tokpack.PackedDataset(tokpack.open("s3://data/store", cache_bytes=400_000_000), 4096)
+    batches = iter(tokpack.Loader(remote, global_batch_size=4, prefetch=0))
+    first = next(batches)
+    assert 0 < proxy.fetched < 2 * offsets[-1] / 10
+    for ours, expected in zip(
+        [first, *batches], tokpack.Loader(tokpack.PackedDataset(local, 4096), global_batch_size=4), strict=True
+    ):
+        assert np.array_equal(ours["input_ids"], expected["input_ids"])
+    small = tokpack.PackedDataset(
+        tokpack.open("s3://data/store", cache_dir=tmp_path / "small", cache_bytes=2_000_000), 4096
+    )
+    assert np.array_equal(small.rows(range(40))["labels"], remote.rows(range(40))["labels"])
+    assert 0 < sum(map(len, tree(tmp_path / "small").values())) <= 2_000_000
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(first_row, [small]).get(60) == first_row(remote)

@@ -1,0 +1,49 @@
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import tokpack
+from servers import ray_cluster
+from support import jsonl, mixed_texts, tree, write
+
+
+@pytest.fixture(scope="module")
+def ray(tmp_path_factory):
+    with ray_cluster(tmp_path_factory.mktemp("home"), [1, 1]) as started:
+        yield started
+
+
+def kill_a_writer(output, killed):
+    """Kills a Ray worker while it has a draft of the output open."""
+    while not killed and not (output / "manifest.json").exists():
+        for descriptor in Path("/proc").glob("[0-9]*/fd/*"):
+            try:
+                process = descriptor.parents[1]
+                if f"{output}/unfinished" in os.readlink(descriptor) and (process / "cmdline").read_bytes().startswith(
+                    b"ray::"
+                ):
+                    os.kill(int(process.name), signal.SIGKILL)
+                    return killed.append(process)
+            except OSError:
+                pass
+        time.sleep(0.002)
+
+
+def test_two_nodes_write_a_local_runs_bytes_though_a_worker_is_killed(ray, tokenize, tmp_path):
+    path, killed = write(tmp_path / "data.jsonl", jsonl(mixed_texts(2000)) * 100), []
+    options = {"unit_bytes": path.stat().st_size // 24 + 1}
+    local = tokenize(path, **options)
+    threading.Thread(target=kill_a_writer, args=(tmp_path / "ray", killed), daemon=True).start()
+    store = tokenize(path, tmp_path / "ray", executor="ray", **options)
+    assert killed and len(ray.nodes()) == 2 and len(store.prefixes) == 24
+    assert tree(store.path) == tree(local.path)
+    assert tokenize(path, store.path, executor="ray", **options).counts == local.counts
+
+
+def test_bad_data_comes_back_as_in_a_local_run(ray, tokenize, tmp_path):
+    path = write(tmp_path / "data.jsonl", jsonl(mixed_texts(500)) + b"{broken\n")
+    with pytest.raises(tokpack.InputError, match=r"^\S+data.jsonl, line 501: broken JSON"):
+        tokenize(path, executor="ray", unit_bytes=20_000)
