@@ -130,7 +130,8 @@ class ProxyHandler(http.server.BaseHTTPRequestHandler):
             "Content-Length", reply.headers["Content-Length"] or "0" if self.command == "HEAD" else len(content)
         )
         self.end_headers()
-        if self.command == "GET" and chance < 2 * proxy.share_spoiled:
+        # Listings are few, so more of them are cut.
+        if self.command == "GET" and chance < (8 if "list-type" in self.path else 2) * proxy.share_spoiled:
             proxy.cut += 1
             content, self.close_connection = content[: len(content) // 2], True
         proxy.fetched += len(content)

@@ -115,8 +115,8 @@ impl Documents {
         Ok(mask?.into_pyarray(py))
     }
 
-    fn origin(&self, index: usize) -> PyResult<Option<(OsString, u64)>> {
-        let origin = self.inner.get(index).and_then(|document| document.origin()).map_err(exception)?;
+    fn origin(&self, py: Python, index: usize) -> PyResult<Option<(OsString, u64)>> {
+        let origin = detached(py, || self.inner.get(index)?.origin())?;
         Ok(origin.map(|(path, line)| (path.into(), line)))
     }
 

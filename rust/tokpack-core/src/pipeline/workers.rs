@@ -83,7 +83,9 @@ impl<'a> Workers<'a> {
             shared.for_workers.notify_all();
             shared.for_publishers.notify_all();
             drop(state);
-            panic.map(resume_unwind);
+            if let Some(panic) = panic {
+                resume_unwind(panic)
+            }
         };
         std::thread::scope(|scope| {
             (0..publishers).for_each(|_| drop(scope.spawn(|| guarded(Self::publish_units))));

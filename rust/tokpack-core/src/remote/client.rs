@@ -79,6 +79,18 @@ impl Location {
         self.runtime.block_on(request).map_err(failure)
     }
 
+    /// The library resumes an object whose body is cut off, but not a listing.
+    pub fn run_listing<T, F: Future<Output = object_store::Result<T>>>(
+        &self,
+        request: impl Fn() -> F,
+    ) -> io::Result<T> {
+        let is_cut = |result: &object_store::Result<T>| {
+            result.as_ref().is_err_and(|error| error.to_string().contains("response body"))
+        };
+        let mut attempts = std::iter::repeat_with(|| self.runtime.block_on(request())).take(MOST_RETRIES);
+        attempts.find(|result| !is_cut(result)).map_or_else(|| self.run(request()), |result| result.map_err(failure))
+    }
+
     pub fn url_of(&self, key: &Key) -> PathBuf {
         format!("{}/{key}", self.origin).into()
     }

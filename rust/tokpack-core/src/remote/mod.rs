@@ -114,7 +114,7 @@ pub fn copy(from: &Path, to: &Path) -> io::Result<()> {
 /// The objects and prefixes directly under `url`.
 pub fn list(url: &Path) -> io::Result<Vec<PathBuf>> {
     let at = Location::of(url)?;
-    let found = at.run(at.store.list_with_delimiter(Some(&at.key)))?;
+    let found = at.run_listing(|| at.store.list_with_delimiter(Some(&at.key)))?;
     Ok(found
         .common_prefixes
         .iter()
@@ -126,7 +126,7 @@ pub fn list(url: &Path) -> io::Result<Vec<PathBuf>> {
 /// The objects at any depth under `url`.
 pub fn list_inputs(url: &Path) -> io::Result<Vec<PathBuf>> {
     let at = Location::of(url)?;
-    let found: Vec<ObjectMeta> = at.run(at.store.list(Some(&at.key)).try_collect())?;
+    let found: Vec<ObjectMeta> = at.run_listing(|| at.store.list(Some(&at.key)).try_collect())?;
     *LISTED.lock() = found.iter().map(|meta| (at.url_of(&meta.location), meta.into())).collect();
     Ok(found.iter().map(|meta| at.url_of(&meta.location)).collect())
 }
@@ -134,7 +134,8 @@ pub fn list_inputs(url: &Path) -> io::Result<Vec<PathBuf>> {
 /// Removes the object at `url`, and all under it.
 pub fn remove(url: &Path) -> io::Result<()> {
     let at = Location::of(url)?;
-    let mut keys: Vec<_> = at.run(at.store.list(Some(&at.key)).map_ok(|meta| meta.location).try_collect())?;
+    let mut keys: Vec<_> =
+        at.run_listing(|| at.store.list(Some(&at.key)).map_ok(|meta| meta.location).try_collect())?;
     keys.extend(keys.is_empty().then(|| at.key.clone()));
     at.run(at.store.delete_stream(futures_util::stream::iter(keys).map(Ok).boxed()).try_collect::<Vec<_>>()).map(drop)
 }

@@ -45,6 +45,7 @@ impl Dtype {
 
     /// Reads `ids.len()` ids from `bytes`, which need not be aligned.
     #[inline]
+    #[allow(clippy::unnecessary_cast)]
     pub fn widen(self, bytes: &[u8], ids: &mut [i64]) {
         with_integer!(self, Integer => {
             for (id, bytes) in ids.iter_mut().zip(bytes.as_chunks().0) {

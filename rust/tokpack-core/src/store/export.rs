@@ -15,6 +15,7 @@ fn create(path: &Path) -> Result<BufWriter<File>> {
 }
 
 /// An id that `dtype` cannot hold is an error. `check` is called often, and may stop the work.
+#[allow(clippy::unnecessary_cast)]
 pub fn write_tokens(
     documents: &Documents,
     dtype: Dtype,
