@@ -1,6 +1,7 @@
 """Chats to ids and masks, beside `apply_chat_template` under `datasets.map` on all cores."""
 
 import argparse
+import functools
 import itertools
 import json
 import os
@@ -52,31 +53,17 @@ def theirs(path: Path, template: str) -> datasets.Dataset:
 
 def ratios(path: Path, templates: dict[str, str]) -> Iterator[list[str]]:
     for name, template in templates.items():
-        store, expected = ours(path, template), theirs(path, template)
-        for index, row in enumerate(expected):
-            check(np.array_equal(store[index], row["input_ids"]), f"the ids of chat {index}")
+        last = {}
+        sides = {side.__name__: functools.partial(side, path, template) for side in (ours, theirs)}
+        seconds = median_seconds(
+            {key: lambda key=key, run=run, last=last: last.update({key: run()}) for key, run in sides.items()}
+        )
+        for index, row in enumerate(last["theirs"].with_format("numpy")):
+            ids, mask = last["ours"][index], last["ours"].loss_mask(index)
             check(
-                np.array_equal(store.loss_mask(index), row.get("assistant_masks", store.loss_mask(index))),
-                f"mask {index}",
+                np.array_equal(ids, row["input_ids"]) and np.array_equal(mask, row.get("assistant_masks", mask)),
+                f"chat {index}",
             )
-        seconds = median_seconds(
-            {side.__name__: lambda side=side, template=template: side(path, template) for side in (ours, theirs)}
-        )
-        yield [
-            name,
-            f"{seconds['ours']:.2f} s",
-            f"{seconds['theirs']:.1f} s",
-            f"{seconds['theirs'] / seconds['ours']:.1f}x",
-        ]
-
-
-def growth(prose: str, scratch: Path, templates: dict[str, str]) -> Iterator[list[str]]:
-    paths = {str(exchanges): write_chats(prose, scratch / f"{exchanges}.jsonl", exchanges) for exchanges in (100, 400)}
-    for name, template in templates.items():
-        seconds = median_seconds(
-            {size: lambda path=path, template=template: ours(path, template) for size, path in paths.items()}, 5
-        )
-        each = {size: seconds[size] / len(ours(path, template)) for size, path in paths.items()}
         yield [name, *(f"{value * 1000:.1f} ms" for value in each.values()), f"{each['400'] / each['100']:.1f}x"]
 
 

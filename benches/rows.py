@@ -13,7 +13,7 @@ from measure import BENCHES, GPT2, check, median_seconds, print_table
 sys.path.insert(0, str(BENCHES.parent / "tests/interop"))
 from megatron_support import gpt_dataset
 
-SEQ_LEN, BATCH_SIZE = 4096, 32
+SEQ_LEN, BATCH_SIZE, EPOCHS = 4096, 32, 3
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -22,7 +22,8 @@ if __name__ == "__main__":
         store = tokpack.tokenize(parser.parse_args().file, f"{scratch}/store", tokenizer=GPT2, unit_bytes=10**12)
         theirs = gpt_dataset(store.prefixes[0], SEQ_LEN, store.eos_id, f"{scratch}/cache")
         ours = tokpack.PackedDataset(store, SEQ_LEN)
-        count = len(theirs) // BATCH_SIZE * BATCH_SIZE
+        indices = list(range(len(theirs) // BATCH_SIZE * BATCH_SIZE)) * EPOCHS
+        count = len(indices)
         check(
             0 <= store.counts["tokens"] - len(theirs) * SEQ_LEN <= SEQ_LEN and ours.plan.stats.tokens_dropped == 0,
             "the tokens",
@@ -31,18 +32,19 @@ if __name__ == "__main__":
         def their_batches() -> None:
             from torch.utils.data import DataLoader
 
-            deque(DataLoader(theirs, batch_size=BATCH_SIZE, drop_last=True), 0)
+            deque(DataLoader(theirs, batch_size=BATCH_SIZE, sampler=indices), 0)
 
         contenders = {
-            "`GPTDataset[i]`": lambda: deque(map(theirs.__getitem__, range(count)), 0),
-            "`PackedDataset[i]`": lambda: deque(map(ours.__getitem__, range(count)), 0),
+            "`GPTDataset[i]`": lambda: deque(map(theirs.__getitem__, indices), 0),
+            "`PackedDataset[i]`": lambda: deque(map(ours.__getitem__, indices), 0),
             f"`PackedDataset.rows`, {BATCH_SIZE} a call": lambda: deque(
-                map(ours.rows, np.arange(count).reshape(-1, BATCH_SIZE)), 0
+                map(ours.rows, np.reshape(indices, (-1, BATCH_SIZE))), 0
             ),
             f"`GPTDataset` in a `DataLoader`, batches of {BATCH_SIZE}": their_batches,
             f"`Loader`, batches of {BATCH_SIZE}": lambda: deque(
                 itertools.islice(
-                    tokpack.Loader(ours, global_batch_size=BATCH_SIZE, return_tensors="pt"), count // BATCH_SIZE
+                    tokpack.Loader(ours, global_batch_size=BATCH_SIZE, epochs=None, return_tensors="pt"),
+                    count // BATCH_SIZE,
                 ),
                 0,
             ),

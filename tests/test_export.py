@@ -100,3 +100,15 @@ def test_info_prints_a_data_path(store):
     words = json.loads(run_cli("info", store.path, "--weight", 0.7, "--json").stdout)["data_path"]
     shares = [0.7 * tokpack.open(prefix).counts["tokens"] / store.counts["tokens"] for prefix in store.prefixes]
     assert words[1::2] == store.prefixes and [*map(float, words[::2])] == pytest.approx(shares)
+
+
+@pytest.mark.parametrize("format", ["megatron", "olmo"])
+def test_an_overwrite_that_fails_keeps_the_old_export(store, tmp_path, monkeypatch, format):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    store.export(tmp_path / "out", format)
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(tokpack.FileError, match="No space"):
+        store.select([0]).export(tmp_path / "out", format, overwrite=True)
+    assert tokpack.open(tmp_path / "out").fingerprint == store.fingerprint

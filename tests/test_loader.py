@@ -253,3 +253,8 @@ def test_seek_stays_within_the_run():
     assert (len(loader), loader.state_dict()["row"], len(loader.trace(1))) == (2, 6, 2)
     with pytest.raises(ValueError, match="at most 2"):
         loader.seek(3)
+
+
+def test_a_view_that_is_kept_is_never_written_again():
+    kept = [batch["input_ids"][0][:1] for batch in Loader(numbered(0, 200), global_batch_size=1, shuffle=False)]
+    assert np.concatenate(kept).tolist() == list(range(200))

@@ -138,3 +138,20 @@ def test_bad_records(stream, tmp_path):
     assert skipping.skipped == [(str(path), 121, "invalid_json")]
     with pytest.raises(tokpack.InputError, match="cut off"):
         list(stream(write(tmp_path / "cut.jsonl.gz", gzip.compress(jsonl(TEXTS))[:-20]), on_error="skip"))
+
+
+def test_an_epoch_chosen_before_a_finished_state_is_loaded_still_counts(stream):
+    finished, resumed, expected = stream(), stream(), stream()
+    list(finished)
+    for each in (resumed, expected):
+        each.set_epoch(1)
+    resumed.load_state_dict(finished.state_dict())
+    assert (rows(resumed), rows(resumed)) == ([], rows(expected))
+
+
+def test_one_state_is_not_handed_to_several_workers(stream, monkeypatch):
+    resumed = stream()
+    resumed.load_state_dict(stream().state_dict())
+    monkeypatch.setattr(tokpack._streaming, "_worker", lambda: (0, 2))
+    with pytest.raises(tokpack.MismatchError, match="workers was 1 and is now 2"):
+        iter(resumed)

@@ -3,7 +3,6 @@
 import gzip
 import itertools
 import re
-import shutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,7 +14,7 @@ from . import _arrow, _native
 from ._arguments import choice, integer, require
 from ._arrays import Int64Array
 from ._dataset import PackedDataset
-from ._publishing import published
+from ._publishing import published, sync
 from ._store import TokenStore
 from .errors import StoreError, TokenLossWarning
 
@@ -62,11 +61,11 @@ def megatron_dtype(vocab_size: int) -> str:
 def write_pair(store: TokenStore, prefix: Path, dtype: str, marks: Int64Array | None = None) -> list[Path]:
     """`marks` groups the store's documents, as sequences, into Megatron's documents."""
     tokens, index = _pair(prefix)
-    with published(index) as index_draft, published(tokens) as tokens_draft:
+    # An old index must never stand beside new tokens.
+    with published(index) as index_draft, published(tokens, outdated=index) as tokens_draft:
         _native.write_index(index_draft, dtype, store.lengths, marks)
         _native.write_tokens(store._native, dtype, tokens_draft, None)
-        # An old index must never stand beside new tokens.
-        index.unlink(missing_ok=True)
+        sync(index_draft)
     if (prefix / "cache").exists():
         warnings.warn(
             f"Megatron would reuse the indices in {prefix / 'cache'} for the new tokens. Delete them", stacklevel=5
@@ -97,9 +96,6 @@ def _write_folder(store: TokenStore, path: Path, write: Callable[[Path], None]) 
         for name, content in store._tokenizer_files().items():
             (draft / "tokenizer" / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / "tokenizer" / name).write_bytes(content)
-        if path.exists():
-            # Beside the draft, it is removed with the draft's folder.
-            shutil.move(path, draft.with_name(f"{draft.name}.old"))
     return sorted(path.iterdir())
 
 

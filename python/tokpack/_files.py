@@ -11,6 +11,7 @@ from ._arguments import StrPath
 from .errors import InputError
 
 DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|txt|arrow|parquet)(\.gz|\.zst|\.zstd)?\Z", re.IGNORECASE)
+STORE_FILE = re.compile(r"/tokens/\d+-[0-9a-f]{16}\.idx\Z")
 # What `datasets` writes beside its Arrow files.
 DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
@@ -49,7 +50,7 @@ def find_data_files(places: Iterable[StrPath], output: str | None = None) -> lis
     passed_over: list[str] = []
     for place in places:
         files, are_named = _files_of(place, output)
-        data = [file for file in files if _is_data(file)] or (files if are_named else [])
+        data = _data_among(files) or (files if are_named else [])
         if not data:
             raise InputError(
                 f"{os.fspath(place)} holds no .jsonl, .json, .txt, .parquet or .arrow files, plain or compressed"
@@ -82,11 +83,20 @@ def _files_of(place: StrPath, output: str | None) -> tuple[list[str], bool]:
     return files, files == matches
 
 
-def _is_data(path: str) -> bool:
-    folder, name = os.path.split(path)
+def _data_among(files: list[str]) -> list[str]:
+    """It goes by the names alone, so it serves for objects too."""
+    places = [os.path.split(file) for file in files]
     # `datasets` keeps the results of `map` beside a saved data set.
-    is_cache = name.startswith("cache-") and any(os.path.exists(os.path.join(folder, each)) for each in DESCRIPTIONS)
-    return bool(DATA_FILE.search(name)) and name not in DESCRIPTIONS and not is_cache
+    saved = {folder for folder, name in places if name in DESCRIPTIONS or name.startswith("data-00000-of-")}
+    stores = {os.path.dirname(folder) + "/" for folder, name in places if STORE_FILE.search(f"{folder}/{name}")}
+    return [
+        file
+        for file, (folder, name) in zip(files, places, strict=True)
+        if DATA_FILE.search(name)
+        and name not in DESCRIPTIONS
+        and not (name.startswith("cache-") and folder in saved)
+        and not file.startswith(tuple(stores))
+    ]
 
 
 def _walk(path: str, output: str | None, ancestors: frozenset[str]) -> Iterator[str]:

@@ -8,11 +8,9 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
-
 from . import _native
 from ._arguments import MOST_LENGTH, choice, integer, optional_integer, random_seed, require
-from ._batch import FLAT_FORMATS, Batch, Rows, Style
+from ._batch import FLAT_FORMATS, Batch, Buffers, Rows, Style
 from ._dataset import PackedDataset
 from ._ranks import data_parallel
 from ._schedule import UNNAMED, Schedule, whole_weights
@@ -116,8 +114,10 @@ class Loader:
         blend, names, blend_start = schedule.blend_at(schedule.row)
         batches = _native.Batches([self.datasets[name]._native for name in names])
 
+        buffers = Buffers(self._shape, most_kept=self._prefetch + 2)
+
         def build(step: int, row: int, count: int) -> Batch:
-            arrays, own = np.empty(self._shape, np.int64), self._shape[1]
+            arrays, own = buffers.take(), self._shape[1]
             skipped, first = self.dp_rank * own, row - blend_start
             layout = batches.fill(blend, first + skipped, min(own, max(count - skipped, 0)), arrays)
             return Batch._of(

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from . import _native, _urls
+from . import _native
 from ._arguments import integer, optional_integer, random_seed
 from ._dataset import PackedDataset
 from ._files import find_data_files
@@ -82,21 +82,20 @@ class StreamingDataset:
         self._buffer = integer("shuffle_buffer", shuffle_buffer)
         self._seed = random_seed(seed)
         common = os.path.commonpath([os.path.abspath(os.path.dirname(path)) for path in self.paths])
-        files = [
-            (os.path.relpath(path, common), None if _urls.is_url(path) else os.path.getsize(path))
-            for path in self.paths
-        ]
+        files = list(zip((os.path.relpath(path, common) for path in self.paths), encoder.versions, strict=True))
         self._guards = {
             "dp_rank": self.dp_rank,
             "dp_world_size": self.dp_world_size,
-            "the files' names and sizes": _native.fingerprint(json.dumps(files).encode()),
+            "the files' names, sizes and ETags": _native.fingerprint(json.dumps(files).encode()),
             **json.loads(encoder.recipe),
             **self._packing,
             "seed": self._seed,
             "shuffle_buffer": self._buffer,
         }
         self._state: dict[str, Any] | None = None
-        self._is_resumed = self._was_in_worker = False
+        self._resumed_guards: dict[str, Any] | None = None
+        self._chosen_epoch: int | None = None
+        self._last_worker_epoch: int | None = None
         self._counts: Counter[str] = Counter()
         if importlib.util.find_spec("torch"):
             from torch.utils.data import IterableDataset
@@ -122,11 +121,12 @@ class StreamingDataset:
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses another order. Persistent workers, which this cannot reach, count the epochs themselves."""
-        if integer("epoch", epoch, most=2**32 - 1) != self.epoch:
-            self.epoch, self._state, self._is_resumed = epoch, None, False
+        self._chosen_epoch = integer("epoch", epoch, most=2**32 - 1)
+        if epoch != self.epoch:
+            self.epoch, self._state, self._resumed_guards = epoch, None, None
 
     def state_dict(self) -> dict[str, Any]:
-        """Small JSON, for this rank and worker."""
+        """Small JSON, for this rank and worker. Only torchdata's `StatefulDataLoader` collects it from workers."""
         head = {"format": FORMAT, "version": VERSION, "date": self._date, "guards": self._all_guards()}
         return copy.deepcopy(head | (self._state or self._first_state()))
 
@@ -142,7 +142,11 @@ class StreamingDataset:
             )
         if state["version"] != VERSION:
             raise MismatchError(f"the state has format version {state['version']}, not {VERSION}. Upgrade tokpack")
-        saved = state["guards"]
+        self._check(state["guards"])
+        self._state = {name: copy.deepcopy(state[name]) for name in self._first_state()}
+        self.epoch, self._date, self._resumed_guards = state["epoch"], state["date"], dict(state["guards"])
+
+    def _check(self, saved: Mapping[str, Any]) -> None:
         if found := [
             f"{name} was {saved.get(name)} and is now {now}"
             for name, now in self._all_guards().items()
@@ -152,8 +156,6 @@ class StreamingDataset:
                 "A stream resumes only with the same ranks, workers, files and options; a Loader resumes on any ranks"
             )
             raise MismatchError(f"the state is from another run: {'; '.join(found)}. {cure}")
-        self._state = {name: copy.deepcopy(state[name]) for name in self._first_state()}
-        self.epoch, self._date, self._is_resumed = state["epoch"], state["date"], True
 
     def _all_guards(self) -> dict[str, Any]:
         return self._guards | dict(zip(("the worker", "the number of workers"), _worker() or (0, 1), strict=True))
@@ -163,11 +165,16 @@ class StreamingDataset:
         return {"epoch": self.epoch, "rows": 0, "round": 0, "window": 0, "position": None, "row": 0, "counts": {}}
 
     def __iter__(self) -> Iterator[Item]:
-        if not self._is_resumed or self._state is None:
-            if _worker() and self._state is not None and self._was_in_worker:
-                self.epoch += 1
+        if self._resumed_guards is not None and self._state is not None:
+            # A plain DataLoader would hand one state to all its workers.
+            self._check(self._resumed_guards)
+        else:
+            # torchdata loads a state only after set_epoch has been called.
+            self.epoch = self.epoch if self._chosen_epoch is None else self._chosen_epoch
+            if _worker() and self._last_worker_epoch is not None:
+                self.epoch = max(self.epoch, self._last_worker_epoch + 1)
             self._state = self._first_state()
-        self._is_resumed, self._was_in_worker = False, bool(_worker())
+        self._resumed_guards, self._last_worker_epoch = None, self.epoch if _worker() else None
         return self._rows(self._state)
 
     def _rows(self, state: dict[str, Any]) -> Iterator[Item]:

@@ -20,7 +20,7 @@ def checked(url: str) -> str:
     parts = URL.match(url)
     if not parts or parts["scheme"] not in SCHEMES:
         raise ValueError(f"URLs that begin with {url.partition(':')[0]}:// are not read. Use s3://, gs:// or https://")
-    if "@" in parts["host"] or (url.startswith("http") and "?" in url):
+    if not re.fullmatch(r"([^:@]*|\[[\w:]*\])(:\d+)?", parts["host"]) or (url.startswith("http") and "?" in url):
         raise ValueError(
             "a URL with a password or a query would end up in the store. Pass credentials in the environment"
         )
@@ -34,6 +34,9 @@ def objects(url: str) -> tuple[list[str], bool]:
     parts = url.split("/")
     fixed = next((at for at, part in enumerate(parts) if at > 2 and re.search(r"[*?[]", part)), len(parts))
     found = [each.split("/") for each in _native.list_objects("/".join(parts[:fixed]))]
+    # A console's "Create folder" leaves an empty object with the folder's name.
+    folders = {tuple(each[:depth]) for each in found for depth in range(fixed, len(each))}
+    found = [each for each in found if tuple(each) not in folders]
     visible = (each for each in found if not any(part.startswith(".") for part in each[fixed:]))
     matches = ["/".join(each) for each in sorted(visible) if _matches(each[fixed:], parts[fixed:])]
     return (matches, False) if matches or fixed < len(parts) else ([url], True)

@@ -121,7 +121,7 @@ def test_failures_are_named_and_hold_no_secret(connect, inputs, tokenize, monkey
     with pytest.raises(tokpack.InputError, match=r"s3://data/missing.jsonl: there is no such object"):
         tokenize("s3://data/missing.jsonl")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"wrong-{SECRET}")
-    for url, error in [("s3://data/in", tokpack.InputError), (f"https://me:{SECRET}@127.0.0.1/a.jsonl", ValueError)]:
+    for url, error in [("s3://data/in", tokpack.InputError), (f"https://me:a/{SECRET}@127.0.0.1/a.jsonl", ValueError)]:
         with pytest.raises(error, match="credentials") as caught:
             tokenize(url)
         assert SECRET not in str(caught.value)
@@ -174,3 +174,12 @@ def test_training_from_a_remote_store(connect, tmp_path):
     assert 0 < sum(map(len, tree(tmp_path / "small").values())) <= 2_000_000
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(first_row, [small]).get(60) == first_row(remote)
+
+
+def test_caches_stores_and_folder_markers_are_no_inputs(server, connect, tokenize):
+    connect()
+    for key in ("state.json", "cache-1.arrow", "a.jsonl/part.jsonl"):
+        server[1].put_object(Bucket="data", Key=f"mixed/{key}", Body=b'{"text": "a"}')
+    for marker in ("mixed/a.jsonl/", "mixed/out/"):
+        server[1].put_object(Bucket="data", Key=marker)
+    assert [len(tokenize("s3://data/mixed", output)) for output in ("s3://data/mixed/out", None)] == [1, 1]

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-import tempfile
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -65,26 +65,25 @@ def write_pairs(inputs: Any, prefixes: list[str], dtype: str, sequences: dict[st
             return int(tokens)
     if any(map(os.path.exists, files)):
         print(f"{prefixes[0]} may be from other input or options, so it is written again")
-    Path(prefixes[0]).parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".tokpack-", dir=Path(prefixes[0]).parent) as scratch:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", TokenLossWarning)
-            try:
-                run_job(inputs, scratch, eos=False, drop_shorter_than=0, _sequences=sequences, **options)
-            except InputError as error:
-                if "template_error" in str(error) and not has_template:
-                    raise TokenizerError("the records are chats, and the tokenizer has no chat template") from None
-                raise
-        store = _opening.open(scratch)
-        _report(store, has_template)
-        # An empty document ends each key's sequences.
-        is_end = store.lengths == 0
-        documents, keys = np.divmod(is_end.cumsum() - is_end, len(prefixes))
-        for key, prefix in enumerate(prefixes):
-            own = np.flatnonzero((keys == key) & ~is_end)
-            write_pair(
-                store.select(own), Path(prefix), dtype, documents[own].searchsorted(np.arange(documents[-1] + 2))
-            )
+    # It stays if the job is stopped, so that the same call goes on from there.
+    scratch = Path(prefixes[0]).with_name(f".{Path(prefixes[0]).name}.tokpack")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", TokenLossWarning)
+        try:
+            run_job(inputs, scratch, eos=False, drop_shorter_than=0, overwrite=True, _sequences=sequences, **options)
+        except InputError as error:
+            if "template_error" in str(error) and not has_template:
+                raise TokenizerError("the records are chats, and the tokenizer has no chat template") from None
+            raise
+    store = _opening.open(scratch)
+    _report(store, has_template)
+    # An empty document ends each key's sequences.
+    is_end = store.lengths == 0
+    documents, keys = np.divmod(is_end.cumsum() - is_end, len(prefixes))
+    for key, prefix in enumerate(prefixes):
+        own = np.flatnonzero((keys == key) & ~is_end)
+        write_pair(store.select(own), Path(prefix), dtype, documents[own].searchsorted(np.arange(documents[-1] + 2)))
+    shutil.rmtree(scratch)
     with contextlib.suppress(OSError):
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.write_text(f"{evidence()} {store.counts['tokens']}" if is_files else "")

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tokpack_core::direct::{self, LineIndex, Share};
-use tokpack_core::input::plan_units;
+use tokpack_core::input::{Part, Stamp, plan_units};
 use tokpack_core::pipeline::RecordEncoder;
+use tokpack_core::remote;
 use tokpack_core::store::{SkippedRecord, Vocabulary};
 
 use crate::convert::{detached, from_json, interruptible, to_json};
@@ -42,6 +43,9 @@ pub struct Encoder {
     vocabulary: Vocabulary,
     #[pyo3(get)]
     recipe: String,
+    /// Each file's size and, for a remote one, what stands for its ETag.
+    #[pyo3(get)]
+    versions: Vec<(u64, Option<i64>)>,
 }
 
 #[pymethods]
@@ -49,9 +53,12 @@ impl Encoder {
     #[new]
     fn new(py: Python, encoding: &Encoding, paths: Vec<PathBuf>, date: i64) -> PyResult<Self> {
         detached(py, || {
-            let shape = encoding.0.shape_of_files(plan_units(&paths, u64::MAX)?.concat())?;
+            let parts = plan_units(&paths, u64::MAX)?.concat();
+            let version = |part: &Part| part.stamp.filter(|_| remote::is_url(&part.path)).map(Stamp::version);
+            let versions = parts.iter().map(|part| (part.end, version(part))).collect();
+            let shape = encoding.0.shape_of_files(parts)?;
             let (recipe, vocabulary) = (to_json(encoding.0.recipe(&shape)), encoding.0.settings.vocabulary.clone());
-            Ok(Self { records: encoding.0.encoder(shape, date, 1)?.into(), vocabulary, recipe })
+            Ok(Self { records: encoding.0.encoder(shape, date, 1)?.into(), vocabulary, recipe, versions })
         })
     }
 

@@ -40,7 +40,7 @@ impl Stamp {
     }
 
     /// For a remote object, what stands for its ETag.
-    pub(super) fn version(self) -> i64 {
+    pub fn version(self) -> i64 {
         self.ctime_ns
     }
 

@@ -82,7 +82,33 @@ impl Rows {
     }
 
     /// Returns where the row's last piece ends, alignment included.
+    #[allow(unsafe_code)]
     pub fn fill(&self, pack: usize, row: RowBuffers) -> Result<usize> {
+        #[cfg(target_arch = "x86_64")]
+        {
+            #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+            fn with_avx512(rows: &Rows, pack: usize, row: RowBuffers) -> Result<usize> {
+                rows.fill_portable(pack, row)
+            }
+            #[target_feature(enable = "avx2")]
+            fn with_avx2(rows: &Rows, pack: usize, row: RowBuffers) -> Result<usize> {
+                rows.fill_portable(pack, row)
+            }
+            if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl") {
+                // SAFETY: the processor has these parts of AVX-512, as checked above, and they imply the foundation.
+                return unsafe { with_avx512(self, pack, row) };
+            }
+            if is_x86_feature_detected!("avx2") {
+                // SAFETY: the processor has AVX2, as checked above.
+                return unsafe { with_avx2(self, pack, row) };
+            }
+        }
+        self.fill_portable(pack, row)
+    }
+
+    /// The work is almost all stores, so wider vectors are what makes it faster.
+    #[inline(always)]
+    fn fill_portable(&self, pack: usize, row: RowBuffers) -> Result<usize> {
         if pack >= self.count() {
             return Err(Error::Argument(format!("there is no row {} among {}", pack as i64, self.count())));
         }
@@ -165,7 +191,7 @@ impl Rows {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn count_up(positions: &mut [i64], first: usize) {
     positions.iter_mut().enumerate().for_each(|(index, position)| *position = (first + index) as i64);
 }

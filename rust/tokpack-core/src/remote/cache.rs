@@ -37,7 +37,8 @@ impl BlockCache {
 
     fn read_within(&self, url: &Path, size: u64, block: Range<u64>, offset: u64, out: &mut [u8]) -> Result<()> {
         let key = xxhash_rust::xxh3::xxh3_128_with_seed(url.as_os_str().as_encoded_bytes(), block.start);
-        let slots = [key as u64, (key >> 64) as u64].map(|hash| self.folder.join((hash % self.slots).to_string()));
+        let slots = [key as u64, (key >> 64) as u64]
+            .map(|hash| self.folder.join(format!("tokpack-block-{}", hash % self.slots)));
         // The key comes last in the file, so a slot that was cut short has none.
         let mut is_hit = |slot: &PathBuf| {
             let (file, mut found) = (File::open(slot).ok()?, [0; 16]);
@@ -49,11 +50,17 @@ impl BlockCache {
         }
         let bytes = super::read_range(url, block, size, None).doing("read", url)?.concat();
         out.copy_from_slice(&bytes[offset as usize..][..out.len()]);
-        files::make_folder(&self.folder)?;
+        // Training goes on without the cache if its disk is full or read-only.
         let older = slots.iter().min_by_key(|slot| files::modified(slot)).unwrap_or(&slots[0]);
-        let mut draft =
-            tempfile::Builder::new().prefix(".draft-").tempfile_in(&self.folder).doing("write in", &self.folder)?;
-        draft.write_all(&bytes).and_then(|()| draft.write_all(&key.to_le_bytes())).doing("write in", &self.folder)?;
-        draft.persist(older).map(drop).map_err(|failed| failed.error).doing("write", older)
+        let _ = self.keep(&bytes, key, older);
+        Ok(())
+    }
+
+    fn keep(&self, block: &[u8], key: u128, slot: &Path) -> std::io::Result<()> {
+        std::fs::create_dir_all(&self.folder)?;
+        let mut draft = tempfile::Builder::new().prefix(".draft-").tempfile_in(&self.folder)?;
+        draft.write_all(block)?;
+        draft.write_all(&key.to_le_bytes())?;
+        Ok(draft.persist(slot).map(drop)?)
     }
 }

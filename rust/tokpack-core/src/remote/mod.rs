@@ -118,7 +118,7 @@ pub fn list(url: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(found
         .common_prefixes
         .iter()
-        .chain(found.objects.iter().map(|meta| &meta.location))
+        .chain(found.objects.iter().map(|meta| &meta.location).filter(|key| **key != at.key))
         .map(|key| at.url_of(key))
         .collect())
 }

@@ -44,7 +44,7 @@ impl Dtype {
     }
 
     /// Reads `ids.len()` ids from `bytes`, which need not be aligned.
-    #[inline]
+    #[inline(always)]
     #[allow(clippy::unnecessary_cast)]
     pub fn widen(self, bytes: &[u8], ids: &mut [i64]) {
         with_integer!(self, Integer => {

@@ -128,7 +128,7 @@ impl<'a> Document<'a> {
     }
 
     /// Fills `ids` with the tokens from `start` on.
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, start: usize, ids: &mut [i64]) -> Result<()> {
         let (tokens, range) = (&self.shard.tokens, self.within(start..start + ids.len())?);
         if let Some(maker) = &self.shard.maker {
