@@ -1,7 +1,6 @@
 """Chats to ids and masks, beside `apply_chat_template` under `datasets.map` on all cores."""
 
 import argparse
-import functools
 import itertools
 import json
 import os
@@ -51,19 +50,24 @@ def theirs(path: Path, template: str) -> datasets.Dataset:
     return dataset.map(encode, batched=True, batch_size=200, num_proc=os.cpu_count(), remove_columns="messages")
 
 
-def ratios(path: Path, templates: dict[str, str]) -> Iterator[list[str]]:
+def ratio(path: Path, template: str) -> list[str]:
+    last = {}
+    sides = {side: lambda side=side: last.update({side: side(path, template)}) for side in (ours, theirs)}
+    seconds = median_seconds(sides)
+    for index, row in enumerate(last[theirs].with_format("numpy")):
+        mask = last[ours].loss_mask(index)
+        check(np.array_equal(last[ours][index], row["input_ids"]), f"the ids of chat {index}")
+        check(np.array_equal(mask, row.get("assistant_masks", mask)), f"the mask of chat {index}")
+    return [f"{seconds[ours]:.2f} s", f"{seconds[theirs]:.1f} s", f"{seconds[theirs] / seconds[ours]:.1f}x"]
+
+
+def growth(prose: str, scratch: Path, templates: dict[str, str]) -> Iterator[list[str]]:
+    paths = {str(exchanges): write_chats(prose, scratch / f"{exchanges}.jsonl", exchanges) for exchanges in (100, 400)}
     for name, template in templates.items():
-        last = {}
-        sides = {side.__name__: functools.partial(side, path, template) for side in (ours, theirs)}
         seconds = median_seconds(
-            {key: lambda key=key, run=run, last=last: last.update({key: run()}) for key, run in sides.items()}
+            {size: lambda path=path, template=template: ours(path, template) for size, path in paths.items()}, 5
         )
-        for index, row in enumerate(last["theirs"].with_format("numpy")):
-            ids, mask = last["ours"][index], last["ours"].loss_mask(index)
-            check(
-                np.array_equal(ids, row["input_ids"]) and np.array_equal(mask, row.get("assistant_masks", mask)),
-                f"chat {index}",
-            )
+        each = {size: seconds[size] / len(ours(path, template)) for size, path in paths.items()}
         yield [name, *(f"{value * 1000:.1f} ms" for value in each.values()), f"{each['400'] / each['100']:.1f}x"]
 
 
@@ -79,5 +83,6 @@ if __name__ == "__main__":
             "Qwen 2.5 unedited; the peer makes no mask": (shipped / "qwen2_5.jinja").read_text(),
         }
         chats = write_chats(text[:50_000_000], Path(folder, "chats.jsonl"), 3)
-        print_table(["Template", "tokpack", "transformers", "Ratio"], ratios(chats, both))
+        ratios = ([name, *ratio(chats, template)] for name, template in both.items())
+        print_table(["Template", "tokpack", "transformers", "Ratio"], ratios)
         print_table(["Template", "A chat of 100 exchanges", "Of 400", "Ratio"], growth(text, Path(folder), both))

@@ -34,6 +34,10 @@ if __name__ == "__main__":
 
             deque(DataLoader(theirs, batch_size=BATCH_SIZE, sampler=indices), 0)
 
+        def our_batches() -> None:
+            loader = tokpack.Loader(ours, global_batch_size=BATCH_SIZE, epochs=None, return_tensors="pt")
+            deque(itertools.islice(loader, count // BATCH_SIZE), 0)
+
         contenders = {
             "`GPTDataset[i]`": lambda: deque(map(theirs.__getitem__, indices), 0),
             "`PackedDataset[i]`": lambda: deque(map(ours.__getitem__, indices), 0),
@@ -41,13 +45,7 @@ if __name__ == "__main__":
                 map(ours.rows, np.reshape(indices, (-1, BATCH_SIZE))), 0
             ),
             f"`GPTDataset` in a `DataLoader`, batches of {BATCH_SIZE}": their_batches,
-            f"`Loader`, batches of {BATCH_SIZE}": lambda: deque(
-                itertools.islice(
-                    tokpack.Loader(ours, global_batch_size=BATCH_SIZE, epochs=None, return_tensors="pt"),
-                    count // BATCH_SIZE,
-                ),
-                0,
-            ),
+            f"`Loader`, batches of {BATCH_SIZE}": our_batches,
         }
         seconds = median_seconds(contenders, 5)
     rows = [

@@ -132,7 +132,7 @@ def test_reasoning(run, mode, reply, key):
 def test_what_a_template_discards_is_counted(run):
     template = "{% for m in messages if m.role != 'system' %}<{{ m.role }}>{{ m.content }}<eos>{% endfor %}"
     record = chat("q", {"content": "a", "reasoning_content": "why"}, "r", call({}), system="be brief")
-    with pytest.warns(tokpack.TokenLossWarning, match="1 replies' reasoning, 1 tool calls, 1 messages"):
+    with pytest.warns(tokpack.TokenLossWarning, match="1 stretches of reasoning, 1 tool calls, 1 messages"):
         counts = run(record, chat_template=template).counts
     assert [counts[f"discarded_{what}"] for what in ("reasoning", "tool_calls", "messages")] == [1, 1, 1]
 

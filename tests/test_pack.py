@@ -162,7 +162,7 @@ GOLDEN = {
     "best-fit": "b0bf6a80d8bfa6ae",
     "tight": "820c0037711e21d4",
     "next-fit": "ecd6d9f1eb607a71",
-    "concat": "64823b828780de66",
+    "concat": "62f3975870972e9e",
 }
 
 

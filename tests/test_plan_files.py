@@ -2,6 +2,9 @@
 
 import json
 import pickle
+import resource
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -57,6 +60,66 @@ def test_a_damaged_or_newer_plan_is_refused(tmp_path):
                 PackPlan.load(write(path, content))
     with pytest.raises(tokpack.PlanError, match=r"format version 2.*Upgrade"):
         PackPlan.load(write(path, sound[:8] + b"\2" + sound[9:]))
+
+
+@pytest.mark.parametrize("strategy", ["best-fit", "tight", "next-fit", "concat"])
+def test_a_plan_made_on_disk_is_the_one_made_in_memory(tmp_path, strategy):
+    generator = np.random.default_rng(0)
+    offsets = np.concatenate([[0], generator.integers(0, 12, 1_500_000).cumsum()])
+    masks = generator.random(offsets[-1]) < 0.8
+    half = TokenStore.from_tokens(np.ones(offsets[-1], np.uint8), offsets=offsets, loss_masks=masks)
+    options = {"strategy": strategy, "overflow": "split", "window": 400_000}
+    for documents in (TokenStore.concat([half, half]), half.select([5, 3, 3]), half.lengths, []):
+        tokpack.pack(documents, 8, **options).save(tmp_path / "memory.plan")
+        tokpack.pack(documents, 8, output=tmp_path / "disk.plan", **options)
+        assert (tmp_path / "disk.plan").read_bytes() == (tmp_path / "memory.plan").read_bytes()
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+LIMITED = """
+import resource, sys, tokpack
+store = tokpack.TokenStore.concat([tokpack.TokenStore.from_tokens([[1, 2, 3]] * 100_000)] * 200)
+tokpack.pack(store.select([0]), 6)
+used = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmData"))
+resource.setrlimit(resource.RLIMIT_DATA, [(used << 10) + (60 << 20)] * 2)
+print(len(tokpack.pack(store, 6, strategy=sys.argv[1], window=100_000, output=sys.argv[2] or None)))
+"""
+
+
+def pack_20_million(*arguments):
+    return subprocess.run([sys.executable, "-c", LIMITED, *arguments], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("strategy", ["best-fit", "concat"])
+def test_a_plan_need_not_fit_in_memory(tmp_path, strategy):
+    assert "MemoryError" in pack_20_million(strategy, "").stderr
+    assert pack_20_million(strategy, tmp_path / "a.plan").stdout == "10000000\n"
+
+
+def test_a_plan_that_cannot_be_written_leaves_nothing(tmp_path):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, before[1]))
+    try:
+        with pytest.raises(tokpack.FileError, match="File too large"):
+            tokpack.pack(np.ones(3_000_000, np.int64), 8, window=1000, output=tmp_path / "a.plan")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_large_plan_is_checked_as_it_is_read(tmp_path):
+    store = TokenStore.concat([TokenStore.from_tokens([[1, 2, 3]] * 100_000)] * 150)
+    tokpack.pack(store, 6, seed=None, output=(path := tmp_path / "a.plan"))
+    with path.open("r+b") as file:
+        file.seek(-1, 2)
+        last = file.read()
+        file.seek(-1, 2)
+        file.write(bytes([last[0] ^ 1]))
+    dataset = PackedDataset(store, 6, plan=path)
+    assert dataset[0]["input_ids"].tolist() == [1, 2, 3, 1, 2, 3]
+    for read in (lambda: dataset[-1], lambda: dataset.plan[-1], lambda: dataset.plan.lengths):
+        with pytest.raises(tokpack.PlanError, match=r"a\.plan is damaged: the checksum .* packs from 7499984"):
+            read()
 
 
 def test_from_packs():

@@ -1,15 +1,11 @@
-//! A plan that is accepted builds its rows, or says why not. The checksum is mended, to get past it.
+//! A plan that is accepted builds its rows, or says why not.
 #![no_main]
 
 use tokpack_core::pack::{Plan, RowBuffers, RowOptions, Rows};
 use tokpack_core::store::{Documents, Dtype, Vocabulary};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let mut bytes = bytes.to_vec();
-    if let Some((head, body)) = bytes.split_at_mut_checked(24) {
-        head[16..].copy_from_slice(&xxhash_rust::xxh3::xxh3_64(body).to_le_bytes());
-    }
-    let Ok(plan) = Plan::from_bytes(&bytes) else { return };
+    let Ok(plan) = Plan::from_bytes(bytes) else { return };
     let seq_len = plan.header.options.seq_len as usize;
     if seq_len > 10_000 {
         return;

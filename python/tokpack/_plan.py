@@ -1,5 +1,6 @@
 """Packing: which piece of which document goes where."""
 
+import functools
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -65,30 +66,42 @@ class PackStats(Mapping[str, Any]):
 class PackPlan:
     """An index of packs. Pack `p` holds pieces `offsets[p]:offsets[p + 1]` of `documents`, `starts` and `lengths`."""
 
-    offsets: Int64Array
-    documents: Int64Array
-    starts: NDArray[np.int32]
-    lengths: NDArray[np.int32]
-
     def __init__(self, native: _native.Plan, path: str | None = None) -> None:
         header = json.loads(native.header)
         self._native = native
         self._path = path
-        self.offsets, self.documents, self.starts, self.lengths = native.arrays()
         self.options: dict[str, Any] = header["options"]
         self.seq_len: int = self.options["seq_len"]
         self.stats = PackStats(header["stats"])
         self.fingerprint: str = header["fingerprint"]
+
+    @functools.cached_property
+    def _arrays(self) -> tuple[Int64Array, Int64Array, NDArray[np.int32], NDArray[np.int32]]:
+        # Not before they are asked for, since a large file is then checked whole.
+        return self._native.arrays()
+
+    @property
+    def offsets(self) -> Int64Array:
+        return self._arrays[0]
+
+    @property
+    def documents(self) -> Int64Array:
+        return self._arrays[1]
+
+    @property
+    def starts(self) -> NDArray[np.int32]:
+        return self._arrays[2]
+
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        return self._arrays[3]
 
     def __len__(self) -> int:
         return self.stats.packs
 
     def __getitem__(self, index: int) -> list[tuple[int, int, int]]:
         """A pack's pieces, each as `(document, start, end)`."""
-        at = position(index, len(self), "pack")
-        pieces = slice(self.offsets[at], self.offsets[at + 1])
-        arrays = (self.documents[pieces].tolist(), self.starts[pieces].tolist(), self.lengths[pieces].tolist())
-        return [(document, start, start + length) for document, start, length in zip(*arrays, strict=True)]
+        return self._native.pieces(position(index, len(self), "pack"))
 
     def __iter__(self) -> Iterator[list[tuple[int, int, int]]]:
         return map(self.__getitem__, range(len(self)))
@@ -175,6 +188,7 @@ def pack(
     max_documents: int | None = None,
     align: int = 1,
     window: int | None = None,
+    output: StrPath | None = None,
 ) -> PackPlan:
     """Lays documents out in packs of `seq_len` tokens. It moves no tokens.
 
@@ -190,11 +204,12 @@ def pack(
         max_documents: The most pieces in one pack.
         align: Each piece starts at a multiple of this, which must divide `seq_len`.
         window: Packs this many documents at a time.
+        output: Writes the plan to this file as it is made, and maps it. With `window`, it need not fit in memory.
 
     Any loss of tokens raises one `TokenLossWarning`.
     """
     layout = {"max_documents": max_documents, "align": align, "window": window}
-    plan = quiet_pack(documents, seq_len, strategy=strategy, overflow=overflow, seed=seed, **layout)
+    plan = quiet_pack(documents, seq_len, output, strategy=strategy, overflow=overflow, seed=seed, **layout)
     warn_of_loss(plan.stats, stacklevel=3)
     return plan
 
@@ -228,9 +243,14 @@ def pack_options(
     }
 
 
-def quiet_pack(documents: Any, seq_len: int, **options: Any) -> PackPlan:
-    checked = pack_options(seq_len, isinstance(documents, TokenStore) and documents.has_loss_masks, **options)
-    return PackPlan(_native.Plan.pack(*_lengths_of(documents), json.dumps(checked)))
+def quiet_pack(documents: Any, seq_len: int, output: StrPath | None = None, /, **options: Any) -> PackPlan:
+    is_store = isinstance(documents, TokenStore)
+    checked = json.dumps(pack_options(seq_len, is_store and documents.has_loss_masks, **options))
+    if output is None:
+        return PackPlan(_native.Plan.pack(*_lengths_of(documents), checked))
+    source = documents._native if is_store else int64("lengths", documents)
+    _native.Plan.pack_to_file(source, checked, local("a plan", output))
+    return PackPlan.load(output)
 
 
 def describe_loss(stats: PackStats) -> str:

@@ -12,7 +12,7 @@ from ._tokenizer import Tokenizer
 from .errors import TokpackError, WorkerError
 
 MOST_TASK_THREADS = 8
-# Each task plans the job again, so there are only enough of them to even out the work.
+# Each task loads the tokenizer, so there are only enough of them to even out the work.
 TASKS_PER_SLOT = 8
 MOST_RETRIES = 3
 POLL_SECONDS = 0.2
@@ -23,6 +23,7 @@ def run(job: Job, threads: int | None, display: ProgressDisplay) -> dict[str, An
     planned = job.run(ProgressDisplay(False), task=(0, 0))
     if planned["is_finished"]:
         return planned
+    job = job._replace(options=job.options | {"units": planned["units"]})
     is_ours = not ray.is_initialized()
     if is_ours:
         ray.init(include_dashboard=False, logging_level=logging.WARNING)

@@ -17,9 +17,9 @@ SHAPES = ("text", "messages", "sharegpt", "prompt-completion", "alpaca")
 # Reasons that follow from the length limits; all others are faults in the data.
 FILTERS = ("empty", "too_short", "too_long")
 DISCARDS = {
-    "discarded_reasoning": "replies' reasoning",
+    "discarded_reasoning": "stretches of reasoning",
     "discarded_tool_calls": "tool calls",
-    "discarded_tools": "chats' lists of tools",
+    "discarded_tools": "lists of tools",
     "discarded_messages": "messages",
 }
 

@@ -230,7 +230,9 @@ def _concat(windows: Iterator[tuple[int, list[Piece]]], options: _Options) -> li
                 piece = document, start, min(end, start + room * options.align)
                 packs[-1].append(piece)
                 start, room = piece[2], room - options.size(piece)
-    return _shuffled(packs[:-1], options.seed, _SHUFFLE_PACKS) + packs[-1:]
+    full, step = packs[:-1], options.window or max(len(packs), 1)
+    runs = enumerate(full[first : first + step] for first in range(0, len(full), step))
+    return [pack for number, run in runs for pack in _shuffled(run, options.seed, _SHUFFLE_PACKS, number)] + packs[-1:]
 
 
 def _shuffled(items: list[T], seed: int | None, *purpose: int) -> list[T]:

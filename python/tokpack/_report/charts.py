@@ -43,7 +43,8 @@ def lengths(values: Int64Array) -> str:
     ]:
         charts.append(axes := _axes(title, "tokens in the document"))
         axes.hist(distinct, edges, weights=weights / weights.sum(), color=colour)
-        axes.set_xscale("log")
+        axes.set_xscale("log" if edges[-1] > 50 * edges[0] else "linear")
+        axes.xaxis.set_major_formatter("{x:,.0f}")
     return _images(*charts)
 
 

@@ -27,9 +27,7 @@ def run(arguments: Namespace) -> None:
         return _compare(arguments)
     if len(arguments.seq_len) > 1:
         raise ValueError("several values of --seq-len need --compare")
-    plan = pack(open_store(arguments), arguments.seq_len[0], **packing(arguments))
-    if arguments.output:
-        plan.save(arguments.output)
+    plan = pack(open_store(arguments), arguments.seq_len[0], output=arguments.output, **packing(arguments))
     stats = {**plan.stats, "efficiency": f"{plan.stats.efficiency:.3%}", "tokens_repeated": None}
     rows = [*((name, plan.options[name]) for name in ("seq_len", "strategy", "overflow")), *stats.items()]
     result = {**plan.options, **plan.stats, "fingerprint": plan.fingerprint, "output": arguments.output}

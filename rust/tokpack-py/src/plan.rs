@@ -4,9 +4,9 @@ use std::sync::Arc;
 use numpy::ndarray::ArrayView1;
 use numpy::{Element, PyArray1, PyArrayMethods, PyReadonlyArray1};
 use pyo3::prelude::*;
-use tokpack_core::pack::{self, Packs};
+use tokpack_core::pack::{self, Packs, Source};
 
-use crate::convert::{detached, from_json, to_json};
+use crate::convert::{detached, exception, from_json, interruptible, to_json};
 use crate::documents::Documents;
 
 #[pyclass(frozen, module = "tokpack._native")]
@@ -27,6 +27,17 @@ impl Plan {
         let (lengths, options) = (lengths.as_slice()?, from_json(options)?);
         detached(py, || pack::pack(lengths, documents.map(|documents| &*documents.inner), options))
             .map(|plan| Self(plan.into()))
+    }
+
+    /// `source` is documents or their lengths.
+    #[staticmethod]
+    fn pack_to_file(source: &Bound<PyAny>, options: &str, path: PathBuf) -> PyResult<()> {
+        let (options, lengths) = (from_json(options)?, source.extract::<PyReadonlyArray1<i64>>().ok());
+        let packed = match &lengths {
+            Some(lengths) => Source::Lengths(lengths.as_slice()?),
+            None => Source::Documents(&source.cast::<Documents>()?.get().inner),
+        };
+        interruptible(source.py(), |check| pack::pack_to_file(packed, options, &path, check))
     }
 
     /// `pieces` has a document, a start and an end for each piece.
@@ -55,8 +66,8 @@ impl Plan {
         detached(py, || pack::Plan::from_bytes(data)).map(|plan| Self(plan.into()))
     }
 
-    fn to_bytes(&self, py: Python) -> Vec<u8> {
-        py.detach(|| self.0.to_bytes())
+    fn to_bytes(&self, py: Python) -> PyResult<Vec<u8>> {
+        detached(py, || self.0.to_bytes())
     }
 
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
@@ -75,8 +86,14 @@ impl Plan {
         )
     }
 
+    /// Each piece's document, start and end.
+    fn pieces(&self, pack: usize) -> PyResult<Vec<(usize, usize, usize)>> {
+        let pieces = self.0.pack(pack).map_err(exception)?;
+        Ok(pieces.map(|(document, tokens)| (document, tokens.start, tokens.end)).collect())
+    }
+
     /// Read-only views of the offsets, documents, starts and lengths.
-    fn arrays<'py>(this: &Bound<'py, Self>) -> Arrays<'py> {
+    fn arrays<'py>(this: &Bound<'py, Self>) -> PyResult<Arrays<'py>> {
         #[allow(unsafe_code)]
         fn view<'py, T: Element>(items: &[T], owner: &Bound<'py, Plan>) -> Array<'py, T> {
             // SAFETY: the items belong to `owner`, which never changes or moves them, and which the array keeps alive.
@@ -84,12 +101,13 @@ impl Plan {
             array.readwrite().make_nonwriteable();
             array
         }
-        let arrays = this.get().0.arrays();
-        (
+        let plan = &this.get().0;
+        let arrays = detached(this.py(), || plan.arrays())?;
+        Ok((
             view(arrays.offsets, this),
             view(arrays.documents, this),
             view(arrays.starts, this),
             view(arrays.lengths, this),
-        )
+        ))
     }
 }

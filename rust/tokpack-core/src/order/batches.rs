@@ -31,7 +31,7 @@ impl Batches {
                     0
                 }
             });
-            rows.segments(pack, &mut layout.bounds);
+            rows.segments(pack, &mut layout.bounds)?;
         }
         (1..layout.bounds.len()).for_each(|segment| layout.bounds[segment] += layout.bounds[segment - 1]);
         Ok(layout)

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
+use super::builder::Builder;
 use super::histogram::{Pattern, Tally, count_packs};
 use super::pieces::{Cutter, Piece};
-use super::plan::Builder;
 use super::{SHUFFLE_PACKS, SHUFFLE_PIECES, Strategy, best_fit, tight};
 use crate::random::Key;
 use crate::{Result, memory};

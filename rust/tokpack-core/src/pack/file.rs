@@ -1,11 +1,12 @@
-//! The plan file: a fixed preamble, a JSON header and the four arrays. `docs/format.md` specifies it.
+//! The plan file: a preamble, a JSON header, the four arrays and their checksums. `docs/format.md` specifies it.
 
 use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use memmap2::{Mmap, MmapMut};
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::plan::{Arrays, Storage};
 use super::{Header, Plan};
@@ -15,37 +16,46 @@ use crate::{Error, Result, store};
 
 const MAGIC: &[u8; 8] = b"TOKPLAN\0";
 const VERSION: u64 = 1;
-/// The magic, the version, the checksum of all that follows, and the header's size.
+/// The magic, the version, the header's checksum and its size.
 const PREAMBLE_BYTES: usize = 32;
+/// How many packs share a checksum.
+const BLOCK_PACKS: usize = 16;
+/// A larger file is not checked on loading, but block by block as its packs are read.
+const EAGER_BYTES: usize = 256 << 20;
+
+pub(super) struct PlanFile {
+    map: Mmap,
+    path: PathBuf,
+    /// The byte at which the arrays begin.
+    start: usize,
+    packs: u64,
+    pieces: u64,
+    is_checked: AtomicBool,
+}
+
+/// Makes the folder, and fails if `path` holds anything but a plan.
+pub(super) fn make_way(path: &Path) -> Result<()> {
+    let mut start = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(MAGIC.len() as u64).read_to_end(&mut start));
+    if !MAGIC.starts_with(&start) || path.is_dir() {
+        let fault = "exists and is not a plan, so it is left alone. Name another file";
+        return Err(Error::Plan(format!("{} {fault}", path.display())));
+    }
+    files::make_folder(&files::folder_of(path))
+}
 
 impl Plan {
     pub fn save(&self, path: &Path) -> Result<()> {
-        let mut start = Vec::new();
-        let _ = File::open(path).and_then(|file| file.take(MAGIC.len() as u64).read_to_end(&mut start));
-        if !MAGIC.starts_with(&start) {
-            return Err(Error::Plan(format!(
-                "{} exists and is not a plan, so it is left alone. Name another file",
-                path.display()
-            )));
-        }
-        let (head, folder) = (self.head(), files::folder_of(path));
-        files::make_folder(&folder)?;
-        let mut parts = std::iter::once(&head[..]).chain(self.arrays().bytes());
-        Draft::with(&folder, |out| parts.try_for_each(|bytes| out.write_all(bytes)))?.publish(path)?;
+        make_way(path)?;
+        let (arrays, folder) = (self.arrays()?, files::folder_of(path));
+        Draft::with(&folder, |out| write(out, &self.header, arrays))?.publish(path)?;
         files::sync_folder(&folder)
     }
 
-    pub fn to_bytes(&self) -> Vec<u8> {
-        [&[&self.head()[..]][..], &self.arrays().bytes()].concat().concat()
-    }
-
-    /// All that comes before the arrays.
-    fn head(&self) -> Vec<u8> {
-        let mut header = serde_json::json!(self.header).to_string().into_bytes();
-        header.resize(header.len().next_multiple_of(8), b' ');
-        let (size, mut checksum) = ((header.len() as u64).to_le_bytes(), Xxh3::new());
-        [&size[..], &header].into_iter().chain(self.arrays().bytes()).for_each(|bytes| checksum.update(bytes));
-        [&[*MAGIC, VERSION.to_le_bytes(), checksum.digest().to_le_bytes(), size].concat()[..], &header].concat()
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        write(&mut bytes, &self.header, self.arrays()?).doing("write", Path::new("<bytes>"))?;
+        Ok(bytes)
     }
 
     pub fn load(path: &Path) -> Result<Self> {
@@ -60,61 +70,126 @@ impl Plan {
     }
 
     fn mapped(map: Mmap, path: &Path) -> Result<Self> {
-        let (header, start) = Header::parse(&map, path)?;
-        Ok(Self { header, storage: Storage::Mapped(map, start) })
+        let (header, start) = read_header(&map, path)?;
+        let (packs, pieces) = (header.stats.packs, header.pieces);
+        let (arrays, _) = split(&map[start..], packs, pieces)
+            .ok_or_else(|| damaged(path, "its arrays do not have the sizes in its header"))?;
+        if arrays.offsets[0] != 0 || arrays.offsets[arrays.packs()] as u64 != pieces {
+            return Err(damaged(path, "its offsets do not go from 0 to the number of pieces"));
+        }
+        let file = PlanFile { map, path: path.into(), start, packs, pieces, is_checked: false.into() };
+        if file.map.len() <= EAGER_BYTES {
+            file.check_all(&header)?;
+        }
+        Ok(Self { header, storage: Storage::File(file) })
     }
 }
 
-impl Header {
-    /// Checks a whole plan file, and returns its header and the byte at which its arrays begin.
-    fn parse(bytes: &[u8], path: &Path) -> Result<(Self, usize)> {
-        let damaged =
-            |fault: &str| Error::Plan(format!("{} is damaged: {fault}. Copy it again, or pack anew", path.display()));
-        let Some(preamble) = bytes.first_chunk::<PREAMBLE_BYTES>().filter(|_| bytes.starts_with(MAGIC)) else {
-            return Err(Error::Plan(format!("{} is not a tokpack plan. Check the path", path.display())));
+fn write(out: &mut dyn Write, header: &Header, arrays: Arrays) -> io::Result<()> {
+    let mut header = serde_json::json!(header).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+    let preamble = [*MAGIC, VERSION.to_le_bytes(), xxh3_64(&header).to_le_bytes(), (header.len() as u64).to_le_bytes()];
+    [preamble.as_flattened(), &header].into_iter().chain(arrays.bytes()).try_for_each(|bytes| out.write_all(bytes))?;
+    let mut blocks = (0..).map_while(|number| block(arrays, number));
+    blocks.try_for_each(|block| out.write_all(&checksum(block).to_le_bytes()))
+}
+
+/// Returns the header, and the byte at which the arrays begin.
+fn read_header(bytes: &[u8], path: &Path) -> Result<(Header, usize)> {
+    let Some(preamble) = bytes.first_chunk::<PREAMBLE_BYTES>().filter(|_| bytes.starts_with(MAGIC)) else {
+        return Err(Error::Plan(format!("{} is not a tokpack plan. Check the path", path.display())));
+    };
+    let [_, version, expected, size]: [u64; 4] = bytemuck::cast(*preamble);
+    if version > VERSION {
+        return Err(Error::Plan(Error::newer_format(path, version, VERSION)));
+    }
+    let text = bytes[PREAMBLE_BYTES..].get(..size as usize).ok_or_else(|| damaged(path, "it ends in its header"))?;
+    if version == 0 || !agree(expected, xxh3_64(text)) {
+        return Err(damaged(path, "its header's checksum is wrong"));
+    }
+    let header: Header = serde_json::from_slice(text).map_err(|error| damaged(path, error))?;
+    header.options.check().map_err(|error| damaged(path, error))?;
+    Ok((header, PREAMBLE_BYTES + text.len()))
+}
+
+impl PlanFile {
+    /// The arrays and the blocks' checksums.
+    #[inline]
+    pub fn unchecked(&self) -> (Arrays<'_>, &[u64]) {
+        split(&self.map[self.start..], self.packs, self.pieces).expect("the sizes were checked on loading")
+    }
+
+    pub fn check_all(&self, header: &Header) -> Result<()> {
+        if !self.is_checked.load(Ordering::Relaxed) {
+            (0..self.unchecked().1.len()).try_for_each(|number| self.check_block(header, number))?;
+            self.is_checked.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn check_pack(&self, header: &Header, pack: usize) -> Result<()> {
+        if self.is_checked.load(Ordering::Relaxed) { Ok(()) } else { self.check_block(header, pack / BLOCK_PACKS) }
+    }
+
+    fn check_block(&self, header: &Header, number: usize) -> Result<()> {
+        let (arrays, checksums) = self.unchecked();
+        let refuse = |fault| Err(damaged(&self.path, format!("{fault} in the packs from {}", number * BLOCK_PACKS)));
+        let Some(block) = block(arrays, number).filter(|block| block.offsets.is_sorted()) else {
+            return refuse("the offsets do not rise");
         };
-        let [_, version, checksum, size]: [u64; 4] = bytemuck::cast(*preamble);
-        if version > VERSION {
-            return Err(Error::Plan(Error::newer_format(path, version, VERSION)));
-        }
-        if version == 0 || checksum != xxh3_64(&bytes[PREAMBLE_BYTES - 8..]) {
-            return Err(damaged("its checksum is wrong"));
-        }
-        let (header, rest) =
-            bytes[PREAMBLE_BYTES..].split_at_checked(size as usize).ok_or_else(|| damaged("it ends in its header"))?;
-        let header: Self = serde_json::from_slice(header).map_err(|error| damaged(&error.to_string()))?;
-        header.options.check().map_err(|error| damaged(&error.to_string()))?;
-        let arrays = arrays(&header, rest).ok_or_else(|| damaged("its arrays do not have the sizes in its header"))?;
-        let Arrays { offsets, documents, starts, lengths } = arrays;
-        if offsets[0] != 0 || offsets[arrays.packs()] != documents.len() as i64 || !offsets.is_sorted() {
-            return Err(damaged("its offsets do not rise from 0 to the number of pieces"));
+        if !agree(checksums[number], checksum(block)) {
+            return refuse("the checksum is wrong");
         }
         let known = |&document: &i64| u64::try_from(document).is_ok_and(|document| document < header.stats.documents);
-        if !documents.iter().all(known)
-            || starts.iter().any(|&start| start < 0)
-            || lengths.iter().any(|&length| length <= 0)
+        if !block.documents.iter().all(known)
+            || block.starts.iter().any(|&start| start < 0)
+            || block.lengths.iter().any(|&length| length <= 0)
         {
-            return Err(damaged("a piece lies outside its documents"));
+            return refuse("a piece lies outside its documents");
         }
-        let room = |pack| {
-            arrays.pack(pack).map(|(_, piece)| u64::from(header.options.size_of(piece.len() as u32))).sum::<u64>()
-        };
-        if let Some(pack) = (0..arrays.packs()).find(|&pack| room(pack) > header.options.bin().room.into()) {
-            return Err(damaged(&format!("pack {pack} is longer than seq_len")));
+        let size = |&length: &i32| u64::from(header.options.size_of(length as u32));
+        let room = |ends: &[i64]| arrays.lengths[ends[0] as usize..ends[1] as usize].iter().map(size).sum::<u64>();
+        if block.offsets.windows(2).any(|ends| room(ends) > header.options.bin().room.into()) {
+            return refuse("one is longer than seq_len");
         }
-        Ok((header, bytes.len() - rest.len()))
+        Ok(())
     }
 }
 
-pub(super) fn arrays<'a>(header: &Header, mut bytes: &'a [u8]) -> Option<Arrays<'a>> {
+/// The stretch of each array that belongs to a block. None past the last, or if its offsets point outside.
+fn block(arrays: Arrays, number: usize) -> Option<Arrays> {
+    let first = Some(number * BLOCK_PACKS).filter(|&first| first < arrays.packs())?;
+    let offsets = &arrays.offsets[first..=arrays.packs().min(first + BLOCK_PACKS)];
+    let pieces = offsets[0] as usize..*offsets.last()? as usize;
+    let (documents, starts) = (arrays.documents.get(pieces.clone())?, &arrays.starts[pieces.clone()]);
+    Some(Arrays { offsets, documents, starts, lengths: &arrays.lengths[pieces] })
+}
+
+fn checksum(block: Arrays) -> u64 {
+    block.bytes().into_iter().fold(0, |seed, bytes| xxh3_64_with_seed(bytes, seed))
+}
+
+/// A fuzzer could never get past a checksum.
+fn agree(expected: u64, found: u64) -> bool {
+    expected == found || cfg!(fuzzing)
+}
+
+fn damaged(path: &Path, fault: impl std::fmt::Display) -> Error {
+    Error::Plan(format!("{} is damaged: {fault}. Copy it again, or pack anew", path.display()))
+}
+
+#[inline]
+fn split(mut bytes: &[u8], packs: u64, pieces: u64) -> Option<(Arrays<'_>, &[u64])> {
     fn take<'a, T: bytemuck::Pod>(bytes: &mut &'a [u8], count: u64) -> Option<&'a [T]> {
         bytemuck::try_cast_slice(bytes.split_off(..(count as usize).checked_mul(size_of::<T>())?)?).ok()
     }
     let arrays = Arrays {
-        offsets: take(&mut bytes, header.stats.packs.checked_add(1)?)?,
-        documents: take(&mut bytes, header.pieces)?,
-        starts: take(&mut bytes, header.pieces)?,
-        lengths: take(&mut bytes, header.pieces)?,
+        offsets: take(&mut bytes, packs.checked_add(1)?)?,
+        documents: take(&mut bytes, pieces)?,
+        starts: take(&mut bytes, pieces)?,
+        lengths: take(&mut bytes, pieces)?,
     };
-    bytes.is_empty().then_some(arrays)
+    let checksums = take(&mut bytes, packs.div_ceil(BLOCK_PACKS as u64))?;
+    bytes.is_empty().then_some((arrays, checksums))
 }

@@ -2,7 +2,8 @@
 
 use serde::Deserialize;
 
-use super::plan::Builder;
+use super::builder::Builder;
+use super::plan::Arrays;
 use super::{Binding, Options, Overflow, Plan, Stats, Strategy};
 use crate::store::Documents;
 use crate::{Error, Result};
@@ -35,7 +36,7 @@ pub fn import(
     if offsets.first() != Some(&0) || offsets.last() != Some(&(pieces.len() as i64)) || !offsets.is_sorted() {
         return Err(Error::Plan(format!("the packs' offsets do not rise from 0 to their {} pieces", pieces.len())));
     }
-    let mut plan = Builder::with_room(pieces.len() as u64)?;
+    let mut plan = Builder::new(pieces.len() as u64, None)?;
     for (pack, bounds) in offsets.windows(2).enumerate() {
         let mut total = 0;
         for &[document, start, end] in &pieces[bounds[0] as usize..bounds[1] as usize] {
@@ -67,17 +68,17 @@ pub fn import(
         }
         plan.end_pack();
     }
+    let storage = plan.seal()?;
     let stats = coverage(
-        &plan,
+        storage.arrays(),
         lengths,
         Stats { documents: surveyed.documents, tokens_in: surveyed.tokens_in, ..Stats::default() },
     );
-    Ok(plan.finish(options, Binding::new(lengths, documents, &[]), stats))
+    Ok(Plan::new(storage, options, Binding::new(lengths, documents, &[]), stats))
 }
 
 /// Counts the tokens that the packs hold twice, and the documents that they hold in part or not at all.
-fn coverage(plan: &Builder, lengths: &[i64], mut stats: Stats) -> Stats {
-    let arrays = plan.arrays();
+fn coverage(arrays: Arrays, lengths: &[i64], mut stats: Stats) -> Stats {
     let mut pieces: Vec<_> = (0..arrays.packs()).flat_map(|pack| arrays.pack(pack)).collect();
     pieces.sort_unstable_by_key(|(document, tokens)| (*document, tokens.start));
     stats.documents_dropped = stats.documents;

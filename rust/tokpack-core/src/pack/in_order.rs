@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
+use super::builder::Builder;
 use super::pieces::{Cutter, PieceStart, has_target};
-use super::plan::Builder;
-use super::{SHUFFLE_PACKS, SHUFFLE_PIECES, Stats};
-use crate::Result;
+use super::plan::Storage;
+use super::spool::Scratch;
+use super::{Options, SHUFFLE_PACKS, SHUFFLE_PIECES, Stats};
 use crate::random::Key;
 use crate::store::Documents;
+use crate::{Result, parallel};
 
 pub(super) fn next_fit(cutter: &Cutter, window: Range<usize>, number: u64, plan: &mut Builder) -> Result<()> {
     let (options, mut pieces) = (cutter.options, Vec::new());
@@ -34,10 +36,11 @@ pub(super) fn concat(
     cutter: &Cutter,
     windows: impl Iterator<Item = (Range<usize>, u64)>,
     masked: Option<&Documents>,
-    mut joined: Builder,
+    scratch: Option<Scratch>,
     stats: &mut Stats,
     untrained: &mut Vec<PieceStart>,
-) -> Result<Builder> {
+) -> Result<Storage> {
+    let mut joined = Builder::new(cutter.most_pieces(), scratch)?;
     let (options, mut room) = (cutter.options, cutter.options.seq_len);
     stats.documents_split = 0;
     for (window, number) in windows {
@@ -59,20 +62,18 @@ pub(super) fn concat(
                 }
             }
         }
+        joined.status()?;
     }
     joined.end_pack();
+    let joined = joined.seal()?;
     if options.seed.is_none() && masked.is_none() {
         return Ok(joined);
     }
 
     let arrays = joined.arrays();
-    let mut order: Vec<usize> = (0..arrays.packs()).collect();
-    if let (Some(seed), Some((_, all_but_last))) = (options.seed, order.split_last_mut()) {
-        Key::new(seed, &[SHUFFLE_PACKS]).shuffle(all_but_last);
-    }
-    let mut plan = Builder::with_room(arrays.documents.len() as u64)?;
+    let mut plan = Builder::new(arrays.documents.len() as u64, scratch)?;
     let mut lost: std::collections::BTreeMap<usize, u32> = Default::default();
-    for pack in order {
+    for pack in shuffled_packs(arrays.packs(), options) {
         let mut is_trained = masked.is_none();
         for (index, piece) in arrays.pack(pack) {
             is_trained =
@@ -89,6 +90,7 @@ pub(super) fn concat(
             }
         }
         plan.end_pack();
+        plan.status()?;
     }
     // A document's only target can fall on the first token of a pack.
     for (index, _) in lost.into_iter().filter(|&(index, tokens)| tokens == cutter.kept(index)) {
@@ -97,5 +99,19 @@ pub(super) fn concat(
         stats.documents_split -= 1;
         stats.documents_truncated -= u64::from(cutter.is_truncated(index));
     }
-    Ok(plan)
+    plan.seal()
+}
+
+/// Packs are shuffled `window` at a time. The last, which alone has padding, stays last.
+fn shuffled_packs(packs: usize, options: Options) -> impl Iterator<Item = usize> {
+    let last = packs.checked_sub(1);
+    let runs = parallel::ranges(last.unwrap_or(0), options.window.map_or(packs.max(1), |window| window as usize));
+    let shuffled = runs.zip(0..).flat_map(move |(run, number)| {
+        let mut order: Vec<usize> = run.collect();
+        if let Some(seed) = options.seed {
+            Key::new(seed, &[SHUFFLE_PACKS, number]).shuffle(&mut order);
+        }
+        order
+    });
+    shuffled.chain(last)
 }

@@ -5,6 +5,7 @@
 
 mod best_fit;
 mod binding;
+mod builder;
 mod deal;
 mod file;
 mod histogram;
@@ -13,18 +14,22 @@ mod in_order;
 mod pieces;
 mod plan;
 mod rows;
+mod spool;
 mod tight;
+
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::binding::Binding;
+use self::builder::Builder;
 pub use self::import::{Misfit, Packs, import};
 use self::pieces::Cutter;
-use self::plan::Builder;
 pub use self::plan::{Arrays, Header, Plan, Stats};
 pub use self::rows::{IGNORED, RowBuffers, RowOptions, Rows};
+use self::spool::{Scratch, Spool};
 use crate::store::Documents;
-use crate::{Error, Result};
+use crate::{Error, Result, files};
 
 /// Saved in plans. It changes whenever the same lengths and options would give another plan.
 const ALGORITHM: u64 = 1;
@@ -95,6 +100,32 @@ const SHUFFLE_PACKS: u64 = 1;
 
 /// Packs documents of these `lengths`. With the `documents` themselves, pieces with nothing to learn are dropped.
 pub fn pack(lengths: &[i64], documents: Option<&Documents>, options: Options) -> Result<Plan> {
+    pack_in(None, lengths, documents, options)
+}
+
+/// What is packed.
+pub enum Source<'a> {
+    Lengths(&'a [i64]),
+    Documents(&'a Documents),
+}
+
+/// Writes the file that [`pack`] and [`Plan::save`] would, and holds in memory only one window's work.
+/// `check` is called often, and may stop the work.
+pub fn pack_to_file(source: Source, options: Options, path: &Path, check: &dyn Fn() -> Result<()>) -> Result<()> {
+    file::make_way(path)?;
+    let scratch = Scratch { folder: &files::folder_of(path), check };
+    let plan = match source {
+        Source::Lengths(lengths) => pack_in(Some(scratch), lengths, None, options),
+        Source::Documents(documents) => {
+            let mut lengths = Spool::new(scratch)?;
+            documents.lengths_in_parts(|part| lengths.append(bytemuck::cast_slice(part)))?;
+            pack_in(Some(scratch), bytemuck::cast_slice(&lengths.map()?), Some(documents), options)
+        }
+    };
+    plan?.save(path)
+}
+
+fn pack_in(scratch: Option<Scratch>, lengths: &[i64], documents: Option<&Documents>, options: Options) -> Result<Plan> {
     options.check()?;
     let masked = documents.filter(|documents| documents.has_masks());
     let cutter = Cutter::new(lengths, masked, options)?;
@@ -104,19 +135,21 @@ pub fn pack(lengths: &[i64], documents: Option<&Documents>, options: Options) ->
     }
     let mut stats = cutter.stats.clone();
     let windows = crate::parallel::ranges(lengths.len(), window).zip(0..);
-    let mut builder = Builder::with_room(cutter.most_pieces())?;
     let mut untrained = cutter.untrained.clone();
-    match options.strategy {
-        Strategy::BestFit | Strategy::Tight => windows
-            .into_iter()
-            .try_for_each(|(range, number)| deal::pack_window(&cutter, range, number, &mut builder))?,
-        Strategy::NextFit => windows
-            .into_iter()
-            .try_for_each(|(range, number)| in_order::next_fit(&cutter, range, number, &mut builder))?,
-        Strategy::Concat => builder = in_order::concat(&cutter, windows, masked, builder, &mut stats, &mut untrained)?,
+    let storage = match options.strategy {
         Strategy::Imported => return Err(Error::Argument("\"imported\" is not a strategy".into())),
-    }
-    if builder.is_empty() && !lengths.is_empty() && stats.tokens_in > 0 {
+        Strategy::Concat => in_order::concat(&cutter, windows, masked, scratch, &mut stats, &mut untrained)?,
+        strategy => {
+            let pack_window = if strategy == Strategy::NextFit { in_order::next_fit } else { deal::pack_window };
+            let mut builder = Builder::new(cutter.most_pieces(), scratch)?;
+            for (range, number) in windows {
+                pack_window(&cutter, range, number, &mut builder)?;
+                builder.status()?;
+            }
+            builder.seal()?
+        }
+    };
+    if storage.arrays().packs() == 0 && !lengths.is_empty() && stats.tokens_in > 0 {
         return Err(Error::Plan(format!(
             "nothing is left to train on: of {} documents, {} are longer than seq_len {} and {} have no trained token in it. \
              Raise seq_len, or choose another overflow",
@@ -126,5 +159,5 @@ pub fn pack(lengths: &[i64], documents: Option<&Documents>, options: Options) ->
             stats.documents_untrained
         )));
     }
-    Ok(builder.finish(options, Binding::new(lengths, documents, &untrained), stats))
+    Ok(Plan::new(storage, options, Binding::new(lengths, documents, &untrained), stats))
 }

@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
+use bytemuck::cast_slice;
+use memmap2::Mmap;
 use serde::{Deserialize, Serialize};
 
+use super::file::PlanFile;
 use super::histogram::{Tally, lower_bound};
 use super::{ALGORITHM, Binding, Options};
 use crate::digest::fingerprint;
-use crate::{Result, memory};
+use crate::{Error, Result};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stats {
@@ -64,15 +67,47 @@ impl<'a> Arrays<'a> {
     }
 
     pub(super) fn bytes(self) -> [&'a [u8]; 4] {
-        use bytemuck::cast_slice;
         [cast_slice(self.offsets), cast_slice(self.documents), cast_slice(self.starts), cast_slice(self.lengths)]
     }
 }
 
+/// The arrays in memory, of which the first `pieces` entries are in use.
+pub(super) struct Columns {
+    pub offsets: Vec<i64>,
+    pub documents: Vec<i64>,
+    pub starts: Vec<i32>,
+    pub lengths: Vec<i32>,
+    pub pieces: usize,
+}
+
+impl Columns {
+    pub fn arrays(&self) -> Arrays<'_> {
+        let Self { offsets, documents, starts, lengths, pieces } = self;
+        Arrays { offsets, documents: &documents[..*pieces], starts: &starts[..*pieces], lengths: &lengths[..*pieces] }
+    }
+}
+
 pub(super) enum Storage {
-    Built(Builder),
-    /// A plan file, whose arrays begin at this byte.
-    Mapped(memmap2::Mmap, usize),
+    Memory(Columns),
+    /// A mapping for each array.
+    Spooled(Vec<Mmap>),
+    File(PlanFile),
+}
+
+impl Storage {
+    #[inline]
+    pub fn arrays(&self) -> Arrays<'_> {
+        match self {
+            Self::Memory(columns) => columns.arrays(),
+            Self::Spooled(maps) => Arrays {
+                offsets: cast_slice(&maps[0]),
+                documents: cast_slice(&maps[1]),
+                starts: cast_slice(&maps[2]),
+                lengths: cast_slice(&maps[3]),
+            },
+            Self::File(file) => file.unchecked().0,
+        }
+    }
 }
 
 pub struct Plan {
@@ -81,75 +116,31 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn arrays(&self) -> Arrays<'_> {
-        match &self.storage {
-            Storage::Built(builder) => builder.arrays(),
-            Storage::Mapped(map, start) => {
-                super::file::arrays(&self.header, &map[*start..]).expect("checked on loading")
-            }
+    /// For a large file, the first call reads and checks it whole.
+    pub fn arrays(&self) -> Result<Arrays<'_>> {
+        if let Storage::File(file) = &self.storage {
+            file.check_all(&self.header)?;
         }
-    }
-}
-
-pub(super) struct Builder {
-    offsets: Vec<i64>,
-    documents: Vec<i64>,
-    starts: Vec<i32>,
-    lengths: Vec<i32>,
-    pieces: usize,
-}
-
-impl Builder {
-    pub fn with_room(pieces: u64) -> Result<Self> {
-        let room = pieces as usize;
-        Ok(Self {
-            offsets: vec![0],
-            documents: memory::zeroed(room)?,
-            starts: memory::zeroed(room)?,
-            lengths: memory::zeroed(room)?,
-            pieces: 0,
-        })
+        Ok(self.storage.arrays())
     }
 
-    pub fn reserve_packs(&mut self, packs: usize) -> Result<()> {
-        if self.pieces == 0 {
-            self.offsets = memory::zeroed(packs + 1)?;
-            self.offsets.truncate(1);
-        }
-        Ok(())
-    }
-
+    /// Each piece's document and tokens.
     #[inline]
-    pub fn push(&mut self, document: usize, start: u32, length: u32) {
-        (self.documents[self.pieces], self.lengths[self.pieces]) = (document as i64, length as i32);
-        // Pages that are never written cost neither time nor memory.
-        if start > 0 {
-            self.starts[self.pieces] = start as i32;
+    pub fn pack(&self, pack: usize) -> Result<impl Iterator<Item = (usize, Range<usize>)>> {
+        if pack as u64 >= self.header.stats.packs {
+            return Err(Error::Argument(format!("there is no row {} among {}", pack as i64, self.header.stats.packs)));
         }
-        self.pieces += 1;
-    }
-
-    /// Does nothing if the pack is empty.
-    #[inline]
-    pub fn end_pack(&mut self) {
-        if self.offsets.last() != Some(&(self.pieces as i64)) {
-            self.offsets.push(self.pieces as i64);
+        if let Storage::File(file) = &self.storage {
+            file.check_pack(&self.header, pack)?;
         }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.pieces == 0
-    }
-
-    pub fn arrays(&self) -> Arrays<'_> {
-        let Self { offsets, documents, starts, lengths, pieces } = self;
-        Arrays { offsets, documents: &documents[..*pieces], starts: &starts[..*pieces], lengths: &lengths[..*pieces] }
+        Ok(self.storage.arrays().pack(pack))
     }
 
     /// `stats` has what is known of the documents. What is known of the packs is counted here, from the packs.
-    pub fn finish(self, options: Options, binding: Binding, mut stats: Stats) -> Plan {
-        let arrays = self.arrays();
-        let mut tally = Tally::new(options.bin().room, self.pieces);
+    pub(super) fn new(storage: Storage, options: Options, binding: Binding, mut stats: Stats) -> Self {
+        let arrays = storage.arrays();
+        let pieces = arrays.documents.len();
+        let mut tally = Tally::new(options.bin().room, pieces);
         for &length in arrays.lengths {
             tally.add(options.size_of(length as u32));
             stats.tokens_packed += length as u64;
@@ -163,7 +154,7 @@ impl Builder {
         let imported = (options.strategy == super::Strategy::Imported).then(|| arrays.bytes().map(fingerprint));
         let fingerprint =
             fingerprint(serde_json::json!([ALGORITHM, options, binding.identity(), imported]).to_string().as_bytes());
-        let header = Header { algorithm: ALGORITHM, options, binding, stats, pieces: self.pieces as u64, fingerprint };
-        Plan { header, storage: Storage::Built(self) }
+        let header = Header { algorithm: ALGORITHM, options, binding, stats, pieces: pieces as u64, fingerprint };
+        Self { header, storage }
     }
 }

@@ -109,12 +109,9 @@ impl Rows {
     /// The work is almost all stores, so wider vectors are what makes it faster.
     #[inline(always)]
     fn fill_portable(&self, pack: usize, row: RowBuffers) -> Result<usize> {
-        if pack >= self.count() {
-            return Err(Error::Argument(format!("there is no row {} among {}", pack as i64, self.count())));
-        }
         let (align, separate) = (self.plan.header.options.align as usize, self.options.separate_documents);
         let mut at = 0;
-        for (index, piece) in self.plan.arrays().pack(pack) {
+        for (index, piece) in self.plan.pack(pack)? {
             let (document, end) = (self.documents.get(index)?, at + piece.len());
             let (ids, labels) = (&mut row.input_ids[at..end], &mut row.labels[at..end]);
             document.read(piece.start, ids)?;
@@ -167,22 +164,24 @@ impl Rows {
 
     /// Appends the lengths of a row's pieces, alignment included, and then of its stretches of padding.
     /// With no `pack`, the row is all padding.
-    pub fn segments(&self, pack: Option<usize>, lengths: &mut Vec<i32>) {
+    pub fn segments(&self, pack: Option<usize>, lengths: &mut Vec<i32>) -> Result<()> {
         let (align, mut rest) = (self.plan.header.options.align as usize, self.seq_len());
         if !self.options.separate_documents {
-            return lengths.push(rest as i32);
+            lengths.push(rest as i32);
+            return Ok(());
         }
-        for (_, piece) in pack.into_iter().flat_map(|pack| self.plan.arrays().pack(pack)) {
+        for (_, piece) in pack.map(|pack| self.plan.pack(pack)).transpose()?.into_iter().flatten() {
             lengths.push(piece.len().next_multiple_of(align) as i32);
             rest -= piece.len().next_multiple_of(align);
         }
         lengths.extend(parallel::ranges(rest, PADDING_SEGMENT.max(align)).map(|padding| padding.len() as i32));
+        Ok(())
     }
 
     /// How many of a row's labels are trained. It reads no tokens.
     pub fn targets(&self, pack: usize) -> Result<u64> {
         let (mut targets, has_masks) = (0, self.documents.has_masks());
-        for (number, (index, piece)) in self.plan.arrays().pack(pack).enumerate() {
+        for (number, (index, piece)) in self.plan.pack(pack)?.enumerate() {
             let predicted = piece.start + usize::from(self.options.separate_documents || number == 0)..piece.end;
             let mask = if has_masks { self.documents.get(index)?.mask(predicted.clone())? } else { None };
             targets += mask.map_or(predicted.len(), |mask| mask.iter().filter(|&&trained| trained != 0).count()) as u64;

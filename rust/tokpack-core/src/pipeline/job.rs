@@ -32,6 +32,8 @@ pub struct JobOptions {
     pub unit_bytes: u64,
     /// Do only share `.0` of `.1`, and leave the store unfinished. Of 0 shares, only plan.
     pub task: Option<(usize, usize)>,
+    /// As a call that only planned has returned them, so that a task need not look at every input again.
+    pub units: Option<Vec<Vec<Part>>>,
 }
 
 pub struct Job {
@@ -45,6 +47,8 @@ pub struct Outcome {
     /// Of the whole store or, for a task that leaves it unfinished, of that task's units.
     pub counts: Counts,
     pub is_finished: bool,
+    /// From a call that only plans.
+    pub units: Option<Vec<Vec<Part>>>,
 }
 
 enum Input {
@@ -58,7 +62,9 @@ impl Job {
         let finished = Folder::inspect(&self.output, *overwrite)?;
         let undecided = options.reading(&Shape::candidates(options), *unit_bytes);
         let mut input = match source {
-            Source::Files(paths) => Input::Units(plan_units(&paths, *unit_bytes)?),
+            Source::Files(paths) => {
+                Input::Units(self.options.units.clone().map_or_else(|| plan_units(&paths, *unit_bytes), Ok)?)
+            }
             Source::Pipe(path) => Input::Stream(Stream::open(&path, undecided)?),
             Source::Fed(feed, name) => Input::Stream(Stream::fed(feed, name, undecided)),
         };
@@ -156,7 +162,7 @@ impl Job {
         }
         Folder::refresh(&self.output, &manifest, has_moved)?;
         progress.units_reused.add(manifest.units.len() as u64);
-        Ok(Outcome { counts: manifest.counts, is_finished: true })
+        Ok(Outcome { counts: manifest.counts, is_finished: true, units: None })
     }
 
     fn write(&self, input: &mut Input, recipe: &Recipe, workers: &Workers, hasher: &Hasher) -> Result<Outcome> {
@@ -185,7 +191,11 @@ impl Job {
             workers.progress.check()?;
             folder.finish(&manifest)?;
         }
-        Ok(Outcome { counts: manifest.counts, is_finished: finishes })
+        let units = match input {
+            Input::Units(units) if self.options.task == Some((0, 0)) => Some(units.clone()),
+            _ => None,
+        };
+        Ok(Outcome { counts: manifest.counts, is_finished: finishes, units })
     }
 
     fn write_units(&self, units: &[Vec<Part>], workers: &Workers, hasher: &Hasher) -> Result<Vec<Receipt>> {

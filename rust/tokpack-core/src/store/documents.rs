@@ -143,6 +143,18 @@ impl Documents {
         Ok(lengths)
     }
 
+    /// Shows the lengths to `take` a shard's at a time. A view holds as much already, so its lengths come at once.
+    pub fn lengths_in_parts(&self, mut take: impl FnMut(&[i64]) -> Result<()>) -> Result<()> {
+        if self.is_view() {
+            return take(&self.lengths()?);
+        }
+        self.shards.iter().try_for_each(|shard| {
+            let mut lengths = memory::zeroed(shard.documents() as usize)?;
+            shard.lengths(&mut lengths)?;
+            take(&lengths)
+        })
+    }
+
     /// A view of the documents at `indices`, which count from the end if negative.
     pub fn select(&self, indices: &[i64]) -> Result<Self> {
         let count = self.count() as i64;

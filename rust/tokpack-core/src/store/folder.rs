@@ -95,10 +95,12 @@ impl Folder {
             let file = JobFile { version: VERSION, recipe: recipe.clone(), date, units: units.into() };
             Draft::with(&job, |out| Ok(serde_json::to_writer(out, &file)?))
         };
+        let mut earlier = read_job(&job)?;
         // Of tasks that start together, the first one's date holds for all.
-        if !draft(date)?.publish_new(&job.join(JOB_FILE))?
-            && let Some(earlier) = read_job(&job)?
-        {
+        if earlier.is_none() && !draft(date)?.publish_new(&job.join(JOB_FILE))? {
+            earlier = read_job(&job)?;
+        }
+        if let Some(earlier) = earlier {
             date = earlier.date;
             if earlier.units != units {
                 draft(date)?.publish(&job.join(JOB_FILE))?;

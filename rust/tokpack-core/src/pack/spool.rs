@@ -1,0 +1,34 @@
+//! Arrays too large for memory, which are written to a nameless file and then mapped.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
+use memmap2::Mmap;
+
+use crate::error::Doing;
+use crate::{Result, store};
+
+/// Where spools lie, and a function that is called before each write and may stop the work.
+#[derive(Clone, Copy)]
+pub(super) struct Scratch<'a> {
+    pub folder: &'a Path,
+    pub check: &'a dyn Fn() -> Result<()>,
+}
+
+pub(super) struct Spool<'a>(File, Scratch<'a>);
+
+impl<'a> Spool<'a> {
+    pub fn new(scratch: Scratch<'a>) -> Result<Self> {
+        Ok(Self(tempfile::tempfile_in(scratch.folder).doing("write in", scratch.folder)?, scratch))
+    }
+
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        (self.1.check)()?;
+        self.0.write_all(bytes).doing("write in", self.1.folder)
+    }
+
+    pub fn map(&self) -> Result<Mmap> {
+        store::map_file(&self.0, self.1.folder)
+    }
+}
