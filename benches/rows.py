@@ -13,7 +13,7 @@ from measure import BENCHES, GPT2, check, median_seconds, print_table
 sys.path.insert(0, str(BENCHES.parent / "tests/interop"))
 from megatron_support import gpt_dataset
 
-SEQ_LEN, BATCH_SIZE, EPOCHS = 4096, 32, 3
+SEQ_LEN, BATCH_SIZE, EPOCHS = 4096, 32, 8
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,8 +1,5 @@
 """One rank's rows for one step, as a model takes them."""
 
-import math
-import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +12,6 @@ from ._formats import FORMATS, IGNORED, shift_left
 
 # The formats whose batches have flash attention's fields, and can go without padding.
 FLAT_FORMATS = ("hf", "shifted")
-HUGE_PAGE = 2 << 20
 
 
 class Style(NamedTuple):
@@ -42,33 +38,6 @@ class Rows(NamedTuple):
         ends = self.ends if self.ends.any() else np.array([self.bounds[1]])
         joined = np.concatenate([self.arrays[:, row : row + 1, :end] for row, end in enumerate(ends)], axis=2)
         return Rows(joined, bounds_of(joined[2]), np.array([joined.shape[2]]))
-
-
-class Buffers:
-    """Arrays of one shape. Faulting in new memory costs more than filling it, so each is used again once nothing
-    refers to it."""
-
-    def __init__(self, shape: tuple[int, int, int], most_kept: int) -> None:
-        self._shape = shape
-        self._free: deque[memoryview] = deque(maxlen=most_kept)
-
-    def take(self) -> Int64Array:
-        try:
-            memory = self._free.pop()
-        except IndexError:
-            memory = self._allocate()
-        # Its base is no array, so every view of it, and every tensor, keeps this very object alive.
-        array = np.frombuffer(memory, np.int64, math.prod(self._shape))
-        weakref.finalize(array, self._free.append, memory).atexit = False
-        return array.reshape(self._shape)
-
-    def _allocate(self) -> memoryview:
-        # Whole huge pages, which NumPy asks the system for from 4 MiB on.
-        size = 8 * math.prod(self._shape)
-        if size < HUGE_PAGE // 2:
-            return np.empty(size, np.uint8).data
-        padded = np.empty(size + 2 * HUGE_PAGE, np.uint8)
-        return padded[-padded.ctypes.data % HUGE_PAGE :].data
 
 
 def bounds_of(position_ids: Int64Array) -> NDArray[np.int32]:

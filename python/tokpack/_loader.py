@@ -1,22 +1,20 @@
 """Feeds a trainer: order, blend, ranks and resume."""
 
 import functools
+import itertools
 import logging
 import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from . import _native
 from ._arguments import MOST_LENGTH, choice, integer, optional_integer, random_seed, require
-from ._batch import FLAT_FORMATS, Batch, Buffers, Rows, Style
+from ._batch import FLAT_FORMATS, Batch, Rows, Style
 from ._dataset import PackedDataset
 from ._ranks import data_parallel
 from ._schedule import UNNAMED, Schedule, whole_weights
 from ._store import TokenStore
-
-PREFETCH_THREADS = 2
 
 
 class Loader:
@@ -50,7 +48,7 @@ class Loader:
         drop_last: bool = True,
         padding_free: bool = False,
         return_tensors: str = "np",
-        prefetch: int = 3,
+        prefetch: int = 2,
     ) -> None:
         self.datasets = _sources(data)
         self.dp_rank, self.dp_world_size = data_parallel(dp_rank, dp_world_size)
@@ -112,34 +110,29 @@ class Loader:
     def _batches(self, generation: int) -> Iterator[Batch]:
         schedule, size = self._schedule, self.global_batch_size
         blend, names, blend_start = schedule.blend_at(schedule.row)
-        batches = _native.Batches([self.datasets[name]._native for name in names])
-
-        buffers = Buffers(self._shape, most_kept=self._prefetch + 2)
-
-        def build(step: int, row: int, count: int) -> Batch:
-            arrays, own = buffers.take(), self._shape[1]
-            skipped, first = self.dp_rank * own, row - blend_start
-            layout = batches.fill(blend, first + skipped, min(own, max(count - skipped, 0)), arrays)
-            return Batch._of(
-                Rows(arrays, *layout), self._style, step, functools.partial(batches.targets, blend, first, count)
-            )
-
+        batches = _native.Batches(blend, [self.datasets[name]._native for name in names])
+        own = self._shape[1]
+        prefetcher, skipped = _native.Prefetcher(batches, own), self.dp_rank * own
         end = 2**63 if self._end is None else self._end
-        firsts = range(schedule.row, end - (size - 1 if self._drop_last else 0), size)
-        steps = ((step, row, min(size, end - row)) for step, row in enumerate(firsts, schedule.step))
-        ahead: deque[tuple[Future[Batch], int]] = deque()
-        with ThreadPoolExecutor(PREFETCH_THREADS, "tokpack") as pool:
-            while True:
-                if generation != self._generation:
-                    raise RuntimeError("the loader was moved, or iterated anew, while this iterator was in use")
-                while len(ahead) <= self._prefetch and (step := next(steps, None)):
-                    ahead.append((pool.submit(build, *step), step[1] + step[2]))
-                if not ahead:
-                    break
-                future, next_row = ahead.popleft()
-                batch = future.result()
-                schedule.step, schedule.row = batch.step + 1, next_row
-                yield batch
+        firsts = iter(range(schedule.row, end - (size - 1 if self._drop_last else 0), size))
+        ahead: deque[tuple[int, int]] = deque()
+        while True:
+            if generation != self._generation:
+                raise RuntimeError("the loader was moved, or iterated anew, while this iterator was in use")
+            for row in itertools.islice(firsts, self._prefetch + 1 - len(ahead)):
+                first, count = row - blend_start, min(size, end - row)
+                prefetcher.ask(first + skipped, min(own, max(count - skipped, 0)))
+                ahead.append((first, count))
+            if not ahead:
+                return
+            (first, count), (flat, bounds, ends) = ahead.popleft(), prefetcher.take()
+            rows, targets = (
+                Rows(flat.reshape(self._shape), bounds, ends),
+                functools.partial(batches.targets, first, count),
+            )
+            batch = Batch._of(rows, self._style, schedule.step, targets)
+            schedule.step, schedule.row = batch.step + 1, schedule.row + count
+            yield batch
 
     def state_dict(self) -> dict[str, Any]:
         """Small JSON, the same on every rank. It counts the batches consumed, not those built ahead."""

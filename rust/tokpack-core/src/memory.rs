@@ -1,8 +1,15 @@
 //! Large arrays on huge pages. Faulting in small pages costs more than filling them.
 
+use std::sync::{Arc, Weak};
+
 use bytemuck::Zeroable;
+use parking_lot::Mutex;
 
 use crate::{Error, Result};
+
+const HUGE_PAGE: usize = 2 << 20;
+/// More only pile up if the user has kept many.
+const MOST_FREE: usize = 2;
 
 pub fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
     let vector = bytemuck::try_zeroed_vec(len).map_err(|()| Error::OutOfMemory(len.saturating_mul(size_of::<T>())))?;
@@ -10,9 +17,52 @@ pub fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
     Ok(vector)
 }
 
+/// Arrays of one length, each of which is used again once it is dropped.
+pub struct Pool {
+    len: usize,
+    free: Arc<Mutex<Vec<Vec<i64>>>>,
+}
+
+pub struct Pooled {
+    len: usize,
+    memory: Vec<i64>,
+    home: Weak<Mutex<Vec<Vec<i64>>>>,
+}
+
+impl Pool {
+    pub fn new(len: usize) -> Self {
+        Self { len, free: Arc::default() }
+    }
+
+    /// The items are left from its last use.
+    pub fn take(&self) -> Result<Pooled> {
+        // Enough for the items to lie on whole huge pages.
+        let spare = if self.len * size_of::<i64>() < HUGE_PAGE / 2 { 0 } else { 2 * HUGE_PAGE / size_of::<i64>() };
+        let memory = self.free.lock().pop().map_or_else(|| zeroed(self.len + spare), Ok)?;
+        Ok(Pooled { len: self.len, memory, home: Arc::downgrade(&self.free) })
+    }
+}
+
+impl Pooled {
+    pub fn items(&mut self) -> &mut [i64] {
+        let skipped = self.memory.as_ptr().align_offset(HUGE_PAGE).min(self.memory.len() - self.len);
+        &mut self.memory[skipped..][..self.len]
+    }
+}
+
+impl Drop for Pooled {
+    fn drop(&mut self) {
+        // It never waits: after a fork, the lock's holder may be gone.
+        if let Some(home) = self.home.upgrade()
+            && let Some(mut free) = home.try_lock().filter(|free| free.len() < MOST_FREE)
+        {
+            free.push(std::mem::take(&mut self.memory));
+        }
+    }
+}
+
 #[allow(unsafe_code, unused_variables)]
 fn advise_huge_pages<T>(items: &[T]) {
-    const HUGE_PAGE: usize = 2 << 20;
     #[cfg(target_os = "linux")]
     if size_of_val(items) >= 2 * HUGE_PAGE {
         let start = items.as_ptr().cast::<u8>();

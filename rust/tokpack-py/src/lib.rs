@@ -23,7 +23,7 @@ mod _native {
     #[pymodule_export]
     use crate::job::Job;
     #[pymodule_export]
-    use crate::order::{Batches, Blend};
+    use crate::order::{Batches, Blend, Prefetcher};
     #[pymodule_export]
     use crate::plan::Plan;
     #[pymodule_export]

@@ -1,18 +1,23 @@
-use numpy::{IntoPyArray, PyArray1, PyReadwriteArrayDyn, PyUntypedArrayMethods};
+use std::sync::Arc;
+
+use numpy::ndarray::ArrayView1;
+use numpy::{IntoPyArray, PyArray1};
+use parking_lot::Mutex;
 use pyo3::prelude::*;
+use tokpack_core::memory::Pooled;
 use tokpack_core::order;
 
-use crate::convert::{detached, exception, from_json};
-use crate::rows::{Rows, buffers};
+use crate::convert::{detached, exception, from_json, interruptible};
+use crate::rows::Rows;
 
 #[pyclass(frozen, module = "tokpack._native")]
-pub struct Blend(order::Blend);
+pub struct Blend(Arc<order::Blend>);
 
 #[pymethods]
 impl Blend {
     #[new]
     fn new(sources: &str, seed: Option<u64>) -> PyResult<Self> {
-        order::Blend::new(from_json(sources)?, seed).map(Self).map_err(exception)
+        order::Blend::new(from_json(sources)?, seed).map(|blend| Self(blend.into())).map_err(exception)
     }
 
     fn positions(&self, rows: u64) -> Vec<u64> {
@@ -25,32 +30,53 @@ impl Blend {
 }
 
 #[pyclass(frozen, module = "tokpack._native")]
-pub struct Batches(order::Batches);
-
-type Layout<'py> = (Bound<'py, PyArray1<i32>>, Bound<'py, PyArray1<i64>>);
+pub struct Batches(Arc<order::Batches>);
 
 #[pymethods]
 impl Batches {
     #[new]
-    fn new(sources: Vec<PyRef<Rows>>) -> Self {
-        Self(order::Batches(sources.iter().map(|rows| rows.0.clone()).collect()))
+    fn new(blend: &Blend, sources: Vec<PyRef<Rows>>) -> Self {
+        let sources = sources.iter().map(|rows| rows.0.clone()).collect();
+        Self(order::Batches { blend: blend.0.clone(), sources }.into())
     }
 
-    /// Returns the bounds of the segments, and where each row's padding starts.
-    fn fill<'py>(
-        &self,
-        blend: &Blend,
-        first: u64,
-        count: u64,
-        mut out: PyReadwriteArrayDyn<'py, i64>,
-    ) -> PyResult<Layout<'py>> {
-        let (py, tokens) = (out.py(), out.len() / 3);
-        let rows = buffers(&mut out, tokens)?;
-        let layout = detached(py, || self.0.fill(&blend.0, first..first + count, rows))?;
-        Ok((layout.bounds.into_pyarray(py), layout.ends.into_pyarray(py)))
+    fn targets(&self, py: Python, first: u64, count: u64) -> PyResult<u64> {
+        detached(py, || self.0.targets(first..first + count))
+    }
+}
+
+#[pyclass(frozen, module = "tokpack._native")]
+pub struct Prefetcher(Mutex<order::Prefetcher>);
+
+/// The base of a batch's array. When the last view or tensor of that is gone, the memory is used again.
+#[pyclass(frozen, module = "tokpack._native")]
+struct BatchMemory {
+    _held: Pooled,
+}
+
+type Array<'py, T> = Bound<'py, PyArray1<T>>;
+
+#[pymethods]
+impl Prefetcher {
+    #[new]
+    fn new(batches: &Batches, rows: usize) -> PyResult<Self> {
+        Ok(Self(order::Prefetcher::new(&batches.0, rows)?.into()))
     }
 
-    fn targets(&self, py: Python, blend: &Blend, first: u64, count: u64) -> PyResult<u64> {
-        detached(py, || self.0.targets(&blend.0, first..first + count))
+    fn ask(&self, first: u64, count: u64) {
+        self.0.lock().ask(first..first + count);
+    }
+
+    /// The rows as one flat array, the bounds of the segments, and where each row's padding starts.
+    #[allow(unsafe_code)]
+    fn take<'py>(&self, py: Python<'py>) -> PyResult<(Array<'py, i64>, Array<'py, i32>, Array<'py, i64>)> {
+        let order::Built(mut memory, layout) = interruptible(py, |check| self.0.lock().take(check))?;
+        let items = memory.items();
+        let (len, first) = (items.len(), items.as_mut_ptr());
+        let owner = Bound::new(py, BatchMemory { _held: memory })?.into_any();
+        // SAFETY: the items lie on the heap and belong to `owner`, which the array keeps alive. Rust does not touch
+        // them again until `owner` is dropped, so the array may write to them.
+        let rows = unsafe { PyArray1::borrow_from_array(&ArrayView1::from_shape_ptr(len, first), owner) };
+        Ok((rows, layout.bounds.into_pyarray(py), layout.ends.into_pyarray(py)))
     }
 }

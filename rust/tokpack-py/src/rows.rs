@@ -13,13 +13,9 @@ use crate::plan::Plan;
 pub struct Rows(pub Arc<pack::Rows>);
 
 /// Takes an array with `tokens` ids, then as many labels, then as many positions.
-pub fn buffers<'a>(array: &'a mut PyReadwriteArrayDyn<i64>, tokens: usize) -> PyResult<RowBuffers<'a>> {
-    let Some(whole) = Some(array.as_slice_mut()?).filter(|whole| whole.len() == 3 * tokens) else {
-        return Err(PyValueError::new_err("the array does not have the size of the rows"));
-    };
-    let (input_ids, rest) = whole.split_at_mut(tokens);
-    let (labels, position_ids) = rest.split_at_mut(tokens);
-    Ok(RowBuffers { input_ids, labels, position_ids })
+fn buffers<'a>(array: &'a mut PyReadwriteArrayDyn<i64>, tokens: usize) -> PyResult<RowBuffers<'a>> {
+    let whole = Some(array.as_slice_mut()?).filter(|whole| whole.len() == 3 * tokens);
+    whole.map(RowBuffers::thirds).ok_or_else(|| PyValueError::new_err("the array does not have the size of the rows"))
 }
 
 #[pymethods]

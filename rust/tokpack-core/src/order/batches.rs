@@ -7,8 +7,11 @@ use super::Blend;
 use crate::Result;
 use crate::pack::{RowBuffers, Rows};
 
-/// The rows of a blend's sources, which all have one `seq_len`.
-pub struct Batches(pub Vec<Arc<Rows>>);
+pub struct Batches {
+    pub blend: Arc<Blend>,
+    /// The rows of each of the blend's sources, which all have one `seq_len`.
+    pub sources: Vec<Arc<Rows>>,
+}
 
 pub struct Layout {
     /// Where each segment of attention starts in the rows taken one after another, and where the last ends.
@@ -18,12 +21,16 @@ pub struct Layout {
 }
 
 impl Batches {
+    pub fn seq_len(&self) -> usize {
+        self.sources[0].seq_len()
+    }
+
     /// Rows of `buffers` that are left over become padding.
-    pub fn fill(&self, blend: &Blend, mut positions: Range<u64>, buffers: RowBuffers) -> Result<Layout> {
+    pub fn fill(&self, mut positions: Range<u64>, buffers: RowBuffers) -> Result<Layout> {
         let mut layout = Layout { bounds: vec![0], ends: Vec::new() };
-        for row in buffers.chunks(self.0[0].seq_len()) {
-            let (source, pack) = positions.next().map(|position| blend.row(position)).unzip();
-            let (rows, pack) = (&self.0[source.unwrap_or(0)], pack.map(|pack| pack as usize));
+        for row in buffers.chunks(self.seq_len()) {
+            let (source, pack) = positions.next().map(|position| self.blend.row(position)).unzip();
+            let (rows, pack) = (&self.sources[source.unwrap_or(0)], pack.map(|pack| pack as usize));
             layout.ends.push(match pack {
                 Some(pack) => rows.fill(pack, row)? as i64,
                 None => {
@@ -37,7 +44,10 @@ impl Batches {
         Ok(layout)
     }
 
-    pub fn targets(&self, blend: &Blend, positions: Range<u64>) -> Result<u64> {
-        positions.map(|position| blend.row(position)).map(|(source, pack)| self.0[source].targets(pack as usize)).sum()
+    pub fn targets(&self, positions: Range<u64>) -> Result<u64> {
+        positions
+            .map(|position| self.blend.row(position))
+            .map(|(source, pack)| self.sources[source].targets(pack as usize))
+            .sum()
     }
 }

@@ -4,6 +4,8 @@
 
 mod batches;
 mod blend;
+mod prefetch;
 
 pub use self::batches::{Batches, Layout};
 pub use self::blend::{Blend, Source};
+pub use self::prefetch::{Built, Prefetcher};

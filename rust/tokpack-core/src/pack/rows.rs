@@ -37,6 +37,12 @@ pub struct RowBuffers<'a> {
 }
 
 impl<'a> RowBuffers<'a> {
+    pub fn thirds(whole: &'a mut [i64]) -> Self {
+        let (input_ids, rest) = whole.split_at_mut(whole.len() / 3);
+        let (labels, position_ids) = rest.split_at_mut(input_ids.len());
+        Self { input_ids, labels, position_ids }
+    }
+
     pub fn chunks(self, tokens: usize) -> impl ExactSizeIterator<Item = RowBuffers<'a>> + Send {
         let chunks = self
             .input_ids
