@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import shutil
+import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -13,7 +14,17 @@ from pathlib import Path
 
 import numpy as np
 import tokpack
-from measure import BENCHES, GPT2, TOKPACK, Run, check, in_turn, median_run, median_seconds, print_table, run_process
+from measure import (
+    BENCHES,
+    GPT2,
+    TOKPACK,
+    Run,
+    check,
+    in_turn,
+    median_seconds,
+    print_table,
+    run_process,
+)
 
 sys.path.insert(0, str(BENCHES.parent / "tests/interop"))
 from servers import ray_cluster, s3_variables, seaweedfs
@@ -35,36 +46,31 @@ def on_ray(files: list[Path], scratch: Path) -> Iterator[list[str]]:
 
 
 def on_s3(files: list[Path], scratch: Path) -> Iterator[list[str]]:
-    numbers = itertools.count()
+    """The server gets half of the cores and tokpack the rest, so that neither empties the other's caches."""
+    numbers, cores = itertools.count(), sorted(os.sched_getaffinity(0))
+    ours = ["taskset", "--cpu-list", ",".join(map(str, cores[: len(cores) // 2]))]
 
     def job(inputs: list[object], output: object) -> Run:
-        return run_process([*TOKPACK, "tokenize", *inputs, "-t", GPT2, "-o", f"{output}/out-{next(numbers)}", "--json"])
+        command = [*TOKPACK, "tokenize", *inputs, "-t", GPT2, "-o", f"{output}/out-{next(numbers)}", "--json"]
+        return run_process([*ours, *command])
 
     (scratch / "s3").mkdir()
+    os.sched_setaffinity(0, cores[len(cores) // 2 :])
     with seaweedfs(scratch / "s3") as (port, client):
+        os.sched_setaffinity(0, cores)
         os.environ.update(s3_variables(port))
         for file in files:
             client.upload_file(str(file), "data", file.name)
         urls = [f"s3://data/{file.name}" for file in files]
-        runs = in_turn({"local": lambda: job(files, scratch), "s3": lambda: job(urls, "s3://data")}, 3)
-    check(
-        len({json.loads(run.output)["fingerprint"] for each in runs.values() for run in each}) == 1,
-        "the tokens from S3",
-    )
-    local, remote = (median_run(each) for each in runs.values())
-    yield [
-        "S3 to S3, CPU time",
-        f"{remote.cpu_seconds:.2f} s",
-        f"{remote.cpu_seconds / local.cpu_seconds:.2f}x a local run's",
-    ]
-    yield [
-        "S3 to S3, wall time, the server on the same cores",
-        f"{remote.seconds:.2f} s",
-        f"local: {local.seconds:.2f} s",
-    ]
+        runs = in_turn({"local": lambda: job(files, scratch), "s3": lambda: job(urls, "s3://data")}, 5)
+    fingerprints = {json.loads(run.output)["fingerprint"] for each in runs.values() for run in each}
+    check(len(fingerprints) == 1, "the tokens from S3")
+    for name, measure in (("CPU time", "cpu_seconds"), ("wall time", "seconds")):
+        local, remote = (statistics.median(getattr(run, measure) for run in each) for each in runs.values())
+        yield [f"S3 to S3, {name}", f"{remote:.2f} s", f"{remote / local:.2f}x a local run's"]
 
 
-def many_shards(scratch: Path) -> Iterator[list[str]]:
+def many_shards(_: list[Path], scratch: Path) -> Iterator[list[str]]:
     (path := scratch / "lines.jsonl").write_text("".join(f'{{"text": "{number:06}"}}\n' for number in range(100_000)))
     written = run_process([*TOKPACK, "tokenize", path, "-t", GPT2, "-o", scratch / "shards", "--unit-bytes", 19, "-q"])
     opened = run_process(
@@ -81,7 +87,7 @@ def many_shards(scratch: Path) -> Iterator[list[str]]:
     yield ["Opening them in a new process", f"{opened.seconds:.2f} s", f"{opened.megabytes:.0f} MB"]
 
 
-def large_report(scratch: Path) -> Iterator[list[str]]:
+def large_report(_: list[Path], scratch: Path) -> Iterator[list[str]]:
     generator = np.random.default_rng(0)
     offsets = np.concatenate([[0], generator.lognormal(4, 0.8, 10_000_000).astype(np.int64).cumsum()])
     tokens = generator.integers(0, 50_000, offsets[-1], np.uint16)
@@ -94,13 +100,13 @@ def large_report(scratch: Path) -> Iterator[list[str]]:
     ]
 
 
+PARTS = {"ray": on_ray, "s3": on_s3, "report": large_report, "shards": many_shards}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    paths = parser.parse_args().files
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        at = Path(folder)
-        print_table(
-            ["Job", "Time", "Beside"],
-            itertools.chain(on_ray(paths, at), on_s3(paths, at), large_report(at), many_shards(at)),
-        )
+        rows = [row for name in arguments.only for row in PARTS[name](arguments.files, Path(folder))]
+    print_table(["Job", "Time", "Beside"], rows)

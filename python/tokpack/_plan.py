@@ -208,8 +208,18 @@ def pack(
 
     Any loss of tokens raises one `TokenLossWarning`.
     """
-    layout = {"max_documents": max_documents, "align": align, "window": window}
-    plan = quiet_pack(documents, seq_len, output, strategy=strategy, overflow=overflow, seed=seed, **layout)
+    options = {
+        "strategy": strategy,
+        "overflow": overflow,
+        "seed": seed,
+        "max_documents": max_documents,
+        "align": align,
+        "window": window,
+    }
+    if output is None:
+        plan = quiet_pack(documents, seq_len, **options)
+    else:
+        plan = _pack_to_file(documents, seq_len, local("a plan", output), options)
     warn_of_loss(plan.stats, stacklevel=3)
     return plan
 
@@ -243,14 +253,18 @@ def pack_options(
     }
 
 
-def quiet_pack(documents: Any, seq_len: int, output: StrPath | None = None, /, **options: Any) -> PackPlan:
-    is_store = isinstance(documents, TokenStore)
-    checked = json.dumps(pack_options(seq_len, is_store and documents.has_loss_masks, **options))
-    if output is None:
-        return PackPlan(_native.Plan.pack(*_lengths_of(documents), checked))
-    source = documents._native if is_store else int64("lengths", documents)
-    _native.Plan.pack_to_file(source, checked, local("a plan", output))
-    return PackPlan.load(output)
+def quiet_pack(documents: Any, seq_len: int, **options: Any) -> PackPlan:
+    return PackPlan(_native.Plan.pack(*_lengths_of(documents), _checked(documents, seq_len, options)))
+
+
+def _pack_to_file(documents: Any, seq_len: int, path: str, options: dict[str, Any]) -> PackPlan:
+    source = documents._native if isinstance(documents, TokenStore) else int64("lengths", documents)
+    _native.Plan.pack_to_file(source, _checked(documents, seq_len, options), path)
+    return PackPlan.load(path)
+
+
+def _checked(documents: Any, seq_len: int, options: dict[str, Any]) -> str:
+    return json.dumps(pack_options(seq_len, isinstance(documents, TokenStore) and documents.has_loss_masks, **options))
 
 
 def describe_loss(stats: PackStats) -> str:

@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import multiprocessing
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -114,6 +115,27 @@ def test_an_object_that_is_replaced_while_it_is_read(server, connect, tokenize):
     connect().before_reply = replace
     with pytest.raises(tokpack.InputError, match=r"moving.jsonl.*was replaced"):
         tokenize("s3://data/moving.jsonl")
+
+
+@pytest.mark.parametrize("name", ["ahead.jsonl", "ahead.jsonl.gz"])
+def test_one_thread_has_several_reads_under_way(server, connect, tokenize, tmp_path, name):
+    content = jsonl(TEXTS) * (30_000_000 // len(jsonl(TEXTS)))
+    content = gzip.compress(content, 0) if name.endswith(".gz") else content
+    server[1].put_object(Bucket="data", Key=name, Body=content)
+    later, overlaps = threading.Event(), []
+
+    def hold_one_until_the_next_comes(request):
+        start = int(request.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+        if start > 20_000_000:
+            later.set()
+        elif start > 15_000_000:
+            overlaps.append(later.wait(20))
+
+    proxy = connect()
+    proxy.before_reply = hold_one_until_the_next_comes
+    store = tokenize(f"s3://data/{name}", threads=1)
+    assert store.fingerprint == tokenize(write(tmp_path / name, content)).fingerprint
+    assert overlaps and all(overlaps) and proxy.fetched < 1.1 * len(content)
 
 
 def test_failures_are_named_and_hold_no_secret(connect, inputs, tokenize, monkeypatch):

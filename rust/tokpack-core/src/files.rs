@@ -56,7 +56,7 @@ impl Draft {
     /// The new name is durable only after [`sync_folder`].
     pub fn publish(self, path: &Path) -> Result<()> {
         if self.1 == Destination::Remote {
-            return self.0.reopen().and_then(|file| remote::upload(&file, path, false)).doing("write", path);
+            return remote::upload(self.0.as_file(), path, false).doing("write", path);
         }
         self.0.as_file().sync_all().doing("write", path)?;
         self.0.persist(path).map(drop).map_err(|failed| failed.error).doing("write", path)
@@ -65,7 +65,7 @@ impl Draft {
     /// Returns false, and changes nothing, if the name is taken.
     pub fn publish_new(self, path: &Path) -> Result<bool> {
         let published = match self.1 {
-            Destination::Remote => self.0.reopen().and_then(|file| remote::upload(&file, path, true)),
+            Destination::Remote => remote::upload(self.0.as_file(), path, true),
             Destination::Disk => {
                 self.0.as_file().sync_all().and_then(|()| Ok(self.0.persist_noclobber(path).map(drop)?))
             }

@@ -32,6 +32,10 @@ impl Reader for LineRange {
         let step = self.options.block_bytes as u64 * if matches!(self.file, Source::Remote(_)) { 4 } else { 1 };
         let range = self.range.start..self.range.end.min(self.range.start + step);
         self.range.start = range.end;
+        if let Source::Remote(object) = &self.file {
+            let starts = self.range.clone().step_by(step as usize);
+            object.expect(starts.map(|start| start - 1..self.range.end.min(start + step)));
+        }
         block.input_bytes = range.end - range.start;
         block.unread = (!range.is_empty()).then(|| Self { range, ..self.clone() });
         Ok(block.unread.is_some())

@@ -4,37 +4,26 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use parquet::file::reader::{ChunkReader, Length};
 
 use super::Stamp;
-use crate::remote;
+use crate::remote::{self, ObjectReader, SPARE_BYTES};
 
-/// Each request fetches this much more than is asked for, as the next read is often just after it.
-const SPARE_BYTES: u64 = 128 << 10;
-const MOST_SPARES: usize = 16;
-const LARGEST_REQUEST: usize = 8 << 20;
+const LARGEST_REQUEST: u64 = 4 << 20;
 
 #[derive(Clone)]
 pub(super) enum Source {
     File(Arc<File>),
-    Remote(Arc<Remote>),
-}
-
-pub(super) struct Remote {
-    url: PathBuf,
-    stamp: Stamp,
-    /// Bytes that were fetched beyond a read, by their offset.
-    spares: Mutex<VecDeque<(u64, Vec<u8>)>>,
+    Remote(Arc<ObjectReader>),
 }
 
 impl Source {
     pub fn open(path: &Path, stamp: Stamp) -> io::Result<Self> {
         Ok(match remote::is_url(path) {
-            true => Self::Remote(Remote { url: path.into(), stamp, spares: Mutex::default() }.into()),
+            true => Self::Remote(ObjectReader::new(path, stamp.size, stamp.version()).into()),
             false => Self::File(File::open(path)?.into()),
         })
     }
@@ -51,44 +40,13 @@ impl Source {
     }
 }
 
-impl Remote {
-    fn read_exact_at(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
-        let end = offset
-            .checked_add(out.len() as u64)
-            .filter(|&end| end <= self.stamp.size)
-            .ok_or(io::ErrorKind::UnexpectedEof)?;
-        for (start, spare) in self.spares.lock().iter().filter(|(start, _)| *start <= offset) {
-            if let Some(bytes) = spare.get((offset - start) as usize..(end - start) as usize) {
-                out.copy_from_slice(bytes);
-                return Ok(());
-            }
-        }
-        if out.is_empty() {
-            return Ok(());
-        }
-        let range = offset..self.stamp.size.min(end + SPARE_BYTES);
-        let (mut rest, mut spare) = (&mut *out, Vec::new());
-        for chunk in remote::read_range(&self.url, range, self.stamp.size, Some(self.stamp.version()))? {
-            let (wanted, beyond) = chunk.split_at(chunk.len().min(rest.len()));
-            rest.split_off_mut(..wanted.len()).unwrap_or_default().copy_from_slice(wanted);
-            spare.extend_from_slice(beyond);
-        }
-        // A small read is kept whole: the head of a file is read once to tell its format, and then again.
-        let kept = if out.len() as u64 <= SPARE_BYTES { (offset, [out, &spare[..]].concat()) } else { (end, spare) };
-        let mut spares = self.spares.lock();
-        spares.truncate(MOST_SPARES);
-        spares.push_front(kept);
-        Ok(())
-    }
-}
-
 /// Reads on from a position. The requests for a remote object grow as long as it is read in order.
 pub(super) struct SourceReader {
     source: Source,
     position: u64,
     size: u64,
     ahead: VecDeque<u8>,
-    request: usize,
+    request: u64,
 }
 
 impl Read for SourceReader {
@@ -97,9 +55,13 @@ impl Read for SourceReader {
             Source::File(file) => file.read_at(out, self.position)?,
             Source::Remote(object) => {
                 if self.ahead.is_empty() {
-                    self.request = (4 * self.request).clamp(SPARE_BYTES as usize, LARGEST_REQUEST);
+                    self.request = (4 * self.request).clamp(SPARE_BYTES, LARGEST_REQUEST);
+                    if self.request == LARGEST_REQUEST {
+                        let starts = (self.position..self.size).step_by(self.request as usize).skip(1);
+                        object.expect(starts.map(|start| start..self.size.min(start + self.request)));
+                    }
                     let mut bytes = Vec::from(std::mem::take(&mut self.ahead));
-                    bytes.resize(self.size.saturating_sub(self.position).min(self.request as u64) as usize, 0);
+                    bytes.resize(self.size.saturating_sub(self.position).min(self.request) as usize, 0);
                     object.read_exact_at(&mut bytes, self.position.min(self.size))?;
                     self.ahead = bytes.into();
                 }

@@ -48,7 +48,7 @@ impl BlockCache {
         if slots.iter().any(|slot| is_hit(slot).is_some()) {
             return Ok(());
         }
-        let bytes = super::read_range(url, block, size, None).doing("read", url)?.concat();
+        let bytes = super::read_range(url, block, size, None).doing("read", url)?;
         out.copy_from_slice(&bytes[offset as usize..][..out.len()]);
         // Training goes on without the cache if its disk is full or read-only.
         let older = slots.iter().min_by_key(|slot| files::modified(slot)).unwrap_or(&slots[0]);

@@ -31,7 +31,7 @@ pub(super) struct Location {
     origin: String,
     pub store: Arc<dyn ObjectStore>,
     pub key: Key,
-    runtime: &'static Runtime,
+    pub runtime: &'static Runtime,
 }
 
 impl Location {
@@ -114,7 +114,7 @@ fn connect(scheme: &str, origin: &str) -> object_store::Result<Arc<dyn ObjectSto
 }
 
 /// A server's reply can quote the request, with its session token, so only the reply's code is kept.
-fn failure(error: object_store::Error) -> io::Error {
+pub(super) fn failure(error: object_store::Error) -> io::Error {
     use object_store::Error::*;
     let text = error.to_string();
     let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<')).map_or("", |(code, _)| code);

@@ -2,25 +2,28 @@
 
 mod cache;
 mod client;
+mod fetch;
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
-use object_store::{GetOptions, ObjectMeta, ObjectStoreExt, PutMode, WriteMultipart};
+use object_store::{ObjectMeta, ObjectStoreExt, PutMode, WriteMultipart};
 use parking_lot::Mutex;
 
 pub use self::cache::BlockCache;
 use self::client::Location;
+use self::fetch::read_range;
+pub use self::fetch::{ObjectReader, SPARE_BYTES};
 
 /// Requests that one process has open at once, where it has many small ones to make.
 pub const CONCURRENCY: usize = 32;
-const PART_BYTES: u64 = 16 << 20;
+const PART_BYTES: usize = 16 << 20;
 const PARTS_AT_ONCE: usize = 3;
 
 /// What the last listing of inputs found, so that planning needs no request for each object.
@@ -66,44 +69,29 @@ pub fn read(url: &Path) -> io::Result<Bytes> {
     at.run(async { at.store.get(&at.key).await?.bytes().await })
 }
 
-/// Fails unless the object still has that size and, if given, that version.
-pub fn read_range(url: &Path, range: Range<u64>, size: u64, version: Option<i64>) -> io::Result<Vec<Bytes>> {
-    let at = Location::of(url)?;
-    let (found, chunks): (_, Vec<Bytes>) = at.run(async {
-        let reply =
-            at.store.get_opts(&at.key, GetOptions { range: Some(range.clone().into()), ..Default::default() }).await?;
-        Ok((Object::from(&reply.meta), reply.into_stream().try_collect().await?))
-    })?;
-    if found.size != size || version.is_some_and(|version| version != found.version) {
-        return Err(io::Error::new(io::ErrorKind::StaleNetworkFileHandle, "the object was replaced. Run again"));
-    }
-    if chunks.iter().map(|chunk| chunk.len() as u64).sum::<u64>() != range.end - range.start {
-        return Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the server sent too few bytes. Run again"));
-    }
-    Ok(chunks)
-}
-
-/// With `must_be_new`, an object that is already there gives `AlreadyExists`.
-pub fn upload(mut file: &File, url: &Path, must_be_new: bool) -> io::Result<()> {
-    let at = Location::of(url)?;
-    let mut next_part = |most: u64| {
-        let mut part = Vec::with_capacity(most.min(PART_BYTES) as usize);
-        file.by_ref().take(most).read_to_end(&mut part).map(|_| part)
-    };
-    let mut part = next_part(if must_be_new { u64::MAX } else { PART_BYTES })?;
-    if must_be_new || (part.len() as u64) < PART_BYTES {
+/// With `must_be_new`, an object that is already there gives `AlreadyExists`. The file must be a draft that is complete.
+pub fn upload(file: &File, url: &Path, must_be_new: bool) -> io::Result<()> {
+    let (at, size) = (Location::of(url)?, file.metadata()?.len() as usize);
+    if must_be_new || size <= PART_BYTES {
         let mode = if must_be_new { PutMode::Create } else { PutMode::Overwrite };
-        return at.run(at.store.put_opts(&at.key, part.into(), mode.into())).map(drop);
+        return at.run(at.store.put_opts(&at.key, mapped(file, 0..size)?.into(), mode.into())).map(drop);
     }
-    let mut writer = WriteMultipart::new_with_chunk_size(at.run(at.store.put_multipart(&at.key))?, PART_BYTES as usize);
-    while !part.is_empty() {
-        let sent = at.run(async { writer.wait_for_capacity(PARTS_AT_ONCE).await.map(|()| writer.put(part.into())) });
-        match sent.and_then(|()| next_part(PART_BYTES)) {
-            Ok(next) => part = next,
-            Err(error) => return at.run(writer.abort()).and(Err(error)),
+    let mut writer = WriteMultipart::new_with_chunk_size(at.run(at.store.put_multipart(&at.key))?, PART_BYTES);
+    for range in crate::parallel::ranges(size, PART_BYTES) {
+        let send = |part| at.run(async { writer.wait_for_capacity(PARTS_AT_ONCE).await.map(|()| writer.put(part)) });
+        if let Err(error) = mapped(file, range).and_then(send) {
+            return at.run(writer.abort()).and(Err(error));
         }
     }
     at.run(writer.finish()).map(drop)
+}
+
+/// Reading a part into fresh memory would cost about as much as sending it.
+#[allow(unsafe_code)]
+fn mapped(draft: &File, range: Range<usize>) -> io::Result<Bytes> {
+    // SAFETY: a draft has a random name that only this process knows, and is not written to once it is published.
+    unsafe { memmap2::MmapOptions::new().offset(range.start as u64).len(range.len()).populate().map(draft) }
+        .map(Bytes::from_owner)
 }
 
 pub fn copy(from: &Path, to: &Path) -> io::Result<()> {
