@@ -1,4 +1,4 @@
-# Every target sets up what it needs, under .envs/. They take Rust and Python 3.10 or later.
+# Every target sets up what it needs, under .envs/. They take Rust, and Python 3.11 or later for the tokenizers 1.0 of the tests.
 DEV := .envs/dev/bin
 export PYO3_BUILD_EXTENSION_MODULE := 1
 export PYO3_PYTHON := $(abspath $(DEV)/python)

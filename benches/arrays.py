@@ -1,7 +1,9 @@
 """`pack`, `pack_tokens` and `scan_boundaries` beside the NumPy reference."""
 
 import argparse
+import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import tokpack
@@ -10,7 +12,13 @@ from measure import GPT2, check, median_seconds, print_table
 from tokpack import reference
 
 SCAN_TOKENS = 1 << 28
-CHAT_DOCUMENTS = 50_000
+
+
+def fill_fresh_memory(items: int) -> np.ndarray:
+    array = np.empty(items, np.int64)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda part: part.fill(1), np.array_split(array, os.cpu_count())))
+    return array
 
 
 def main() -> None:
@@ -48,6 +56,8 @@ def main() -> None:
             ]
         )
     print_table(["Job", "tokpack", "Reference", "Ratio"], rows)
+    floor = median_seconds({"fill": lambda: fill_fresh_memory(3 * len(flat))}, 5)["fill"]
+    print(f"\nOnly filling the three new arrays of `pack_tokens`, on all cores: {floor:.3f} s")
 
 
 if __name__ == "__main__":

@@ -4,13 +4,14 @@ packers.py NAME LENGTHS.npy SEQ_LEN
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from pathlib import Path
 
 import numpy as np
 from measure import seconds_of
 
 
-def prepare(name: str, lengths: np.ndarray, seq_len: int) -> Callable[[], int]:
+def prepare(name: str, lengths: np.ndarray, seq_len: int, scratch: Path) -> Callable[[], Sized]:
     """Puts the lengths in the form that the packer likes best, which is not timed."""
     if name == "lightbinpack":
         from lightbinpack import obfd
@@ -39,11 +40,16 @@ def prepare(name: str, lengths: np.ndarray, seq_len: int) -> Callable[[], int]:
         return lambda: InstancePacker(seq_len).pack_documents(spans)[0]
     import tokpack
 
-    options = {"tokpack": {"seed": None}, "seeded": {"seed": 0}, "tight": {"seed": None, "strategy": "tight"}}[name]
+    options = {
+        "tokpack": {"seed": None},
+        "seeded": {"seed": 0},
+        "tight": {"seed": None, "strategy": "tight"},
+        "on disk": {"window": 1_000_000, "output": scratch / "plan"},
+    }[name]
     pack = tokpack.pack
     return lambda: pack(lengths, seq_len, **options)
 
 
 if __name__ == "__main__":
-    work, packs = prepare(sys.argv[1], np.load(sys.argv[2]), int(sys.argv[3])), []
+    work, packs = prepare(sys.argv[1], np.load(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[2]).parent), []
     print(seconds_of(lambda: packs.append(work())), len(packs[0]))

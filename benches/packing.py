@@ -71,8 +71,8 @@ def tightness() -> Iterator[list[object]]:
 
 def scale() -> Iterator[list[object]]:
     for count in (10 * MILLION, 100 * MILLION):
-        runs = race(["tokpack", "seeded"], *SETS["chat"](count))
-        each = max(run.megabytes for run in runs.values()) * 1e6 / count
+        runs = race(["tokpack", "seeded", "on disk"], *SETS["chat"](count))
+        each = max(runs[name].megabytes for name in ("tokpack", "seeded")) * 1e6 / count
         yield [f"{count:,}", *(f"{run.seconds:.3f} s" for run in runs.values()), f"{each:.1f}"]
 
 
@@ -82,7 +82,10 @@ TABLES = {
         ["Set", "`seq_len`", "Bound", "`best-fit`", "`tight`", "Time of `tight` over lightbinpack's"],
         tightness,
     ),
-    "scale": (["Documents", "`seed=None`", "`seed=0`", "Peak bytes each, input included"], scale),
+    "scale": (
+        ["Documents", "`seed=None`", "`seed=0`", "In windows, to a file", "Peak bytes each, input included"],
+        scale,
+    ),
 }
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import multiprocessing
 import pickle
 from collections import Counter
 from pathlib import Path
@@ -54,6 +55,17 @@ def test_resume_after_every_step_on_any_ranks_and_batch_size():
             resumed = global_rows(data, world_size, loader.state_dict(), global_batch_size=batch_size, **options)
             assert resumed == unbroken[12 * step :]
     assert step == len(loader) > 5
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_an_iterator_goes_on_after_a_fork():
+    batches = iter(Loader(numbered(0, 40), global_batch_size=2))
+    next(batches)
+    here, there = multiprocessing.Pipe()
+    child = multiprocessing.get_context("fork").Process(target=lambda: there.send(ids(batches)), daemon=True)
+    child.start()
+    assert here.poll(30) and here.recv() == ids(batches)
+    child.join()
 
 
 @given(st.integers(1, 300), st.integers(0, 2**64 - 1))

@@ -1,6 +1,7 @@
 """Plans as files, and packs made elsewhere."""
 
 import json
+import os
 import pickle
 import resource
 import subprocess
@@ -192,3 +193,6 @@ def test_saving_replaces_only_a_plan(tmp_path):
     with pytest.raises(tokpack.PlanError, match="is not a plan"):
         tokpack.pack(BOTH, 4).save(write(tmp_path / "data.jsonl", b"mine"))
     assert (tmp_path / "data.jsonl").read_bytes() == b"mine"
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(tokpack.PlanError, match="is not a plan"):
+        tokpack.pack(BOTH, 4, output=tmp_path / "pipe")

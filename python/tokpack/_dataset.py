@@ -30,7 +30,7 @@ class PackedDataset:
         separate_documents: False gives classic pre-training rows: `concat` by default, running positions,
             and no masked joins.
         pad_id: By default the tokenizer's pad id, else its EOS, else 0.
-        **pack_options: As for `pack`.
+        **pack_options: As for `pack`, but for `output`: pass such a file as `plan`.
     """
 
     def __init__(

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import os
 import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -116,7 +117,8 @@ class Loader:
         end = 2**63 if self._end is None else self._end
         firsts = iter(range(schedule.row, end - (size - 1 if self._drop_last else 0), size))
         ahead: deque[tuple[int, int]] = deque()
-        while True:
+        process = os.getpid()
+        while os.getpid() == process:
             if generation != self._generation:
                 raise RuntimeError("the loader was moved, or iterated anew, while this iterator was in use")
             for row in itertools.islice(firsts, self._prefetch + 1 - len(ahead)):
@@ -133,6 +135,8 @@ class Loader:
             batch = Batch._of(rows, self._style, schedule.step, targets)
             schedule.step, schedule.row = batch.step + 1, schedule.row + count
             yield batch
+        # The threads did not survive a fork.
+        yield from self._batches(generation)
 
     def state_dict(self) -> dict[str, Any]:
         """Small JSON, the same on every rank. It counts the batches consumed, not those built ahead."""

@@ -23,12 +23,11 @@ def run(job: Job, threads: int | None, display: ProgressDisplay) -> dict[str, An
     planned = job.run(ProgressDisplay(False), task=(0, 0))
     if planned["is_finished"]:
         return planned
-    job = job._replace(options=job.options | {"units": planned["units"]})
     is_ours = not ray.is_initialized()
     if is_ours:
         ray.init(include_dashboard=False, logging_level=logging.WARNING)
     try:
-        written = _run_tasks(ray, job, threads, display)
+        written = _run_tasks(ray, job._replace(options=job.options | {"units": planned["units"]}), threads, display)
     finally:
         if is_ours:
             ray.shutdown()

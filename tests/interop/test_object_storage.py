@@ -117,10 +117,15 @@ def test_an_object_that_is_replaced_while_it_is_read(server, connect, tokenize):
         tokenize("s3://data/moving.jsonl")
 
 
-@pytest.mark.parametrize("name", ["ahead.jsonl", "ahead.jsonl.gz"])
+@pytest.mark.parametrize("name", ["ahead.jsonl", "ahead.jsonl.gz", "ahead.arrow"])
 def test_one_thread_has_several_reads_under_way(server, connect, tokenize, tmp_path, name):
     content = jsonl(TEXTS) * (30_000_000 // len(jsonl(TEXTS)))
     content = gzip.compress(content, 0) if name.endswith(".gz") else content
+    if name.endswith(".arrow"):
+        table = pa.Table.from_pylist(list(map(json.loads, content.splitlines())))
+        with pa.ipc.new_file(sink := io.BytesIO(), table.schema) as writer:
+            writer.write_table(table, len(table) // 7)
+        content = sink.getvalue()
     server[1].put_object(Bucket="data", Key=name, Body=content)
     later, overlaps = threading.Event(), []
 

@@ -8,6 +8,7 @@ import pytest
 import tokpack
 from servers import ray_cluster
 from support import jsonl, mixed_texts, tree, write
+from tokpack import _ray
 
 
 @pytest.fixture(scope="module")
@@ -47,3 +48,9 @@ def test_bad_data_comes_back_as_in_a_local_run(ray, tokenize, tmp_path):
     path = write(tmp_path / "data.jsonl", jsonl(mixed_texts(500)) + b"{broken\n")
     with pytest.raises(tokpack.InputError, match=r"^\S+data.jsonl, line 501: broken JSON"):
         tokenize(path, executor="ray", unit_bytes=20_000)
+
+
+def test_a_node_may_see_other_file_times(ray, tokenize, tmp_path, monkeypatch):
+    path, run_tasks = write(tmp_path / "data.jsonl", jsonl(mixed_texts(500))), _ray._run_tasks
+    monkeypatch.setattr(_ray, "_run_tasks", lambda *arguments: os.utime(path, (1, 1)) or run_tasks(*arguments))
+    assert tokenize(path, executor="ray", unit_bytes=20_000).fingerprint == tokenize(path).fingerprint

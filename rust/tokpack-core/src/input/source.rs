@@ -80,8 +80,14 @@ impl Seek for SourceReader {
             SeekFrom::End(offset) => self.size.checked_add_signed(offset),
             SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
         };
-        *self = self.source.reader(position.ok_or(io::ErrorKind::InvalidInput)?, self.size);
-        Ok(self.position)
+        let position = position.ok_or(io::ErrorKind::InvalidInput)?;
+        // Arrow seeks before each batch, mostly to where it already is.
+        match position.checked_sub(self.position).filter(|&skipped| skipped <= self.ahead.len() as u64) {
+            Some(skipped) => drop(self.ahead.drain(..skipped as usize)),
+            None => *self = self.source.reader(position, self.size),
+        }
+        self.position = position;
+        Ok(position)
     }
 }
 

@@ -64,6 +64,17 @@ impl Part {
         self.start == 0 && self.stamp.is_none_or(|stamp| stamp.size == self.end)
     }
 
+    /// Takes the file's times as this machine sees them. A change of size is left for `check_unchanged` to refuse.
+    pub fn stamp_here(&mut self) -> Result<()> {
+        if let Some(planned) = self.stamp.as_mut().filter(|_| !remote::is_url(&self.path)) {
+            let here = Stamp::read(&self.path)?;
+            if here.size == planned.size {
+                *planned = here;
+            }
+        }
+        Ok(())
+    }
+
     /// Fails if the file is no longer what the job planned with.
     pub fn check_unchanged(&self) -> Result<()> {
         let content = |stamp: Stamp| (stamp.size, stamp.mtime_ns);

@@ -6,9 +6,9 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
 use super::{Batches, Layout};
+use crate::Result;
 use crate::memory::{Pool, Pooled};
 use crate::pack::RowBuffers;
-use crate::{Error, Result};
 
 const THREADS: usize = 2;
 const POLL: Duration = Duration::from_millis(50);
@@ -21,6 +21,16 @@ pub struct Prefetcher {
     threads: Vec<(Sender<Range<u64>>, Receiver<Result<Built>>)>,
     asked: usize,
     taken: usize,
+    process: u32,
+}
+
+impl Drop for Prefetcher {
+    fn drop(&mut self) {
+        // After a fork, a thread that is gone may hold a channel's lock.
+        if self.process != std::process::id() {
+            std::mem::forget(std::mem::take(&mut self.threads));
+        }
+    }
 }
 
 impl Prefetcher {
@@ -38,7 +48,8 @@ impl Prefetcher {
             let work = move || asked.iter().try_for_each(|positions| send.send(build(positions)).ok());
             std::thread::Builder::new().name("tokpack".into()).spawn(work).map(|_| (ask, built))
         };
-        Ok(Self { threads: (0..THREADS).map(start).collect::<std::io::Result<_>>()?, asked: 0, taken: 0 })
+        let threads = (0..THREADS).map(start).collect::<std::io::Result<_>>()?;
+        Ok(Self { threads, asked: 0, taken: 0, process: std::process::id() })
     }
 
     /// Has a batch built from the rows at these positions of the blend.
@@ -57,7 +68,7 @@ impl Prefetcher {
                     return built;
                 }
                 Err(RecvTimeoutError::Timeout) => check()?,
-                Err(RecvTimeoutError::Disconnected) => return Err(Error::Interrupted),
+                Err(RecvTimeoutError::Disconnected) => panic!("a thread that builds batches has panicked"),
             }
         }
     }

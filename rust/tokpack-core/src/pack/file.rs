@@ -36,8 +36,10 @@ pub(super) struct PlanFile {
 /// Makes the folder, and fails if `path` holds anything but a plan.
 pub(super) fn make_way(path: &Path) -> Result<()> {
     let mut start = Vec::new();
-    let _ = File::open(path).and_then(|file| file.take(MAGIC.len() as u64).read_to_end(&mut start));
-    if !MAGIC.starts_with(&start) || path.is_dir() {
+    if path.is_file() {
+        File::open(path).and_then(|file| file.take(MAGIC.len() as u64).read_to_end(&mut start)).doing("read", path)?;
+    }
+    if !MAGIC.starts_with(&start) || (path.exists() && !path.is_file()) {
         let fault = "exists and is not a plan, so it is left alone. Name another file";
         return Err(Error::Plan(format!("{} {fault}", path.display())));
     }

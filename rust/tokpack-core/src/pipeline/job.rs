@@ -198,9 +198,13 @@ impl Job {
         Ok(Outcome { counts: manifest.counts, is_finished: finishes, units })
     }
 
-    fn write_units(&self, units: &[Vec<Part>], workers: &Workers, hasher: &Hasher) -> Result<Vec<Receipt>> {
-        let size = |index: usize| units[index].iter().map(|part| part.end - part.start).sum::<u64>();
-        let mine = share(&(0..units.len()).map(size).collect::<Vec<_>>(), self.options.task.unwrap_or((0, 1)));
+    fn write_units(&self, units: &mut [Vec<Part>], workers: &Workers, hasher: &Hasher) -> Result<Vec<Receipt>> {
+        let sizes: Vec<u64> = units.iter().map(|unit| unit.iter().map(|part| part.end - part.start).sum()).collect();
+        let (size, mine) = (|index: usize| sizes[index], share(&sizes, self.options.task.unwrap_or((0, 1))));
+        if self.options.units.is_some() {
+            // They were planned on another machine, which may have its own copies of the files.
+            mine.iter().try_for_each(|&index| units[index].iter_mut().try_for_each(Part::stamp_here))?;
+        }
         let found = workers.folder.receipts(workers.dtype, self.options.task.map(|_| &mine[..]))?;
         let earlier = Earlier::new(&found);
         workers.progress.total_bytes.add(mine.iter().copied().map(size).sum());

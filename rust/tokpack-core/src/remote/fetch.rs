@@ -76,6 +76,14 @@ struct Request {
     reply: JoinHandle<io::Result<Vec<u8>>>,
 }
 
+impl Drop for Request {
+    fn drop(&mut self) {
+        if self.process == std::process::id() {
+            self.reply.abort();
+        }
+    }
+}
+
 impl ObjectReader {
     pub fn new(url: &Path, size: u64, version: i64) -> Self {
         Self { url: url.into(), size, version, state: Mutex::default() }
@@ -120,7 +128,7 @@ impl ObjectReader {
         }
         drop(state);
         let bytes = match request {
-            Some(request) => Location::of(&self.url)?.runtime.block_on(request.reply)??,
+            Some(mut request) => Location::of(&self.url)?.runtime.block_on(&mut request.reply)??,
             None => read_range(&self.url, self.with_spare(&range), self.size, Some(self.version))?,
         };
         out.copy_from_slice(&bytes[..out.len()]);
