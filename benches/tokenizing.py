@@ -52,6 +52,24 @@ def compare(path: Path, tokenizer: str, scratch: Path, rounds: int) -> dict[str,
     return {name: median_run(each) for name, each in runs.items()}
 
 
+def draw_chart(rates: dict[str, dict[str, float]], path: Path) -> None:
+    """`rates` has each pipeline's megabytes a second, for each case."""
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})
+    figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
+    names = list(next(iter(rates.values())))
+    axes.set_prop_cycle(color=["#d1495b", "#30638e", "#6c9bb8", "#b3c9d8"])
+    for place, name in enumerate(names):
+        positions = [case + (place - (len(names) - 1) / 2) * 0.21 for case in range(len(rates))]
+        axes.bar_label(axes.bar(positions, [each[name] for each in rates.values()], 0.2, label=name), fmt="%.0f")
+    axes.set_xticks(range(len(rates)), list(rates), parse_math=False)
+    axes.set_ylabel("MB of input a second, whole process")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, help="JSONL with a `text` field, and no repeated text")
@@ -62,8 +80,9 @@ def main() -> None:
         "--as", dest="form", choices=("short", "zstd"), help="first cut into 200-byte records, or compress"
     )
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="also draw the rates into this .svg or .png")
     arguments = parser.parse_args()
-    ratios = []
+    ratios, rates, pipelines = [], {}, ("tokpack", *ENGINES)
 
     def rows(scratch: Path) -> Iterator[list[str]]:
         for path in arguments.files:
@@ -74,15 +93,17 @@ def main() -> None:
             for tokenizer in arguments.tokenizer or (GPT2, SMOLLM3):
                 runs = compare(path.absolute(), tokenizer, scratch, arguments.rounds)
                 ratios.append(min(runs[name].seconds for name in ENGINES) / runs["tokpack"].seconds)
-                times = [f"{runs[name].seconds:.2f} s, {runs[name].megabytes:.0f} MB" for name in ("tokpack", *ENGINES)]
-                case = [f"{path.name}, {path.stat().st_size / 1e6:.0f} MB", os.path.basename(tokenizer)]
+                times = [f"{runs[name].seconds:.2f} s, {runs[name].megabytes:.0f} MB" for name in pipelines]
+                megabytes = path.stat().st_size / 1e6
+                case = [f"{path.name}, {megabytes:.0f} MB", os.path.basename(tokenizer)]
+                rates["\n".join(case)] = {name: megabytes / runs[name].seconds for name in pipelines}
                 yield [*case, *times, f"{ratios[-1]:.2f}x", f"{runs['copy'].seconds:.2f} s"]
 
     with tempfile.TemporaryDirectory() as scratch:
-        print_table(
-            ["Input", "Tokenizer", "tokpack", *ENGINES, "Over the fastest", "Copy and sync"], rows(Path(scratch))
-        )
+        print_table(["Input", "Tokenizer", *pipelines, "Over the fastest", "Copy and sync"], rows(Path(scratch)))
     print(f"\nGeometric mean over the fastest peer: {statistics.geometric_mean(ratios):.2f}x; worst {min(ratios):.2f}x")
+    if arguments.chart:
+        draw_chart(rates, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ __all__ = [
     "Encoding",
     "Job",
     "Plan",
+    "Prefetcher",
     "Rows",
     "Tokenizer",
     "available_threads",

@@ -16,9 +16,12 @@ const POLL: Duration = Duration::from_millis(50);
 /// The ids, then the labels, then the positions of a batch's rows.
 pub struct Built(pub Pooled, pub Layout);
 
+/// Positions go to a thread, and its batches come back.
+type Channels = (Sender<Range<u64>>, Receiver<Result<Built>>);
+
 /// The threads take turns, so batches come in the order in which they were asked for. They end when this is dropped.
 pub struct Prefetcher {
-    threads: Vec<(Sender<Range<u64>>, Receiver<Result<Built>>)>,
+    threads: Vec<Channels>,
     asked: usize,
     taken: usize,
     process: u32,
