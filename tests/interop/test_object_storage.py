@@ -124,8 +124,9 @@ def test_one_thread_has_several_reads_under_way(server, connect, tokenize, tmp_p
     if name.endswith(".arrow"):
         table = pa.Table.from_pylist(list(map(json.loads, content.splitlines())))
         with pa.ipc.new_file(sink := io.BytesIO(), table.schema) as writer:
-            writer.write_table(table, len(table) // 7)
+            writer.write_table(pa.concat_tables([table] * 2), len(table) // 37)
         content = sink.getvalue()
+    assert len(content) > 25_000_000
     server[1].put_object(Bucket="data", Key=name, Body=content)
     later, overlaps = threading.Event(), []
 

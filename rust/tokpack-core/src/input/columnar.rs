@@ -54,7 +54,7 @@ pub(super) fn parquet(file: Source, path: &Path, size: u64, options: Arc<ReadOpt
 }
 
 pub(super) fn arrow_file(file: Source, path: &Path, size: u64, options: Arc<ReadOptions>) -> Result<Box<dyn Reader>> {
-    let batches = guarded(path, || arrow_ipc::reader::FileReader::try_new_buffered(file.reader(0, size), None))?;
+    let batches = guarded(path, || arrow_ipc::reader::FileReader::try_new(file.reader(0, size), None))?;
     let share = size / batches.num_batches().max(1) as u64;
     let progress = Arc::new(AtomicU64::new(0));
     let counter = progress.clone();
