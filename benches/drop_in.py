@@ -9,12 +9,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from measure import GPT2, check, print_table, seconds_of
+from measure import GPT2, check, median_seconds, print_table, seconds_of
 
 
 def compare(path: Path, rounds: int, **options: object) -> list[str]:
     from modelopt.torch.utils.plugins.megatron_preprocess_data import megatron_preprocess_data as original
     from tokpack.compat.modelopt import megatron_preprocess_data as ours
+    from transformers import AutoTokenizer
 
     def seconds(function: object, source: Path) -> float:
         shutil.rmtree(out := path.parent / function.__module__, ignore_errors=True)
@@ -30,11 +31,13 @@ def compare(path: Path, rounds: int, **options: object) -> list[str]:
         for each in (ours, original)
     ]
     check(written[0] == written[1], "the bytes")
+    loading = median_seconds({"load": lambda: AutoTokenizer.from_pretrained(options["tokenizer_name_or_path"])}, 5)
     return [
         f"{path.stem}, {path.stat().st_size / 1e6:.0f} MB",
         f"{mine:.2f} s",
         f"{theirs:.1f} s",
         f"{theirs / mine:.1f}x",
+        f"{loading['load']:.2f} s",
     ]
 
 
@@ -59,4 +62,4 @@ if __name__ == "__main__":
                 json_keys="messages",
             ),
         ]
-    print_table(["Input", "tokpack", "ModelOpt", "Ratio"], rows)
+    print_table(["Input", "tokpack", "ModelOpt", "Ratio", "`AutoTokenizer` alone, which both call"], rows)

@@ -60,16 +60,6 @@ impl Tokenizer {
         }
     }
 
-    /// The bytes of text that a token stands for, and whether it is an added token.
-    #[inline]
-    pub(crate) fn token_bytes(&self, id: u32) -> (&[u8], bool) {
-        match &self.engine {
-            // The kernel takes no tokenizer that adds spaces, which is all that the flag is for.
-            Engine::Kernel(kernel) => (kernel.token_bytes(id), false),
-            Engine::Library(library) => library.token_bytes(id),
-        }
-    }
-
     /// The special tokens that the tokenizer puts before a text.
     pub fn prefix(&self) -> &[u32] {
         &self.prefix

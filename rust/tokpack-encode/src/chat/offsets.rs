@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use crate::tokenizer::Engine;
 use crate::{Error, Result, Tokenizer};
 
 pub struct Offsets {
@@ -20,7 +21,7 @@ impl Offsets {
     /// Appends a byte for each of `ids`, which are all the tokens of `text`. `trained` must be in order.
     pub fn mask(&self, text: &str, ids: &[u32], trained: &[Range<usize>], mask: &mut Vec<u8>) -> Result<()> {
         let first = mask.len();
-        if self.derive(text.as_bytes(), ids, marker(trained, mask)).is_none() {
+        if self.derive(text, ids, marker(trained, mask)).is_none() {
             mask.truncate(first);
             self.look_up(text, ids, marker(trained, mask))?;
         }
@@ -28,10 +29,14 @@ impl Offsets {
     }
 
     /// Lays the tokens' bytes along the text. It fails where a normalizer, or a token that swallows spaces, changed it.
-    fn derive(&self, text: &[u8], ids: &[u32], mut visit: impl FnMut(Range<usize>)) -> Option<()> {
-        let (mut at, mut may_add_space) = (0, true);
+    fn derive(&self, text: &str, ids: &[u32], mut visit: impl FnMut(Range<usize>)) -> Option<()> {
+        let library = match &self.tokenizer.engine {
+            Engine::Kernel(kernel) => return kernel.lay_out(text, ids, visit),
+            Engine::Library(library) => library,
+        };
+        let (text, mut at, mut may_add_space) = (text.as_bytes(), 0, true);
         for &id in ids {
-            let (mut bytes, is_added) = self.tokenizer.token_bytes(id);
+            let (mut bytes, is_added) = library.token_bytes(id);
             if !text[at..].starts_with(bytes) {
                 // Some tokenizers put a space before each stretch of text.
                 bytes = bytes.strip_prefix(b" ").filter(|rest| may_add_space && text[at..].starts_with(rest))?;

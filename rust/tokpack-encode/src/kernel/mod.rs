@@ -16,6 +16,7 @@ mod table;
 mod vocabulary;
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use serde_json::Value;
 use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
@@ -96,9 +97,19 @@ impl Kernel {
         self.model.vocabulary.id_of_spelling(token)
     }
 
-    #[inline]
-    pub fn token_bytes(&self, id: u32) -> &[u8] {
-        self.model.vocabulary.bytes(id)
+    /// Visits each token's place in `text`, of which `ids` are all the tokens. Fails unless they stand for all of it.
+    pub fn lay_out(&self, text: &str, ids: &[u32], mut visit: impl FnMut(Range<usize>)) -> Option<()> {
+        if matches!(self.normalize(text), Cow::Owned(normal) if normal != text) {
+            return None;
+        }
+        // Every other step can only leave bytes out, so lengths that add up to the text's are in their places.
+        let mut at = 0;
+        for &id in ids {
+            let length = self.model.vocabulary.length_in(text.as_bytes().get(at..)?, id)?;
+            visit(at..at + length);
+            at += length;
+        }
+        (at == text.len()).then_some(())
     }
 
     pub fn decode(&self, ids: &[u32]) -> String {

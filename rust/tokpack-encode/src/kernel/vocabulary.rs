@@ -30,6 +30,8 @@ struct Token {
 pub(super) struct Vocabulary {
     bytes: Vec<u8>,
     by_id: Vec<Token>,
+    /// Small enough to stay in the processor's cache. It has 0 for added tokens and for very long ones.
+    short_lengths: Vec<u8>,
     by_content: HashTable<Token>,
     /// Tokens that no piece can equal, by spelling: added ones, and any outside the byte alphabet.
     by_spelling: foldhash::HashMap<String, u32>,
@@ -47,6 +49,7 @@ impl Vocabulary {
         for token in by_id.iter().filter(|token| token.len > 0 && !outside.contains(&token.id)) {
             by_content.insert_unique(hasher.hash_one(content(token)), *token, |token| hasher.hash_one(content(token)));
         }
+        vocabulary.short_lengths = vocabulary.by_id.iter().map(|token| token.len.try_into().unwrap_or(0)).collect();
         Some(vocabulary)
     }
 
@@ -64,6 +67,9 @@ impl Vocabulary {
             self.bytes.extend_from_slice(token.content.as_bytes());
             self.name(start, token.id)?;
             self.by_spelling.insert(token.content.clone(), token.id);
+            if let Some(length) = self.short_lengths.get_mut(token.id as usize) {
+                *length = 0;
+            }
         }
         Some(())
     }
@@ -75,6 +81,16 @@ impl Vocabulary {
     /// A token's bytes; none for an id that is not in use.
     pub fn bytes(&self, id: u32) -> &[u8] {
         self.by_id.get(id as usize).map_or(&[], |token| self.content(token))
+    }
+
+    /// The length of a token that was found at the start of `text`. An added token is held against the text, since
+    /// merging other bytes can give its id too.
+    #[inline]
+    pub fn length_in(&self, text: &[u8], id: u32) -> Option<usize> {
+        match self.short_lengths.get(id as usize) {
+            Some(&length @ 1..) => Some(length.into()),
+            _ => Some(self.bytes(id)).filter(|bytes| text.starts_with(bytes)).map(<[u8]>::len),
+        }
     }
 
     #[inline]
