@@ -96,7 +96,7 @@ def main() -> None:
                 times = [f"{runs[name].seconds:.2f} s, {runs[name].megabytes:.0f} MB" for name in pipelines]
                 megabytes = path.stat().st_size / 1e6
                 case = [f"{path.name}, {megabytes:.0f} MB", os.path.basename(tokenizer)]
-                rates["\n".join(case)] = {name: megabytes / runs[name].seconds for name in pipelines}
+                rates[f"{path.stem}\n{case[1]}"] = {name: megabytes / runs[name].seconds for name in pipelines}
                 yield [*case, *times, f"{ratios[-1]:.2f}x", f"{runs['copy'].seconds:.2f} s"]
 
     with tempfile.TemporaryDirectory() as scratch:
