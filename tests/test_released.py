@@ -1,0 +1,93 @@
+"""What commit 1c3e43d wrote is reused, finished and resumed. `released.py` has the jobs."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import released
+import tokpack
+from support import tree
+
+pytestmark = pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")
+each_job = pytest.mark.parametrize("name", released.JOBS)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "data/format-1/jobs", tmp_path / "jobs")
+
+
+def inodes(store_folder):
+    """They stay the same unless a shard is written again."""
+    return {path.name: path.stat().st_ino for path in store_folder.glob("tokens/*")}
+
+
+def saved_state(folder, name, kind):
+    return json.loads((folder / name / "states.json").read_text())[kind]
+
+
+@each_job
+def test_a_finished_store_is_reused(folder, name):
+    before = inodes(folder / name / "finished")
+    store = released.tokenize(folder, name, "finished")
+    assert inodes(store.path) == before and store.verify()["checksums"] > 1
+
+
+@each_job
+def test_a_half_done_job_is_finished(folder, name):
+    done, whole = inodes(folder / name / "half-done"), tokpack.open(folder / name / "finished")
+    store = released.tokenize(folder, name, "half-done")
+    assert done and done.items() < inodes(store.path).items()
+    assert (store.fingerprint, store.counts) == (whole.fingerprint, whole.counts)
+
+
+@each_job
+def test_a_task_joins_a_half_done_job(folder, name):
+    jobs = [*(folder / name / "half-done/unfinished").iterdir()]
+    released.tokenize(folder, name, "half-done", task=(1, 2))
+    assert [*(folder / name / "half-done/unfinished").iterdir()] == jobs
+
+
+@each_job
+def test_todays_engine_writes_the_same_ids_and_masks(folder, name):
+    old, new = (
+        {path: content for path, content in tree(store).items() if path.startswith(("tokens/", "masks/"))}
+        for store in (folder / name / "finished", released.tokenize(folder, name, "new").path)
+    )
+    assert new == old != {}
+
+
+@each_job
+def test_a_stream_resumes(folder, name):
+    saved, stream = saved_state(folder, name, "stream"), released.stream(folder, name)
+    stream.load_state_dict(saved["state"])
+    assert released.fingerprint(stream) == saved["rest"]
+
+
+@pytest.mark.parametrize("key", ["the files' names, sizes and ETags", "the number of workers", "the worker"])
+def test_an_old_stream_state_is_still_held_to_its_run(folder, key):
+    state = saved_state(folder, "gpt2-text", "stream")["state"]
+    state["guards"][key] = 7
+    with pytest.raises(tokpack.MismatchError, match="was 7 and is now"):
+        released.stream(folder, "gpt2-text").load_state_dict(state)
+
+
+@each_job
+def test_a_loader_resumes(folder, name):
+    saved, loader = saved_state(folder, name, "loader"), released.loader(tokpack.open(folder / name / "finished"))
+    loader.load_state_dict(saved["state"])
+    assert released.fingerprint(loader) == saved["rest"]
+
+
+@each_job
+def test_a_plan_keeps_its_fingerprint(folder, name):
+    old = tokpack.PackPlan.load(folder / name / "packs.plan")
+    new = tokpack.pack(tokpack.open(folder / name / "finished"), 128, overflow="split", max_documents=3, window=20)
+    assert (new.fingerprint, list(new)) == (old.fingerprint, list(old))
+
+
+def test_a_saved_view_is_reused(folder):
+    before = inodes(folder / "saved")
+    tokpack.open(folder / "gpt2-text/finished").select([2, 0]).save(folder / "saved")
+    assert inodes(folder / "saved") == before != {}
