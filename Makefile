@@ -10,7 +10,7 @@ demo: install-dev
 	$(DEV)/tokpack pack out/demo --seq-len 128
 
 test: install-dev
-	cargo test --release --locked --quiet --workspace --exclude tokpack-py
+	cargo test --release --locked --quiet --workspace
 	$(DEV)/pytest -q
 
 test-interop: install-trainers install-olmo .envs/seaweedfs/bin/weed

@@ -1,7 +1,7 @@
 """The jobs behind the golden samples in `data/format-1/jobs`.
 
-`python tests/released.py FOLDER` writes the samples with the tokpack that is installed. Those in `data/` are from commit
-1c3e43d, and stand for what users have on disk: never write them anew.
+`python tests/released.py FOLDER` writes the samples with the tokpack that is installed. Those in `data/` are from
+commit 1c3e43d, and stand for what users have on disk: never write them anew.
 """
 
 import itertools

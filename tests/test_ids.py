@@ -54,7 +54,7 @@ def test_every_code_point(tokenize, name):
     characters = [chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000]
     texts = ["".join(f"a{c}1 {c}{c}'{c}\n" for c in characters[at : at + 256]) for at in range(0, len(characters), 256)]
     store = tokenize(as_records(texts), tokenizer=name)
-    assert Tokenizer(name).native.engine == "tokpack"
+    assert Tokenizer(name).native.engine.startswith("tokpack")
     assert documents(store) == expected(store, texts)
 
 
@@ -92,14 +92,14 @@ def qwen_style(definition):
     ("name", "edit", "is_kernel"),
     [
         (SMOLLM3, qwen_style, True),
-        (GPT2, lambda definition: definition["pre_tokenizer"].update(add_prefix_space=True), False),
+        (GPT2, lambda definition: definition["pre_tokenizer"].update(add_prefix_space=True), True),
         (GPT2, lambda definition: definition.update(normalizer={"type": "Lowercase"}), False),
     ],
 )
 def test_the_kernel_takes_only_what_it_knows_in_full(tokenize, tmp_path, name, edit, is_kernel):
     path, texts = edited(tmp_path, name, edit), mixed_texts(500)
     store = tokenize(as_records(texts), tokenizer=path, eos=EOS_TOKENS[name])
-    assert (Tokenizer(path).native.engine == "tokpack") == is_kernel
+    assert Tokenizer(path).native.engine.startswith("tokpack") == is_kernel
     assert documents(store) == expected(store, texts)
 
 

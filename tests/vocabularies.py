@@ -125,8 +125,8 @@ def byte_level(steps, merges, **model):
 
 @functools.cache
 def every_byte_pair():
-    """Merges that join any two bytes, so that a piece which starts in the wrong place shows in the ids."""
-    merges = list(itertools.product(BYTE_ALPHABET, repeat=2))
+    """Merges that join any two bytes of UTF-8, so that a piece which starts in the wrong place shows in the ids."""
+    merges = list(itertools.product(BYTE_ALPHABET[:0xF5], repeat=2))
     random.Random(0).shuffle(merges)
     return merges
 

@@ -1,40 +1,81 @@
 """A tokenizer's folder from its name on the Hugging Face Hub."""
 
 import contextlib
+import fnmatch
+import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from .errors import TokenizerError
+
+TIMEOUT_SECONDS = 10
 
 
 def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
 
 
-def tokenizer_folder(name: str, patterns: list[str]) -> Path:
-    """Downloads the files, unless tokpack has done so before for the revision in the Hub's cache.
+def tokenizer_folder(name: str, revision: str | None, main_files: Sequence[str], side_files: Sequence[str]) -> Path:
+    """Returns the folder of one commit in the Hub's cache, which is named after that commit.
 
-    Importing the Hub's client and asking for updates would take longer than most jobs.
+    It has the first of `main_files` that the repository has, and all that match `side_files`. The Hub is not asked
+    if it has already told tokpack which those are: importing its client would take longer than most jobs.
     """
-    home = os.environ.get("HF_HOME") or cache_home() / "huggingface"
-    repository = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub"), "models--" + name.replace("/", "--"))
+    cached = _cached_snapshot(name, revision)
     with contextlib.suppress(OSError, ValueError):
-        folder = repository.expanduser() / "snapshots" / (repository.expanduser() / "refs/main").read_text()
-        if all((folder / file).exists() for file in _listing(folder).read_text().splitlines()):
-            return folder
-    folder = _download(name, patterns)
-    files = [str(file.relative_to(folder)) for pattern in patterns for file in folder.glob(pattern)]
+        if cached and all((cached / file).exists() for file in _listing(cached).read_text().splitlines()):
+            return cached
+    try:
+        files = _files_on_hub(name, revision)
+    except Exception as error:  # The client raises its own errors, its HTTP library's and ValueError.
+        if not cached or not any((cached / file).exists() for file in main_files):
+            raise _unavailable(name, revision, error) from error
+        if not (cached / "tokenizer_config.json").exists():
+            logging.getLogger("tokpack").warning(
+                "the Hub does not answer, and the cached copy of %s may lack its special tokens and chat template", name
+            )
+        # It is not remembered, since the cache may hold only some of the files.
+        return cached
+    main = next((file for file in main_files if file in files), None)
+    if main is None:
+        raise TokenizerError(f"{name} on the Hugging Face Hub has no tokenizer: none of {', '.join(main_files)}")
+    wanted = [main, *(file for pattern in side_files for file in fnmatch.filter(files, pattern))]
+    folder = _download(name, revision, wanted)
     with contextlib.suppress(OSError):
-        _listing(folder).parent.mkdir(parents=True, exist_ok=True)
-        _listing(folder).write_text("\n".join(["tokenizer.json", *files]))
+        _remember(folder, wanted)
     return folder
 
 
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    home = os.environ.get("HF_HOME") or cache_home() / "huggingface"
+    cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
+    repository = cache / ("models--" + name.replace("/", "--"))
+    commit = revision or "main"
+    with contextlib.suppress(OSError, ValueError):
+        commit = (repository / "refs" / commit).read_text()
+    return repository / "snapshots" / commit if commit.isalnum() else None
+
+
 def _listing(snapshot: Path) -> Path:
-    return cache_home() / "tokpack/hub" / snapshot.name
+    return cache_home() / "tokpack/hub-files" / snapshot.name
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _remember(snapshot: Path, files: list[str]) -> None:
+    # Ranks start together, and none may read half a list.
+    draft = _listing(snapshot).with_suffix(f".{os.getpid()}")
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    draft.write_text("\n".join(files))
+    draft.replace(_listing(snapshot))
+
+
+def _files_on_hub(name: str, revision: str | None) -> list[str]:
+    from huggingface_hub import model_info
+
+    return [file.rfilename for file in model_info(name, revision=revision, timeout=TIMEOUT_SECONDS).siblings or []]
+
+
+def _download(name: str, revision: str | None, files: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
@@ -43,10 +84,18 @@ def _download(name: str, patterns: list[str]) -> Path:
             super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Silent))
-    except Exception as error:  # The client raises its own errors, its HTTP library's and ValueError.
-        cause = str(error).strip().partition("\n")[0]
-        raise TokenizerError(
-            f"the tokenizer {name!r} is not a file or folder, and cannot be fetched from the Hugging Face Hub "
-            f"({cause}). Check the name; for a gated model, run `hf auth login`"
-        ) from error
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=Silent))
+    except Exception as error:  # As above.
+        raise _unavailable(name, revision, error) from error
+    if missing := [file for file in files if not (folder / file).exists()]:
+        raise _unavailable(name, revision, FileNotFoundError(f"{', '.join(missing)} did not arrive"))
+    return folder
+
+
+def _unavailable(name: str, revision: str | None, error: Exception) -> TokenizerError:
+    cause = str(error).strip().partition("\n")[0]
+    at_revision = f" at the revision {revision!r}" if revision else ""
+    return TokenizerError(
+        f"the tokenizer {name!r} is not a file or folder, and cannot be fetched from the Hugging Face Hub{at_revision} "
+        f"({cause}). Check the name; for a gated model, run `hf auth login`"
+    )

@@ -28,7 +28,7 @@ class JsonlDataset:
 
     Args:
         paths: A file, folder or glob, or a list of them; or a `JsonlDataset` of records.
-        tokenizer: As for `tokenize`.
+        tokenizer: As for `tokenize`, and likewise `tokenizer_revision`.
         cache_dir: Where the index is kept, by the files' contents and the options. All ranks may share it, and start
             at once. The default is `$XDG_CACHE_HOME/tokpack/jsonl`.
         **record_options: As for `tokenize`. They need a tokenizer.
@@ -61,9 +61,17 @@ class JsonlDataset:
 class JsonlDocuments(JsonlDataset, TokenStore):
     """It serves wherever a store does, and gives the same documents as `tokenize` would."""
 
-    def __init__(self, paths: Any, *, tokenizer: Any, cache_dir: StrPath | None = None, **record_options: Any) -> None:
+    def __init__(
+        self,
+        paths: Any,
+        *,
+        tokenizer: Any,
+        tokenizer_revision: str | None = None,
+        cache_dir: StrPath | None = None,
+        **record_options: Any,
+    ) -> None:
         JsonlDataset.__init__(self, paths, tokenizer=tokenizer, cache_dir=cache_dir, **record_options)
-        loaded = Tokenizer.of(tokenizer)
+        loaded = Tokenizer.of(tokenizer, tokenizer_revision)
         native, counts, self._skipped = _native.open_jsonl(
             self.paths, self.cache_dir, encoding_of(loaded, **record_options)
         )

@@ -13,9 +13,9 @@ from . import _native
 from ._arguments import MOST_LENGTH, choice, integer, optional_integer, random_seed, require
 from ._batch import FLAT_FORMATS, Batch, Rows, Style
 from ._dataset import PackedDataset
+from ._joining import joined
 from ._ranks import data_parallel
 from ._schedule import UNNAMED, Schedule, whole_weights
-from ._store import TokenStore
 
 
 class Loader:
@@ -196,7 +196,7 @@ def _sources(data: PackedDataset | Mapping[str, PackedDataset]) -> dict[str, Pac
     if len(forms := {(dataset.seq_len, dataset.format) for dataset in datasets.values()}) > 1:
         raise ValueError(f"the datasets of a blend must have one seq_len and format, not {sorted(forms)}")
     # Refuses stores of different tokenizers.
-    TokenStore.concat(dataset.documents.select([]) for dataset in datasets.values())
+    joined([dataset.documents.select([]) for dataset in datasets.values()], list(datasets))
     if empty := [name for name, dataset in datasets.items() if not len(dataset)]:
         raise ValueError(f"the dataset {empty[0]!r} has no rows")
     return dict(sorted(datasets.items()))

@@ -12,6 +12,7 @@ import numpy as np
 from . import _hub, _native, _urls
 from ._arguments import MOST_LENGTH, StrPath, choice, integer, optional_integer
 from ._files import absolute, expand, is_store
+from ._joining import joined
 from ._store import TokenStore
 from .errors import StoreError
 
@@ -86,7 +87,7 @@ def _open_found(
         else:
             files = [_describe(file, dtype, boundaries) for file in group]
             parts.append(_native.Documents.open_files(files, json.dumps(special_ids), boundaries == "scan", mmap))
-    native = parts[0] if len(parts) == 1 else _native.Documents.concat(parts)
+    native = parts[0] if len(parts) == 1 else joined([TokenStore(part, None) for part in parts])
     root = found[0] if len(found) == 1 and _is_store_folder(found[0]) else None
     return TokenStore(native, (_open_found, (found, dtype, special_ids, boundaries, mmap, cache)), root)
 
@@ -181,6 +182,7 @@ def _header(path: str) -> tuple[int, str | None]:
 def load_array(path: StrPath) -> np.memmap[Any, Any]:
     """Maps a true `.npy` file. One that holds objects is refused, and never unpickled."""
     try:
-        return np.lib.format.open_memmap(path, mode="r")
+        # It has no types before NumPy 2.4.
+        return np.lib.format.open_memmap(path, mode="r")  # type: ignore[no-untyped-call, no-any-return, unused-ignore]
     except Exception as error:  # A damaged header raises whatever Python's parser makes of it.
         raise StoreError(f"{os.fspath(path)} is not a plain NumPy array ({error}). Save it as integers") from None

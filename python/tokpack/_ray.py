@@ -6,6 +6,7 @@ from typing import Any
 
 from . import _native
 from ._arguments import require
+from ._chat_templates import as_text
 from ._job import Job
 from ._progress import ProgressDisplay
 from ._tokenizer import Tokenizer
@@ -48,8 +49,9 @@ def _run_tasks(ray: Any, job: Job, threads: int | None, display: ProgressDisplay
     # The nodes need neither the tokenizer's folder nor the template's file.
     options = dict(job.record_options)
     if options.get("chat_template"):
-        options["chat_template"] = job.tokenizer.chat_templates(options["chat_template"])["default"]
-    shared = ray.put(job._replace(tokenizer=Tokenizer(job.tokenizer.name, job.tokenizer.files), record_options=options))
+        options["chat_template"] = as_text(job.tokenizer.chat_templates(options["chat_template"]))
+    tokenizer = Tokenizer(job.tokenizer.name, job.tokenizer.files, job.tokenizer.revision)
+    shared = ray.put(job._replace(tokenizer=tokenizer, record_options=options))
     # Ray retries a task whose worker is lost, and never one that has returned or raised.
     task = ray.remote(num_cpus=threads, max_retries=MOST_RETRIES)(_run_share)
     pending = [task.remote(shared, (index, count), threads) for index in range(count)]

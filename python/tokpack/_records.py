@@ -33,7 +33,7 @@ def encoding_of(
     drop_shorter_than: int = 1,
     drop_longer_than: int | None = None,
     on_error: str = "raise",
-    special_tokens: str = "match",
+    special_tokens: str | None = None,
     strip_newlines: bool = False,
     max_record_bytes: int = MAX_RECORD_BYTES,
     max_depth: int = MAX_DEPTH,
@@ -72,6 +72,9 @@ def encoding_of(
         "train_on": train_on == "last",
         "reasoning_content": reasoning_content != "native",
     }
+    has_text_options = bool(strip_newlines) or special_tokens == "text"
+    if special_tokens is None:
+        special_tokens = tokenizer.default_special_tokens
     shortest = integer("drop_shorter_than", drop_shorter_than)
     records = {
         "field": field,
@@ -86,6 +89,7 @@ def encoding_of(
         "max_depth": integer("max_depth", max_depth, least=1),
         "sequences": _sequences,
         "chat": chat,
+        "has_text_options": has_text_options,
         "chat_options_given": [name for name, value in is_given.items() if value],
     }
     settings = {

@@ -10,6 +10,7 @@ from typing import Any
 from . import _native
 from ._arguments import integer
 from ._dataset import PackedDataset
+from ._identity import differences, packing_identity
 from .errors import MismatchError
 
 FORMAT, VERSION = "tokpack-loader", 1
@@ -52,7 +53,7 @@ def identity(dataset: PackedDataset) -> dict[str, Any]:
         "content": store._native.known_fingerprint,
         "selection": store._native.selection_fingerprint,
         "sample": store.select(sampled).fingerprint,
-        "packing": {**plan.options, "separate_documents": dataset.separate_documents},
+        "packing": {**packing_identity(plan.options), "separate_documents": dataset.separate_documents},
         "plan": plan.fingerprint,
     }
 
@@ -188,10 +189,6 @@ def _differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     for name, words in GUARDS.items():
         if saved[name] != now[name] and None not in (saved[name], now[name]):
             if name == "packing":
-                return [
-                    f"{option} was {saved[name].get(option)!r} and is now {value!r}"
-                    for option, value in now[name].items()
-                    if saved[name].get(option) != value
-                ]
+                return differences(saved[name], now[name], repr)
             return [f"{words} was {saved[name]} and is now {now[name]}"]
     return []

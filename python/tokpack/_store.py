@@ -4,19 +4,33 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _native, _urls
+from . import _against_transformers, _native, _urls
 from ._arguments import MOST_LENGTH, StrPath, integer, optional_integer, position
 from ._arrays import Int64Array, flatten, int64, integers
 from ._files import absolute, local
+from ._joining import joined
 from ._tokenize import UNIT_BYTES
-from ._tokenizer import Tokenizer, read_folder
+from ._tokenizer import Tokenizer
+from ._tokenizer_files import read_folder
 from ._views import Remake, Selectable
 from .errors import MismatchError, StoreError
+
+
+class Vocabulary(TypedDict):
+    """What a store knows of its ids. `tokenizer` is a fingerprint."""
+
+    size: int | None
+    eos_id: int | None
+    bos_id: int | None
+    pad_id: int | None
+    tokenizer: str | None
+    tokenizer_name: str | None
+    tokenizer_revision: str | None
 
 
 class TokenStore(Selectable["TokenStore"]):
@@ -48,14 +62,15 @@ class TokenStore(Selectable["TokenStore"]):
 
     @classmethod
     def concat(cls, stores: Iterable["TokenStore"]) -> "TokenStore":
-        """A view of the stores' documents, one store after another."""
+        """A view of the stores' documents, one store after another.
+
+        Raises `MismatchError` unless each id stands for the same token in all their tokenizers.
+        """
         parts = list(stores)
         if not parts or not all(isinstance(part, TokenStore) for part in parts):
             raise TypeError("concat takes a list of one or more stores")
         loaded = next((part._loaded_tokenizer for part in parts if part._loaded_tokenizer), None)
-        return TokenStore(
-            _native.Documents.concat([part._native for part in parts]), (TokenStore.concat, (parts,)), tokenizer=loaded
-        )
+        return TokenStore(joined(parts), (TokenStore.concat, (parts,)), tokenizer=loaded)
 
     def __len__(self) -> int:
         return len(self._native)
@@ -120,14 +135,25 @@ class TokenStore(Selectable["TokenStore"]):
         return self._vocabulary["size"]
 
     @property
+    def tokenizer_name(self) -> str | None:
+        """The tokenizer's Hub name or path, as it was given. Stores of the first release do not record it."""
+        return self._vocabulary["tokenizer_name"]
+
+    @property
+    def tokenizer_revision(self) -> str | None:
+        """The commit, for a tokenizer that came from the Hub by name."""
+        return self._vocabulary["tokenizer_revision"]
+
+    @property
     def tokenizer_path(self) -> Path | str | None:
         """The folder with the store's copy of the tokenizer's files."""
         place = self._native.tokenizer_path
         return place if place is None or _urls.is_url(place) else Path(place)
 
     @functools.cached_property
-    def _vocabulary(self) -> dict[str, int | None]:
-        return dict(json.loads(self._native.vocabulary))
+    def _vocabulary(self) -> Vocabulary:
+        vocabulary: Vocabulary = json.loads(self._native.vocabulary)
+        return vocabulary
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -200,15 +226,23 @@ class TokenStore(Selectable["TokenStore"]):
 
         return write_report(self, Path(local("a report", path)), seq_lens)
 
-    def verify(self, *, seq_len: int | None = None, vocab_size: int | None = None) -> dict[str, Any]:
+    def verify(
+        self, *, seq_len: int | None = None, vocab_size: int | None = None, against_transformers: bool = False
+    ) -> dict[str, Any]:
         """Reads every file that these documents are in, and raises `StoreError` if one is damaged.
 
         The report's `scan` says what a trainer that searches for EOS would get wrong; with `seq_len`, also what
         it would lose by truncating. `vocab_size` is for files that do not record it.
+
+        `against_transformers` also encodes a sample of the source records with `AutoTokenizer`, and raises
+        `MismatchError` if that gives other ids.
         """
         size = optional_integer("vocab_size", vocab_size, 1, MOST_LENGTH) or self.vocab_size
         native = self._native.with_vocabulary(json.dumps(self._vocabulary | {"size": size}))
-        return dict(json.loads(native.verify(optional_integer("seq_len", seq_len, least=1))))
+        report = dict(json.loads(native.verify(optional_integer("seq_len", seq_len, least=1))))
+        if against_transformers:
+            report["transformers"] = _against_transformers.compare(self)
+        return report
 
 
 def in_memory(sequences: Any, offsets: Any, loss_masks: Any, eos_id: int | None) -> _native.Documents:

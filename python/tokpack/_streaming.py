@@ -15,6 +15,7 @@ from ._arguments import integer, optional_integer, random_seed
 from ._dataset import PackedDataset
 from ._files import find_data_files
 from ._formats import Item
+from ._identity import differences, packing_identity
 from ._plan import pack_options, quiet_pack
 from ._ranks import data_parallel
 from ._records import encoding_of, wall_clock_seconds, warn_of_losses
@@ -23,7 +24,13 @@ from ._tokenizer import Tokenizer
 from ._views import permutation
 from .errors import InputError, MismatchError, PlanError, TokenLossWarning
 
-FORMAT, VERSION = "tokpack-stream", 1
+FORMAT, VERSION = "tokpack-stream", 2
+# Version 1 differs only in having phrases for these keys.
+VERSION_1_KEYS = {
+    "the files' names, sizes and ETags": "files",
+    "the worker": "worker",
+    "the number of workers": "workers",
+}
 PACK_OPTIONS = ("strategy", "overflow", "max_documents", "align", "window")
 ROW_OPTIONS = ("format", "separate_documents", "pad_id")
 MOST_SKIPPED_KEPT = 1000
@@ -37,7 +44,7 @@ class StreamingDataset:
 
     Args:
         inputs: A file, folder or glob, or a list of them.
-        tokenizer: As for `tokenize`.
+        tokenizer: As for `tokenize`, and likewise `tokenizer_revision`.
         seq_len: The length of every row.
         num_samples: Every rank yields exactly this many rows, going round again if need be. Without it, each reads
             its part once, and ranks end at different times.
@@ -52,6 +59,7 @@ class StreamingDataset:
         inputs: Any,
         *,
         tokenizer: Any,
+        tokenizer_revision: str | None = None,
         seq_len: int,
         num_samples: int | None = None,
         shuffle_buffer: int = 1000,
@@ -69,7 +77,7 @@ class StreamingDataset:
         self._row_options = {name: options.pop(name) for name in ROW_OPTIONS if name in options}
         packing = {"strategy": "best-fit" if self._row_options.get("separate_documents", True) else "concat"}
         packing |= {name: options.pop(name) for name in PACK_OPTIONS if name in options}
-        self._tokenizer, self._record_options = Tokenizer(tokenizer), options
+        self._tokenizer, self._record_options = Tokenizer.of(tokenizer, tokenizer_revision), options
         self._date = wall_clock_seconds(options.get("date"))
         encoder = self._encoder()
         self._packing = pack_options(seq_len, encoder.has_masks, **packing)  # type: ignore[arg-type]
@@ -86,9 +94,10 @@ class StreamingDataset:
         self._guards = {
             "dp_rank": self.dp_rank,
             "dp_world_size": self.dp_world_size,
-            "the files' names, sizes and ETags": _native.fingerprint(json.dumps(files).encode()),
+            # Their names, sizes and ETags.
+            "files": _native.fingerprint(json.dumps(files).encode()),
             **json.loads(encoder.recipe),
-            **self._packing,
+            **packing_identity(self._packing),
             "seed": self._seed,
             "shuffle_buffer": self._buffer,
         }
@@ -104,6 +113,14 @@ class StreamingDataset:
 
     def _encoder(self) -> _native.Encoder:
         return _native.Encoder(encoding_of(self._tokenizer, **self._record_options), self.paths, self._date)
+
+    def _unchanged_encoder(self) -> _native.Encoder:
+        """A template's file is read again in each process and epoch, and must still be the same."""
+        encoder = self._encoder()
+        recipe = json.loads(encoder.recipe)
+        if found := differences({key: self._guards.get(key) for key in recipe}, recipe):
+            raise MismatchError(f"since this dataset was made, {'; '.join(found)}. Make it again")
+        return encoder
 
     def __len__(self) -> int:
         if self.num_samples is None:
@@ -140,25 +157,23 @@ class StreamingDataset:
             raise MismatchError(
                 "this is not the state of a tokpack StreamingDataset. Pass what its state_dict() returned"
             )
-        if state["version"] != VERSION:
+        if state["version"] not in (1, VERSION):
             raise MismatchError(f"the state has format version {state['version']}, not {VERSION}. Upgrade tokpack")
-        self._check(state["guards"])
+        guards = {VERSION_1_KEYS.get(key, key): value for key, value in state["guards"].items()}
+        self._check(guards)
         self._state = {name: copy.deepcopy(state[name]) for name in self._first_state()}
-        self.epoch, self._date, self._resumed_guards = state["epoch"], state["date"], dict(state["guards"])
+        self.epoch, self._date, self._resumed_guards = state["epoch"], state["date"], guards
 
     def _check(self, saved: Mapping[str, Any]) -> None:
-        if found := [
-            f"{name} was {saved.get(name)} and is now {now}"
-            for name, now in self._all_guards().items()
-            if saved.get(name) != now
-        ]:
+        if found := differences(saved, self._all_guards()):
             cure = (
                 "A stream resumes only with the same ranks, workers, files and options; a Loader resumes on any ranks"
             )
             raise MismatchError(f"the state is from another run: {'; '.join(found)}. {cure}")
 
     def _all_guards(self) -> dict[str, Any]:
-        return self._guards | dict(zip(("the worker", "the number of workers"), _worker() or (0, 1), strict=True))
+        worker, workers = _worker() or (0, 1)
+        return self._guards | {"worker": worker, "workers": workers}
 
     def _first_state(self) -> dict[str, Any]:
         """`position` and `counts` are those at the start of the open window, of which `row` rows have been given."""
@@ -181,7 +196,7 @@ class StreamingDataset:
         worker, workers = _worker() or (0, 1)
         consumer, consumers = self.dp_rank * workers + worker, self.dp_world_size * workers
         most = None if self.num_samples is None else len(range(worker, self.num_samples, workers))
-        encoder, barren_rounds = self._encoder(), 0
+        encoder, barren_rounds = self._unchanged_encoder(), 0
         self._counts = Counter(state["counts"])
         while most is None or state["rows"] < most:
             barren_rounds += 1

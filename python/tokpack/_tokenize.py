@@ -23,6 +23,7 @@ def tokenize(
     output: StrPath,
     *,
     tokenizer: Any,
+    tokenizer_revision: str | None = None,
     threads: int | None = None,
     overwrite: bool = False,
     max_tokens: int | None = None,
@@ -40,7 +41,9 @@ def tokenize(
         inputs: A path, folder, glob or URL, or a list of them; `"-"` for standard input; a `datasets` object;
             a `HubDataset`; or an iterable of records.
         output: A new or empty folder, or a store. It may be an `s3://` or `gs://` URL.
-        tokenizer: A Hub name, a folder, a `tokenizer.json` or a loaded tokenizer.
+        tokenizer: A Hub name, a folder, a file (`tokenizer.json`, `tokenizer.model` or `tekken.json`), or a loaded
+            tokenizer from tokenizers, transformers, tiktoken or sentencepiece.
+        tokenizer_revision: For a Hub name: a branch, tag or commit. The store records the commit.
         threads: All cores by default. The output does not depend on it.
         overwrite: Replace a store that was made from other inputs or options, once the new one is whole.
         max_tokens: Stop with the record that reaches this many tokens.
@@ -53,7 +56,13 @@ def tokenize(
             `template_vars`, `train_on`, `reasoning_content`, `split_turns`, `reply_header`, `reply_terminator`
             and `date`.
     """
-    job = {"threads": threads, "overwrite": overwrite, "max_tokens": max_tokens, "unit_bytes": unit_bytes}
+    job: dict[str, Any] = {
+        "threads": threads,
+        "overwrite": overwrite,
+        "max_tokens": max_tokens,
+        "unit_bytes": unit_bytes,
+    }
+    job |= {"tokenizer_revision": tokenizer_revision}
     run_job(
         inputs, output, tokenizer=tokenizer, task=task, executor=executor, progress=progress, **job, **record_options
     )
@@ -69,6 +78,7 @@ def run_job(
     output: StrPath,
     *,
     tokenizer: Any,
+    tokenizer_revision: str | None = None,
     threads: Any = None,
     overwrite: Any = False,
     max_tokens: Any = None,
@@ -100,7 +110,7 @@ def run_job(
         raise ValueError(
             "task and executor='ray' share out files, so they go with no stream, no max_tokens and not each other"
         )
-    job = Job(source, root, Tokenizer.of(tokenizer), record_options, options)
+    job = Job(source, root, Tokenizer.of(tokenizer, tokenizer_revision), record_options, options)
     with contextlib.closing(ProgressDisplay(progress)) as display:
         result = _ray.run(job, threads, display) if is_ray else job.run(display)
     warn_of_losses(result["counts"], stacklevel=4)

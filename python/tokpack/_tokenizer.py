@@ -1,50 +1,126 @@
-"""Loads a tokenizer, and the settings that lie beside its `tokenizer.json`."""
+"""A loaded tokenizer, with the settings that lie beside its file."""
 
 import json
+import logging
 import os
-from pathlib import Path
 from typing import Any
 
-from . import _hub, _native
+from . import _native, _tokenizer_files
 from ._arguments import StrPath, integer
-from .errors import TokenizerError
+from ._chat_templates import Templates, chosen_templates, own_templates
+from ._tokenizer_files import CONFIG_FILE, HUGGING_FACE_FILE, MAIN_FILES, SENTENCEPIECE_FILE, TEKKEN_FILE, Files
+from .errors import MismatchError, TokenizerError
 
-MAIN_FILE = "tokenizer.json"
-CONFIG_FILE = "tokenizer_config.json"
-TEMPLATE_FILE = "chat_template.jinja"
-SIDE_FILES = [
-    CONFIG_FILE,
-    "special_tokens_map.json",
-    "config.json",
-    TEMPLATE_FILE,
-    "additional_chat_templates/*.jinja",
-]
+CURES = {
+    HUGGING_FACE_FILE: "Pass a tokenizer.json that Hugging Face can load",
+    SENTENCEPIECE_FILE: "Pass the model's tokenizer.json or, for tiktoken's ranks as in Llama 3, a tiktoken.Encoding",
+}
 
 
 class Tokenizer:
-    """`source` is a Hub name, a folder, a `tokenizer.json` or a loaded tokenizer object."""
+    """`source` is a Hub name, a folder, a file or a loaded tokenizer. With `files`, it is only the name.
 
-    def __init__(self, source: Any, files: dict[str, bytes] | None = None) -> None:
-        is_place = isinstance(source, str | os.PathLike)
-        self.name = os.fspath(source) if is_place else getattr(source, "name_or_path", "") or type(source).__name__
-        self.files = files or (_read_place(source) if is_place else _serialize(source))
-        self._is_place = is_place and not files
-        self.fingerprint = _native.fingerprint(self.files[MAIN_FILE])
-        try:
-            self.native = _native.Tokenizer(self.files[MAIN_FILE])
-        except TokenizerError as error:
-            raise TokenizerError(f"{self.name}: {error}. Pass a tokenizer.json that Hugging Face can load") from None
-        self.config = self._settings(CONFIG_FILE)
-        if "added_tokens_decoder" not in self.config:
-            self.config |= self._settings("special_tokens_map.json")
+    `revision` is a branch, tag or commit on the Hub, and becomes the commit.
+    """
+
+    def __init__(self, source: Any, files: Files | None = None, revision: str | None = None) -> None:
+        self.name = _name_of(source)
+        self.revision = revision
+        self._is_place = isinstance(source, str | os.PathLike) and not files
+        if files:
+            self.files = files
+        elif _tokenizer_files.is_hub_name(source):
+            self.files, self.revision = _tokenizer_files.fetch(source, revision)
+        elif revision is not None:
+            raise ValueError(f"tokenizer_revision is for a name on the Hub, and {self.name} is none. Leave it out")
+        else:
+            self.files = _tokenizer_files.read(source) if self._is_place else _tokenizer_files.serialize(source)
+        self.main_file = next(name for name in MAIN_FILES if name in self.files)
+
+        config = self._settings(CONFIG_FILE)
+        if "added_tokens_decoder" not in config:
+            config |= self._settings("special_tokens_map.json")
+        self.native = self._load(config)
+        self.config: dict[str, Any] = self.native.roles | config
+        self.fingerprint = self._fingerprint()
 
     @classmethod
-    def of(cls, source: Any) -> "Tokenizer":
-        return source if isinstance(source, cls) else cls(source)
+    def of(cls, source: Any, revision: str | None = None) -> "Tokenizer":
+        """Loads the tokenizer for a job, unless it is loaded, and logs what its user should know."""
+        if isinstance(source, cls):
+            return source
+        if revision is not None and not (isinstance(revision, str) and revision):
+            raise TypeError(f"tokenizer_revision must be a branch, tag or commit, not {revision!r}")
+        tokenizer = cls(source, revision=revision)
+        log = logging.getLogger("tokpack")
+        if reason := tokenizer.native.why_slow:
+            log.warning("%s runs on a slow engine (%s), since %s", tokenizer.name, tokenizer.native.engine, reason)
+        if unknown := tokenizer._unknown_special_tokens():
+            log.warning(
+                "the config of %s names special tokens that have no id, so they are plain text: %s. "
+                "transformers gives them new ids; to get those, pass its loaded tokenizer",
+                tokenizer.name,
+                unknown[:10],
+            )
+        return tokenizer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        place = os.path.abspath(self.name) if os.path.exists(self.name) else self.name
-        return Tokenizer, (place, None if self._is_place else self.files)
+        if not self._is_place:
+            return Tokenizer, (self.name, self.files, self.revision)
+        place = self.name if self.revision else os.path.abspath(os.path.expanduser(self.name))
+        return _load_again, (place, self.revision, self._checksums())
+
+    def _checksums(self) -> dict[str, str]:
+        return {name: _native.fingerprint(content) for name, content in self.files.items()}
+
+    def _load(self, config: dict[str, Any]) -> _native.Tokenizer:
+        added_tokens = self._configured_tokens(config)
+        native = self._load_with(config, added_tokens)
+        # The older list of added tokens has no flags, so it counts only for tokens that the file lacks.
+        older = {} if "added_tokens_decoder" in config else self._settings("added_tokens.json")
+        lacking = {id: {"content": token} for token, id in older.items() if native.token_id(token) is None}
+        if lacking:
+            return self._load_with(config, self._configured_tokens({"added_tokens_decoder": lacking}))
+        return native
+
+    def _load_with(self, config: dict[str, Any], added_tokens: list[dict[str, Any]]) -> _native.Tokenizer:
+        settings = {
+            "added_tokens": added_tokens,
+            "add_bos": config.get("add_bos_token") is True,
+            "add_eos": config.get("add_eos_token") is True,
+        }
+        try:
+            return _native.Tokenizer(self.files[self.main_file], self.main_file, json.dumps(settings))
+        except (TokenizerError, ValueError) as error:
+            raise TokenizerError(f"{self.name}: {error}. {CURES.get(self.main_file, 'Fetch it again')}") from None
+
+    def _configured_tokens(self, config: dict[str, Any]) -> list[dict[str, Any]]:
+        """The entries of `added_tokens_decoder`, in the order of their ids, with transformers' defaults."""
+        try:
+            entries = {int(id): entry for id, entry in (config.get("added_tokens_decoder") or {}).items()}
+            return [
+                {
+                    "id": id,
+                    "content": entry["content"],
+                    **{flag: bool(entry.get(flag)) for flag in ("single_word", "lstrip", "rstrip", "special")},
+                    "normalized": bool(entry.get("normalized", not entry.get("special"))),
+                }
+                for id, entry in sorted(entries.items())
+            ]
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise TokenizerError(f"{self.name}: its list of added tokens is damaged ({error!r}). Mend it") from None
+
+    def _fingerprint(self) -> str:
+        """Stands for all that decides ids. Where the config changes nothing, it is the main file's alone."""
+        of_file = _native.fingerprint(self.files[self.main_file])
+        amendments = [
+            [token[key] for key in ("id", "content", "single_word", "lstrip", "rstrip", "normalized", "special")]
+            for token in json.loads(self.native.amendments)
+        ]
+        frame = [] if self.main_file == HUGGING_FACE_FILE else self.native.prefix + self.native.suffix
+        if not amendments and not frame:
+            return of_file
+        return _native.fingerprint(json.dumps([of_file, amendments, frame]).encode())
 
     def _settings(self, file: str) -> dict[str, Any]:
         try:
@@ -53,11 +129,21 @@ class Tokenizer:
             raise TokenizerError(f"{self.name}: {file} is not a JSON object ({error}). Fetch it again") from None
 
     @property
+    def default_special_tokens(self) -> str:
+        """What its own library does with a control string in a text. sentencepiece and mistral-common match none."""
+        return "text" if self.main_file in (SENTENCEPIECE_FILE, TEKKEN_FILE) else "match"
+
+    @property
     def special_tokens(self) -> dict[str, str]:
         """By their names in the config, such as `eos_token`."""
-        named = {name: token for name, token in self.config.items() if name.endswith("_token")}
-        texts = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
+        texts = {name: _content(token) for name, token in self.config.items() if name.endswith("_token")}
         return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+    def _unknown_special_tokens(self) -> list[str]:
+        lists = (self.config.get(key) for key in ("additional_special_tokens", "extra_special_tokens"))
+        further = [_content(token) for listed in lists if isinstance(listed, list) for token in listed]
+        tokens = [token for token in [*self.special_tokens.values(), *further] if isinstance(token, str) and token]
+        return [token for token in dict.fromkeys(tokens) if self.native.token_id(token) is None]
 
     def _special_id(self, role: str) -> int | None:
         if (token := self.special_tokens.get(f"{role}_token")) is not None:
@@ -66,32 +152,10 @@ class Tokenizer:
         first = listed[0] if isinstance(listed, list) and listed else listed
         return first if isinstance(first, int) and 0 <= first < self.native.vocab_size else None
 
-    def chat_templates(self, chosen: StrPath | None) -> dict[str, str]:
-        """Templates by name. `chosen`, which is a name, a file's path or a template's text, is then the only one."""
-        files = {path: text for path, text in self.files.items() if path.endswith(".jinja")}
-        listed = self.config.get("chat_template") or []
-        own: dict[str, Any]
-        if files:
-            own = {
-                "default" if path == TEMPLATE_FILE else Path(path).stem: _template_text(path, text)
-                for path, text in files.items()
-            }
-        elif isinstance(listed, list):
-            own = {str(each.get("name")): each.get("template") for each in listed if isinstance(each, dict)}
-        else:
-            own = listed if isinstance(listed, dict) else {"default": listed}
-        own = {name: source for name, source in own.items() if isinstance(source, str)}
-        if chosen is None:
-            return {name: own[name] for name in sorted(own)}
-        if isinstance(chosen, str) and (chosen in own or "{{" in chosen or "{%" in chosen):
-            return {"default": own.get(chosen, chosen)}
-        try:
-            return {"default": _template_text(chosen, Path(chosen).expanduser().read_bytes())}
-        except OSError as error:
-            raise TokenizerError(
-                f"the chat template {os.fspath(chosen)!r} cannot be read ({error.strerror}). "
-                f"Pass a file, a template's text, or one of the tokenizer's own: {sorted(own)}"
-            ) from None
+    def chat_templates(self, chosen: StrPath | None) -> Templates:
+        """Returns the tokenizer's own templates, or those that `chosen` stands for."""
+        own = own_templates(self.files, self.config)
+        return own if chosen is None else chosen_templates(chosen, own)
 
     def template_tokens(self, eos: bool | str | int) -> dict[str, str]:
         """The special tokens as templates see them. Some tokenizers give BOS and EOS only as ids in `config.json`."""
@@ -108,59 +172,33 @@ class Tokenizer:
         elif not isinstance(eos, str):
             eos_id = integer("eos", eos, most=self.native.vocab_size - 1)
         elif (eos_id := self.native.token_id(eos)) is None:
-            raise TokenizerError(f"{self.name} has no token {eos!r}. Spell `eos` as in its tokenizer.json")
-        size, pad_id = self.native.vocab_size, self._special_id("pad")
-        return {"size": size, "eos_id": eos_id, "pad_id": pad_id, "tokenizer": self.fingerprint}
+            raise TokenizerError(f"{self.name} has no token {eos!r}. Spell `eos` as in its {self.main_file}")
+        return {
+            "size": self.native.vocab_size,
+            "eos_id": eos_id,
+            "pad_id": self._special_id("pad"),
+            "tokenizer": self.fingerprint,
+            "tokenizer_name": os.fsencode(self.name).decode(errors="replace"),
+            "tokenizer_revision": self.revision,
+        }
 
 
-def _template_text(path: StrPath, content: bytes) -> str:
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise TokenizerError(f"the chat template {os.fspath(path)} is not UTF-8. Save it as UTF-8") from None
+def _name_of(source: Any) -> str:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    return str(getattr(source, "name_or_path", "") or getattr(source, "name", "") or type(source).__name__)
 
 
-def read_folder(folder: Path) -> dict[str, bytes]:
-    paths = [folder / MAIN_FILE, *(path for pattern in SIDE_FILES for path in sorted(folder.glob(pattern)))]
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+def _content(token: Any) -> Any:
+    """A config writes a token as its text, or as an object."""
+    return token.get("content") if isinstance(token, dict) else token
 
 
-def _read_place(place: str | os.PathLike[str]) -> dict[str, bytes]:
-    path = Path(os.path.expanduser(place))
-    if not path.exists():
-        if not isinstance(place, str) or place.startswith((".", "/", "~")) or place.endswith(".json"):
-            raise TokenizerError(f"the tokenizer {path} does not exist. Check the path")
-        path = _hub.tokenizer_folder(place, [MAIN_FILE, *SIDE_FILES])
-    try:
-        if path.is_dir():
-            return read_folder(path)
-        return read_folder(path.parent) if path.name == MAIN_FILE else {MAIN_FILE: path.read_bytes()}
-    except FileNotFoundError as error:
-        cure = "Make one with transformers: AutoTokenizer.from_pretrained(name).save_pretrained(folder)"
-        raise TokenizerError(f"{place} has no {Path(error.filename).name}. {cure}") from None
-    except OSError as error:
-        raise TokenizerError(f"the tokenizer {place} cannot be read: {error}") from None
-
-
-def _serialize(loaded: Any) -> dict[str, bytes]:
-    backend = getattr(loaded, "backend_tokenizer", loaded)
-    if not hasattr(backend, "to_str"):
-        raise TypeError(
-            "tokenizer must be a Hub name, a folder, a tokenizer.json, a tokenizers.Tokenizer or a transformers "
-            f"tokenizer that is backed by one, not {type(loaded).__name__}"
+def _load_again(place: str, revision: str | None, checksums: dict[str, str]) -> Tokenizer:
+    """Unpickles a tokenizer from its place, which must hold what it did."""
+    tokenizer = Tokenizer(place, revision=revision)
+    if changed := sorted({name for name, _ in checksums.items() ^ tokenizer._checksums().items()}):
+        raise MismatchError(
+            f"the tokenizer {place} has changed since this dataset was made, in {', '.join(changed)}. Make it again"
         )
-    named = getattr(loaded, "special_tokens_map", {})
-    config: dict[str, Any] = {name: str(token) for name, token in named.items() if name.endswith("_token")}
-    if template := getattr(loaded, "chat_template", None):
-        is_one = isinstance(template, str)
-        config["chat_template"] = template if is_one else [{"name": k, "template": v} for k, v in template.items()]
-    # Calling a transformers tokenizer leaves that call's truncation and padding in its backend.
-    definition = backend.to_str()
-    if getattr(backend, "truncation", None) or getattr(backend, "padding", None):
-        definition = json.dumps(
-            json.loads(definition) | {"truncation": None, "padding": None}, ensure_ascii=False, separators=(",", ":")
-        )
-    return {
-        MAIN_FILE: definition.encode(),
-        CONFIG_FILE: json.dumps(config, indent=2, sort_keys=True).encode(),
-    }
+    return tokenizer

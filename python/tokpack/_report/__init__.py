@@ -80,7 +80,7 @@ def write_report(store: TokenStore, path: Path, seq_lens: Sequence[int] | None) 
 
 
 def _suitable_seq_lens(store: TokenStore) -> list[int]:
-    most_fit = int(np.clip(np.ceil(np.log2(max(np.quantile(store.lengths, 0.9), 1))), 8, 15))
+    most_fit = int(np.clip(np.ceil(np.log2(max(float(np.quantile(store.lengths, 0.9)), 1))), 8, 15))
     return [2 ** (most_fit + step) for step in (-1, 0, 1, 2)]
 
 

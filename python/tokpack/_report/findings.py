@@ -5,7 +5,6 @@ from typing import Any
 
 from .._records import DISCARDS, FILTERS
 from .._store import TokenStore
-from .._tokenizer import MAIN_FILE
 
 MANY_DUPLICATES = 0.01
 MEANINGS = {
@@ -18,12 +17,12 @@ MEANINGS = {
 
 def survey(store: TokenStore) -> dict[str, Any]:
     bos, special = store._vocabulary["bos_id"], {store.eos_id}
-    if files := store._tokenizer_files():
+    if store._tokenizer_files():
         tokenizer = store._tokenizer
         bos = next(iter(tokenizer.native.prefix), tokenizer._special_id("bos"))
-        added = json.loads(files[MAIN_FILE]).get("added_tokens") or []
+        added = json.loads(tokenizer.native.added_tokens)
         # The unknown token stands for text, and controls nothing.
-        special |= {token["id"] for token in added if token.get("special") and "unk" not in token["content"].lower()}
+        special |= {token["id"] for token in added if token["special"] and "unk" not in token["content"].lower()}
     return dict(json.loads(store._native.survey(json.dumps({"bos": bos, "all": [*special - {None}]}))))
 
 

@@ -47,6 +47,9 @@ def run(arguments: Namespace) -> None:
     lengths = dict(zip(("min", "median", "p99", "max"), quantiles, strict=True))
     facts = {
         "dtype": summary.get("dtype"),
+        "tokenizer": store.tokenizer_name,
+        "tokenizer_revision": store.tokenizer_revision,
+        "engine": summary.get("engine"),
         "vocab_size": store.vocab_size,
         "eos_id": store.eos_id,
         "pad_id": store.pad_id,

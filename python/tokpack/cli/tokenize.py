@@ -19,7 +19,7 @@ from .._tokenize import UNIT_BYTES, run_job
 from .flags import given
 from .output import account_rows, report, skipped_rows
 
-JOB_FLAGS = ("tokenizer", "threads", "overwrite", "max_tokens", "unit_bytes", "task", "executor")
+JOB_FLAGS = ("tokenizer", "tokenizer_revision", "threads", "overwrite", "max_tokens", "unit_bytes", "task", "executor")
 RECORD_FLAGS = (
     *("field", "eos", "drop_shorter_than", "drop_longer_than", "on_error", "special_tokens", "strip_newlines"),
     *("max_record_bytes", "max_depth", "shape", "chat_template", "template_vars", "train_on", "reasoning_content"),
@@ -44,8 +44,13 @@ def escaped_text(text: str) -> str:
 def add(parser: ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="*", metavar="INPUT", help="a file, folder, glob or URL; - is standard input")
     parser.add_argument(
-        "--tokenizer", "-t", required=True, metavar="NAME", help="a Hub name, a folder or a tokenizer.json"
+        "--tokenizer",
+        "-t",
+        required=True,
+        metavar="NAME",
+        help="a Hub name, a folder, or a tokenizer.json, tokenizer.model or tekken.json",
     )
+    parser.add_argument("--tokenizer-revision", metavar="REVISION", help="for a Hub name: a branch, tag or commit")
     parser.add_argument("--output", "-o", required=True, metavar="DIR", help="the store's folder")
     parser.add_argument("--overwrite", action="store_true", help="replace a store made from other inputs or options")
     parser.add_argument("--threads", type=int, metavar="N", help="default: all cores")

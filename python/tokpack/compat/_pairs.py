@@ -37,7 +37,7 @@ def load_tokenizer(name: str, needs_eod: bool) -> tuple[Any, Tokenizer]:
         raise TokenizerError(f"the tokenizer {name!r} cannot be loaded: {str(error).splitlines()[0]}") from error
     if needs_eod and auto.eos_token_id is None:
         raise TokenizerError(f"{name} has no EOS token to end documents with. Leave out append_eod")
-    return auto, Tokenizer(auto)
+    return auto, Tokenizer.of(auto)
 
 
 def write_pairs(inputs: Any, prefixes: list[str], dtype: str, sequences: dict[str, Any], **options: Any) -> int:

@@ -1,14 +1,16 @@
 //! Per-thread encoding state, and the pool through which idle threads help with one huge text.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-use crate::kernel::{Kernel, Segment, Workspace, slices};
+use crate::kernel::split::slices;
+use crate::kernel::{Kernel, Segment, Spans, Workspace, marker};
 use crate::tokenizer::Engine;
-use crate::{Result, Tokenizer};
+use crate::{Result, Tokenizer, offsets};
 
 /// Texts from this size on are shared between threads.
 const SHARED_TEXT_BYTES: usize = 2 << 20;
@@ -67,26 +69,67 @@ impl Encoder<'_> {
     /// Appends the ids of `text`, without the tokenizer's prefix and suffix.
     pub fn encode(&mut self, text: &str, special: SpecialTokens, ids: &mut Vec<u32>) -> Result<()> {
         match &self.pool.tokenizer.engine {
-            Engine::Library(library) => return library.encode(text, special, ids),
-            Engine::Kernel(kernel) => kernel.segments(text, special, &mut |segment| match segment {
-                Segment::Token(id) => ids.push(id),
-                Segment::Text(text) if text.len() < SHARED_TEXT_BYTES => kernel.encode(text, &mut self.workspace, ids),
-                Segment::Text(text) => self.encode_shared(kernel, text, ids),
-            }),
+            Engine::Library(library) => library.encode(text, special, ids),
+            Engine::Kernel(kernel) => kernel
+                .segments(text, special, &Spans::default(), |segment, _| self.encode_segment(kernel, segment, ids)),
         }
+    }
+
+    /// Like [`Self::encode`], and appends a byte to `mask` for each token: 1 if it overlaps a `trained` stretch of
+    /// the text. The stretches must be in order.
+    pub fn encode_masked(
+        &mut self,
+        text: &str,
+        special: SpecialTokens,
+        trained: &[Range<usize>],
+        ids: &mut Vec<u32>,
+        mask: &mut Vec<u8>,
+    ) -> Result<()> {
+        let tokenizer = &*self.pool.tokenizer;
+        let (first_id, first_flag) = (ids.len(), mask.len());
+        let mut is_placed = true;
+        match &tokenizer.engine {
+            Engine::Kernel(kernel) => kernel.segments(text, special, &Spans::new(trained), |segment, trained| {
+                let first = ids.len();
+                self.encode_segment(kernel, segment, ids)?;
+                is_placed &= kernel.mask(segment, trained, &ids[first..], mask).is_some();
+                Ok(())
+            })?,
+            Engine::Library(library) => {
+                library.encode(text, special, ids)?;
+                is_placed = offsets::guess(library, text, &ids[first_id..], marker(trained, mask)).is_some();
+            }
+        }
+        if is_placed {
+            return Ok(());
+        }
+        mask.truncate(first_flag);
+        tokenizer.offsets.look_up(text, &ids[first_id..], marker(trained, mask))
+    }
+
+    fn encode_segment(&mut self, kernel: &Kernel, segment: Segment, ids: &mut Vec<u32>) -> Result<()> {
+        let first = ids.len();
+        match segment {
+            Segment::Token(id) => ids.push(id),
+            Segment::Text(text) if text.len() < SHARED_TEXT_BYTES => kernel.encode(text, &mut self.workspace, ids)?,
+            Segment::Text(text) => self.encode_shared(kernel, text, ids)?,
+        }
+        kernel.fuse_unknown(ids, first);
         Ok(())
     }
 
-    fn encode_shared(&mut self, kernel: &Kernel, text: &str, ids: &mut Vec<u32>) {
-        let shares: Vec<(&str, OnceLock<Vec<u32>>)> =
-            slices(text, SHARE_BYTES).map(|share| (share, OnceLock::new())).collect();
+    fn encode_shared(&mut self, kernel: &Kernel, text: &str, ids: &mut Vec<u32>) -> Result<()> {
+        let shares = slices(text, SHARE_BYTES, |text, from| kernel.splitter.safe_cut(text, from));
+        let shares: Vec<(&str, OnceLock<Result<Vec<u32>>>)> = shares.map(|share| (share, OnceLock::new())).collect();
+        if shares.len() == 1 {
+            return kernel.encode(text, &mut self.workspace, ids);
+        }
         let next = AtomicUsize::new(0);
         let encode_next = |workspace: &mut Workspace| {
             let (share, result) = shares.get(next.fetch_add(1, Ordering::Relaxed))?;
             result.get_or_init(|| {
                 let mut ids = Vec::new();
-                kernel.encode(share, workspace, &mut ids);
-                ids
+                kernel.encode(share, workspace, &mut ids).map(|()| ids)
             });
             Some(())
         };
@@ -101,8 +144,9 @@ impl Encoder<'_> {
             }
         });
         for (_, result) in shares {
-            ids.extend(result.into_inner().unwrap_or_default());
+            ids.extend(result.into_inner().expect("every share was taken")?);
         }
+        Ok(())
     }
 
     fn workspace(&mut self) -> &mut Workspace {

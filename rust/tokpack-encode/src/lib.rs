@@ -1,21 +1,26 @@
 //! Text and chat to token ids. This crate knows no files and no Python.
 //!
-//! A [`Tokenizer`] runs on the first of three engines that can load its file: tokpack's own
-//! byte-level BPE (`kernel`), `tokenizers` 1.x, or `tokenizers` 0.23 (both in `library`).
+//! A [`Tokenizer`] runs on the first of three engines that can take its file: tokpack's own BPE (`kernel`),
+//! `tokenizers` 1.x, or `tokenizers` 0.23 (both in `library`). `formats` reads the kinds of file.
 
 pub mod chat;
-mod definition;
 mod encoder;
+mod formats;
 mod kernel;
 mod library;
+mod offsets;
+mod parallel;
 mod tokenizer;
 
 pub use encoder::{Encoder, EncoderPool, SpecialTokens};
-pub use kernel::bit_mask;
-pub use tokenizer::Tokenizer;
+pub use formats::{Config, Format};
+pub use kernel::AddedToken;
+pub use kernel::split::bit_mask;
+pub use tokenizer::{FileBytes, Tokenizer};
 
-/// Names everything that decides ids. It is part of a store's recipe, so it changes only when ids do.
-pub const ENGINE: &str = "tokenizers-1.0/1";
+/// Names the rules by which a tokenizer's file gives ids. It is part of a store's recipe, so it changes only when ids
+/// do, and never because another engine computes them.
+pub const ID_RULES: &str = "tokenizers-1.0/1";
 
 /// A tokenizer that cannot be loaded, or a text that it cannot encode.
 #[derive(Debug, thiserror::Error)]

@@ -1,11 +1,14 @@
 //! The two Hugging Face engines, for every tokenizer that the kernel does not recognise.
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
-use std::sync::OnceLock;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Once, OnceLock};
 
 use serde_json::Value;
 use tokenizers::pipeline::{EncodeOptions, PipelineToken, PipelineTokenizer};
 
+use crate::kernel::spelling::{Spelling, fallback_byte};
 use crate::{Error, Result, SpecialTokens};
 
 pub(crate) struct Library {
@@ -80,12 +83,10 @@ impl Library {
     /// A guess from the token's spelling, which the caller checks against the text.
     pub fn token_bytes(&self, id: u32) -> (&[u8], bool) {
         let guess = |spelling: &String| {
-            let byte =
-                spelling.strip_prefix("<0x").and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok());
             let mut unspelled = Vec::new();
-            match byte {
+            match fallback_byte(spelling) {
                 _ if self.added.contains(spelling) => (spelling.clone().into(), true),
-                _ if self.is_byte_level && crate::kernel::unspell(spelling, &mut unspelled).is_some() => {
+                _ if self.is_byte_level && Spelling::ByteLevel.read(spelling, &mut unspelled).is_some() => {
                     (unspelled, false)
                 }
                 Some(byte) => (vec![byte], false),
@@ -97,7 +98,18 @@ impl Library {
         table.get(&id).map_or((&[], false), |(bytes, is_added)| (bytes, *is_added))
     }
 
+    /// Every token's spelling, by id.
+    pub fn spellings(&self) -> Vec<Option<String>> {
+        let mut spellings = vec![None; self.vocab_size() as usize];
+        self.ids.iter().for_each(|(spelling, &id)| spellings[id as usize] = Some(spelling.clone()));
+        spellings
+    }
+
     pub fn encode(&self, text: &str, special: SpecialTokens, ids: &mut Vec<u32>) -> Result<()> {
+        without_panic(|| self.encode_or_panic(text, special, ids))
+    }
+
+    fn encode_or_panic(&self, text: &str, special: SpecialTokens, ids: &mut Vec<u32>) -> Result<()> {
         let as_text = special == SpecialTokens::Text;
         match &self.engine {
             Engine::Current(tokenizer) => {
@@ -129,4 +141,25 @@ fn load_current(mut file: Value) -> Option<PipelineTokenizer> {
     // A split pattern that this release has no grammar for loads, and fails only on use.
     tokenizer.encode_into("a 1.", &EncodeOptions::no_specials(), &mut Vec::new()).ok()?;
     Some(tokenizer)
+}
+
+/// Runs a library's code, and makes an error of a panic in it. Its regex engines panic on some long texts.
+pub(crate) fn without_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    thread_local!(static IS_CAUGHT: Cell<bool> = const { Cell::new(false) });
+    static QUIET_HOOK: Once = Once::new();
+    QUIET_HOOK.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            if !IS_CAUGHT.get() {
+                report(panic);
+            }
+        }));
+    });
+    let was_caught = IS_CAUGHT.replace(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+    IS_CAUGHT.set(was_caught);
+    outcome.unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Error::new(message.unwrap_or("the tokenizers crate failed")))
+    })
 }

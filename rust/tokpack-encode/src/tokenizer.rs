@@ -1,45 +1,102 @@
-use crate::Result;
-use crate::definition::Definition;
-use crate::kernel::Kernel;
-use crate::library::Library;
+//! A loaded tokenizer, on whichever engine runs it.
 
-/// A loaded `tokenizer.json`. Saved truncation and padding are ignored.
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::formats::{self, Definition, Foreign};
+use crate::kernel::Kernel;
+use crate::library::{Library, without_panic};
+use crate::offsets::Offsets;
+use crate::{AddedToken, Config, Error, Format, Result};
+
+/// A file's contents, which stay with whoever read them.
+pub type FileBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// Saved truncation and padding are ignored.
 pub struct Tokenizer {
     pub(crate) engine: Engine,
+    pub(crate) offsets: Offsets,
+    /// Why the kernel does not run it.
+    refusal: Option<Error>,
     prefix: Vec<u32>,
     suffix: Vec<u32>,
+    added: Vec<AddedToken>,
+    amendments: Vec<AddedToken>,
+    roles: BTreeMap<&'static str, String>,
 }
 
 pub(crate) enum Engine {
     Kernel(Box<Kernel>),
-    Library(Library),
+    Library(Box<Library>),
 }
 
 impl Tokenizer {
-    pub fn from_json(json: &str) -> Result<Self> {
-        Self::load(json, Kernel::recognise)
-    }
-
-    /// Loads without the kernel, to compare the two.
-    pub fn from_json_with_library(json: &str) -> Result<Self> {
-        Self::load(json, |_| None)
-    }
-
-    fn load(json: &str, recognise: fn(&Definition) -> Option<Kernel>) -> Result<Self> {
-        let definition = Definition::parse(json)?;
-        let (prefix, suffix) = definition.frame()?;
-        let engine = match recognise(&definition) {
-            Some(kernel) => Engine::Kernel(Box::new(kernel)),
-            None => Engine::Library(Library::load(definition.for_library(json)?)?),
+    pub fn load(format: Format, file: FileBytes, config: &Config) -> Result<Self> {
+        let bytes = (*file).as_ref();
+        let foreign = match format {
+            Format::HuggingFace => return Self::from_json(file, config, formats::hugging_face),
+            Format::SentencePiece => formats::sentencepiece(bytes, config),
+            Format::Tekken => formats::tekken(json_text(bytes)?, config),
+            Format::Tiktoken => formats::tiktoken(json_text(bytes)?, config),
         };
-        Ok(Self { engine, prefix, suffix })
+        Self::from_foreign(foreign?, config)
+    }
+
+    /// Loads a `tokenizer.json` without the kernel, to compare the two.
+    pub fn load_with_library(file: FileBytes, config: &Config) -> Result<Self> {
+        Self::from_json(file, config, |_| Err(Error::new("the kernel is turned off")))
+    }
+
+    fn from_json(file: FileBytes, config: &Config, kernel: fn(&Definition) -> Result<Kernel>) -> Result<Self> {
+        let json = json_text((*file).as_ref())?;
+        let mut definition = Definition::parse(json)?;
+        let amendments = definition.amend(&config.added_tokens);
+        let (prefix, suffix) = definition.frame()?;
+        let (engine, refusal) = match kernel(&definition) {
+            Ok(kernel) => (Engine::Kernel(kernel.into()), None),
+            Err(refusal) => {
+                let library = without_panic(|| Library::load(definition.for_library(json)?))?;
+                (Engine::Library(library.into()), Some(refusal))
+            }
+        };
+        let offsets = Offsets::new(file.clone(), amendments.clone());
+        let added = definition.added_tokens;
+        Ok(Self { engine, offsets, refusal, prefix, suffix, added, amendments, roles: BTreeMap::new() })
+    }
+
+    fn from_foreign(Foreign { kernel, roles, amendments }: Foreign, config: &Config) -> Result<Self> {
+        let frame = |is_wanted: bool, role: &str| match roles.get(role).and_then(|token| kernel.token_id(token)) {
+            _ if !is_wanted => Ok(Vec::new()),
+            Some(id) => Ok(vec![id]),
+            None => Err(Error::new(format!("its config has add_{role}, and it has no such token"))),
+        };
+        Ok(Self {
+            prefix: frame(config.add_bos, "bos_token")?,
+            suffix: frame(config.add_eos, "eos_token")?,
+            added: kernel.added.clone(),
+            engine: Engine::Kernel(kernel.into()),
+            offsets: Offsets::default(),
+            refusal: None,
+            amendments,
+            roles,
+        })
     }
 
     /// Which engine runs this tokenizer.
-    pub fn engine_name(&self) -> &'static str {
+    pub fn engine_name(&self) -> String {
         match &self.engine {
-            Engine::Kernel(_) => "tokpack",
-            Engine::Library(library) => library.name(),
+            Engine::Kernel(kernel) => format!("tokpack, with {}", kernel.splitter.name()),
+            Engine::Library(library) => library.name().into(),
+        }
+    }
+
+    /// Why it runs on a slow engine, if it does.
+    pub fn why_slow(&self) -> Option<String> {
+        match &self.engine {
+            Engine::Kernel(kernel) => {
+                kernel.splitter.backtracks().then(|| "its split pattern looks back, or far ahead".into())
+            }
+            Engine::Library(_) => self.refusal.as_ref().map(Error::to_string),
         }
     }
 
@@ -60,6 +117,28 @@ impl Tokenizer {
         }
     }
 
+    /// Every token by its id, spelled as in a `tokenizer.json`. None stands for an id that is not in use.
+    pub fn spellings(&self) -> Vec<Option<String>> {
+        match &self.engine {
+            Engine::Kernel(kernel) => (0..kernel.vocab_size()).map(|id| kernel.spelling(id)).collect(),
+            Engine::Library(library) => library.spellings(),
+        }
+    }
+
+    pub fn added_tokens(&self) -> &[AddedToken] {
+        &self.added
+    }
+
+    /// The added tokens that the config has brought or changed.
+    pub fn amendments(&self) -> &[AddedToken] {
+        &self.amendments
+    }
+
+    /// The special tokens that the file itself names, by their keys in a config, such as `eos_token`.
+    pub fn roles(&self) -> &BTreeMap<&'static str, String> {
+        &self.roles
+    }
+
     /// The special tokens that the tokenizer puts before a text.
     pub fn prefix(&self) -> &[u32] {
         &self.prefix
@@ -73,8 +152,12 @@ impl Tokenizer {
     /// The text of `ids`, special tokens included.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         match &self.engine {
-            Engine::Kernel(kernel) => Ok(kernel.decode(ids)),
+            Engine::Kernel(kernel) => kernel.decode(ids),
             Engine::Library(library) => library.decode(ids),
         }
     }
+}
+
+pub(crate) fn json_text(file: &[u8]) -> Result<&str> {
+    Ok(simdutf8::compat::from_utf8(file).map_err(Error::new)?.trim_start_matches('\u{feff}'))
 }

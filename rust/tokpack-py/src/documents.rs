@@ -8,7 +8,7 @@ use serde_json::json;
 use tokpack_core::remote::{self, BlockCache};
 use tokpack_core::store::foreign::{self, ArrayFile, TokenFile};
 use tokpack_core::store::{self, Access, Dtype, Manifest, TokenizerFiles};
-use tokpack_core::{Error, memory, with_integer};
+use tokpack_core::{Error, memory, pipeline, with_integer};
 
 use crate::convert::{detached, exception, from_json, named, to_json};
 
@@ -158,8 +158,8 @@ impl Documents {
     #[getter]
     fn summary(&self) -> String {
         to_json(self.store.as_deref().map(|(_, manifest)| {
-            let Manifest { counts, dtype, recipe, units, .. } = manifest;
-            json!({"counts": counts, "dtype": dtype, "recipe": recipe, "units": units.len()})
+            let Manifest { counts, dtype, recipe, engine, units, .. } = manifest;
+            json!({"counts": counts, "dtype": dtype, "recipe": recipe, "engine": engine, "units": units.len()})
         }))
     }
 
@@ -167,6 +167,13 @@ impl Documents {
         let Some((root, manifest)) = self.store.as_deref() else { return Ok(Vec::new()) };
         let records = detached(py, || store::skipped_records(root, manifest, limit))?;
         Ok(records.into_iter().map(|(path, line, reason)| (path.into(), line, reason)).collect())
+    }
+
+    /// The file, line and text of some of the records that a whole store was made from.
+    fn source_texts(&self, py: Python, count: usize) -> PyResult<Vec<(OsString, u64, String)>> {
+        let Some((_, manifest)) = self.store.as_deref() else { return Ok(Vec::new()) };
+        let texts = detached(py, || pipeline::source_texts(manifest, count))?;
+        Ok(texts.into_iter().map(|(path, line, text)| (path.into(), line, text)).collect())
     }
 
     fn save(

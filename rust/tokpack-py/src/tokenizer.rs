@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
@@ -5,7 +6,7 @@ use pyo3::pybacked::PyBackedBytes;
 use tokpack_core::pipeline;
 use tokpack_encode::{EncoderPool, SpecialTokens};
 
-use crate::convert::{TokenizerError, from_json};
+use crate::convert::{TokenizerError, from_json, named, to_json};
 
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Tokenizer(pub Arc<tokpack_encode::Tokenizer>);
@@ -16,21 +17,42 @@ fn exception(error: impl ToString) -> PyErr {
 
 #[pymethods]
 impl Tokenizer {
+    /// `format` is the file's usual name. Without `use_kernel`, a `tokenizer.json` runs on Hugging Face's crates.
     #[new]
-    #[pyo3(signature = (json, use_kernel = true))]
-    fn new(py: Python, json: &[u8], use_kernel: bool) -> PyResult<Self> {
-        let json = std::str::from_utf8(json).map_err(exception)?.trim_start_matches('\u{feff}');
-        let load = if use_kernel {
-            tokpack_encode::Tokenizer::from_json
-        } else {
-            tokpack_encode::Tokenizer::from_json_with_library
-        };
-        Ok(Self(py.detach(|| load(json)).map_err(exception)?.into()))
+    #[pyo3(signature = (file, format = "tokenizer.json", config = None, use_kernel = true))]
+    fn new(py: Python, file: PyBackedBytes, format: &str, config: Option<&str>, use_kernel: bool) -> PyResult<Self> {
+        let (file, format) = (Arc::new(file), named(format)?);
+        let config = config.map(from_json).transpose()?.unwrap_or_default();
+        let loaded = py.detach(|| match use_kernel {
+            true => tokpack_encode::Tokenizer::load(format, file, &config),
+            false => tokpack_encode::Tokenizer::load_with_library(file, &config),
+        });
+        Ok(Self(loaded.map_err(exception)?.into()))
     }
 
     #[getter]
-    fn engine(&self) -> &'static str {
+    fn engine(&self) -> String {
         self.0.engine_name()
+    }
+
+    #[getter]
+    fn why_slow(&self) -> Option<String> {
+        self.0.why_slow()
+    }
+
+    #[getter]
+    fn added_tokens(&self) -> String {
+        to_json(self.0.added_tokens())
+    }
+
+    #[getter]
+    fn amendments(&self) -> String {
+        to_json(self.0.amendments())
+    }
+
+    #[getter]
+    fn roles(&self) -> BTreeMap<&'static str, String> {
+        self.0.roles().clone()
     }
 
     #[getter]
@@ -43,16 +65,27 @@ impl Tokenizer {
         self.0.prefix().into()
     }
 
+    #[getter]
+    fn suffix(&self) -> Vec<u32> {
+        self.0.suffix().into()
+    }
+
+    fn spellings(&self, py: Python) -> Vec<Option<String>> {
+        py.detach(|| self.0.spellings())
+    }
+
     fn token_id(&self, token: &str) -> Option<u32> {
         self.0.token_id(token)
     }
 
     /// The ids of each text, without special tokens around them.
-    fn encode(&self, py: Python, texts: Vec<String>) -> PyResult<Vec<Vec<u32>>> {
+    #[pyo3(signature = (texts, special_as_text = false))]
+    fn encode(&self, py: Python, texts: Vec<String>, special_as_text: bool) -> PyResult<Vec<Vec<u32>>> {
+        let special = if special_as_text { SpecialTokens::Text } else { SpecialTokens::Match };
         let pool = EncoderPool::new(self.0.clone(), 1);
         let encode = |text: &String| {
             let mut ids = Vec::new();
-            pool.encoder().encode(text, SpecialTokens::Match, &mut ids).map(|()| ids)
+            pool.encoder().encode(text, special, &mut ids).map(|()| ids)
         };
         py.detach(|| texts.iter().map(encode).collect::<Result<_, _>>()).map_err(exception)
     }

@@ -68,6 +68,21 @@ pub struct Options {
 }
 
 impl Options {
+    /// What a plan's fingerprint has of its options. Loaders' states hold that fingerprint, so these keys and their
+    /// order never change, and a later option is added only where it differs from the default that it first had.
+    fn identity(&self) -> serde_json::Value {
+        let Self { seq_len, strategy, overflow, seed, max_documents, align, window } = self;
+        serde_json::json!({
+            "seq_len": seq_len,
+            "strategy": strategy,
+            "overflow": overflow,
+            "seed": seed,
+            "max_documents": max_documents,
+            "align": align,
+            "window": window,
+        })
+    }
+
     fn check(&self) -> Result<()> {
         let fault = match self {
             _ if self.seq_len == 0 || self.seq_len > i32::MAX as u32 => "seq_len must be from 1 to 2^31 - 1",

@@ -152,8 +152,9 @@ impl Plan {
         stats.efficiency = if room == 0 { 1.0 } else { stats.tokens_packed as f64 / room as f64 };
         stats.lower_bound = lower_bound(&tally.histogram(), options.bin());
         let imported = (options.strategy == super::Strategy::Imported).then(|| arrays.bytes().map(fingerprint));
-        let fingerprint =
-            fingerprint(serde_json::json!([ALGORITHM, options, binding.identity(), imported]).to_string().as_bytes());
+        let fingerprint = fingerprint(
+            serde_json::json!([ALGORITHM, options.identity(), binding.identity(), imported]).to_string().as_bytes(),
+        );
         let header = Header { algorithm: ALGORITHM, options, binding, stats, pieces: pieces as u64, fingerprint };
         Self { header, storage }
     }

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use serde::Deserialize;
-use serde_json::json;
-use tokpack_encode::{ENGINE, Tokenizer};
+use tokpack_encode::Tokenizer;
 
 use super::{OnError, RecordEncoder, RecordOptions, Shape};
 use crate::input::{Block, Budget, FileReader, Part, Reader, Stream, place_of};
@@ -67,19 +66,11 @@ impl Encoding {
     }
 
     pub fn recipe(&self, shape: &Shape) -> Recipe {
-        let Settings { records, vocabulary, date, .. } = &self.settings;
-        let own = json!({
-            "engine": ENGINE, "tokenizer": vocabulary.tokenizer, "eos_id": vocabulary.eos_id, "pad_id": vocabulary.pad_id, "date": date,
-        });
-        Recipe(own.as_object().cloned().into_iter().flatten().chain(records.recipe(shape)).collect())
+        self.settings.recipe(shape)
     }
 
     pub fn encoder(&self, shape: Shape, date: i64, threads: usize) -> Result<RecordEncoder> {
         RecordEncoder::new(self, shape, date, threads)
-    }
-
-    pub(super) fn tokenizer_json(&self) -> &[u8] {
-        self.tokenizer_files.iter().find(|(name, _)| name == "tokenizer.json").map_or(&[], |(_, json)| json)
     }
 
     pub fn shape_of_files(&self, parts: Vec<Part>) -> Result<Shape> {

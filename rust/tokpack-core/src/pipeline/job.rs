@@ -110,8 +110,8 @@ impl Job {
 
     fn recipe(&self, shape: &Shape) -> Recipe {
         let mut recipe = self.encoding.recipe(shape);
-        recipe.0.insert("unit_bytes".into(), self.options.unit_bytes.into());
-        recipe.0.insert("max_tokens".into(), self.options.max_tokens.into());
+        let JobOptions { unit_bytes, max_tokens, threads: _, overwrite: _, task: _, units: _ } = self.options;
+        recipe.extend([("unit_bytes", unit_bytes.into()), ("max_tokens", max_tokens.into())]);
         recipe
     }
 
@@ -182,6 +182,7 @@ impl Job {
         let mut manifest =
             Manifest::new(recipe.clone(), workers.dtype, self.encoding.settings.vocabulary.clone(), receipts?);
         manifest.date = workers.records.shape.is_chat().then_some(folder.date);
+        manifest.engine = Some(self.encoding.tokenizer.engine_name());
         manifest.tokenizer_folder = tokenizer_folder.transpose()?;
         if finishes {
             if manifest.counts.documents == 0 {

@@ -1,19 +1,18 @@
 //! The options that say how a record becomes a document.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use tokpack_encode::SpecialTokens;
 use tokpack_encode::chat::ChatOptions;
 
 use super::shape::{Shape, ShapeName};
-use crate::digest::{Digest, fingerprint};
+use crate::digest::Digest;
 use crate::input::{ReadOptions, Record};
 use crate::{Error, Result};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// As Python sends them. `recipe` says which of them a store is compared by.
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RecordOptions {
     pub field: Option<String>,
@@ -28,12 +27,11 @@ pub struct RecordOptions {
     pub max_record_bytes: usize,
     pub max_depth: usize,
     /// Set only by the drop-ins for Megatron and ModelOpt.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub sequences: Option<super::sequences::SequenceOptions>,
-    #[serde(skip_serializing)]
     pub chat: ChatOptions,
+    /// Whether the caller has set an option that chats cannot honour.
+    pub has_text_options: bool,
     /// The chat options that the caller has set, which would do nothing to text.
-    #[serde(skip_serializing)]
     pub chat_options_given: Vec<String>,
 }
 
@@ -49,16 +47,6 @@ impl RecordOptions {
     pub fn reading(&self, shapes: &[Shape], unit_bytes: u64) -> Arc<ReadOptions> {
         let fields = shapes.iter().flat_map(Shape::fields).map(Into::into).collect();
         Arc::new(ReadOptions::new(fields, self.max_record_bytes, self.on_error == OnError::Skip, unit_bytes))
-    }
-
-    /// The options that decide what becomes of records of that shape, by name.
-    pub fn recipe(&self, shape: &Shape) -> BTreeMap<String, serde_json::Value> {
-        let mut parts = vec![json!(self), json!({"field": shape.field(), "shape": shape.name()})];
-        if !matches!(shape, Shape::Text(_)) {
-            let templates = fingerprint(json!(self.chat.chat_template).to_string().as_bytes());
-            parts.extend([json!(self.chat), json!({"chat_template": templates})]);
-        }
-        parts.into_iter().filter_map(|part| part.as_object().cloned()).flatten().collect()
     }
 
     /// How much of an oversized record is read depends on where blocks end, so only its head is hashed.
@@ -77,7 +65,7 @@ impl RecordOptions {
                 shape.field()
             )));
         }
-        if shape.is_chat() && (self.strip_newlines || self.special_tokens == SpecialTokens::Text) {
+        if shape.is_chat() && self.has_text_options {
             return Err(Error::Argument(
                 "strip_newlines and special_tokens=\"text\" are for text, and the records are chats".into(),
             ));

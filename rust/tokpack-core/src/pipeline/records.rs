@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tokpack_encode::chat::{ChatRenderer, Conversation, Notes, Offsets, ProbeCache, Refusal};
+use tokpack_encode::chat::{ChatRenderer, Conversation, Notes, ProbeCache, Refusal};
 use tokpack_encode::{Encoder, EncoderPool, SpecialTokens};
 
 use super::{Encoding, RecordOptions, Shape};
@@ -18,7 +18,6 @@ pub struct RecordEncoder {
     pub(super) pool: EncoderPool,
     /// The tokenizer's own special tokens after a text, and then EOS.
     suffix: Vec<u32>,
-    offsets: Offsets,
     /// Why there is none matters only if a record needs it: prompts and completions may be plain strings.
     pub(super) renderer: std::result::Result<ChatRenderer, String>,
 }
@@ -62,11 +61,7 @@ impl RecordEncoder {
         if let (Err(cause), Shape::Messages(_) | Shape::Alpaca) = (&renderer, &shape) {
             return Err(Error::Tokenizer(cause.clone()));
         }
-        let offsets = Offsets::new(
-            tokenizer.clone(),
-            if shape.is_chat() { encoding.tokenizer_json().into() } else { Vec::new() },
-        );
-        Ok(Self { pool: EncoderPool::new(tokenizer, threads), options, shape, suffix, offsets, renderer })
+        Ok(Self { pool: EncoderPool::new(tokenizer, threads), options, shape, suffix, renderer })
     }
 
     pub fn has_masks(&self) -> bool {
@@ -162,19 +157,21 @@ impl Session<'_> {
     /// A text between the tokenizer's special tokens. With `trained_from`, it is trained from that byte on.
     #[inline]
     fn add_text(&mut self, text: &str, trained_from: Option<usize>) -> Encoded {
-        let (RecordEncoder { options, pool, suffix, offsets, .. }, Scratch { ids, mask, documents, .. }) =
+        let (RecordEncoder { options, pool, suffix, .. }, Scratch { ids, mask, documents, .. }) =
             (self.records, &mut *self.scratch);
         let flattened = options.strip_newlines.then(|| text.replace('\n', " "));
         let (text, prefix) = (flattened.as_deref().unwrap_or(text), pool.tokenizer().prefix());
         ids.extend_from_slice(prefix);
-        self.encoder.encode(text, options.special_tokens, ids).map_err(unencodable)?;
+        let encoded = match trained_from {
+            None => self.encoder.encode(text, options.special_tokens, ids),
+            Some(start) => {
+                mask.resize(prefix.len(), 0);
+                let trained = start..text.len();
+                self.encoder.encode_masked(text, options.special_tokens, std::slice::from_ref(&trained), ids, mask)
+            }
+        };
+        encoded.map_err(unencodable)?;
         let length = ids.len() - prefix.len();
-        if let Some(start) = trained_from {
-            mask.resize(prefix.len(), 0);
-            offsets
-                .mask(text, &ids[prefix.len()..], std::slice::from_ref(&(start..text.len())), mask)
-                .map_err(unencodable)?;
-        }
         // A completion may bring its own EOS.
         if trained_from.is_none() || !ids[prefix.len()..].ends_with(suffix) {
             ids.extend_from_slice(suffix);
@@ -210,8 +207,9 @@ impl Session<'_> {
         let (Scratch { ids, mask, documents, probes, .. }, mut notes) = (&mut *self.scratch, Notes::default());
         for rendered in renderer.render(chat, probes, &mut notes).map_err(Fault::Refused)? {
             let first = ids.len();
-            self.encoder.encode(&rendered.text, SpecialTokens::Match, ids).map_err(unencodable)?;
-            self.records.offsets.mask(&rendered.text, &ids[first..], &rendered.trained, mask).map_err(unencodable)?;
+            self.encoder
+                .encode_masked(&rendered.text, SpecialTokens::Match, &rendered.trained, ids, mask)
+                .map_err(unencodable)?;
             documents.push((first..ids.len(), ids.len() - first));
         }
         count_notes(&notes, counts);

@@ -2,7 +2,7 @@
 //!
 //! For each key, a record gives its sequences and then an empty document, which marks where that key's document ends.
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use tokpack_encode::chat::{Notes, Refusal, ValueKind};
 
 use super::records::{Encoded, Session, unencodable};
@@ -10,7 +10,7 @@ use crate::counts::Counts;
 use crate::input::Fault;
 use crate::input::chat::Row;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SequenceOptions {
     pub keys: Vec<String>,

@@ -190,6 +190,7 @@ impl Documents {
             eos_id: known().find_map(|known| known.eos_id),
             bos_id: known().find_map(|known| known.bos_id),
             pad_id: known().find_map(|known| known.pad_id),
+            ..known().find(|known| known.tokenizer.is_some()).cloned().unwrap_or_default()
         };
         let mut whole = Self::new(parts.iter().flat_map(|part| part.shards.clone()).collect(), vocabulary);
         whole.tokenizer_path = parts.iter().find_map(|part| part.tokenizer_path.clone());

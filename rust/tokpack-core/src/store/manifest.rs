@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Dtype;
+use super::{Dtype, Recipe};
 use crate::counts::Counts;
 use crate::digest::{Digest, fingerprint};
 use crate::input::Part;
@@ -26,6 +26,8 @@ pub struct Manifest {
     /// The name of the folder in `tokenizer/`.
     pub tokenizer_folder: Option<String>,
     pub recipe: Recipe,
+    /// The engine of the run that finished the store. It is no part of the recipe.
+    pub engine: Option<String>,
     /// The moment that chat templates saw, in seconds since 1970.
     pub date: Option<i64>,
     pub units: Vec<Receipt>,
@@ -38,13 +40,12 @@ pub struct Vocabulary {
     pub eos_id: Option<u32>,
     pub bos_id: Option<u32>,
     pub pad_id: Option<u32>,
-    /// The fingerprint of `tokenizer.json`.
+    /// The fingerprint of the tokenizer's main file, and of what its config changes.
     pub tokenizer: Option<String>,
+    /// As the user gave it, and for a name on the Hub, the commit. They inform, and nothing is compared by them.
+    pub tokenizer_name: Option<String>,
+    pub tokenizer_revision: Option<String>,
 }
-
-/// Everything but the input that decides a store's bytes, by name.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Recipe(pub std::collections::BTreeMap<String, Value>);
 
 /// The proof that one unit is done.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -157,33 +158,6 @@ pub(super) fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-impl Recipe {
-    pub fn key(&self) -> String {
-        fingerprint(serde_json::json!(self).to_string().as_bytes())
-    }
-
-    pub fn differences(&self, earlier: &Self) -> Vec<String> {
-        let names: std::collections::BTreeSet<_> = self.0.keys().chain(earlier.0.keys()).collect();
-        let changed = names.into_iter().filter(|name| self.get(name) != earlier.get(name));
-        changed.map(|name| format!("{name} was {} and is now {}", earlier.get(name), self.get(name))).collect()
-    }
-
-    pub fn get(&self, name: &str) -> &Value {
-        self.0.get(name).unwrap_or(&Value::Null)
-    }
-
-    /// Whether units made by `earlier` are what this recipe would make. That is so if it only
-    /// lets through what would have stopped them.
-    pub(super) fn accepts_units_of(&self, earlier: &Self) -> bool {
-        self.0.keys().chain(earlier.0.keys()).all(|name| match name.as_str() {
-            _ if self.get(name) == earlier.get(name) => true,
-            _ if earlier.get("on_error") != "raise" => false,
-            "max_record_bytes" | "max_depth" => self.get(name).as_u64() > earlier.get(name).as_u64(),
-            other => other == "on_error",
-        })
-    }
-}
-
 impl Manifest {
     pub fn new(recipe: Recipe, dtype: Dtype, vocabulary: Vocabulary, units: Vec<Receipt>) -> Self {
         let (counts, fingerprint) = totals(&units);
@@ -197,6 +171,7 @@ impl Manifest {
             vocabulary,
             tokenizer_folder: None,
             recipe,
+            engine: None,
             date: None,
             units,
         }

@@ -45,7 +45,7 @@ fn shard(root: &Path, unit: &Receipt, parts: Vec<(PathBuf, u64)>, dtype: Dtype, 
 }
 
 /// For each unit, its parts' paths and the numbers of their first lines.
-fn first_lines(manifest: &Manifest) -> impl Iterator<Item = Vec<(PathBuf, u64)>> {
+pub(crate) fn first_lines(manifest: &Manifest) -> impl Iterator<Item = Vec<(PathBuf, u64)>> {
     let mut next_line = 1u64;
     manifest.units.iter().map(move |unit| {
         let parts = unit.parts.iter().zip(&unit.lines).map(|(part, &lines)| {

@@ -4,8 +4,12 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 
+use serde_json::json;
+
 use super::shard::Contents;
-use super::{DocumentBatch, Documents, Dtype, Folder, Manifest, Receipt, Recipe, ShardWriter, TokenizerFiles};
+use super::{
+    DocumentBatch, Documents, Dtype, Folder, Manifest, Receipt, Recipe, ShardWriter, TokenizerFiles, Vocabulary,
+};
 use crate::input::Part;
 use crate::{Error, Result, parallel};
 
@@ -28,9 +32,7 @@ pub fn save(
         return Err(Error::Store(format!("document {at} has an id outside 0 to 2^31 - 1, which a store cannot hold")));
     }
     let dtype = Dtype::for_vocabulary(vocabulary.size.unwrap_or(0).max(highest + 1));
-    let recipe =
-        serde_json::json!({"content": documents.fingerprint()?, "vocabulary": vocabulary, "unit_bytes": unit_bytes});
-    let recipe: Recipe = serde_json::from_value(recipe).expect("any object is a recipe");
+    let recipe = recipe(documents, unit_bytes)?;
     match Folder::inspect(root, overwrite)? {
         Some(finished) if !overwrite && finished.recipe == recipe => return Ok(()),
         Some(_) if !overwrite => {
@@ -47,6 +49,19 @@ pub fn save(
     let mut manifest = Manifest::new(recipe, dtype, vocabulary, receipts);
     manifest.tokenizer_folder = (!tokenizer.is_empty()).then(|| folder.write_tokenizer(tokenizer)).transpose()?;
     folder.finish(&manifest)
+}
+
+/// Written out by the rules in `pipeline::recipe`.
+fn recipe(documents: &Documents, unit_bytes: u64) -> Result<Recipe> {
+    let Vocabulary { size, eos_id, bos_id, pad_id, tokenizer, tokenizer_name: _, tokenizer_revision: _ } =
+        &documents.vocabulary;
+    let vocabulary =
+        json!({"size": size, "eos_id": eos_id, "bos_id": bos_id, "pad_id": pad_id, "tokenizer": tokenizer});
+    Ok(Recipe::from([
+        ("content", json!(documents.fingerprint()?)),
+        ("vocabulary", vocabulary),
+        ("unit_bytes", json!(unit_bytes)),
+    ]))
 }
 
 fn cut(lengths: &[i64], unit_tokens: u64) -> Result<Vec<Range<usize>>> {

@@ -3,11 +3,11 @@
 //! 1. `template` renders it as transformers does, with `python` supplying what Jinja inherits from Python.
 //! 2. `marks` renders it again with marks around everything but the replies.
 //! 3. `spans` finds the replies: in `generation` tags, or in the gaps between the marks, whose edges `probe` has learned.
-//! 4. `offsets` turns those stretches of text into tokens.
+//!
+//! [`Encoder::encode_masked`](crate::Encoder::encode_masked) then turns the text and those stretches into tokens.
 
 mod conversation;
 mod marks;
-mod offsets;
 mod probe;
 mod python;
 mod spans;
@@ -20,13 +20,12 @@ pub use minijinja::value::{Value, ValueKind};
 use serde::{Deserialize, Serialize};
 
 pub use self::conversation::{Conversation, Message};
-pub use self::offsets::Offsets;
 pub use self::probe::ProbeCache;
 use self::probe::Prober;
 use self::template::Template;
 use crate::{Error, Result};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ChatOptions {
     /// Sources by name. A row with tools takes `tool_use` if there is one, and any other `default`.

@@ -1,176 +1,164 @@
-//! Byte-level BPE for the GPT-2, Llama 3 and Qwen families.
+//! tokpack's own BPE, byte-level and SentencePiece. `formats` builds a [`Kernel`] from a tokenizer's file.
 //!
 //! A text passes through four layers:
-//! 1. `added` cuts out added tokens, around an optional NFC pass.
-//! 2. `split` finds where the pattern's pieces start, 64 bytes at a time.
+//! 1. `added` cuts out added tokens, before and after `normalize`.
+//! 2. `split` cuts what lies between them into pieces.
 //! 3. `cache` answers pieces that this thread has seen before, which is nearly all of them.
-//! 4. `merge` runs BPE on the rest, after `seams` has cut them where no merge can cross.
+//! 4. `model` and `merge` run BPE on the rest, after `seams` has cut them where no merge can cross.
 
 mod added;
 mod cache;
 mod merge;
+mod model;
+pub(crate) mod normalize;
 mod pieces;
 mod seams;
-mod split;
+mod spans;
+pub(crate) mod spelling;
+pub(crate) mod split;
 mod table;
+mod unicode;
 mod vocabulary;
 
-use std::borrow::Cow;
-use std::ops::Range;
+use tokenizers_legacy::{Decoder, DecoderWrapper};
 
-use serde_json::Value;
-use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
-
-use self::added::AddedTokens;
-pub(crate) use self::added::Segment;
-use self::merge::Merges;
+pub use self::added::AddedToken;
+pub(crate) use self::added::AddedTokens;
+pub(crate) use self::merge::Merge;
+pub(crate) use self::model::{Model, Unknown};
+use self::normalize::{Normalizer, PieceNormalizer, normalize};
 use self::pieces::PieceEncoder;
-pub use self::split::bit_mask;
-pub(crate) use self::split::slices;
-use self::split::{Pattern, Splitter};
-use self::vocabulary::Vocabulary;
-pub(crate) use self::vocabulary::unspell;
-use crate::SpecialTokens;
-use crate::definition::{Definition, GPT2_PATTERN, isolating_pattern};
-
-const LLAMA3_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN_PATTERN: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-
-/// Text is split this much at a time, so that the working arrays stay in the first-level cache.
-const SLICE_BYTES: usize = 8 << 10;
+pub(crate) use self::spans::{Spans, marker};
+use self::spelling::Spelling;
+use self::split::Splitter;
+pub(crate) use self::vocabulary::{Tokens, Vocabulary};
+use crate::{Error, Result, SpecialTokens};
 
 pub(crate) struct Kernel {
-    pattern: Pattern,
-    nfc: bool,
-    raw_tokens: AddedTokens,
-    normalized_tokens: AddedTokens,
-    model: Model,
+    /// All added tokens as the file spells them, in the order of their ids.
+    pub added: Vec<AddedToken>,
+    pub raw_tokens: AddedTokens,
+    pub normalizers: Vec<Normalizer>,
+    pub normalized_tokens: AddedTokens,
+    pub piece_normalizer: PieceNormalizer,
+    pub splitter: Box<dyn Splitter>,
+    pub model: Model,
+    /// For SentencePiece. Byte-level tokens need none.
+    pub decoder: Option<DecoderWrapper>,
 }
 
-/// What turns one piece into ids.
-struct Model {
-    vocabulary: Vocabulary,
-    merges: Merges,
-    /// A piece that is in the vocabulary is that token, whatever the merges would make of it.
-    whole_pieces: bool,
+/// An added token, or normalized text that has none.
+#[derive(Clone, Copy)]
+pub(crate) enum Segment<'a> {
+    Text(&'a str),
+    Token(u32),
 }
 
-/// One thread's buffers and cache, allocated on first use.
+/// One thread's buffers and cache, allocated on first use. It serves one kernel only.
 #[derive(Default)]
-pub(crate) struct Workspace(Option<Box<(Splitter, PieceEncoder)>>);
+pub(crate) struct Workspace(Option<(Box<dyn Splitter>, Box<PieceEncoder>)>);
 
 impl Kernel {
-    /// Builds the kernel if it implements every step of the definition.
-    pub fn recognise(definition: &Definition) -> Option<Self> {
-        let pattern = recognise_pattern(definition.split_steps())?;
-        let nfc = recognise_normalizer(&definition.normalizer)?;
-        let model = &definition.model;
-        let affixes = [&model.continuing_subword_prefix, &model.end_of_word_suffix];
-        if definition.decoder["type"] != "ByteLevel" || affixes.into_iter().flatten().any(|affix| !affix.is_empty()) {
-            return None;
-        }
-        let mut vocabulary = Vocabulary::parse(model.vocab)?;
-        let merges = Merges::parse(model.merges?, &vocabulary)?;
-        if !merges.missing_bytes.is_empty() && (model.unk_token.is_some() || model.byte_fallback == Some(true)) {
-            return None;
-        }
-        vocabulary.add(&definition.added_tokens)?;
-        let tokens = |normalized| definition.added_tokens.iter().filter(move |token| token.normalized == normalized);
-        if nfc && !tokens(true).all(|token| unicode_normalization::is_nfc(&token.content)) {
-            return None;
-        }
-        Some(Self {
-            pattern,
-            nfc,
-            raw_tokens: AddedTokens::new(tokens(false))?,
-            normalized_tokens: AddedTokens::new(tokens(true))?,
-            model: Model { vocabulary, merges, whole_pieces: model.ignore_merges },
-        })
-    }
-
     pub fn vocab_size(&self) -> u32 {
-        self.model.vocabulary.size()
+        self.model.vocabulary.size().max(self.added.last().map_or(0, |token| token.id + 1))
     }
 
     pub fn token_id(&self, token: &str) -> Option<u32> {
-        self.model.vocabulary.id_of_spelling(token)
+        let added = self.added.iter().find(|added| added.content == token);
+        added.map(|added| added.id).or_else(|| self.model.token_id(token))
     }
 
-    /// Visits each token's place in `text`, of which `ids` are all the tokens. Fails unless they stand for all of it.
-    pub fn lay_out(&self, text: &str, ids: &[u32], mut visit: impl FnMut(Range<usize>)) -> Option<()> {
-        if matches!(self.normalize(text), Cow::Owned(normal) if normal != text) {
-            return None;
+    /// A token as the file spells it. None for an id that is not in use.
+    pub fn spelling(&self, id: u32) -> Option<String> {
+        let vocabulary = &self.model.vocabulary;
+        match (self.added_content(id).or_else(|| vocabulary.name(id)), vocabulary.bytes(id)) {
+            (Some(name), _) => Some(name.into()),
+            (None, []) => None,
+            (None, bytes) => Some(self.model.spelling().write(bytes)),
         }
-        // Every other step can only leave bytes out, so lengths that add up to the text's are in their places.
-        let mut at = 0;
+    }
+
+    fn added_content(&self, id: u32) -> Option<&str> {
+        let index = self.added.binary_search_by_key(&id, |token| token.id).ok()?;
+        Some(&self.added[index].content)
+    }
+
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        if self.model.spelling() == Spelling::ByteLevel {
+            let bytes_of = |&id| self.added_content(id).map_or(self.model.vocabulary.bytes(id), str::as_bytes);
+            let bytes: Vec<u8> = ids.iter().flat_map(bytes_of).copied().collect();
+            return Ok(String::from_utf8_lossy(&bytes).into_owned());
+        }
+        let tokens: Vec<String> = ids.iter().filter_map(|&id| self.spelling(id)).collect();
+        match &self.decoder {
+            Some(decoder) => decoder.decode(tokens).map_err(Error::new),
+            None => Ok(tokens.join(" ")),
+        }
+    }
+
+    /// Cuts `text` into segments, and shows `visit` each with the stretches of it that are `trained`.
+    pub fn segments(
+        &self,
+        text: &str,
+        special: SpecialTokens,
+        trained: &Spans,
+        mut visit: impl FnMut(Segment, &Spans) -> Result<()>,
+    ) -> Result<()> {
+        for (id, raw) in self.raw_tokens.split(text, special) {
+            let mut trained = trained.within(&raw);
+            if let Some(id) = id {
+                visit(Segment::Token(id), &trained)?;
+                continue;
+            }
+            let normal = trained.follow(&text[raw.clone()], |text| normalize(&self.normalizers, text));
+            for (id, part) in self.normalized_tokens.split(&normal, special) {
+                let mut trained = trained.within(&part);
+                if let Some(id) = id {
+                    visit(Segment::Token(id), &trained)?;
+                    continue;
+                }
+                let is_first = raw.start == 0 && part.start == 0;
+                let text = trained.follow(&normal[part], |text| self.piece_normalizer.apply(text, is_first));
+                visit(Segment::Text(&text), &trained)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Appends the ids of a text segment, or of a slice of one. [`Self::fuse_unknown`] must follow on the whole.
+    pub fn encode(&self, text: &str, workspace: &mut Workspace, ids: &mut Vec<u32>) -> Result<()> {
+        let (splitter, pieces) = workspace.0.get_or_insert_with(|| (self.splitter.fork(), Box::default()));
+        splitter.split(text, &mut |padded, bounds| pieces.encode(&self.model, padded, bounds, ids))
+    }
+
+    /// Leaves one unknown token of each run of them, in the ids from `first` on.
+    pub fn fuse_unknown(&self, ids: &mut Vec<u32>, first: usize) {
+        if let Some(unknown) = self.model.unknown_id() {
+            let mut own = ids.split_off(first);
+            own.dedup_by(|id, previous| *id == unknown && *previous == unknown);
+            ids.append(&mut own);
+        }
+    }
+
+    /// Appends a byte for each of a segment's `ids`. Fails if they do not stand for all of its text.
+    pub fn mask(&self, segment: Segment, trained: &Spans, ids: &[u32], mask: &mut Vec<u8>) -> Option<()> {
+        let trained = trained.ranges()?;
+        let text = match segment {
+            Segment::Text(text) if trained.iter().any(|range| *range != (0..text.len())) => text,
+            _ => {
+                mask.resize(mask.len() + ids.len(), (!trained.is_empty()).into());
+                return Some(());
+            }
+        };
+        // Splitting and merging can only leave bytes out, so lengths that add up to the text's are in their places.
+        let (mut mark, mut at, unknown) = (marker(trained, mask), 0, self.model.unknown_id());
         for &id in ids {
-            let length = self.model.vocabulary.length_in(text.as_bytes().get(at..)?, id)?;
-            visit(at..at + length);
-            at += length;
+            let is_unknown = Some(id) == unknown;
+            let len =
+                if is_unknown { self.model.unknown_run(text.get(at..)?) } else { self.model.vocabulary.length(id) };
+            mark(at..at + len);
+            at += len;
         }
         (at == text.len()).then_some(())
-    }
-
-    pub fn decode(&self, ids: &[u32]) -> String {
-        let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.model.vocabulary.bytes(id)).copied().collect();
-        String::from_utf8_lossy(&bytes).into_owned()
-    }
-
-    /// Cuts `text` into added tokens and the normalized text between them.
-    pub fn segments(&self, text: &str, special: SpecialTokens, visit: &mut impl FnMut(Segment)) {
-        self.raw_tokens.split(text, special, &mut |segment| match segment {
-            Segment::Text(text) => self.normalized_tokens.split(&self.normalize(text), special, visit),
-            token => visit(token),
-        });
-    }
-
-    /// Appends the ids of one text segment.
-    pub fn encode(&self, text: &str, workspace: &mut Workspace, ids: &mut Vec<u32>) {
-        let (splitter, pieces) = &mut **workspace.0.get_or_insert_default();
-        for slice in slices(text, SLICE_BYTES) {
-            let (padded, bounds) = splitter.split(slice, self.pattern);
-            pieces.encode(&self.model, padded, bounds, ids);
-        }
-    }
-
-    fn normalize<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        if !self.nfc || text.is_ascii() || is_nfc_quick(text.chars()) == IsNormalized::Yes {
-            return text.into();
-        }
-        Cow::Owned(text.nfc().collect())
-    }
-}
-
-fn recognise_pattern(steps: &[Value]) -> Option<Pattern> {
-    let (last, before) = steps.split_last()?;
-    if last["type"] != "ByteLevel" || last["add_prefix_space"] != false {
-        return None;
-    }
-    match (before, last["use_regex"].as_bool().unwrap_or(true)) {
-        ([], true) => Some(Pattern::Gpt2),
-        ([digits], true) if digits["type"] == "Digits" && digits["individual_digits"] == true => {
-            Some(Pattern::Gpt2Digits)
-        }
-        ([split], false) => match isolating_pattern(split)? {
-            GPT2_PATTERN => Some(Pattern::Gpt2),
-            LLAMA3_PATTERN => Some(Pattern::Llama3),
-            QWEN_PATTERN => Some(Pattern::Qwen),
-            _ => None,
-        },
-        _ => None,
-    }
-}
-
-/// Whether the normalizer is NFC, if it is that or nothing.
-fn recognise_normalizer(normalizer: &Value) -> Option<bool> {
-    match normalizer["type"].as_str() {
-        None => normalizer.is_null().then_some(false),
-        Some("NFC") => Some(true),
-        Some("Sequence") => normalizer["normalizers"]
-            .as_array()?
-            .iter()
-            .try_fold(false, |nfc, step| Some(nfc | recognise_normalizer(step)?)),
-        Some(_) => None,
     }
 }

@@ -1,7 +1,7 @@
 //! Turns the pieces of a slice into ids, from the cache where it can.
 
-use super::Model;
 use super::cache::{Buckets, Cache, Key, SHORT_BYTES};
+use super::model::Model;
 use super::table::prefetch;
 
 /// Pieces whose cache lines are asked for together, before any of them is read.
@@ -10,11 +10,12 @@ const BATCH: usize = 128;
 pub(super) struct PieceEncoder {
     cache: Cache,
     probes: [(Key, usize); BATCH],
+    symbols: Vec<u32>,
 }
 
 impl Default for PieceEncoder {
     fn default() -> Self {
-        Self { cache: Cache::default(), probes: [Default::default(); BATCH] }
+        Self { cache: Cache::default(), probes: [Default::default(); BATCH], symbols: Vec::new() }
     }
 }
 
@@ -50,16 +51,10 @@ impl PieceEncoder {
             return;
         }
         let first_id = ids.len();
-        if model.whole_pieces
-            && let Some(id) = model.vocabulary.id(piece)
-        {
+        if let Some(id) = model.whole_piece(piece) {
             ids.push(id);
-        } else if model.merges.missing_bytes.iter().any(|byte| piece.contains(byte)) {
-            let known: Vec<u8> =
-                piece.iter().copied().filter(|byte| !model.merges.missing_bytes.contains(byte)).collect();
-            model.merges.apply(&known, ids);
-        } else if piece.is_ascii() {
-            model.merges.apply(piece, ids);
+        } else if piece.is_ascii() || model.leaves_bytes_out_of(piece) {
+            model.merge(piece, &mut self.symbols, ids);
         } else {
             self.encode_parts(model, text, start, end, ids);
         }
@@ -72,13 +67,13 @@ impl PieceEncoder {
 
     fn encode_parts(&mut self, model: &Model, text: &[u8], mut start: usize, end: usize, ids: &mut Vec<u32>) {
         while start < end {
-            let len = model.merges.seams.first_part(&text[start..end]);
+            let len = model.seams.first_part(&text[start..end]);
             let key = key_at(text, start, len).of_part();
             if len > SHORT_BYTES {
-                model.merges.apply(&text[start..][..len], ids);
+                model.merge(&text[start..][..len], &mut self.symbols, ids);
             } else if !self.cache.get_short(key, ids) {
                 let first_id = ids.len();
-                model.merges.apply(&text[start..][..len], ids);
+                model.merge(&text[start..][..len], &mut self.symbols, ids);
                 self.cache.put_short(key, &ids[first_id..]);
             }
             start += len;

@@ -3,32 +3,30 @@
 //! A run of Chinese is one long piece that never comes again. Cut at such boundaries, it becomes a
 //! few short parts, which do come again and which merge to the same ids.
 
-const FILTER_BITS: u32 = 19;
+use super::unicode::{char_len, is_continuation};
 
 /// Which neighbours some merge joins. It may claim too many, never too few.
+#[derive(Default)]
 pub(super) struct Seams {
-    filter: Box<[u64; 1 << (FILTER_BITS - 6)]>,
-}
-
-impl Default for Seams {
-    fn default() -> Self {
-        Self { filter: Box::new([0; _]) }
-    }
+    /// Pairs of whole characters.
+    characters: Filter<21>,
+    /// Pairs of which a side lacks part of its character, and is known by its one touching byte.
+    fragments: Option<Filter<17>>,
 }
 
 impl Seams {
-    /// Notes a merge. A side that lacks part of its character is known by its one touching byte.
+    /// Notes a merge.
     pub fn insert(&mut self, left: &[u8], right: &[u8]) {
         if is_continuation(right[0]) {
             return;
         }
-        let before = match left.iter().rposition(|&byte| !is_continuation(byte)) {
-            Some(start) => &left[start..],
-            None => &left[left.len() - 1..],
-        };
-        let after = right.get(..char_len(right[0])).unwrap_or(&right[..1]);
-        let bit = filter_bit(key(before), key(after));
-        self.filter[bit / 64] |= 1 << (bit % 64);
+        let before = left.iter().rposition(|&byte| !is_continuation(byte)).map(|start| key(&left[start..]));
+        let after = right.get(..char_len(right[0])).map(key);
+        if let (Some(before), Some(after)) = (before, after) {
+            return self.characters.insert(before, after);
+        }
+        let (last, lead) = (left[left.len() - 1].into(), right[0].into());
+        self.fragments.get_or_insert_default().insert(before.unwrap_or(last), after.unwrap_or(lead));
     }
 
     /// The length of the first part of `piece`, which is valid UTF-8 and not empty.
@@ -38,38 +36,47 @@ impl Seams {
         let mut before = key(&piece[..end]);
         while let Some(&lead) = piece.get(end) {
             let next = end + char_len(lead);
-            let (after, last) = (key(&piece[end..next]), u32::from(piece[end - 1]));
-            let lead = u32::from(lead);
-            if !(self.has(before, after) | self.has(before, lead) | self.has(last, after) | self.has(last, lead)) {
+            let after = key(&piece[end..next]);
+            let (last, lead) = (u32::from(piece[end - 1]), u32::from(lead));
+            let joins_fragment =
+                |filter: &Filter<_>| filter.has(before, lead) | filter.has(last, after) | filter.has(last, lead);
+            if !self.characters.has(before, after) && !self.fragments.as_ref().is_some_and(joins_fragment) {
                 break;
             }
             (before, end) = (after, next);
         }
         end
     }
+}
 
-    #[inline(always)]
-    fn has(&self, before: u32, after: u32) -> bool {
-        let bit = filter_bit(before, after);
-        self.filter[bit / 64] >> (bit % 64) & 1 != 0
+/// A set of pairs, as one of 2^BITS bits for each.
+struct Filter<const BITS: u32>(Box<[u64]>);
+
+impl<const BITS: u32> Default for Filter<BITS> {
+    fn default() -> Self {
+        Self(vec![0; 1 << (BITS - 6)].into())
     }
 }
 
-#[inline(always)]
-fn filter_bit(before: u32, after: u32) -> usize {
-    ((u64::from(before) << 32 | u64::from(after)).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - FILTER_BITS)) as usize
+impl<const BITS: u32> Filter<BITS> {
+    fn insert(&mut self, before: u32, after: u32) {
+        let bit = Self::bit(before, after);
+        self.0[bit / 64] |= 1 << (bit % 64);
+    }
+
+    #[inline(always)]
+    fn has(&self, before: u32, after: u32) -> bool {
+        let bit = Self::bit(before, after);
+        self.0[bit / 64] >> (bit % 64) & 1 != 0
+    }
+
+    #[inline(always)]
+    fn bit(before: u32, after: u32) -> usize {
+        ((u64::from(before) << 32 | u64::from(after)).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - BITS)) as usize
+    }
 }
 
 #[inline(always)]
 fn key(character: &[u8]) -> u32 {
     character.iter().fold(0, |key, &byte| key << 8 | u32::from(byte))
-}
-
-fn is_continuation(byte: u8) -> bool {
-    byte & 0xC0 == 0x80
-}
-
-#[inline(always)]
-fn char_len(lead: u8) -> usize {
-    (lead.leading_ones() as usize).max(1)
 }

@@ -9,9 +9,9 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use crate::kernel::AddedToken;
+use crate::kernel::split::{GPT2_PATTERN, Syntax};
 use crate::{Error, Result};
-
-pub(crate) const GPT2_PATTERN: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 
 #[derive(Deserialize)]
 pub(crate) struct Definition<'a> {
@@ -29,17 +29,9 @@ pub(crate) struct Definition<'a> {
     pub decoder: Value,
     #[serde(borrow)]
     pub model: Model<'a>,
-}
-
-#[derive(Clone, Deserialize)]
-pub(crate) struct AddedToken {
-    pub id: u32,
-    pub content: String,
-    pub single_word: bool,
-    pub lstrip: bool,
-    pub rstrip: bool,
-    pub normalized: bool,
-    pub special: bool,
+    /// The patterns that the newer dialect marks as written for fancy-regex.
+    #[serde(skip)]
+    fancy_patterns: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -50,6 +42,7 @@ pub(crate) struct Model<'a> {
     pub merges: Option<&'a RawValue>,
     pub unk_token: Option<Cow<'a, str>>,
     pub byte_fallback: Option<bool>,
+    pub fuse_unk: Option<bool>,
     pub dropout: Option<f64>,
     pub continuing_subword_prefix: Option<Cow<'a, str>>,
     pub end_of_word_suffix: Option<Cow<'a, str>>,
@@ -66,18 +59,49 @@ impl<'a> Definition<'a> {
             return Err(Error::new("it uses BPE dropout, which makes ids random; set model.dropout to null"));
         }
         for component in [&mut definition.normalizer, &mut definition.pre_tokenizer, &mut definition.decoder] {
-            spell_out(component);
+            spell_out(component, &mut definition.fancy_patterns);
         }
         definition.fold_into_pre_tokenizer()?;
         Ok(definition)
     }
 
-    /// The pre-tokenizer as a list of steps.
-    pub fn split_steps(&self) -> &[Value] {
-        match &self.pre_tokenizer {
-            Value::Null => &[],
-            step => step["pretokenizers"].as_array().map_or(std::slice::from_ref(step), Vec::as_slice),
+    /// Takes over a config's added tokens, as transformers does, and returns those that change anything.
+    pub fn amend(&mut self, tokens: &[AddedToken]) -> Vec<AddedToken> {
+        let mut indices: foldhash::HashMap<String, usize> =
+            self.added_tokens.iter().enumerate().map(|(index, token)| (token.content.clone(), index)).collect();
+        let has_normalizer = !self.normalizer_steps().is_empty();
+        let mut amendments = Vec::new();
+        for token in tokens {
+            let index = *indices.entry(token.content.clone()).or_insert(self.added_tokens.len());
+            match self.added_tokens.get_mut(index) {
+                None => self.added_tokens.push(token.clone()),
+                Some(own) => {
+                    // A flag that moves no id must not make a released store look like another tokenizer's.
+                    let normalized = if has_normalizer { token.normalized } else { own.normalized };
+                    let amended = AddedToken { id: own.id, special: own.special, normalized, ..token.clone() };
+                    if amended == *own {
+                        continue;
+                    }
+                    *own = amended;
+                }
+            }
+            amendments.push(self.added_tokens[index].clone());
         }
+        amendments
+    }
+
+    pub fn syntax_of(&self, pattern: &str) -> Syntax {
+        if self.fancy_patterns.iter().any(|fancy| fancy == pattern) { Syntax::Fancy } else { Syntax::Oniguruma }
+    }
+
+    /// The pre-tokenizer as a list of steps.
+    pub fn split_steps(&self) -> Vec<&Value> {
+        steps_of(&self.pre_tokenizer, "pretokenizers")
+    }
+
+    /// The normalizer as a list of steps.
+    pub fn normalizer_steps(&self) -> Vec<&Value> {
+        steps_of(&self.normalizer, "normalizers")
     }
 
     /// The ids that the post-processor puts before and after a text.
@@ -98,7 +122,7 @@ impl<'a> Definition<'a> {
         }
         Ok(json!({
             "version": "1.0",
-            "added_tokens": file["added_tokens"].as_array().cloned().unwrap_or_default(),
+            "added_tokens": self.added_tokens,
             "normalizer": self.normalizer,
             "pre_tokenizer": self.pre_tokenizer,
             "decoder": self.decoder,
@@ -109,7 +133,7 @@ impl<'a> Definition<'a> {
     /// The newer dialect moves two jobs of the pre-tokenizer to the model and to a piece normalizer.
     fn fold_into_pre_tokenizer(&mut self) -> Result<()> {
         let piece = self.piece_normalizer.take();
-        let mut steps = self.split_steps().to_vec();
+        let mut steps = self.split_steps().into_iter().cloned().collect::<Vec<_>>();
         match piece["type"].as_str() {
             None if !self.model.byte_level => return Ok(()),
             None | Some("PrefixSpace") => {}
@@ -145,8 +169,17 @@ impl<'a> Definition<'a> {
     }
 }
 
+/// A component's steps, with sequences taken apart. `members` is the key under which a sequence has them.
+fn steps_of<'a>(component: &'a Value, members: &str) -> Vec<&'a Value> {
+    match component[members].as_array() {
+        Some(steps) => steps.iter().flat_map(|step| steps_of(step, members)).collect(),
+        None if component.is_null() => Vec::new(),
+        None => vec![component],
+    }
+}
+
 /// The pattern of a step that makes each match of a regex a piece.
-pub(crate) fn isolating_pattern(step: &Value) -> Option<&str> {
+fn isolating_pattern(step: &Value) -> Option<&str> {
     // Removing what does not match comes to the same for patterns that match everything.
     let isolates =
         matches!((step["behavior"].as_str()?, step["invert"].as_bool()?), ("Isolated", false) | ("Removed", true));
@@ -154,18 +187,21 @@ pub(crate) fn isolating_pattern(step: &Value) -> Option<&str> {
 }
 
 /// Writes the defaults that the newer dialect leaves out, and its regex objects as plain strings.
-fn spell_out(component: &mut Value) {
+fn spell_out(component: &mut Value, fancy_patterns: &mut Vec<String>) {
     match component {
-        Value::Array(items) => items.iter_mut().for_each(spell_out),
+        Value::Array(items) => items.iter_mut().for_each(|part| spell_out(part, fancy_patterns)),
         Value::Object(fields) => {
             if fields.get("type").is_some_and(|kind| kind == "Split") {
                 fields.entry("behavior").or_insert("Isolated".into());
                 fields.entry("invert").or_insert(false.into());
             }
             if let Some(regex) = fields.get_mut("Regex").filter(|regex| regex.is_object()) {
+                if regex["syntax"] != "oniguruma" {
+                    fancy_patterns.extend(regex["pattern"].as_str().map(String::from));
+                }
                 *regex = regex["pattern"].take();
             }
-            fields.values_mut().for_each(spell_out);
+            fields.values_mut().for_each(|part| spell_out(part, fancy_patterns));
         }
         _ => {}
     }

@@ -1,0 +1,68 @@
+//! Reads the kinds of tokenizer file, each into a kernel that gives its own library's ids.
+
+mod definition;
+mod hugging_face;
+mod json_model;
+mod ranks;
+mod sentencepiece;
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+pub(crate) use self::definition::Definition;
+pub(crate) use self::hugging_face::kernel as hugging_face;
+pub(crate) use self::ranks::{tekken, tiktoken};
+pub(crate) use self::sentencepiece::load as sentencepiece;
+use crate::kernel::{AddedToken, Kernel, Model};
+use crate::{Error, Result};
+
+/// The kinds of file, by their usual names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum Format {
+    #[serde(rename = "tokenizer.json")]
+    HuggingFace,
+    #[serde(rename = "tokenizer.model")]
+    SentencePiece,
+    #[serde(rename = "tekken.json")]
+    Tekken,
+    /// A `tiktoken.Encoding`, as tokpack saves one.
+    #[serde(rename = "tiktoken.json")]
+    Tiktoken,
+}
+
+/// What the files beside a tokenizer say of it.
+#[derive(Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub added_tokens: Vec<AddedToken>,
+    /// For the formats that have no post-processor.
+    pub add_bos: bool,
+    pub add_eos: bool,
+}
+
+/// A tokenizer from another library than Hugging Face's.
+pub(crate) struct Foreign {
+    pub kernel: Kernel,
+    /// Its special tokens, by their keys in a config, such as `eos_token`.
+    pub roles: BTreeMap<&'static str, String>,
+    /// The config's tokens that the file lacks.
+    pub amendments: Vec<AddedToken>,
+}
+
+/// The config's tokens that are neither the model's nor `added`. Their ids must be free.
+fn new_tokens(config: &Config, model: &Model, added: &[AddedToken]) -> Result<Vec<AddedToken>> {
+    let is_known = |content: &str| model.token_id(content).is_some() || added.iter().any(|own| own.content == content);
+    let is_taken = |id| !model.vocabulary.bytes(id).is_empty() || added.iter().any(|own| own.id == id);
+    let new = config.added_tokens.iter().filter(|token| !is_known(&token.content));
+    new.map(|token| match is_taken(token.id) || token.id >= i32::MAX as u32 {
+        true => Err(Error::new(format!("its config gives {:?} the id {}, which is not free", token.content, token.id))),
+        false => Ok(AddedToken { normalized: false, ..token.clone() }),
+    })
+    .collect()
+}
+
+/// A token that is matched wherever it stands in the raw text.
+fn control_token(id: u32, content: &str) -> AddedToken {
+    AddedToken { id, content: content.into(), special: true, ..AddedToken::default() }
+}

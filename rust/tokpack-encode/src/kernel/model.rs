@@ -1,0 +1,176 @@
+//! What turns one piece into ids: the symbols that it starts as, and the merges.
+
+use super::merge::{MAX_SHORT_SYMBOLS, Merge, Merges, NO_RANK};
+use super::seams::Seams;
+use super::spelling::{Spelling, fallback_name};
+use super::unicode::{char_len, occurs_in_utf8};
+use super::vocabulary::Vocabulary;
+use crate::{Error, Result, parallel};
+
+const NO_ID: u32 = u32::MAX;
+
+pub(crate) struct Model {
+    pub vocabulary: Vocabulary,
+    pub(super) seams: Seams,
+    merges: Merges,
+    alphabet: Alphabet,
+}
+
+/// The symbols before any merge.
+enum Alphabet {
+    Bytes {
+        ids: Box<[u32; 256]>,
+        /// The rank of every pair of single bytes.
+        pair_ranks: Vec<u32>,
+        /// Bytes of UTF-8 that have no token. Hugging Face's library leaves them out, and merges across them.
+        missing: Vec<u8>,
+        /// A piece that is in the vocabulary is that token, whatever the merges would make of it.
+        whole_pieces: bool,
+    },
+    Characters {
+        /// By code point, up to the highest that has a token.
+        ids: Vec<u32>,
+        unknown: Unknown,
+    },
+}
+
+/// What a character with no token becomes.
+pub(crate) enum Unknown {
+    /// A token for each of its bytes.
+    Bytes(Box<[u32; 256]>),
+    /// This token, once for a whole run of such characters.
+    Token(u32),
+}
+
+impl Unknown {
+    pub fn as_bytes(vocabulary: &Vocabulary) -> Result<Self> {
+        let mut ids = Box::new([NO_ID; 256]);
+        for byte in (0..=255).filter(|&byte| occurs_in_utf8(byte)) {
+            let id = vocabulary.id_of_name(&fallback_name(byte)).or_else(|| vocabulary.id(&[byte]));
+            ids[byte as usize] = id.ok_or_else(|| Error::new(format!("it lacks the token {}", fallback_name(byte))))?;
+        }
+        Ok(Self::Bytes(ids))
+    }
+}
+
+impl Model {
+    /// Byte-level BPE.
+    pub fn of_bytes(vocabulary: Vocabulary, list: &[Merge], whole_pieces: bool) -> Result<Self> {
+        let (merges, seams) = index(&vocabulary, list)?;
+        let ids: [u32; 256] = std::array::from_fn(|byte| vocabulary.id(&[byte as u8]).unwrap_or(NO_ID));
+        let rank = |left, right| if left == NO_ID || right == NO_ID { NO_RANK } else { merges.rank_of(left, right) };
+        let alphabet = Alphabet::Bytes {
+            pair_ranks: ids.iter().flat_map(|&left| ids.map(|right| rank(left, right))).collect(),
+            missing: (0..=255).filter(|&byte| occurs_in_utf8(byte) && ids[byte as usize] == NO_ID).collect(),
+            ids: ids.into(),
+            whole_pieces,
+        };
+        Ok(Self { vocabulary, seams, merges, alphabet })
+    }
+
+    /// SentencePiece's BPE, which starts from characters.
+    pub fn of_characters(vocabulary: Vocabulary, list: &[Merge], unknown: Unknown) -> Result<Self> {
+        let (merges, seams) = index(&vocabulary, list)?;
+        let mut ids = Vec::new();
+        for (id, bytes) in vocabulary.text_tokens().filter(|(_, bytes)| bytes.len() == char_len(bytes[0])) {
+            let point = characters(bytes).next().expect("one character") as usize;
+            ids.resize(ids.len().max(point + 1), NO_ID);
+            ids[point] = id;
+        }
+        if vocabulary.id(b" ").is_none() {
+            return Err(Error::new("it has no token for a space"));
+        }
+        Ok(Self { vocabulary, seams, merges, alphabet: Alphabet::Characters { ids, unknown } })
+    }
+
+    pub fn spelling(&self) -> Spelling {
+        match self.alphabet {
+            Alphabet::Bytes { .. } => Spelling::ByteLevel,
+            Alphabet::Characters { .. } => Spelling::Metaspace,
+        }
+    }
+
+    /// The id of one of the model's own tokens, spelled as in its file.
+    pub fn token_id(&self, spelling: &str) -> Option<u32> {
+        let mut bytes = Vec::new();
+        let by_content = || self.spelling().read(spelling, &mut bytes).and_then(|()| self.vocabulary.id(&bytes));
+        self.vocabulary.id_of_name(spelling).or_else(by_content)
+    }
+
+    pub fn lacks_bytes(&self) -> bool {
+        matches!(&self.alphabet, Alphabet::Bytes { missing, .. } if !missing.is_empty())
+    }
+
+    /// The token that stands once for each run of unknown characters, if there is one.
+    pub(super) fn unknown_id(&self) -> Option<u32> {
+        match self.alphabet {
+            Alphabet::Characters { unknown: Unknown::Token(id), .. } => Some(id),
+            _ => None,
+        }
+    }
+
+    /// The length of the run of unknown characters that `text` starts with.
+    pub(super) fn unknown_run(&self, text: &str) -> usize {
+        let is_known = |character: char| self.vocabulary.id(character.encode_utf8(&mut [0; 4]).as_bytes()).is_some();
+        text.find(is_known).unwrap_or(text.len())
+    }
+
+    /// The one token that a piece is without merging, if the model works so.
+    #[inline]
+    pub(super) fn whole_piece(&self, piece: &[u8]) -> Option<u32> {
+        matches!(self.alphabet, Alphabet::Bytes { whole_pieces: true, .. }).then(|| self.vocabulary.id(piece))?
+    }
+
+    #[inline]
+    pub(super) fn leaves_bytes_out_of(&self, piece: &[u8]) -> bool {
+        matches!(&self.alphabet, Alphabet::Bytes { missing, .. } if missing.iter().any(|byte| piece.contains(byte)))
+    }
+
+    /// Appends the ids that merging makes of `piece`, which is UTF-8. `symbols` is scratch space.
+    pub(super) fn merge(&self, piece: &[u8], symbols: &mut Vec<u32>, ids: &mut Vec<u32>) {
+        symbols.clear();
+        match &self.alphabet {
+            Alphabet::Bytes { ids: byte_ids, pair_ranks, .. } => {
+                if piece.len() <= MAX_SHORT_SYMBOLS && !self.leaves_bytes_out_of(piece) {
+                    let rank_at = |at: usize| pair_ranks[usize::from(piece[at]) << 8 | usize::from(piece[at + 1])];
+                    return self.merges.apply_short(piece.len(), |at| byte_ids[piece[at] as usize], rank_at, ids);
+                }
+                symbols.extend(piece.iter().map(|&byte| byte_ids[byte as usize]).filter(|&id| id != NO_ID));
+            }
+            Alphabet::Characters { ids: character_ids, unknown } => {
+                for character in characters(piece) {
+                    match (character_ids.get(character as usize), unknown) {
+                        (Some(&id), _) if id != NO_ID => symbols.push(id),
+                        (_, Unknown::Token(id)) => symbols.push(*id),
+                        (_, Unknown::Bytes(byte_ids)) => {
+                            let mut buffer = [0; 4];
+                            symbols.extend(character.encode_utf8(&mut buffer).bytes().map(|at| byte_ids[at as usize]));
+                        }
+                    }
+                }
+            }
+        }
+        self.merges.apply(symbols, ids);
+        if symbols.capacity() > 1 << 16 {
+            *symbols = Vec::new();
+        }
+    }
+}
+
+fn characters(piece: &[u8]) -> std::str::Chars<'_> {
+    str::from_utf8(piece).expect("pieces and tokens are cut between characters").chars()
+}
+
+/// The tables that are made from the merges.
+fn index(vocabulary: &Vocabulary, list: &[Merge]) -> Result<(Merges, Seams)> {
+    let find_seams = || {
+        let mut seams = Seams::default();
+        for merge in list {
+            let (left, right) = vocabulary.bytes(merge.merged).split_at(vocabulary.length(merge.left));
+            seams.insert(left, right);
+        }
+        seams
+    };
+    let (merges, seams) = parallel::join(|| Merges::new(list), find_seams);
+    Ok((merges?, seams))
+}

@@ -1,0 +1,61 @@
+//! Finds the places of tokens in their text, where the kernel has not followed them itself.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use crate::formats::Definition;
+use crate::library::{Library, without_panic};
+use crate::{AddedToken, Error, FileBytes, Result};
+
+/// Lays the tokens' bytes along the text. It fails where a normalizer, or a token that swallows spaces, changed it.
+pub(crate) fn guess(library: &Library, text: &str, ids: &[u32], mut visit: impl FnMut(Range<usize>)) -> Option<()> {
+    let (text, mut at, mut may_add_space) = (text.as_bytes(), 0, true);
+    for &id in ids {
+        let (mut bytes, is_added) = library.token_bytes(id);
+        if !text[at..].starts_with(bytes) {
+            // Some tokenizers put a space before each stretch of text.
+            bytes = bytes.strip_prefix(b" ").filter(|rest| may_add_space && text[at..].starts_with(rest))?;
+        }
+        visit(at..at + bytes.len().max(1));
+        (at, may_add_space) = (at + bytes.len(), is_added);
+    }
+    (at == text.len()).then_some(())
+}
+
+/// The last resort: `tokenizers` 0.23, which tracks offsets through every step, and is far slower.
+#[derive(Default)]
+pub(crate) struct Offsets {
+    /// A `tokenizer.json`, and the changes that its config makes. Other formats have no last resort.
+    source: Option<(FileBytes, Vec<AddedToken>)>,
+    exact: OnceLock<Result<tokenizers_legacy::Tokenizer>>,
+}
+
+impl Offsets {
+    pub fn new(json: FileBytes, amendments: Vec<AddedToken>) -> Self {
+        Self { source: Some((json, amendments)), exact: OnceLock::new() }
+    }
+
+    /// Shows `visit` the place of each of `ids`, which are all the tokens of `text`.
+    pub fn look_up(&self, text: &str, ids: &[u32], mut visit: impl FnMut(Range<usize>)) -> Result<()> {
+        let exact = self.exact.get_or_init(|| self.load()).as_ref().map_err(Error::new)?;
+        let encoding = without_panic(|| exact.encode(text, false).map_err(Error::new))?;
+        if encoding.get_ids() != ids {
+            return Err(unknown("tokenizers 0.23 and 1.x split it differently"));
+        }
+        encoding.get_offsets().iter().for_each(|&(start, end)| visit(start..end));
+        Ok(())
+    }
+
+    fn load(&self) -> Result<tokenizers_legacy::Tokenizer> {
+        let (file, amendments) =
+            self.source.as_ref().ok_or(unknown("some of its characters are joined or left out"))?;
+        let json = crate::tokenizer::json_text((**file).as_ref())?;
+        let mut definition = Definition::parse(json)?;
+        definition.amend(amendments);
+        definition.for_library(json)?.to_string().parse().map_err(Error::new)
+    }
+}
+
+fn unknown(cause: &str) -> Error {
+    Error::new(format!("the places of its tokens are unknown, as {cause}"))
+}
