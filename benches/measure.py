@@ -36,12 +36,16 @@ def python_of(environment: str) -> str:
     return str(BENCHES.parent / ".envs" / environment / "bin/python")
 
 
+class CommandFailed(Exception):
+    pass
+
+
 def run_process(command: Sequence[object], status: int = 0) -> Run:
     """The whole process's time and peak resident memory."""
     os.sync()
     done = subprocess.run([sys.executable, "-S", "-c", LAUNCHER, *map(str, command)], capture_output=True, text=True)
     if done.returncode != status:
-        sys.exit(f"{command} ended with {done.returncode}:\n{done.stderr}")
+        raise CommandFailed(f"{command} ended with {done.returncode}:\n{done.stderr}")
     output, _, figures = done.stdout.rstrip().rpartition("\n")
     seconds, megabytes, cpu_seconds = map(float, figures.split())
     return Run(seconds, megabytes, cpu_seconds, done.stderr if status else output)

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import math
 import os
 import shutil
 import statistics
@@ -13,8 +14,23 @@ from pathlib import Path
 import orjson
 import tokpack
 import zstandard
-from measure import BENCHES, GPT2, SMOLLM3, TOKPACK, Run, check, in_turn, median_run, print_table, run_process
+from measure import (
+    BENCHES,
+    GPT2,
+    SMOLLM3,
+    TOKPACK,
+    CommandFailed,
+    Run,
+    check,
+    in_turn,
+    median_run,
+    print_table,
+    run_process,
+)
 from peer_pipeline import ENGINES
+
+# A peer that takes this many times as long as the fastest peer is timed only once.
+CONTENDER_RATIO = 1.4
 
 
 def write_short_records(source: Path, target: Path, count: int = 1_000_000, size: int = 200) -> Path:
@@ -31,7 +47,8 @@ def write_zstd(source: Path, target: Path) -> Path:
     return target
 
 
-def compare(path: Path, tokenizer: str, scratch: Path, rounds: int) -> dict[str, Run]:
+def compare(path: Path, tokenizer: str, scratch: Path, rounds: int) -> dict[str, Run | str]:
+    """Returns each pipeline's median run or, for a peer that is left out, the reason."""
     store = tokpack.tokenize(path, scratch / "expected", tokenizer=tokenizer, overwrite=True)
     out = scratch / "out"
 
@@ -42,14 +59,31 @@ def compare(path: Path, tokenizer: str, scratch: Path, rounds: int) -> dict[str,
 
     dtype = "uint16" if store.vocab_size < 65_500 else "int32"
     settings = [path, store.tokenizer_path / "tokenizer.json", store.eos_id, dtype, out / "peer"]
-    commands = {name: [sys.executable, BENCHES / "peer_pipeline.py", name, *settings] for name in ENGINES}
-    for name, command in commands.items():
-        fresh(*command)
-        check(tokpack.open(out / "peer").fingerprint == store.fingerprint, f"{name} gives other ids on {path}")
+    peers = {name: [sys.executable, BENCHES / "peer_pipeline.py", name, *settings] for name in ENGINES}
+    first_runs, left_out = {}, {}
+    for name, command in peers.items():
+        try:
+            run = fresh(*command)
+        except CommandFailed:
+            left_out[name] = "fails"
+            continue
+        if tokpack.open(out / "peer").fingerprint == store.fingerprint:
+            first_runs[name] = run
+        else:
+            left_out[name] = "other ids"
+    check("tokenizers" in first_runs, f"tokenizers with {tokenizer} on {path}: {left_out}")
+
+    fastest = min(run.seconds for run in first_runs.values())
+    commands = {name: peers[name] for name, run in first_runs.items() if run.seconds < CONTENDER_RATIO * fastest}
     commands["tokpack"] = [*TOKPACK, "tokenize", path, "--tokenizer", tokenizer, "--output", out]
     commands["copy"] = ["dd", f"if={path}", f"of={out}/copy", "bs=1M", "conv=fsync"]
-    runs = in_turn({name: functools.partial(fresh, *command) for name, command in commands.items()}, rounds)
-    return {name: median_run(each) for name, each in runs.items()}
+    runs = {name: [first_runs.get(name) or fresh(*command)] for name, command in commands.items()}
+    later = in_turn({name: functools.partial(fresh, *command) for name, command in commands.items()}, rounds - 1)
+    return first_runs | {name: median_run(runs[name] + later[name]) for name in runs} | left_out
+
+
+def described(run: Run | str) -> str:
+    return run if isinstance(run, str) else f"{run.seconds:.2f} s, {run.megabytes:.0f} MB"
 
 
 def draw_chart(rates: dict[str, dict[str, float]], path: Path) -> None:
@@ -92,11 +126,12 @@ def main() -> None:
                 path = write_zstd(path, scratch / f"{path.name}.zst")
             for tokenizer in arguments.tokenizer or (GPT2, SMOLLM3):
                 runs = compare(path.absolute(), tokenizer, scratch, arguments.rounds)
-                ratios.append(min(runs[name].seconds for name in ENGINES) / runs["tokpack"].seconds)
-                times = [f"{runs[name].seconds:.2f} s, {runs[name].megabytes:.0f} MB" for name in pipelines]
+                seconds = {name: runs[name].seconds for name in pipelines if isinstance(runs[name], Run)}
+                ratios.append(min(seconds[name] for name in ENGINES if name in seconds) / seconds["tokpack"])
+                times = [described(runs[name]) for name in pipelines]
                 megabytes = path.stat().st_size / 1e6
                 case = [f"{path.name}, {megabytes:.0f} MB", os.path.basename(tokenizer)]
-                rates[f"{path.stem}\n{case[1]}"] = {name: megabytes / runs[name].seconds for name in pipelines}
+                rates[f"{path.stem}\n{case[1]}"] = {name: megabytes / seconds.get(name, math.inf) for name in pipelines}
                 yield [*case, *times, f"{ratios[-1]:.2f}x", f"{runs['copy'].seconds:.2f} s"]
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::table::Table;
+use super::table::{Table, prefetch};
 
 /// The longest piece whose bytes fit in a [`Key`].
 pub(super) const SHORT_BYTES: usize = 15;
@@ -142,6 +142,11 @@ impl Cache {
         }
         let bucket = &mut self.buckets[key.bucket()];
         *bucket = [entry, bucket[0]];
+    }
+
+    #[inline(never)]
+    pub fn prefetch_long(&self, piece: &[u8]) {
+        prefetch(&self.long_slots[self.long_slot(piece).0]);
     }
 
     /// Appends the ids of a long piece, if it is known.

@@ -6,6 +6,8 @@ use super::table::prefetch;
 
 /// Pieces whose cache lines are asked for together, before any of them is read.
 const BATCH: usize = 128;
+/// The same for the parts of one piece.
+const PART_BATCH: usize = 16;
 
 pub(super) struct PieceEncoder {
     cache: Cache,
@@ -30,6 +32,9 @@ impl PieceEncoder {
                 let key = key_at(text, piece[0] as usize, (piece[1] - piece[0]) as usize);
                 *probe = (key, key.bucket());
                 prefetch(&buckets[key.bucket()]);
+                if piece[1] - piece[0] > SHORT_BYTES as u32 {
+                    self.cache.prefetch_long(&text[piece[0] as usize..piece[1] as usize]);
+                }
             }
             let mut done = 0;
             loop {
@@ -66,17 +71,25 @@ impl PieceEncoder {
     }
 
     fn encode_parts(&mut self, model: &Model, text: &[u8], mut start: usize, end: usize, ids: &mut Vec<u32>) {
+        let mut bounds = [0; PART_BATCH + 1];
         while start < end {
-            let len = model.seams.first_part(&text[start..end]);
-            let key = key_at(text, start, len).of_part();
-            if len > SHORT_BYTES {
-                model.merge(&text[start..][..len], &mut self.symbols, ids);
-            } else if !self.cache.get_short(key, ids) {
-                let first_id = ids.len();
-                model.merge(&text[start..][..len], &mut self.symbols, ids);
-                self.cache.put_short(key, &ids[first_id..]);
+            bounds[0] = start;
+            let count = model.seams.part_ends(text, start..end, &mut bounds[1..]);
+            let key_of = |part: &[usize]| key_at(text, part[0], part[1] - part[0]).of_part();
+            for part in bounds[..=count].windows(2) {
+                prefetch(&self.cache.buckets()[key_of(part).bucket()]);
             }
-            start += len;
+            for part in bounds[..=count].windows(2) {
+                let (bytes, key) = (&text[part[0]..part[1]], key_of(part));
+                if bytes.len() > SHORT_BYTES {
+                    model.merge(bytes, &mut self.symbols, ids);
+                } else if !self.cache.get_short(key, ids) {
+                    let first_id = ids.len();
+                    model.merge(bytes, &mut self.symbols, ids);
+                    self.cache.put_short(key, &ids[first_id..]);
+                }
+            }
+            start = bounds[count];
         }
     }
 }

@@ -3,13 +3,15 @@
 //! A run of Chinese is one long piece that never comes again. Cut at such boundaries, it becomes a
 //! few short parts, which do come again and which merge to the same ids.
 
+use std::ops::Range;
+
 use super::unicode::{char_len, is_continuation};
 
 /// Which neighbours some merge joins. It may claim too many, never too few.
 #[derive(Default)]
 pub(super) struct Seams {
     /// Pairs of whole characters.
-    characters: Filter<21>,
+    characters: Filter<20>,
     /// Pairs of which a side lacks part of its character, and is known by its one touching byte.
     fragments: Option<Filter<17>>,
 }
@@ -29,23 +31,32 @@ impl Seams {
         self.fragments.get_or_insert_default().insert(before.unwrap_or(last), after.unwrap_or(lead));
     }
 
-    /// The length of the first part of `piece`, which is valid UTF-8 and not empty.
+    /// Writes the ends of the next parts of `text[piece]`, as many as fit, and returns how many there are.
+    /// The piece is valid UTF-8 and not empty, and at least four bytes follow it.
     #[inline]
-    pub fn first_part(&self, piece: &[u8]) -> usize {
-        let mut end = char_len(piece[0]);
-        let mut before = key(&piece[..end]);
-        while let Some(&lead) = piece.get(end) {
-            let next = end + char_len(lead);
-            let after = key(&piece[end..next]);
-            let (last, lead) = (u32::from(piece[end - 1]), u32::from(lead));
+    pub fn part_ends(&self, text: &[u8], piece: Range<usize>, ends: &mut [usize]) -> usize {
+        let character_at = |at: usize| {
+            let len = char_len(text[at]);
+            (u32::from_be_bytes(*text[at..].first_chunk().expect("padded")) >> (32 - 8 * len), len)
+        };
+        let (mut before, len) = character_at(piece.start);
+        let (mut at, mut count) = (piece.start + len, 0);
+        // No branch depends on the filters, so that their reads overlap.
+        while at < piece.end {
+            let (after, len) = character_at(at);
+            let (last, lead) = (before & 0xFF, u32::from(text[at]));
             let joins_fragment =
                 |filter: &Filter<_>| filter.has(before, lead) | filter.has(last, after) | filter.has(last, lead);
-            if !self.characters.has(before, after) && !self.fragments.as_ref().is_some_and(joins_fragment) {
-                break;
+            let is_joined = self.characters.has(before, after) | self.fragments.as_ref().is_some_and(joins_fragment);
+            ends[count] = at;
+            count += usize::from(!is_joined);
+            if count == ends.len() {
+                return count;
             }
-            (before, end) = (after, next);
+            (before, at) = (after, at + len);
         }
-        end
+        ends[count] = piece.end;
+        count + 1
     }
 }
 

@@ -72,7 +72,7 @@ impl Merges {
                 continue;
             }
             let absorbed = position + tokens[position].len as usize;
-            let id = self.merged(rank, tokens[position].id, tokens[absorbed].id);
+            let id = self.untie(self.merged_by_rank(rank), tokens[position].id, tokens[absorbed].id);
             let len = tokens[position].len + tokens[absorbed].len;
             let end = position + len as usize;
             tokens[absorbed].rank = NO_RANK;

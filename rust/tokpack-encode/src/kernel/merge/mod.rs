@@ -27,43 +27,55 @@ pub(crate) struct Merge {
     pub rank: u32,
 }
 
+/// Entries are a pair's key above its rank. They fill from the front, and 0 is free.
+type Bucket = [u64; 4];
+
 pub(super) struct Merges {
-    /// Open addressing. An entry is the pair's key above its rank, and 0 is free.
-    pairs: Table<u64>,
+    /// A full bucket overflows into the next.
+    pairs: Table<Bucket>,
     shift: u32,
+    /// Ends in an entry that stands for [`NO_RANK`].
     merged_by_rank: Vec<u32>,
     /// The tokens of the pairs whose rank is [`TIED`].
     tied: foldhash::HashMap<(u32, u32), u32>,
 }
 
 impl Merges {
-    /// A repeated pair takes its last rank, as in Hugging Face's library.
     pub fn new(list: &[Merge]) -> Result<Self> {
         const LOOK_AHEAD: usize = 16;
         let ranks = list.iter().map(|merge| merge.rank as usize + 1).max().unwrap_or(0);
         if ranks > NO_RANK as usize {
             return Err(Error::new("it has over four million merges"));
         }
-        let slots = (list.len() * 3).next_power_of_two().max(2);
+        let buckets = (list.len() * 3 / 4).next_power_of_two().max(4);
         let mut merges = Self {
-            pairs: Table::zeroed(slots),
-            shift: 64 - slots.ilog2(),
-            merged_by_rank: vec![UNUSED; ranks],
+            pairs: Table::zeroed(buckets),
+            shift: 64 - buckets.ilog2(),
+            merged_by_rank: vec![UNUSED; ranks + 1],
             tied: Default::default(),
         };
         for (index, merge) in list.iter().enumerate() {
             if let Some(later) = list.get(index + LOOK_AHEAD) {
                 prefetch(&merges.pairs[merges.home(pair_key(later.left, later.right))]);
             }
-            let key = pair_key(merge.left, merge.right);
-            let slot = merges.slot(&merges.pairs, key);
-            merges.pairs[slot] = key << RANK_BITS | u64::from(merge.rank);
-            let merged = &mut merges.merged_by_rank[merge.rank as usize];
-            *merged = if *merged == UNUSED || *merged == merge.merged { merge.merged } else { TIED };
+            merges.insert(merge);
         }
         let tied = list.iter().filter(|merge| merges.merged_by_rank[merge.rank as usize] == TIED);
         merges.tied = tied.map(|merge| ((merge.left, merge.right), merge.merged)).collect();
         Ok(merges)
+    }
+
+    /// A repeated pair takes its last rank, as in Hugging Face's library.
+    fn insert(&mut self, merge: &Merge) {
+        let key = pair_key(merge.left, merge.right);
+        let mut slot = self.home(key) * 4;
+        let entries = self.pairs.as_flattened_mut();
+        while entries[slot] != 0 && entries[slot] ^ key > NO_RANK.into() {
+            slot = (slot + 1) & (entries.len() - 1);
+        }
+        entries[slot] = key | u64::from(merge.rank);
+        let merged = &mut self.merged_by_rank[merge.rank as usize];
+        *merged = if *merged == UNUSED || *merged == merge.merged { merge.merged } else { TIED };
     }
 
     /// Appends the ids that merging makes of `symbols`.
@@ -80,37 +92,42 @@ impl Merges {
         self.rank(&self.pairs, left, right)
     }
 
+    /// Whether the pair is there is a toss-up, so it is found without a branch on that.
     #[inline(always)]
-    fn rank(&self, pairs: &[u64], left: u32, right: u32) -> u32 {
-        let entry = pairs[self.slot(pairs, pair_key(left, right))];
-        if entry == 0 { NO_RANK } else { entry as u32 & NO_RANK }
-    }
-
-    /// The token that a pair of that rank becomes.
-    #[inline(always)]
-    fn merged(&self, rank: u32, left: u32, right: u32) -> u32 {
-        match self.merged_by_rank[rank as usize] {
-            TIED => self.tied[&(left, right)],
-            merged => merged,
+    fn rank(&self, pairs: &[Bucket], left: u32, right: u32) -> u32 {
+        let key = pair_key(left, right);
+        let (mut index, mut rank) = (self.home(key), u64::from(NO_RANK));
+        loop {
+            let bucket = &pairs[index & (pairs.len() - 1)];
+            // Only the pair's own entry loses its high bits.
+            rank = bucket.iter().fold(rank, |rank, entry| rank.min(entry ^ key));
+            if bucket[3] == 0 {
+                return rank as u32;
+            }
+            index += 1;
         }
     }
 
-    /// The slot that holds `key`, or the free one where it belongs.
+    /// What a pair of that rank becomes, or [`TIED`].
     #[inline(always)]
-    fn slot(&self, pairs: &[u64], key: u64) -> usize {
-        let mut slot = self.home(key);
-        while pairs[slot] != 0 && pairs[slot] >> RANK_BITS != key {
-            slot = (slot + 1) & (pairs.len() - 1);
-        }
-        slot
+    fn merged_by_rank(&self, rank: u32) -> u32 {
+        self.merged_by_rank[(rank as usize).min(self.merged_by_rank.len() - 1)]
+    }
+
+    /// What a pair becomes, given what its rank says.
+    #[inline(always)]
+    fn untie(&self, merged: u32, left: u32, right: u32) -> u32 {
+        if merged == TIED { self.tied[&(left, right)] } else { merged }
     }
 
     #[inline(always)]
     fn home(&self, key: u64) -> usize {
-        (key.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> self.shift) as usize
+        ((key >> RANK_BITS).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> self.shift) as usize
     }
 }
 
+/// Never 0, and with room for a rank below it.
+#[inline(always)]
 fn pair_key(left: u32, right: u32) -> u64 {
-    u64::from(left + 1) << ID_BITS | u64::from(right)
+    (u64::from(left + 1) << ID_BITS | u64::from(right)) << RANK_BITS
 }

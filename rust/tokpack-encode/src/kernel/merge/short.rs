@@ -1,5 +1,7 @@
 //! Merges a short piece in arrays of fixed size, where a scan for the lowest rank beats a heap.
 
+use std::hint::{cold_path, select_unpredictable};
+
 use super::{Merges, NO_RANK};
 
 pub(in crate::kernel) const MAX_SHORT_SYMBOLS: usize = 64;
@@ -36,34 +38,50 @@ impl Merges {
         let pairs = &*self.pairs;
         // With the position below the rank, a plain minimum is also the leftmost.
         let candidate = |rank: u32, position: usize| (rank << 6 | position as u32) as i32;
+        let none = candidate(NO_RANK, 0);
+        let lowest = |candidates: &[i32; N]| candidates.iter().fold(none, |best, &next| best.min(next));
         let mut symbols = [0; N];
-        let mut candidates = [candidate(NO_RANK, 0); N];
+        let mut candidates = [none; N];
+        // What each pair would become. It is fetched with the rank, long before it is needed.
+        let mut results = [0; N];
         for (position, symbol) in symbols[..len].iter_mut().enumerate() {
             *symbol = symbol_at(position);
         }
-        for (position, slot) in candidates[..len - 1].iter_mut().enumerate() {
-            *slot = candidate(rank_at(position), position);
+        let mut best = none;
+        for position in 0..len - 1 {
+            let rank = rank_at(position);
+            candidates[position] = candidate(rank, position);
+            results[position] = self.merged_by_rank(rank);
+            best = best.min(candidates[position]);
         }
         let mut alive = u64::MAX >> (64 - len);
-        loop {
-            let best = candidates.iter().fold(i32::MAX, |best, &next| best.min(next)) as u32;
-            let (rank, position) = (best >> 6, best as usize % N);
-            if rank == NO_RANK {
-                break;
-            }
-            let later = alive & (!1 << position);
-            let absorbed = later.trailing_zeros() as usize % N;
-            let merged = self.merged(rank, symbols[position], symbols[absorbed]);
+        while best < none {
+            let position = best as usize % N;
+            let absorbed = (alive & (!1 << position)).trailing_zeros() as usize % N;
+            let merged = self.untie(results[position], symbols[position], symbols[absorbed]);
             alive &= !(1 << absorbed);
             symbols[position] = merged;
-            candidates[absorbed] = candidate(NO_RANK, 0);
-            candidates[position] = match later & (later - 1) {
-                0 => candidate(NO_RANK, 0),
-                next => candidate(self.rank(pairs, merged, symbols[next.trailing_zeros() as usize % N]), position),
-            };
-            if let Some(previous) = (alive & !(u64::MAX << position)).checked_ilog2() {
-                let previous = previous as usize % N;
-                candidates[previous] = candidate(self.rank(pairs, symbols[previous], merged), previous);
+
+            // Without a neighbour, the absorbed symbol's slot takes a rank that never counts. That spares two branches.
+            let (earlier, later) = (alive & !(u64::MAX << position), alive & (!1 << position));
+            let previous = select_unpredictable(earlier == 0, absorbed, (earlier | 1).ilog2() as usize % N);
+            let next = (later | 1 << 63).trailing_zeros() as usize % N;
+            let left_rank = select_unpredictable(earlier == 0, NO_RANK, self.rank(pairs, symbols[previous], merged));
+            let right_rank = select_unpredictable(later == 0, NO_RANK, self.rank(pairs, merged, symbols[next]));
+
+            // The scan of the other pairs need not wait for those two look-ups.
+            for changed in [previous, position, absorbed] {
+                candidates[changed] = none;
+            }
+            best = lowest(&candidates);
+            for (changed, rank) in [(previous, left_rank), (position, right_rank)] {
+                candidates[changed] = candidate(rank, changed);
+                results[changed] = self.merged_by_rank(rank);
+                // A new pair is seldom the best. As a branch, this lets the next merge begin before the rank is known.
+                if candidate(rank, changed) < best {
+                    cold_path();
+                    best = candidate(rank, changed);
+                }
             }
         }
         while alive != 0 {

@@ -3,6 +3,8 @@
 //! The first two cut out groups of digits and runs of Chinese and Japanese. The third splits what lies between those
 //! cuts and within such runs, so none of its rules reaches across one.
 
+use std::hint::select_unpredictable;
+
 use super::rules::{Numbers, Whitespace, is_before_space, is_between_lines, start_at_characters};
 use crate::kernel::split::bits::{After, Through, before};
 use crate::kernel::split::classes::{self, Block};
@@ -35,8 +37,8 @@ impl Pattern for DeepSeek {
 
     #[inline(always)]
     fn properties(self, point: u32) -> u8 {
-        let is_cjk = matches!(point, 0x4E00..=0x9FA5 | 0x3040..=0x30FF);
-        unicode::properties(point) & !HAN | if is_cjk { CJK } else { 0 }
+        let is_cjk = (0x4E00..=0x9FA5).contains(&point) | (0x3040..=0x30FF).contains(&point);
+        unicode::properties(point) & !HAN | select_unpredictable(is_cjk, CJK, 0)
     }
 
     #[inline(always)]
