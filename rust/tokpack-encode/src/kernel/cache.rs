@@ -144,7 +144,7 @@ impl Cache {
         *bucket = [entry, bucket[0]];
     }
 
-    #[inline(never)]
+    #[inline]
     pub fn prefetch_long(&self, piece: &[u8]) {
         prefetch(&self.long_slots[self.long_slot(piece).0]);
     }

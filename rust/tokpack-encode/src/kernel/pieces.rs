@@ -32,19 +32,28 @@ impl PieceEncoder {
                 let key = key_at(text, piece[0] as usize, (piece[1] - piece[0]) as usize);
                 *probe = (key, key.bucket());
                 prefetch(&buckets[key.bucket()]);
-                if piece[1] - piece[0] > SHORT_BYTES as u32 {
-                    self.cache.prefetch_long(&text[piece[0] as usize..piece[1] as usize]);
-                }
             }
-            let mut done = 0;
+            let (mut done, mut has_asked_for_long) = (0, false);
             loop {
                 done += append_hits(self.cache.buckets(), &self.probes[done..count], ids);
                 if done == count {
                     break;
                 }
+                // Most batches have no long piece, so they are not looked for before one comes.
+                if !has_asked_for_long && bounds[done + 1] - bounds[done] > SHORT_BYTES as u32 {
+                    self.prefetch_long_pieces(text, &bounds[done + 1..]);
+                    has_asked_for_long = true;
+                }
                 self.encode_piece(model, text, bounds[done] as usize, bounds[done + 1] as usize, ids);
                 done += 1;
             }
+        }
+    }
+
+    #[inline(never)]
+    fn prefetch_long_pieces(&self, text: &[u8], bounds: &[u32]) {
+        for piece in bounds.windows(2).filter(|piece| piece[1] - piece[0] > SHORT_BYTES as u32) {
+            self.cache.prefetch_long(&text[piece[0] as usize..piece[1] as usize]);
         }
     }
 
