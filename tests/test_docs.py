@@ -27,5 +27,5 @@ def test_examples_run(page, tmp_path):
 
 
 def test_links_lead_somewhere():
-    links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!https:)([^)]+)\)", page.read_text())]
+    links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())]
     assert len(links) > 20 and [link for link in links if not link.exists()] == []

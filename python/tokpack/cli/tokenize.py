@@ -68,7 +68,9 @@ def add(parser: ArgumentParser) -> None:
     records.add_argument("--drop-longer-than", type=int, metavar="TOKENS")
     records.add_argument("--on-error", choices=("raise", "skip"), help="skip counts and lists bad records")
     records.add_argument(
-        "--special-tokens", choices=("match", "text"), help="text encodes control strings as plain text"
+        "--special-tokens",
+        choices=("match", "text"),
+        help="text encodes control strings as plain text (default: as the tokenizer's own library)",
     )
     records.add_argument("--strip-newlines", action="store_true", help="turn each newline of a text into a space")
     records.add_argument("--max-record-bytes", type=int, metavar="N", help=f"default: {MAX_RECORD_BYTES:,}")
