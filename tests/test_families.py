@@ -9,6 +9,7 @@ import tokenizers
 import tokpack
 import vocabularies
 from support import as_records, documents, mixed_texts, run_cli, write
+from test_chat import chat, marked
 from test_ids import expected
 from tokpack._tokenizer import Tokenizer
 from vocabularies import BYTE_LEVEL, FAMILIES, METASPACE, O200K, PATTERNS, added_token, family, saved, split_step
@@ -161,10 +162,26 @@ def test_any_other_split_runs_in_front_of_the_kernel(check, steps, engine):
     assert check(vocabularies.byte_level(steps, vocabularies.every_byte_pair())) == f"tokpack, with {engine}"
 
 
+def test_byte_fallback_keeps_the_marker_of_a_words_end(check):
+    assert check(with_model(family("llama2"), end_of_word_suffix="</w>"), ["a\0", "\0 b"]) == "tokenizers 0.23.2"
+
+
+@pytest.mark.parametrize("normalizer", [None, {"type": "Lowercase"}], ids=["kernel", "library"])
+def test_a_blank_that_a_header_strips_does_not_train_it(tokenize, tmp_path, normalizer):
+    made = with_flags(family("o200k"), lstrip=True, rstrip=True) | {"normalizer": normalizer}
+    template = (
+        "{% for m in messages %}<|im_start|>{% if m.role == 'user' %}{{ m.content }}{% else %}"
+        "{% generation %}{{ m.content }}{% endgeneration %}{% endif %}<s>{% endfor %}"
+    )
+    store = tokenize([chat("hi", " \nyo ")], tokenizer=saved(tmp_path, made), chat_template=template)
+    assert marked(store) == ["<|im_start|>hi<s><|im_start|>[yo]<s>"]
+
+
+@pytest.mark.parametrize("normalized", [False, True])
 @pytest.mark.parametrize("name", ["llama2", "mistral", "gemma", "o200k"])
-def test_decoding_equals_the_librarys(tokenize, tmp_path, name):
+def test_decoding_equals_the_librarys(tokenize, tmp_path, name, normalized):
     texts = mixed_texts(200)
-    store = tokenize(as_records(texts), tokenizer=saved(tmp_path, family(name)))
+    store = tokenize(as_records(texts), tokenizer=saved(tmp_path, with_flags(family(name), normalized=normalized)))
     library = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).compile()
     assert [*map(store.decode, range(200))] == [
         library.decode(ids, skip_special_tokens=False) for ids in documents(store)

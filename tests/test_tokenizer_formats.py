@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import pickle
+import random
 import shutil
 from importlib import resources
 
@@ -17,6 +18,7 @@ from support import as_records, documents, mixed_texts, write
 from test_chat import chat, marked
 from test_families import awkward_texts
 from tiktoken_ext.openai_public import r50k_pat_str
+from tokpack._tokenizer import Tokenizer
 
 MISTRAL = resources.files("mistral_common") / "data"
 MISTRAL_7B = MISTRAL / "tokenizer.model.v1"
@@ -87,6 +89,8 @@ def test_control_strings_are_matched_in_chats_and_when_asked(tokenize):
         trained = store[0][store.loss_mask(0)].tolist()
         assert store[0][0] == 1 and trained.count(2) == 2
         assert marked(store)[0].replace("  ", " ▁").endswith("[/INST][Two.</s>]")
+        [ids] = documents(tokenize([{"prompt": "<s>Hi", "completion": " Yo</s>"}], tokenizer=tokenizer))
+        assert (ids[0], ids[-1], len(ids)) in [(1, 2, 4), (1, 2, 5)]
 
 
 def test_tekken(tokenize, tmp_path):
@@ -147,3 +151,26 @@ def test_a_file_that_cannot_be_run_exactly_is_refused(tokenize, tmp_path):
     ]:
         with pytest.raises(tokpack.TokenizerError, match=message):
             tokenize(as_records(["x"]), tokenizer=path)
+
+
+def test_random_damage_never_panics(tmp_path):
+    """A damaged file is refused or, where the damage leaves it a model, encodes any text."""
+    model = trained_model(tmp_path, user_defined_symbols=["<sep>"]).read_bytes()
+    ranks = {bytes([byte]): byte for byte in range(256)} | {b"th": 256, b"the": 257}
+    encoding = tiktoken.Encoding("tiny", pat_str=CL100K, mergeable_ranks=ranks, special_tokens={"<e>": 258})
+    generator, outcomes = random.Random(0), set()
+    for name, sound in {"tokenizer.model": model, **Tokenizer(encoding).files}.items():
+        for _ in range(300):
+            damaged = bytearray(sound)
+            for _ in range(generator.randrange(1, 4)):
+                # The pieces and the pattern come first, and the normalizer's table is most of the rest.
+                at = generator.randrange(generator.choice([200, 9000, len(sound)])) % len(sound)
+                damaged[at] = generator.choice([generator.randrange(256), sound[at - 1]])
+            try:
+                tokenizer = Tokenizer("damaged", {name: bytes(damaged)}).native
+            except tokpack.TokenizerError:
+                outcomes.add((name, "refused"))
+                continue
+            assert all(id < tokenizer.vocab_size for ids in tokenizer.encode(TEXTS[:20]) for id in ids)
+            outcomes.add((name, "loaded"))
+    assert len(outcomes) == 4

@@ -100,10 +100,16 @@ def test_masks_follow_hugging_faces_offsets_in_every_family(tokenize, tmp_path, 
     ]
     store = tokenize([{"messages": each} for each in chats], tokenizer=folder, chat_template=TAGGED)
     library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    control_ids = {token["id"] for token in made["added_tokens"]}
     rendered, spans = render_jinja_template(
         chats, chat_template=TAGGED, return_assistant_tokens_mask=True, bos_token="<s>"
     )
     for index, text in enumerate(rendered):
         encoding = library.encode(text)
-        mask = [any(start < last and first < end for first, last in spans[index]) for start, end in encoding.offsets]
+        places = list(encoding.offsets)
+        for at, (start, end) in enumerate(places):
+            if encoding.ids[at] in control_ids:
+                # The blanks that it strips are not its own.
+                places[at] = text.index("<", start), text.rindex(">", 0, end) + 1
+        mask = [any(start < last and first < end for first, last in spans[index]) for start, end in places]
         assert (store[index].tolist(), store.loss_mask(index).tolist()) == (encoding.ids, mask), text

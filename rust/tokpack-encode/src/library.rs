@@ -136,6 +136,13 @@ impl Library {
 }
 
 fn load_current(mut file: Value) -> Option<PipelineTokenizer> {
+    // This release leaves a word's marker out of its fallback bytes, which neither 0.23 nor 1.0.0 does.
+    let has_marker = |key| file["model"][key].as_str().is_some_and(|marker: &str| !marker.is_empty());
+    if file["model"]["byte_fallback"] == true
+        && (has_marker("continuing_subword_prefix") || has_marker("end_of_word_suffix"))
+    {
+        return None;
+    }
     tokenizers::canonicalize_value(&mut file).ok()?;
     let tokenizer = tokenizers::from_json(&file.to_string()).ok()?;
     // A split pattern that this release has no grammar for loads, and fails only on use.

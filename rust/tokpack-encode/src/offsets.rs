@@ -1,5 +1,6 @@
 //! Finds the places of tokens in their text, where the kernel has not followed them itself.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -27,7 +28,13 @@ pub(crate) fn guess(library: &Library, text: &str, ids: &[u32], mut visit: impl 
 pub(crate) struct Offsets {
     /// A `tokenizer.json`, and the changes that its config makes. Other formats have no last resort.
     source: Option<(FileBytes, Vec<AddedToken>)>,
-    exact: OnceLock<Result<tokenizers_legacy::Tokenizer>>,
+    exact: OnceLock<Result<Exact>>,
+}
+
+struct Exact {
+    tokenizer: tokenizers_legacy::Tokenizer,
+    /// The added tokens whose offsets have the blanks around them.
+    stripping: HashSet<u32>,
 }
 
 impl Offsets {
@@ -38,21 +45,30 @@ impl Offsets {
     /// Shows `visit` the place of each of `ids`, which are all the tokens of `text`.
     pub fn look_up(&self, text: &str, ids: &[u32], mut visit: impl FnMut(Range<usize>)) -> Result<()> {
         let exact = self.exact.get_or_init(|| self.load()).as_ref().map_err(Error::new)?;
-        let encoding = without_panic(|| exact.encode(text, false).map_err(Error::new))?;
+        let encoding = without_panic(|| exact.tokenizer.encode(text, false).map_err(Error::new))?;
         if encoding.get_ids() != ids {
             return Err(unknown("tokenizers 0.23 and 1.x split it differently"));
         }
-        encoding.get_offsets().iter().for_each(|&(start, end)| visit(start..end));
+        for (id, &(start, end)) in ids.iter().zip(encoding.get_offsets()) {
+            match text.get(start..end).filter(|found| exact.stripping.contains(id) && !found.trim().is_empty()) {
+                Some(found) => visit(end - found.trim_start().len()..start + found.trim_end().len()),
+                None => visit(start..end),
+            }
+        }
         Ok(())
     }
 
-    fn load(&self) -> Result<tokenizers_legacy::Tokenizer> {
+    fn load(&self) -> Result<Exact> {
         let (file, amendments) =
             self.source.as_ref().ok_or(unknown("some of its characters are joined or left out"))?;
         let json = crate::tokenizer::json_text((**file).as_ref())?;
         let mut definition = Definition::parse(json)?;
         definition.amend(amendments);
-        definition.for_library(json)?.to_string().parse().map_err(Error::new)
+        let stripping = definition.added_tokens.iter().filter(|token| token.lstrip || token.rstrip);
+        Ok(Exact {
+            tokenizer: definition.for_library(json)?.to_string().parse().map_err(Error::new)?,
+            stripping: stripping.map(|token| token.id).collect(),
+        })
     }
 }
 

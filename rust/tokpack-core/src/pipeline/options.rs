@@ -49,6 +49,11 @@ impl RecordOptions {
         Arc::new(ReadOptions::new(fields, self.max_record_bytes, self.on_error == OnError::Skip, unit_bytes))
     }
 
+    /// Control strings in a chat or a prompt are meant as such, whatever the default for text is.
+    pub fn special_tokens_for(&self, shape: &Shape) -> SpecialTokens {
+        if shape.is_chat() { SpecialTokens::Match } else { self.special_tokens }
+    }
+
     /// How much of an oversized record is read depends on where blocks end, so only its head is hashed.
     #[inline]
     pub fn hash_record(&self, record: Record, digest: &mut Digest) {

@@ -32,14 +32,14 @@ impl Settings {
 
 fn add_record_options(recipe: &mut Recipe, options: &RecordOptions, shape: &Shape) {
     let RecordOptions {
-        // The shape that was found stands for these two.
+        // What these three come to depends on the shape that was found.
         field: _,
         shape: _,
+        special_tokens: _,
         eos,
         drop_shorter_than,
         drop_longer_than,
         on_error,
-        special_tokens,
         strip_newlines,
         max_record_bytes,
         max_depth,
@@ -55,7 +55,7 @@ fn add_record_options(recipe: &mut Recipe, options: &RecordOptions, shape: &Shap
         ("drop_shorter_than", json!(drop_shorter_than)),
         ("drop_longer_than", json!(drop_longer_than)),
         ("on_error", json!(on_error)),
-        ("special_tokens", json!(special_tokens)),
+        ("special_tokens", json!(options.special_tokens_for(shape))),
         ("strip_newlines", json!(strip_newlines)),
         ("max_record_bytes", json!(max_record_bytes)),
         ("max_depth", json!(max_depth)),

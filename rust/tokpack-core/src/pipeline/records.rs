@@ -162,12 +162,13 @@ impl Session<'_> {
         let flattened = options.strip_newlines.then(|| text.replace('\n', " "));
         let (text, prefix) = (flattened.as_deref().unwrap_or(text), pool.tokenizer().prefix());
         ids.extend_from_slice(prefix);
+        let special = options.special_tokens_for(&self.records.shape);
         let encoded = match trained_from {
-            None => self.encoder.encode(text, options.special_tokens, ids),
+            None => self.encoder.encode(text, special, ids),
             Some(start) => {
                 mask.resize(prefix.len(), 0);
                 let trained = start..text.len();
-                self.encoder.encode_masked(text, options.special_tokens, std::slice::from_ref(&trained), ids, mask)
+                self.encoder.encode_masked(text, special, std::slice::from_ref(&trained), ids, mask)
             }
         };
         encoded.map_err(unencodable)?;

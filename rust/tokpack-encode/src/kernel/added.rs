@@ -5,6 +5,7 @@ use std::ops::Range;
 use aho_corasick::{AhoCorasick, Anchored, Input, MatchKind, StartKind};
 use serde::{Deserialize, Serialize};
 
+use super::spelling::METASPACE;
 use crate::{Error, Result, SpecialTokens};
 
 /// A token that is cut out of the text before BPE sees it, as `tokenizer.json` describes one.
@@ -47,44 +48,43 @@ impl AddedTokens {
         Ok(Self { finder: (!tokens.is_empty()).then_some(finder), tokens, first_bytes, keeps_spaces })
     }
 
-    /// The tokens and the stretches of text between them, in order. A token's range has the blanks that it strips.
+    /// A token's content as it is looked for, spelled as in a file.
+    pub fn spelling(&self, id: u32) -> Option<String> {
+        let content = &self.tokens[self.tokens.binary_search_by_key(&id, |token| token.id).ok()?].content;
+        Some(if self.keeps_spaces { content.replace(' ', METASPACE) } else { content.clone() })
+    }
+
+    /// The tokens and the stretches of text between them, in order. The blanks that a token strips are in neither.
     pub fn split<'a>(
         &'a self,
         text: &'a str,
         special: SpecialTokens,
     ) -> impl Iterator<Item = (Option<u32>, Range<usize>)> + 'a {
-        let (mut done, mut pending) = (0, None);
-        std::iter::from_fn(move || {
-            let token = pending.take().or_else(|| self.next_token(text, done, special));
-            let text_end = token.as_ref().map_or(text.len(), |(_, range)| range.start);
-            let (id, range) = if done < text_end {
-                pending = token;
-                (None, done..text_end)
-            } else {
-                token.map(|(id, range)| (Some(id), range))?
+        let is_blank = |character: char| character.is_whitespace() && !(self.keeps_spaces && character == ' ');
+        let mut done = 0;
+        let text_and_token = std::iter::from_fn(move || {
+            let start = done;
+            let Some((token, range)) = self.next_token(text, start, special) else {
+                done = text.len();
+                return (start < done).then_some([(None, start..done), (None, 0..0)]);
             };
-            done = range.end;
-            Some((id, range))
-        })
+            let (before, after) = (&text[start..range.start], &text[range.end..]);
+            let before = if token.lstrip { before.trim_end_matches(is_blank) } else { before };
+            let after = if token.rstrip { after.trim_start_matches(is_blank) } else { after };
+            done = text.len() - after.len();
+            Some([(None, start..start + before.len()), (Some(token.id), range)])
+        });
+        text_and_token.flatten().filter(|(_, range)| !range.is_empty())
     }
 
-    fn next_token(&self, text: &str, from: usize, special: SpecialTokens) -> Option<(u32, Range<usize>)> {
-        let is_blank = |character: char| character.is_whitespace() && !(self.keeps_spaces && character == ' ');
-        let mut searched = from;
+    fn next_token(&self, text: &str, mut from: usize, special: SpecialTokens) -> Option<(&AddedToken, Range<usize>)> {
         loop {
-            let found = self.find(text.as_bytes(), searched)?;
-            let (token, mut range) = (&self.tokens[found.pattern()], found.range());
-            searched = range.end;
-            if token.special && special == SpecialTokens::Text {
-                continue;
+            let found = self.find(text.as_bytes(), from)?;
+            let token = &self.tokens[found.pattern()];
+            if !token.special || special == SpecialTokens::Match {
+                return Some((token, found.range()));
             }
-            if token.lstrip {
-                range.start = from + text[from..range.start].trim_end_matches(is_blank).len();
-            }
-            if token.rstrip {
-                range.end = text.len() - text[range.end..].trim_start_matches(is_blank).len();
-            }
-            return Some((token.id, range));
+            from = found.end();
         }
     }
 

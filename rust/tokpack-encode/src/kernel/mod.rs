@@ -89,7 +89,9 @@ impl Kernel {
             let bytes: Vec<u8> = ids.iter().flat_map(bytes_of).copied().collect();
             return Ok(String::from_utf8_lossy(&bytes).into_owned());
         }
-        let tokens: Vec<String> = ids.iter().filter_map(|&id| self.spelling(id)).collect();
+        // A normalized token may have taken in the space before it.
+        let spelling = |&id| self.normalized_tokens.spelling(id).or_else(|| self.spelling(id));
+        let tokens: Vec<String> = ids.iter().filter_map(spelling).collect();
         match &self.decoder {
             Some(decoder) => decoder.decode(tokens).map_err(Error::new),
             None => Ok(tokens.join(" ")),
