@@ -38,7 +38,8 @@ def test_a_token_that_only_the_config_adds(tokenize, gpt2_folder, file, content)
     store = tokenize(as_records(["a<plan>"]), tokenizer=gpt2_folder)
     assert (documents(store), store.vocab_size) == ([[64, 50257, 50256]], 50258)
     assert tokpack.open(store.path).decode(0) == "a<plan><|endoftext|>"
-    with pytest.raises(tokpack.MismatchError, match="tokenizer was"):
+    assert store.verify()["checksums"] == store.save(store.path.with_name("copy")).verify()["checksums"] == 1
+    with pytest.raises(tokpack.MismatchError, match=r"tokenizer_config was null .*adds or changes .* <plan>"):
         tokenize(as_records(["a<plan>"]), before.path, tokenizer=gpt2_folder)
 
 
@@ -49,9 +50,27 @@ def test_a_config_that_changes_no_id_leaves_a_store_reusable(tokenize, gpt2_fold
     assert tokenize(as_records(["a"]), store.path, tokenizer=gpt2_folder).fingerprint == store.fingerprint
 
 
-def test_a_special_token_without_an_id_is_mentioned(tokenize, tmp_path, caplog):
-    tokenize(as_records(["a"]), tokenizer=saved(tmp_path / "t", family("o200k"), additional_special_tokens=["<plan>"]))
-    assert "have no id, so they are plain text: ['<plan>']" in caplog.text
+def test_a_special_token_that_is_only_named_is_mentioned(tokenize, tmp_path, caplog):
+    tokenize(
+        as_records(["a"]), tokenizer=saved(tmp_path / "t", family("o200k"), additional_special_tokens=["<plan>", "a"])
+    )
+    assert "so a text spells them out: ['<plan>', 'a']" in caplog.text
+
+
+def test_a_config_can_make_control_strings_plain_text(tokenize, tmp_path):
+    folder = saved(tmp_path / "t", family("o200k"), split_special_tokens=True)
+    by_default, matched = (
+        tokenize(as_records(["<s>"]), tokenizer=folder, eos=False, special_tokens=each) for each in (None, "match")
+    )
+    assert (len(by_default[0]), len(matched[0])) == (3, 1)
+
+
+def test_a_text_job_needs_no_readable_template(tokenize, tmp_path, byte_tokenizer):
+    folder = shutil.copytree(byte_tokenizer, tmp_path / "model")
+    write(folder / "chat_template.json", json.dumps({"chat_template": PLAIN}).encode("utf-16"))
+    assert documents(tokenize(as_records(["a"]), tokenizer=folder)) == [[97, 256]]
+    with pytest.raises(tokpack.TokenizerError, match="is not UTF-8"):
+        tokenize([chat("Hi", "Yo")], tokenizer=folder, chat_template=folder / "chat_template.json")
 
 
 def test_a_template_inside_json(tokenize, tmp_path, byte_tokenizer):

@@ -72,14 +72,25 @@ def test_a_folder_with_only_a_sentencepiece_model(tokenize, tmp_path):
     write(folder / "tokenizer_config.json", json.dumps(config).encode())
     store = tokenize(as_records(["Hello"]), tokenizer=folder, eos="<|end|>")
     assert (documents(store), store.decode(0), store.vocab_size) == ([[1, 22557, 32000]], "<s> Hello<|end|>", 32001)
-    with pytest.raises(tokpack.MismatchError, match="tokenizer was"):
+    with pytest.raises(tokpack.MismatchError, match="tokenizer_config was"):
         tokenize(as_records(["Hello"]), store.path, tokenizer=MISTRAL_7B)
+
+
+@pytest.mark.parametrize(
+    ("config", "pieces"),
+    [({}, "▁a </s> b"), ({"legacy": True}, "▁a </s> ▁b"), ({"add_prefix_space": False}, "a </s> b")],
+)
+def test_the_config_says_where_sentencepiece_puts_its_space(tokenize, tmp_path, config, pieces):
+    model = write(tmp_path / "tokenizer.model", MISTRAL_7B.read_bytes())
+    write(tmp_path / "tokenizer_config.json", json.dumps(config).encode())
+    store = tokenize(as_records(["a</s>b"]), tokenizer=model, special_tokens="match", eos=False)
+    assert documents(store) == [sentencepiece.SentencePieceProcessor(str(model)).piece_to_id(pieces.split())]
 
 
 def test_control_strings_are_matched_in_chats_and_when_asked(tokenize):
     loaded = sentencepiece.SentencePieceProcessor(model_file=str(MISTRAL_7B))
     store = tokenize(as_records(["a</s>b"]), tokenizer=loaded, special_tokens="match", eos=False)
-    assert documents(store) == [[*loaded.encode("a"), 2, *loaded.encode("b")]]
+    assert documents(store) == [[loaded["▁a"], 2, loaded["b"]]]
     template = (
         "{{ bos_token }}{% for m in messages %}"
         "{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else m.content + eos_token }}{% endfor %}"
@@ -126,7 +137,7 @@ def test_tiktoken(tokenize, pattern, engine):
     store = tokenize(as_records(TEXTS), tokenizer=encoding, drop_shorter_than=0)
     assert documents(store) == [[*encoding.encode(text, allowed_special="all"), 200_005] for text in TEXTS]
     assert (json.loads(store._native.summary)["engine"], store.vocab_size) == (f"tokpack, with {engine}", 200_006)
-    assert store.decode(0) == encoding.decode(store[0].tolist())
+    assert store.decode(0) == encoding.decode(store[0].tolist()) and store.verify()["checksums"] == 1
     ordinary = ids_of(tokenize, store.tokenizer_path, special_tokens="text", eos=False)
     assert ordinary == encoding.encode_ordinary_batch(TEXTS)
 
@@ -134,6 +145,7 @@ def test_tiktoken(tokenize, pattern, engine):
 def test_such_a_store_can_be_saved_reported_and_streamed(tokenize, tmp_path):
     source = write(tmp_path / "in.jsonl", ["one </s>", "two"])
     store = tokenize(source, tokenizer=MISTRAL_7B).select([1, 0]).save(tmp_path / "saved")
+    assert store.verify()["checksums"] == 1
     assert store.decode(0) == "two</s>" and store.report(tmp_path / "page.html") == []
     stream = tokpack.StreamingDataset(source, tokenizer=MISTRAL_7B, seq_len=16, shuffle_buffer=0, strategy="concat")
     [row] = pickle.loads(pickle.dumps(stream))

@@ -20,32 +20,35 @@ SHOWN_TOKENS = 4
 
 
 class Sample(NamedTuple):
-    location: str
+    """A document's text, or the head of it, and the store's ids for that text."""
+
+    document: int
     text: str
+    ids: list[int]
 
 
 def compare(store: "TokenStore") -> dict[str, Any]:
-    """Encodes a sample both ways, and returns what was compared. Raises `MismatchError` if any ids differ."""
+    """Encodes a sample with transformers, and returns what was compared. Raises `MismatchError` if any ids differ."""
     recipe = (json.loads(store._native.summary) or {}).get("recipe", {})
     ours, theirs = _tokenizer_that_ran(store), _auto_tokenizer(store._tokenizer.files, store.tokenizer_name)
-    samples = _source_records(store)
-    # A decoded document already has its BOS, and its control tokens are real ones.
-    is_source = bool(samples)
-    samples = samples or list(_decoded_documents(store))
-    as_text = is_source and recipe.get("special_tokens") == "text"
+    if samples := _source_records(store, ours, recipe):
+        kind, options = "source records", {}
+        # Left alone, transformers does as the config says.
+        if recipe["special_tokens"] == "text":
+            options = {"split_special_tokens": True}
+    else:
+        samples = list(_decoded_documents(store, ours))
+        # A decoded document already has its BOS, and its control tokens are real ones.
+        kind, options = "decoded documents", {"add_special_tokens": False, "split_special_tokens": False}
 
-    texts = [sample.text[:MAX_CHARACTERS] for sample in samples]
-    before, after = (ours.native.prefix, ours.native.suffix) if is_source else ([], [])
-    our_ids = [[*before, *ids, *after] for ids in ours.native.encode(texts, as_text)]
-    # Left alone, transformers does as the config says.
-    options = {"split_special_tokens": True} if as_text else {}
-    their_ids = theirs(texts, add_special_tokens=is_source, verbose=False, **options)["input_ids"] if texts else []
-    kind = "source records" if is_source else "decoded documents"
-    if differing := [at for at, ids in enumerate(our_ids) if ids != their_ids[at]]:
-        first, name = differing[0], store.tokenizer_name or "NAME"
+    their_ids = [theirs(sample.text, verbose=False, **options)["input_ids"] for sample in samples]
+    if differing := [(sample, ids) for sample, ids in zip(samples, their_ids, strict=True) if sample.ids != ids]:
+        (first, ids), name = differing[0], store.tokenizer_name or "NAME"
+        origin = store.origin(first.document)
+        location = "{}, line {}".format(*origin) if origin else f"document {first.document}"
         raise MismatchError(
             f"transformers' {type(theirs).__name__} gives other ids for {len(differing):,} of {len(samples):,} {kind}. "
-            f"In {samples[first].location}, {_difference(our_ids[first], their_ids[first], theirs)}. "
+            f"In {location}, {_difference(first.ids, ids, theirs)}. "
             f"To train on the ids that transformers gives, tokenize again with "
             f"tokenizer=AutoTokenizer.from_pretrained({name!r}), or pass --tokenizer a folder that its "
             "save_pretrained() has written"
@@ -56,7 +59,7 @@ def compare(store: "TokenStore") -> dict[str, Any]:
 def _tokenizer_that_ran(store: "TokenStore") -> Tokenizer:
     """The first release did not read a config's added tokens."""
     tokenizer = store._tokenizer
-    if tokenizer.fingerprint == store._vocabulary["tokenizer"]:
+    if tokenizer.config_changes == store._vocabulary["tokenizer_config"]:
         return tokenizer
     return Tokenizer(tokenizer.name, {tokenizer.main_file: tokenizer.files[tokenizer.main_file]})
 
@@ -77,19 +80,36 @@ def _auto_tokenizer(files: Files, name: str | None) -> Any:
             ) from error
 
 
-def _source_records(store: "TokenStore") -> list[Sample]:
-    """Empty for chats, and where the inputs are gone or were a stream."""
+def _source_records(store: "TokenStore", ours: Tokenizer, recipe: dict[str, Any]) -> list[Sample]:
+    """Empty for chats, and where the inputs were a stream, are gone, or no longer give the stored ids."""
     try:
         found = store._native.source_texts(SAMPLE_RECORDS)
     except (InputError, FileError, MismatchError):
         return []
-    return [Sample(f"{path}, line {line}", text) for path, line, text in found]
+    texts = [text.replace("\n", " ") if recipe["strip_newlines"] else text for _, text in found]
+
+    def encode(texts: list[str]) -> list[list[int]]:
+        bare = ours.native.encode(texts, recipe.get("special_tokens") == "text")
+        return [[*ours.native.prefix, *ids, *ours.native.suffix] for ids in bare]
+
+    documents = [document for document, _ in found]
+    for document, ids in zip(documents, encode(texts), strict=True):
+        if store[document].tolist() not in (ids, [*ids, store.eos_id]):
+            return []
+    heads = [text[:MAX_CHARACTERS] for text in texts]
+    return list(map(Sample, documents, heads, encode(heads)))
 
 
-def _decoded_documents(store: "TokenStore") -> Iterator[Sample]:
-    for index in range(0, len(store), len(store) // SAMPLE_RECORDS + 1):
-        origin = store.origin(index)
-        yield Sample("{}, line {}".format(*origin) if origin else f"document {index}", store.decode(index))
+def _decoded_documents(store: "TokenStore", ours: Tokenizer) -> Iterator[Sample]:
+    """Decoding can lose something, so the stored ids count only where they are another way to write the same."""
+    added = {token["id"] for token in json.loads(ours.native.added_tokens)}
+    documents = range(0, len(store), len(store) // SAMPLE_RECORDS + 1)
+    heads = [store.decode(document)[:MAX_CHARACTERS] for document in documents]
+    for document, head, ids in zip(documents, heads, ours.native.encode(heads), strict=True):
+        stored = store[document].tolist()
+        has_same_text = ours.native.decode(ids) == ours.native.decode(stored)
+        has_same_controls = [id for id in ids if id in added] == [id for id in stored if id in added]
+        yield Sample(document, head, stored if has_same_text and has_same_controls else ids)
 
 
 def _difference(our_ids: list[int], their_ids: list[int], theirs: Any) -> str:

@@ -1,5 +1,6 @@
 """Finds chat templates: among a tokenizer's files, or where the user says."""
 
+import contextlib
 import json
 import os
 from collections.abc import Mapping
@@ -23,7 +24,9 @@ def own_templates(files: Files, config: Mapping[str, Any]) -> Templates:
     }
     templates = templates or _listed_in(config)
     if not templates and JSON_TEMPLATE_FILE in files:
-        templates = _unwrapped(JSON_TEMPLATE_FILE, _decoded(JSON_TEMPLATE_FILE, files[JSON_TEMPLATE_FILE]))
+        # A job on text needs no template. One on chats then asks for it, and is told the fault when given this file.
+        with contextlib.suppress(TokenizerError):
+            templates = _unwrapped(JSON_TEMPLATE_FILE, _decoded(JSON_TEMPLATE_FILE, files[JSON_TEMPLATE_FILE]))
     return dict(sorted(templates.items()))
 
 

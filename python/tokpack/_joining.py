@@ -19,10 +19,10 @@ def joined(stores: Sequence["TokenStore"], names: Sequence[str] = ()) -> _native
     Their tokenizers' files may differ, as long as each id stands for the same token. Otherwise it raises
     `MismatchError`.
     """
-    first_of_each: dict[str, int] = {}
+    first_of_each: dict[tuple[str, str | None], int] = {}
     for index, store in enumerate(stores):
         if fingerprint := store._vocabulary["tokenizer"]:
-            first_of_each.setdefault(fingerprint, index)
+            first_of_each.setdefault((fingerprint, store._vocabulary["tokenizer_config"]), index)
     if len(first_of_each) < 2:
         return _native.Documents.concat([store._native for store in stores])
 
@@ -37,6 +37,7 @@ def joined(stores: Sequence["TokenStore"], names: Sequence[str] = ()) -> _native
             )
     shared = {
         "tokenizer": stores[first]._vocabulary["tokenizer"],
+        "tokenizer_config": stores[first]._vocabulary["tokenizer_config"],
         "size": max(store.vocab_size or 0 for store in stores),
     }
     parts = [store._native.with_vocabulary(json.dumps({**store._vocabulary, **shared})) for store in stores]

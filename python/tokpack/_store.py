@@ -29,6 +29,7 @@ class Vocabulary(TypedDict):
     bos_id: int | None
     pad_id: int | None
     tokenizer: str | None
+    tokenizer_config: str | None
     tokenizer_name: str | None
     tokenizer_revision: str | None
 

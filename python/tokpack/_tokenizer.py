@@ -42,7 +42,8 @@ class Tokenizer:
             config |= self._settings("special_tokens_map.json")
         self.native = self._load(config)
         self.config: dict[str, Any] = self.native.roles | config
-        self.fingerprint = self._fingerprint()
+        self.fingerprint = _native.fingerprint(self.files[self.main_file])
+        self.config_changes = self._config_changes()
 
     @classmethod
     def of(cls, source: Any, revision: str | None = None) -> "Tokenizer":
@@ -55,12 +56,12 @@ class Tokenizer:
         log = logging.getLogger("tokpack")
         if reason := tokenizer.native.why_slow:
             log.warning("%s runs on a slow engine (%s), since %s", tokenizer.name, tokenizer.native.engine, reason)
-        if unknown := tokenizer._unknown_special_tokens():
+        if unmatched := tokenizer._unmatched_special_tokens():
             log.warning(
-                "the config of %s names special tokens that have no id, so they are plain text: %s. "
-                "transformers gives them new ids; to get those, pass its loaded tokenizer",
+                "the config of %s names special tokens that are not among its added tokens, so a text spells them "
+                "out: %s. transformers adds them; to get its ids, pass its loaded tokenizer",
                 tokenizer.name,
-                unknown[:10],
+                unmatched[:10],
             )
         return tokenizer
 
@@ -88,6 +89,7 @@ class Tokenizer:
             "added_tokens": added_tokens,
             "add_bos": config.get("add_bos_token") is True,
             "add_eos": config.get("add_eos_token") is True,
+            "prefix_space": _prefix_space(config),
         }
         try:
             return _native.Tokenizer(self.files[self.main_file], self.main_file, json.dumps(settings))
@@ -110,17 +112,18 @@ class Tokenizer:
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise TokenizerError(f"{self.name}: its list of added tokens is damaged ({error!r}). Mend it") from None
 
-    def _fingerprint(self) -> str:
-        """Stands for all that decides ids. Where the config changes nothing, it is the main file's alone."""
-        of_file = _native.fingerprint(self.files[self.main_file])
-        amendments = [
-            [token[key] for key in ("id", "content", "single_word", "lstrip", "rstrip", "normalized", "special")]
-            for token in json.loads(self.native.amendments)
-        ]
-        frame = [] if self.main_file == HUGGING_FACE_FILE else self.native.prefix + self.native.suffix
-        if not amendments and not frame:
-            return of_file
-        return _native.fingerprint(json.dumps([of_file, amendments, frame]).encode())
+    def _config_changes(self) -> str | None:
+        """Says what the config changes in the ids. Recipes hold these words, so they must stay as they are."""
+        changes = []
+        if tokens := json.loads(self.native.amendments):
+            keys = ("id", "content", "single_word", "lstrip", "rstrip", "normalized", "special")
+            checksum = _native.fingerprint(json.dumps([[token[key] for key in keys] for token in tokens]).encode())
+            changes.append(f"adds or changes {len(tokens)} tokens, first {tokens[0]['content']} ({checksum})")
+        if self.main_file != HUGGING_FACE_FILE and (self.native.prefix or self.native.suffix):
+            changes.append(f"puts {self.native.prefix} before and {self.native.suffix} after a text")
+        if self.main_file == SENTENCEPIECE_FILE and (prefix_space := _prefix_space(self.config)) != "first":
+            changes.append(f"prefix space {prefix_space}")
+        return "; ".join(changes) or None
 
     def _settings(self, file: str) -> dict[str, Any]:
         try:
@@ -131,7 +134,8 @@ class Tokenizer:
     @property
     def default_special_tokens(self) -> str:
         """What its own library does with a control string in a text. sentencepiece and mistral-common match none."""
-        return "text" if self.main_file in (SENTENCEPIECE_FILE, TEKKEN_FILE) else "match"
+        is_text = self.main_file in (SENTENCEPIECE_FILE, TEKKEN_FILE) or self.config.get("split_special_tokens") is True
+        return "text" if is_text else "match"
 
     @property
     def special_tokens(self) -> dict[str, str]:
@@ -139,11 +143,13 @@ class Tokenizer:
         texts = {name: _content(token) for name, token in self.config.items() if name.endswith("_token")}
         return {name: text for name, text in texts.items() if isinstance(text, str)}
 
-    def _unknown_special_tokens(self) -> list[str]:
+    def _unmatched_special_tokens(self) -> list[str]:
+        """Those that the config names, and that are not among the added tokens."""
         lists = (self.config.get(key) for key in ("additional_special_tokens", "extra_special_tokens"))
         further = [_content(token) for listed in lists if isinstance(listed, list) for token in listed]
-        tokens = [token for token in [*self.special_tokens.values(), *further] if isinstance(token, str) and token]
-        return [token for token in dict.fromkeys(tokens) if self.native.token_id(token) is None]
+        named = [token for token in [*self.special_tokens.values(), *further] if isinstance(token, str) and token]
+        added = {token["content"] for token in json.loads(self.native.added_tokens)}
+        return [token for token in dict.fromkeys(named) if token not in added]
 
     def _special_id(self, role: str) -> int | None:
         if (token := self.special_tokens.get(f"{role}_token")) is not None:
@@ -178,6 +184,7 @@ class Tokenizer:
             "eos_id": eos_id,
             "pad_id": self._special_id("pad"),
             "tokenizer": self.fingerprint,
+            "tokenizer_config": self.config_changes,
             "tokenizer_name": os.fsencode(self.name).decode(errors="replace"),
             "tokenizer_revision": self.revision,
         }
@@ -187,6 +194,13 @@ def _name_of(source: Any) -> str:
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
     return str(getattr(source, "name_or_path", "") or getattr(source, "name", "") or type(source).__name__)
+
+
+def _prefix_space(config: dict[str, Any]) -> str:
+    """Which stretches between control tokens get SentencePiece's space before them, as in transformers."""
+    if config.get("add_prefix_space") is False:
+        return "never"
+    return "always" if config.get("legacy") is True else "first"
 
 
 def _content(token: Any) -> Any:

@@ -113,6 +113,8 @@ def _definition(backend: Any) -> bytes:
 def _config(loaded: Any) -> bytes:
     named = getattr(loaded, "special_tokens_map", {})
     config: dict[str, Any] = {name: str(token) for name, token in named.items() if name.endswith("_token")}
+    if getattr(loaded, "split_special_tokens", False):
+        config["split_special_tokens"] = True
     if template := getattr(loaded, "chat_template", None):
         is_one = isinstance(template, str)
         config["chat_template"] = template if is_one else [{"name": k, "template": v} for k, v in template.items()]

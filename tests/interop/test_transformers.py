@@ -76,6 +76,24 @@ def test_verify_decodes_chats_and_documents_whose_source_is_gone(tokenize, tmp_p
     assert tokenize(chats[:1], tokenizer=name).verify(against_transformers=True)["transformers"]["compared"] == 1
 
 
+def test_verify_judges_what_the_store_holds(tokenize, tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    source = write(tmp_path / "in.jsonl", ["fine", "a longer one  1", "b  2"])
+    capped = tokenize(source, tokenizer=name, max_tokens=1)
+    assert capped.verify(against_transformers=True)["transformers"]["compared"] == 1
+    wrong, right = (tokenize(source, tokenizer=each) for each in (name, AutoTokenizer.from_pretrained(name)))
+    write(source, source.read_bytes().replace(b"  ", b" -"))
+    for store in (wrong, tokpack.TokenStore.concat([right, wrong]).save(tmp_path / "joined")):
+        with pytest.raises(tokpack.MismatchError, match=r"other ids for 2 of \d decoded documents"):
+            store.verify(against_transformers=True)
+
+
+def test_a_loaded_tokenizer_that_splits_special_tokens(tokenize):
+    loaded = AutoTokenizer.from_pretrained(GPT2, split_special_tokens=True)
+    store = tokenize(as_records(["a<|endoftext|>"]), tokenizer=loaded, eos=False)
+    assert documents(store) == [loaded("a<|endoftext|>")["input_ids"]] != [[64, 50256]]
+
+
 TAGGED = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}<|im_start|>{{ m.content }}{{ m.joint }}{% else %}"
     "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}{{ m.joint }}{% endif %}{% endfor %}"

@@ -169,11 +169,10 @@ impl Documents {
         Ok(records.into_iter().map(|(path, line, reason)| (path.into(), line, reason)).collect())
     }
 
-    /// The file, line and text of some of the records that a whole store was made from.
-    fn source_texts(&self, py: Python, count: usize) -> PyResult<Vec<(OsString, u64, String)>> {
+    /// Some documents of a whole store, each with the text of its source record.
+    fn source_texts(&self, py: Python, count: usize) -> PyResult<Vec<(usize, String)>> {
         let Some((_, manifest)) = self.store.as_deref() else { return Ok(Vec::new()) };
-        let texts = detached(py, || pipeline::source_texts(manifest, count))?;
-        Ok(texts.into_iter().map(|(path, line, text)| (path.into(), line, text)).collect())
+        detached(py, || pipeline::source_texts(&self.inner, manifest, count))
     }
 
     fn save(

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use tokpack_core::pipeline;
-use tokpack_encode::{EncoderPool, SpecialTokens};
+use tokpack_encode::{EncoderPool, Format, SpecialTokens};
 
-use crate::convert::{TokenizerError, from_json, named, to_json};
+use crate::convert::{TokenizerError, from_json, to_json};
 
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Tokenizer(pub Arc<tokpack_encode::Tokenizer>);
@@ -21,7 +21,9 @@ impl Tokenizer {
     #[new]
     #[pyo3(signature = (file, format = "tokenizer.json", config = None, use_kernel = true))]
     fn new(py: Python, file: PyBackedBytes, format: &str, config: Option<&str>, use_kernel: bool) -> PyResult<Self> {
-        let (file, format) = (Arc::new(file), named(format)?);
+        let file = Arc::new(file);
+        let format = Format::ALL.into_iter().find(|known| known.file_name() == format);
+        let format = format.ok_or_else(|| exception("it is of no known format"))?;
         let config = config.map(from_json).transpose()?.unwrap_or_default();
         let loaded = py.detach(|| match use_kernel {
             true => tokpack_encode::Tokenizer::load(format, file, &config),

@@ -21,5 +21,5 @@ pub use self::job::{Job, JobOptions, Outcome, Source};
 pub use self::options::{OnError, RecordOptions};
 pub use self::progress::{Progress, Snapshot};
 pub use self::records::{RecordEncoder, Scratch};
-pub use self::sample::{SourceText, source_texts};
+pub use self::sample::source_texts;
 pub use self::shape::Shape;

@@ -25,6 +25,7 @@ impl Settings {
             ("pad_id", json!(vocabulary.pad_id)),
             ("date", json!(date)),
         ]);
+        recipe.extend(vocabulary.tokenizer_config.as_ref().map(|changes| ("tokenizer_config", json!(changes))));
         add_record_options(&mut recipe, records, shape);
         recipe
     }

@@ -40,8 +40,10 @@ pub struct Vocabulary {
     pub eos_id: Option<u32>,
     pub bos_id: Option<u32>,
     pub pad_id: Option<u32>,
-    /// The fingerprint of the tokenizer's main file, and of what its config changes.
+    /// The fingerprint of the tokenizer's main file.
     pub tokenizer: Option<String>,
+    /// What its config changes in the ids, if anything.
+    pub tokenizer_config: Option<String>,
     /// As the user gave it, and for a name on the Hub, the commit. They inform, and nothing is compared by them.
     pub tokenizer_name: Option<String>,
     pub tokenizer_revision: Option<String>,

@@ -53,15 +53,25 @@ pub fn save(
 
 /// Written out by the rules in `pipeline::recipe`.
 fn recipe(documents: &Documents, unit_bytes: u64) -> Result<Recipe> {
-    let Vocabulary { size, eos_id, bos_id, pad_id, tokenizer, tokenizer_name: _, tokenizer_revision: _ } =
-        &documents.vocabulary;
+    let Vocabulary {
+        size,
+        eos_id,
+        bos_id,
+        pad_id,
+        tokenizer,
+        tokenizer_config,
+        tokenizer_name: _,
+        tokenizer_revision: _,
+    } = &documents.vocabulary;
     let vocabulary =
         json!({"size": size, "eos_id": eos_id, "bos_id": bos_id, "pad_id": pad_id, "tokenizer": tokenizer});
-    Ok(Recipe::from([
+    let mut recipe = Recipe::from([
         ("content", json!(documents.fingerprint()?)),
         ("vocabulary", vocabulary),
         ("unit_bytes", json!(unit_bytes)),
-    ]))
+    ]);
+    recipe.extend(tokenizer_config.as_ref().map(|changes| ("tokenizer_config", json!(changes))));
+    Ok(recipe)
 }
 
 fn cut(lengths: &[i64], unit_tokens: u64) -> Result<Vec<Range<usize>>> {

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use serde::Serialize;
+use tokpack_encode::Format;
 
 use super::foreign::scan_array;
 use super::manifest::Kind;
@@ -83,12 +84,21 @@ pub fn verify(documents: &Documents, seq_len: Option<u64>) -> Result<Verificatio
         report.checksums += u64::from(shard.content.is_some());
     }
     if let Some((folder, expected)) = documents.tokenizer_path.as_ref().zip(vocabulary.tokenizer.as_ref()) {
-        let path = folder.join("tokenizer.json");
-        if fingerprint(&crate::files::read(&path)?) != *expected {
-            return Err(Error::damaged(&path, "its checksum is not the one in the manifest"));
-        }
+        verify_tokenizer(folder, expected)?;
     }
     Ok(report)
+}
+
+/// The folder has one main file, of any of the formats.
+fn verify_tokenizer(folder: &Path, expected: &str) -> Result<()> {
+    for path in Format::ALL.map(|format| folder.join(format.file_name())) {
+        match crate::files::read_if_present(&path)? {
+            Some(file) if fingerprint(&file) == expected => return Ok(()),
+            Some(_) => return Err(Error::damaged(&path, "its checksum is not the one in the manifest")),
+            None => {}
+        }
+    }
+    Err(Error::damaged(folder, "the tokenizer's main file is missing"))
 }
 
 impl Manifest {

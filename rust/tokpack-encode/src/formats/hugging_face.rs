@@ -39,7 +39,7 @@ pub(crate) fn kernel(definition: &Definition) -> Result<Kernel> {
     check_numbering(&added, &model)?;
     let (mut normalized, raw): (Vec<_>, Vec<_>) = added.iter().cloned().partition(|token| token.normalized);
     for token in &mut normalized {
-        token.content = normalize(&normalizers, &token.content).into_owned();
+        token.content = normalize(&normalizers, &token.content, false).into_owned();
     }
     let decoder =
         if is_byte_level { None } else { Deserialize::deserialize(&definition.decoder).map_err(Error::new)? };

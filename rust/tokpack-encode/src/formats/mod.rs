@@ -14,21 +14,32 @@ pub(crate) use self::definition::Definition;
 pub(crate) use self::hugging_face::kernel as hugging_face;
 pub(crate) use self::ranks::{tekken, tiktoken};
 pub(crate) use self::sentencepiece::load as sentencepiece;
+use crate::kernel::normalize::PrefixSpace;
 use crate::kernel::{AddedToken, Kernel, Model};
 use crate::{Error, Result};
 
-/// The kinds of file, by their usual names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+/// The kinds of file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
-    #[serde(rename = "tokenizer.json")]
     HuggingFace,
-    #[serde(rename = "tokenizer.model")]
-    SentencePiece,
-    #[serde(rename = "tekken.json")]
     Tekken,
+    SentencePiece,
     /// A `tiktoken.Encoding`, as tokpack saves one.
-    #[serde(rename = "tiktoken.json")]
     Tiktoken,
+}
+
+impl Format {
+    pub const ALL: [Self; 4] = [Self::HuggingFace, Self::Tekken, Self::SentencePiece, Self::Tiktoken];
+
+    /// Its usual name, under which a store keeps it.
+    pub fn file_name(self) -> &'static str {
+        match self {
+            Self::HuggingFace => "tokenizer.json",
+            Self::Tekken => "tekken.json",
+            Self::SentencePiece => "tokenizer.model",
+            Self::Tiktoken => "tiktoken.json",
+        }
+    }
 }
 
 /// What the files beside a tokenizer say of it.
@@ -39,6 +50,8 @@ pub struct Config {
     /// For the formats that have no post-processor.
     pub add_bos: bool,
     pub add_eos: bool,
+    /// For a SentencePiece model that puts a space before a text: which stretches between control tokens get one.
+    pub prefix_space: PrefixSpace,
 }
 
 /// A tokenizer from another library than Hugging Face's.

@@ -6,7 +6,7 @@ use prost::Message;
 use serde_json::json;
 
 use super::{Config, Foreign, control_token, new_tokens};
-use crate::kernel::normalize::{CharacterMap, Normalizer, SentencePieceNormalizer, metaspace_to_space};
+use crate::kernel::normalize::{CharacterMap, Normalizer, PrefixSpace, SentencePieceNormalizer, metaspace_to_space};
 use crate::kernel::spelling::{METASPACE, Spelling, fallback_byte};
 use crate::kernel::split::{Joins, Splitter};
 use crate::kernel::{AddedToken, AddedTokens, Kernel, Merge, Model, Tokens, Unknown, Vocabulary};
@@ -105,15 +105,16 @@ pub(crate) fn load(bytes: &[u8], config: &Config) -> Result<Foreign> {
     let roles =
         [("bos_token", trainer.bos_piece()), ("eos_token", trainer.eos_piece()), ("pad_token", trainer.pad_piece())];
     let roles = roles.into_iter().filter(|(_, name)| file.of_kind(CONTROL).any(|(_, piece)| piece.text == *name));
+    let prefix_space = if file.normalizer.add_dummy_prefix() { config.prefix_space } else { PrefixSpace::Never };
     let kernel = Kernel {
         added,
         raw_tokens: AddedTokens::new(raw, false)?,
-        normalizers: vec![file.normalizer()?],
+        normalizers: vec![file.normalizer(prefix_space)?],
         normalized_tokens: AddedTokens::new(symbols, true)?,
         piece_normalizer: Default::default(),
         splitter,
         model,
-        decoder: Some(file.decoder()),
+        decoder: Some(decoder(prefix_space)),
     };
     Ok(Foreign { kernel, roles: roles.map(|(role, name)| (role, name.into())).collect(), amendments })
 }
@@ -182,25 +183,25 @@ impl ModelFile {
         Ok(())
     }
 
-    fn normalizer(&self) -> Result<Normalizer> {
+    fn normalizer(&self, prefix_space: PrefixSpace) -> Result<Normalizer> {
         let spec = &self.normalizer;
         let map = match &spec.precompiled_charsmap[..] {
             [] => None,
             bytes => Some(CharacterMap::parse(bytes).ok_or(Error::new("its normalizer is damaged"))?),
         };
         let symbols: Vec<&str> = self.of_kind(USER_DEFINED).map(|(_, piece)| &*piece.text).collect();
-        SentencePieceNormalizer::new(map, &symbols, spec.add_dummy_prefix(), spec.remove_extra_whitespaces())
+        SentencePieceNormalizer::new(map, &symbols, prefix_space, spec.remove_extra_whitespaces())
             .map(Normalizer::SentencePiece)
     }
+}
 
-    fn decoder(&self) -> tokenizers_legacy::DecoderWrapper {
-        let stripped = if self.normalizer.add_dummy_prefix() { 1 } else { 0 };
-        let steps = json!({"type": "Sequence", "decoders": [
-            {"type": "Replace", "pattern": {"String": METASPACE}, "content": " "},
-            {"type": "ByteFallback"},
-            {"type": "Fuse"},
-            {"type": "Strip", "content": " ", "start": stripped, "stop": 0},
-        ]});
-        serde_json::from_str(&steps.to_string()).expect("these are the library's own decoders")
-    }
+fn decoder(prefix_space: PrefixSpace) -> tokenizers_legacy::DecoderWrapper {
+    let stripped = if prefix_space == PrefixSpace::Never { 0 } else { 1 };
+    let steps = json!({"type": "Sequence", "decoders": [
+        {"type": "Replace", "pattern": {"String": METASPACE}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": stripped, "stop": 0},
+    ]});
+    serde_json::from_str(&steps.to_string()).expect("these are the library's own decoders")
 }

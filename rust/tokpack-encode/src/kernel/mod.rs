@@ -112,7 +112,7 @@ impl Kernel {
                 visit(Segment::Token(id), &trained)?;
                 continue;
             }
-            let normal = trained.follow(&text[raw.clone()], |text| normalize(&self.normalizers, text));
+            let normal = trained.follow(&text[raw.clone()], |text| normalize(&self.normalizers, text, raw.start == 0));
             for (id, part) in self.normalized_tokens.split(&normal, special) {
                 let mut trained = trained.within(&part);
                 if let Some(id) = id {

@@ -5,6 +5,7 @@ mod sentencepiece;
 
 use std::borrow::Cow;
 
+use serde::Deserialize;
 use unicode_normalization::UnicodeNormalization;
 
 pub(crate) use self::sentencepiece::{CharacterMap, SentencePieceNormalizer};
@@ -22,7 +23,7 @@ pub(crate) enum Normalizer {
 }
 
 impl Normalizer {
-    fn apply<'a>(&self, text: &'a str) -> Cow<'a, str> {
+    fn apply<'a>(&self, text: &'a str, is_first: bool) -> Cow<'a, str> {
         match self {
             _ if text.is_empty() => text.into(),
             Self::Nfc | Self::Nfd | Self::Nfkc | Self::Nfkd if text.is_ascii() => text.into(),
@@ -32,16 +33,16 @@ impl Normalizer {
             Self::Nfkd => text.nfkd().collect(),
             Self::Prepend(prefix) => [prefix, text].concat().into(),
             Self::Metaspace => metaspace_to_space(text),
-            Self::SentencePiece(normalizer) => normalizer.apply(text).into(),
+            Self::SentencePiece(normalizer) => normalizer.apply(text, is_first).into(),
         }
     }
 }
 
-/// Applies the normalizers, one after another.
-pub(crate) fn normalize<'a>(normalizers: &[Normalizer], text: &'a str) -> Cow<'a, str> {
+/// Applies the normalizers, one after another. `is_first` says that no added token comes before the text.
+pub(crate) fn normalize<'a>(normalizers: &[Normalizer], text: &'a str, is_first: bool) -> Cow<'a, str> {
     let mut text = Cow::Borrowed(text);
     for normalizer in normalizers {
-        if let Cow::Owned(changed) = normalizer.apply(&text) {
+        if let Cow::Owned(changed) = normalizer.apply(&text, is_first) {
             text = changed.into();
         }
     }
@@ -55,16 +56,23 @@ pub(crate) fn metaspace_to_space(text: &str) -> Cow<'_, str> {
     }
 }
 
-/// Which stretches of text between added tokens get a space before them, unless they have one.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum PrefixSpace {
+/// Which stretches of text between added tokens get a space before them.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PrefixSpace {
     #[default]
     Never,
     First,
     Always,
 }
 
-/// What `Metaspace` and `ByteLevel` do to each stretch of text between added tokens.
+impl PrefixSpace {
+    fn applies(self, is_first: bool) -> bool {
+        self == Self::Always || self == Self::First && is_first
+    }
+}
+
+/// What `Metaspace` and `ByteLevel` do to each stretch of text between added tokens. They add no second space.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct PieceNormalizer {
     pub metaspace: bool,
@@ -74,8 +82,7 @@ pub(crate) struct PieceNormalizer {
 impl PieceNormalizer {
     pub(super) fn apply(self, text: &str, is_first: bool) -> Cow<'_, str> {
         let text = if self.metaspace { metaspace_to_space(text) } else { text.into() };
-        let wants_space =
-            self.prefix_space == PrefixSpace::Always || self.prefix_space == PrefixSpace::First && is_first;
+        let wants_space = self.prefix_space.applies(is_first);
         if wants_space && !text.is_empty() && !text.starts_with(' ') { [" ", &text].concat().into() } else { text }
     }
 }

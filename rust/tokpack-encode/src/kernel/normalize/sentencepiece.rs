@@ -2,30 +2,36 @@
 
 use aho_corasick::{AhoCorasick, Anchored, Input, MatchKind, StartKind};
 
-use super::metaspace_to_space;
+use super::{PrefixSpace, metaspace_to_space};
 use crate::kernel::unicode::char_len;
 use crate::{Error, Result};
 
 pub(crate) struct SentencePieceNormalizer {
     /// The map, and the user-defined symbols, which it leaves alone.
     map: Option<(CharacterMap, AhoCorasick)>,
-    adds_prefix: bool,
+    prefix_space: PrefixSpace,
     /// Drops spaces at both ends, and each that follows another.
     squeezes_spaces: bool,
 }
 
 impl SentencePieceNormalizer {
-    pub fn new(map: Option<CharacterMap>, symbols: &[&str], adds_prefix: bool, squeezes_spaces: bool) -> Result<Self> {
+    pub fn new(
+        map: Option<CharacterMap>,
+        symbols: &[&str],
+        prefix_space: PrefixSpace,
+        squeezes_spaces: bool,
+    ) -> Result<Self> {
         let mut builder = AhoCorasick::builder();
         builder.match_kind(MatchKind::LeftmostLongest).start_kind(StartKind::Anchored);
         let map = map.map(|map| builder.build(symbols).map(|symbols| (map, symbols))).transpose();
-        Ok(Self { map: map.map_err(Error::new)?, adds_prefix, squeezes_spaces })
+        Ok(Self { map: map.map_err(Error::new)?, prefix_space, squeezes_spaces })
     }
 
-    pub(super) fn apply(&self, text: &str) -> String {
+    pub(super) fn apply(&self, text: &str, is_first: bool) -> String {
         let mut normal = String::with_capacity(text.len() + 1);
-        normal.extend(self.adds_prefix.then_some(' '));
-        let (mut rest, mut follows_space) = (text, true);
+        let has_prefix = self.prefix_space.applies(is_first);
+        normal.extend(has_prefix.then_some(' '));
+        let (mut rest, mut follows_space) = (text, is_first || has_prefix);
         while !rest.is_empty() {
             let (mut replacement, len) = self.replace_head(rest);
             rest = &rest[len..];
