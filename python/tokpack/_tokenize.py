@@ -61,8 +61,8 @@ def tokenize(
         "overwrite": overwrite,
         "max_tokens": max_tokens,
         "unit_bytes": unit_bytes,
+        "tokenizer_revision": tokenizer_revision,
     }
-    job |= {"tokenizer_revision": tokenizer_revision}
     run_job(
         inputs, output, tokenizer=tokenizer, task=task, executor=executor, progress=progress, **job, **record_options
     )

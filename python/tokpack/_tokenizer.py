@@ -35,7 +35,9 @@ class Tokenizer:
             raise ValueError(f"tokenizer_revision is for a name on the Hub, and {self.name} is none. Leave it out")
         else:
             self.files = _tokenizer_files.read(source) if self._is_place else _tokenizer_files.serialize(source)
-        self.main_file = next(name for name in MAIN_FILES if name in self.files)
+        self.main_file = next((name for name in MAIN_FILES if name in self.files), "")
+        if not self.main_file:
+            raise TokenizerError(f"{self.name} has none of {', '.join(MAIN_FILES)}. Copy it again")
 
         config = self._settings(CONFIG_FILE)
         if "added_tokens_decoder" not in config:

@@ -39,7 +39,7 @@ def is_hub_name(source: Any) -> bool:
     """Whether `source` can only be a name on the Hub."""
     if not isinstance(source, str) or os.path.exists(os.path.expanduser(source)):
         return False
-    return not source.startswith((".", "/", "~")) and not source.endswith((".json", ".model"))
+    return not source.startswith((".", "/", "~")) and not source.endswith((".json", SENTENCEPIECE_FILE))
 
 
 def fetch(name: str, revision: str | None) -> tuple[Files, str]:

@@ -14,8 +14,7 @@ mod tokenizer;
 
 pub use encoder::{Encoder, EncoderPool, SpecialTokens};
 pub use formats::{Config, Format};
-pub use kernel::AddedToken;
-pub use kernel::split::bit_mask;
+pub use kernel::{AddedToken, bit_mask};
 pub use tokenizer::{FileBytes, Tokenizer};
 
 /// Names the rules by which a tokenizer's file gives ids. It is part of a store's recipe, so it changes only when ids

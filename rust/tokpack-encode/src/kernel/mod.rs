@@ -18,6 +18,7 @@ pub(crate) mod spelling;
 pub(crate) mod split;
 mod table;
 mod unicode;
+mod vectors;
 mod vocabulary;
 
 use tokenizers_legacy::{Decoder, DecoderWrapper};
@@ -31,6 +32,7 @@ use self::pieces::PieceEncoder;
 pub(crate) use self::spans::{Spans, marker};
 use self::spelling::Spelling;
 use self::split::Splitter;
+pub use self::vectors::bit_mask;
 pub(crate) use self::vocabulary::{Tokens, Vocabulary};
 use crate::{Error, Result, SpecialTokens};
 

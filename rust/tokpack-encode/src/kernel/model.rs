@@ -4,6 +4,7 @@ use super::merge::{MAX_SHORT_SYMBOLS, Merge, Merges, NO_RANK};
 use super::seams::Seams;
 use super::spelling::{Spelling, fallback_name};
 use super::unicode::{char_len, occurs_in_utf8};
+use super::vectors::{Backend, Vectors, Work};
 use super::vocabulary::Vocabulary;
 use crate::{Error, Result, parallel};
 
@@ -14,6 +15,7 @@ pub(crate) struct Model {
     pub(super) seams: Seams,
     merges: Merges,
     alphabet: Alphabet,
+    backend: Backend,
 }
 
 /// The symbols before any merge.
@@ -65,7 +67,7 @@ impl Model {
             ids: ids.into(),
             whole_pieces,
         };
-        Ok(Self { vocabulary, seams, merges, alphabet })
+        Ok(Self { vocabulary, seams, merges, alphabet, backend: Backend::best() })
     }
 
     /// SentencePiece's BPE, which starts from characters.
@@ -80,7 +82,13 @@ impl Model {
         if vocabulary.id(b" ").is_none() {
             return Err(Error::new("it has no token for a space"));
         }
-        Ok(Self { vocabulary, seams, merges, alphabet: Alphabet::Characters { ids, unknown } })
+        Ok(Self {
+            vocabulary,
+            seams,
+            merges,
+            alphabet: Alphabet::Characters { ids, unknown },
+            backend: Backend::best(),
+        })
     }
 
     pub fn spelling(&self) -> Spelling {
@@ -128,6 +136,11 @@ impl Model {
 
     /// Appends the ids that merging makes of `piece`, which is UTF-8. `symbols` is scratch space.
     pub(super) fn merge(&self, piece: &[u8], symbols: &mut Vec<u32>, ids: &mut Vec<u32>) {
+        self.backend.run(MergePiece { model: self, piece, symbols, ids });
+    }
+
+    #[inline(always)]
+    fn merge_inline(&self, piece: &[u8], symbols: &mut Vec<u32>, ids: &mut Vec<u32>) {
         symbols.clear();
         match &self.alphabet {
             Alphabet::Bytes { ids: byte_ids, pair_ranks, .. } => {
@@ -154,6 +167,21 @@ impl Model {
         if symbols.capacity() > 1 << 16 {
             *symbols = Vec::new();
         }
+    }
+}
+
+/// Merging counts bits and takes minimums, for which a newer processor has single instructions.
+struct MergePiece<'a> {
+    model: &'a Model,
+    piece: &'a [u8],
+    symbols: &'a mut Vec<u32>,
+    ids: &'a mut Vec<u32>,
+}
+
+impl Work for MergePiece<'_> {
+    #[inline(always)]
+    fn run(self, _: impl Vectors) {
+        self.model.merge_inline(self.piece, self.symbols, self.ids);
     }
 }
 

@@ -79,6 +79,7 @@ impl Merges {
     }
 
     /// Appends the ids that merging makes of `symbols`.
+    #[inline(always)]
     pub fn apply(&self, symbols: &[u32], ids: &mut Vec<u32>) {
         if symbols.len() > MAX_SHORT_SYMBOLS {
             return self.apply_long(symbols, long::WINDOW_SYMBOLS, ids);

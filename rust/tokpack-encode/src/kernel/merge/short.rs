@@ -8,7 +8,7 @@ pub(in crate::kernel) const MAX_SHORT_SYMBOLS: usize = 64;
 
 impl Merges {
     /// Appends the ids of `len` symbols, given each one and the rank of the pair that it starts.
-    #[inline]
+    #[inline(always)]
     pub(in crate::kernel) fn apply_short(
         &self,
         len: usize,
@@ -27,7 +27,7 @@ impl Merges {
     }
 
     /// Symbols stay at their first position, and `alive` has a bit for each.
-    #[inline]
+    #[inline(always)]
     fn scan<const N: usize>(
         &self,
         len: usize,

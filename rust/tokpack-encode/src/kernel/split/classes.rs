@@ -1,7 +1,7 @@
 //! Character classes as bit masks. Bit `i` of a mask speaks of byte `i` of a 64-byte block.
 
-use super::vectors::Vectors;
 use crate::kernel::unicode::{NUMBER, WHITESPACE};
+use crate::kernel::vectors::Vectors;
 
 /// The classes that every pattern has, and a pattern's `own`. All bytes of a character have its class.
 #[derive(Clone, Copy, Default)]

@@ -6,10 +6,10 @@
 use std::sync::Arc;
 
 use super::bits::{Marked, bit, set};
-use super::vectors::{Backend, Vectors, Work};
 use super::{SLICE_BYTES, Sink, Splitter, slices};
 use crate::Result;
 use crate::kernel::unicode::is_continuation;
+use crate::kernel::vectors::{Backend, Vectors, Work};
 
 /// Which neighbouring bytes a token may span.
 pub(crate) struct Joins {

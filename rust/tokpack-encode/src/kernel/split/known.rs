@@ -4,8 +4,8 @@ use super::Splitter;
 use super::masked::MaskedSplitter;
 use super::patterns::{DeepSeek, Gpt2, Llama3, O200k};
 use super::regex::{Behavior, RegexSplitter, Step, Syntax};
-use super::vectors::Backend;
 use crate::Result;
+use crate::kernel::vectors::Backend;
 
 pub(crate) const GPT2_PATTERN: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 const GPT2_IN_TIKTOKEN: &str = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++\z|\s+(?!\S)|\s";

@@ -2,10 +2,10 @@
 
 use super::bits::{Marked, positions, set};
 use super::classes::{Block, Masks};
-use super::vectors::{Backend, Vectors, Work};
 use super::{SLICE_BYTES, Sink, Splitter, slices};
 use crate::Result;
 use crate::kernel::unicode;
+use crate::kernel::vectors::{Backend, Vectors, Work};
 
 /// A split pattern: its character classes, where its pieces start, and where a text can be cut.
 pub(super) trait Pattern: Copy + Send + Sync + 'static {

@@ -14,12 +14,10 @@ mod patterns;
 mod regex;
 #[cfg(test)]
 mod tests;
-mod vectors;
 
 pub(crate) use self::joins::Joins;
 pub(crate) use self::known::{GPT2_PATTERN, splitter_for};
 pub(crate) use self::regex::{Behavior, Step, Syntax};
-pub use self::vectors::bit_mask;
 use crate::Result;
 
 /// Text is split this much at a time, so that the working arrays stay in the first-level cache.

@@ -5,8 +5,8 @@ use tokenizers_legacy::utils::SysRegex;
 use tokenizers_legacy::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
 
 use super::regex::RegexSplitter;
-use super::vectors::Backend;
 use super::*;
+use crate::kernel::vectors::Backend;
 
 #[rustfmt::skip]
 const FRAGMENTS: &[&str] = &[

@@ -9,8 +9,8 @@ use super::rules::{Numbers, Whitespace, is_before_space, is_between_lines, start
 use crate::kernel::split::bits::{After, Through, before};
 use crate::kernel::split::classes::{self, Block};
 use crate::kernel::split::masked::Pattern;
-use crate::kernel::split::vectors::Vectors;
 use crate::kernel::unicode::{self, HAN, LETTER, MARK, PUNCTUATION};
+use crate::kernel::vectors::Vectors;
 
 /// This pattern has no use for the Han script's bit, so that marks its own ranges.
 const CJK: u8 = HAN;

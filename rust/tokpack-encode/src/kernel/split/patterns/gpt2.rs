@@ -4,8 +4,8 @@ use super::rules::{cut_contractions, is_before_space, is_between_lines, start_at
 use crate::kernel::split::bits::{After, before};
 use crate::kernel::split::classes::{Block, Masks};
 use crate::kernel::split::masked::Pattern;
-use crate::kernel::split::vectors::Vectors;
 use crate::kernel::unicode::{self, LETTER, NEWER_NUMERALS, NUMBER};
+use crate::kernel::vectors::Vectors;
 
 #[derive(Clone, Copy)]
 pub(in crate::kernel::split) struct Gpt2 {

@@ -4,8 +4,8 @@ use super::rules::{Numbers, Whitespace, WordsAndPunctuation, cut_contractions, i
 use crate::kernel::split::bits::{After, Through, before};
 use crate::kernel::split::classes::{Block, Masks};
 use crate::kernel::split::masked::Pattern;
-use crate::kernel::split::vectors::Vectors;
 use crate::kernel::unicode::{LETTER, MARK};
+use crate::kernel::vectors::Vectors;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::kernel::split) enum Llama3 {

@@ -10,8 +10,8 @@ use super::rules::{
 use crate::kernel::split::bits::{After, Through, before, bit, has, positions, set};
 use crate::kernel::split::classes::{self, Block};
 use crate::kernel::split::masked::Pattern;
-use crate::kernel::split::vectors::Vectors;
 use crate::kernel::unicode::{HAN, LETTER, MARK, NOT_LOWERCASE, NOT_UPPERCASE};
+use crate::kernel::vectors::Vectors;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::kernel::split) enum O200k {

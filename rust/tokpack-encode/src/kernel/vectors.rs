@@ -1,4 +1,4 @@
-//! The two comparisons of 64 bytes that the splitters are built on, for each kind of processor.
+//! The back ends for each kind of processor, and the two comparisons of 64 bytes that the splitters are built on.
 
 /// Each result has bit `i` set if byte `i` passes.
 pub(super) trait Vectors: Copy {
