@@ -22,9 +22,10 @@ quick:
 	VIRTUAL_ENV=$(abspath .envs/dev) PATH=$(abspath .envs/uv/bin):$$PATH $(DEV)/maturin develop --release --uv
 	$(DEV)/pytest -q --exitfirst --failed-first $(ARGS)
 
-test-interop: install-trainers install-olmo .envs/seaweedfs/bin/weed
-	.envs/trainers/bin/python -m pytest -q tests/interop --ignore tests/interop/test_olmo.py
+test-interop: install-trainers install-olmo install-titan .envs/seaweedfs/bin/weed
+	.envs/trainers/bin/python -m pytest -q tests/interop --ignore tests/interop/test_olmo.py --ignore tests/interop/test_titan.py
 	.envs/olmo/bin/python -m pytest -q tests/interop/test_olmo.py
+	.envs/titan/bin/python -m pytest -q tests/interop/test_titan.py
 
 lint: install-dev
 	cargo fmt --all --check

@@ -152,6 +152,6 @@ def test_an_epoch_chosen_before_a_finished_state_is_loaded_still_counts(stream):
 def test_one_state_is_not_handed_to_several_workers(stream, monkeypatch):
     resumed = stream()
     resumed.load_state_dict(stream().state_dict())
-    monkeypatch.setattr("tokpack._stream.shares.torch_worker", lambda: (0, 2))
+    monkeypatch.setattr("tokpack._stream.dataset.torch_worker", lambda: (0, 2))
     with pytest.raises(tokpack.MismatchError, match="workers was 1 and is now 2"):
         iter(resumed)

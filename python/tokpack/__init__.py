@@ -18,8 +18,10 @@ from .errors import (
 
 if TYPE_CHECKING:
     from . import hf, reference
+    from . import lightning as lightning
     from . import options as options
     from . import results as results
+    from . import titan as titan
     from ._jsonl.dataset import JsonlDataset
     from ._load.batch import Batch
     from ._load.loader import Loader
@@ -51,7 +53,7 @@ _HOMES = {
     "scan_boundaries": "_store.scan",
     "tokenize": "_tokenize.api",
 }
-_SUBMODULES = ("hf", "options", "reference", "results")
+_SUBMODULES = ("hf", "lightning", "options", "reference", "results", "titan")
 
 __all__ = [
     "Batch",

@@ -39,6 +39,7 @@ Reason = Literal[
     "other_data",
     "other_options",
     "other_tokenizer",
+    "not_separated",
     "needs_option",
     "no_chat_template",
     "no_documents",

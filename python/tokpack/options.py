@@ -36,9 +36,10 @@ Strategy = Literal["best-fit", "tight", "next-fit", "concat"]
 Overflow = Literal["auto", "split", "truncate", "terminate", "drop", "error"]
 ShortPack = Literal["pad", "padding", "error"]
 LongPack = Literal["truncate", "error"]
-RowFormat = Literal["hf", "shifted", "megatron", "olmo"]
+RowFormat = Literal["hf", "shifted", "megatron", "olmo", "maxtext"]
 ReturnTensors = Literal["np", "pt"]
-ContextLayout = Literal["contiguous", "zigzag"]
+ContextLayout = Literal["contiguous", "zigzag", "zigzag-documents"]
+LossWeighting = Literal["token", "sample", "sqrt"]
 ExportFormat = Literal["megatron", "olmo", "datatrove", "parquet", "bridge"]
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ._pack.formats import FORMATS, IGNORED, Item
+from ._pack.formats import IGNORED, Item, formatted
 from ._pack.packing import pack_settings, packing_for_rows
 from ._pack.stats import PackStats, warn_of_loss
 from ._store.store import TokenStore
@@ -124,9 +124,11 @@ def pack_tokens(
         raise ArgumentError('overflow="terminate" needs an EOS token. Pass eos_id with the documents')
     plan = _pack(list(map(len, documents)), masks, checked)
 
-    input_ids = np.full((len(plan), seq_len), pad_id, np.int64)
-    labels = np.full_like(input_ids, IGNORED)
-    position_ids = np.empty_like(input_ids)
+    arrays = np.empty((3, len(plan), seq_len), np.int64)
+    input_ids, labels, position_ids = arrays
+    input_ids[:] = pad_id
+    labels[:] = IGNORED
+    is_token = np.zeros(input_ids.shape, bool)
     counting = np.arange(seq_len)
     in_padding = counting % max(_PADDING_SEGMENT, checked.align)
     for row in range(len(plan)):
@@ -134,6 +136,7 @@ def pack_tokens(
         for document, start, end in plan[row]:
             here = slice(at, at + end - start)
             input_ids[row, here] = documents[document][start:end]
+            is_token[row, here] = True
             is_cut = end == seq_len < len(documents[document])
             if checked.overflow == "terminate" and is_cut and (masks is None or masks[document][end - 1]):
                 input_ids[row, here.stop - 1] = eos_id or 0
@@ -148,7 +151,7 @@ def pack_tokens(
         position_ids[row, at:] = in_padding[: seq_len - at]
     if not separate_documents:
         position_ids[:] = counting
-    return FORMATS[row_options["format"]](input_ids, labels, position_ids)
+    return formatted(row_options["format"], arrays, lambda: is_token)
 
 
 def _pack(lengths: list[int], masks: Masks, options: _Options) -> Plan:

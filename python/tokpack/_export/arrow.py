@@ -1,5 +1,6 @@
 """Documents and packed rows as Arrow tables."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -138,10 +139,22 @@ def to_datasets(dataset: PackedDataset, path: StrPath | None) -> Any:
     if not len(dataset):
         raise ArgumentError("the dataset has no rows")
     if path is None:
-        return datasets.Dataset(pyarrow.Table.from_batches(packed_batches(dataset)))
+        batches = list(packed_batches(dataset))
+        # Left to find a fingerprint itself, `datasets` pickles the table, and holds five times its size meanwhile.
+        return datasets.Dataset(pyarrow.Table.from_batches(batches), fingerprint=_fingerprint(batches))
     file = on_disk("an Arrow file", path)
     schema = pyarrow.schema(dict.fromkeys(("input_ids", "labels", "seq_lengths"), pyarrow.list_(pyarrow.int32())))
     with published(file) as draft, pyarrow.ipc.new_stream(str(draft), schema) as writer:
         for batch in packed_batches(dataset):
             writer.write_batch(batch)
     return datasets.Dataset.from_file(str(file))
+
+
+def _fingerprint(batches: list[Any]) -> str:
+    """Returns a hash of all that the record batches hold, since `datasets` names its caches by it."""
+    digest = hashlib.sha256()
+    for batch in batches:
+        for column in batch.columns:
+            digest.update(column.offsets.to_numpy())
+            digest.update(column.values.to_numpy())
+    return digest.hexdigest()[:16]

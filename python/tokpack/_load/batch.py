@@ -1,123 +1,154 @@
 """One rank's rows for one step, as a model takes them."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .._pack.formats import FORMATS, IGNORED, shift_left
-from .._util.arguments import choice, integer, require
+from .._pack.formats import IGNORED, KEYS, Mask, shift_left
+from .._pack.segments import Segments
+from .._util.arguments import choice, integer
 from .._util.arrays import Int64Array
 from .._util.keywords import takes
+from .._util.tensors import as_array, as_tensors, extended, like, sums_by_group
 from ..errors import ArgumentError
-from ..options import ContextLayout, ReturnTensors, RowFormat
+from ..options import ContextLayout, LossWeighting
+from . import slicing
+from .rows import BOUNDARY_FIELDS, BatchRows, BatchStyle
+from .step import Step
 
-# The formats whose batches have flash attention's fields, and can go without padding.
-FLAT_FORMATS = ("hf", "shifted")
-# The fields, of any format, that have a value for each token.
-TOKEN_FIELDS = ("input_ids", "tokens", "labels", "shift_labels", "position_ids", "loss_mask", "label_mask")
-
-
-class BatchStyle(NamedTuple):
-    """The form in which a batch shows its rows."""
-
-    format: RowFormat
-    padding_free: bool
-    return_tensors: ReturnTensors
-
-
-class BatchRows(NamedTuple):
-    """A batch's rows in the `hf` form, from which every other follows."""
-
-    arrays: Int64Array
-    """Ids, labels and positions, each with a row along its first axis."""
-    bounds: NDArray[np.int32]
-    """The segments of attention, over the rows taken one after another."""
-    ends: Int64Array
-    """Where each row's padding starts."""
-
-    @classmethod
-    def of_one_row(cls, arrays: Int64Array) -> "BatchRows":
-        return cls(arrays, bounds_of(arrays[2]), np.array([arrays.shape[2]]))
-
-    @property
-    def seq_len(self) -> int:
-        return int(self.arrays.shape[2])
-
-    def part(self, first: int, count: int) -> "BatchRows":
-        rows = slice(first, first + count)
-        start = rows.start * self.seq_len
-        end = rows.stop * self.seq_len
-        bounds = self.bounds[(self.bounds >= start) & (self.bounds <= end)] - np.int32(start)
-        return BatchRows(self.arrays[:, rows], bounds, self.ends[rows])
-
-    def without_padding(self) -> "BatchRows":
-        """Returns one long row. A model cannot take an empty one, so rows of nothing but padding leave a segment."""
-        ends = self.ends if self.ends.any() else np.array([self.bounds[1]])
-        tokens = [self.arrays[:, row : row + 1, :end] for row, end in enumerate(ends)]
-        return BatchRows.of_one_row(np.concatenate(tokens, axis=2))
-
-    def padded_to_multiple(self, count: int) -> "BatchRows":
-        """Returns this one long row with a last, untrained segment that makes `count` divide its length."""
-        positions = np.arange(-self.seq_len % count)
-        ids = np.full_like(positions, self.arrays[0, 0, -1])
-        labels = np.full_like(positions, IGNORED)
-        padding = np.stack([ids, labels, positions])[:, None]
-        return BatchRows.of_one_row(np.concatenate([self.arrays, padding], axis=2))
-
-
-def bounds_of(position_ids: Int64Array) -> NDArray[np.int32]:
-    """Returns where each segment of attention starts, and where the last one ends."""
-    return np.append(np.flatnonzero(position_ids == 0), position_ids.size).astype(np.int32)
-
-
-def attention_fields(bounds: NDArray[np.int32]) -> dict[str, Any]:
-    longest = int((bounds[1:] - bounds[:-1]).max())
-    return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
-
-
-def as_tensors(fields: dict[str, Any]) -> dict[str, Any]:
-    from_numpy = require("torch", "torch").from_numpy
-    return {name: from_numpy(value) if isinstance(value, np.ndarray) else value for name, value in fields.items()}
+# Each target of a segment that has n of them weighs 1 over n to this power.
+WEIGHT_POWERS = {"token": 0.0, "sample": 1.0, "sqrt": 0.5}
 
 
 class Batch(dict[str, Any]):
     """One rank's rows for one step, as a dict to pass to the model. Get one from a `Loader`.
 
     In the `hf` format it has the four fields that keep flash attention within documents.
+
+    A segment is one piece of one document in a row. They are numbered from 0 through the batch.
+
+    >>> store = tokpack.TokenStore.from_tokens([[5, 6, 7], [8, 9]])
+    >>> batch = next(iter(tokpack.Loader(tokpack.PackedDataset(store, 6), global_batch_size=1)))
+    >>> batch.segment_ids.tolist(), batch.documents.tolist()
+    ([[0, 0, 0, 1, 1, -1]], [0, 1])
+    >>> batch.loss_weights("sample").tolist()
+    [[0.0, 0.25, 0.25, 0.0, 0.5, 0.0]]
     """
 
     step: int
     """Its number in the run, from 0."""
     _rows: BatchRows
     _style: BatchStyle
-    _targets: int | Callable[[], int]
+    _accounts: Step
+    _first_row: int
+    """Where a micro-batch starts among its rank's rows."""
 
     @classmethod
-    def _of(cls, rows: BatchRows, style: BatchStyle, step: int, targets: int | Callable[[], int]) -> "Batch":
-        shown = rows.without_padding() if style.padding_free else rows
-        fields: dict[str, Any] = FORMATS[style.format](*shown.arrays)
-        if style.format in FLAT_FORMATS:
-            fields |= attention_fields(shown.bounds)
-        elif style.format == "olmo":
-            fields["max_doc_lens"] = fields["doc_lens"].max(axis=1).tolist()
-        batch = cls(as_tensors(fields) if style.return_tensors == "pt" else fields)
+    def _of(cls, rows: BatchRows, style: BatchStyle, step: int, accounts: Step, first_row: int = 0) -> "Batch":
+        batch = cls()
         batch.step = step
         batch._rows = rows
         batch._style = style
-        batch._targets = targets
+        batch._accounts = accounts
+        batch._first_row = first_row
+        fields = batch._shown_rows().fields(style, batch._is_token)
+        batch.update(as_tensors(fields) if style.return_tensors == "pt" else fields)
         return batch
+
+    def _with_fields(self, fields: Mapping[str, Any]) -> "Batch":
+        """Returns a batch of these same rows that has other fields, such as these on another device."""
+        batch = Batch(fields)
+        vars(batch).update(vars(self))
+        return batch
+
+    def _shown_rows(self) -> BatchRows:
+        return self._rows.without_padding() if self._style.padding_free else self._rows
+
+    def _segments(self) -> Segments:
+        return self._accounts.own_segments.of_rows(self._first_row, len(self._rows.ends))
+
+    def _segment_ids(self) -> Int64Array:
+        ids = self._segments().ids(*self._rows.shape)
+        return self._rows.joined(ids) if self._style.padding_free else ids
+
+    def _is_token(self) -> Mask:
+        return self._segment_ids() >= 0
+
+    def _like_the_ids(self, values: Any) -> Any:
+        """Returns an array as a tensor on the device of the ids, if those are tensors."""
+        return like(self.get(KEYS[self._style.format].ids, next(iter(self.values()), None)), values)
 
     @property
     def global_targets(self) -> int:
-        """The trained tokens of this step, on all ranks together. It is worked out here, with no communication."""
-        if callable(self._targets):
-            self._targets = self._targets()
-        return self._targets
+        """The trained tokens of this step, on all ranks together. It is worked out here, with no communication.
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_targets": self.global_targets}
+        It counts the labels as the loader made them.
+        """
+        return self._accounts.targets
+
+    @property
+    def segment_ids(self) -> Any:
+        """The number of each token's segment, shaped like the ids. It is -1 on padding."""
+        return self._like_the_ids(self._segment_ids())
+
+    @property
+    def sources(self) -> list[str | None]:
+        """The name of each segment's source, or None if the loader has a single dataset with no name."""
+        return [self._accounts.source_names[source] or None for source in self._segments().sources.tolist()]
+
+    @property
+    def documents(self) -> Int64Array:
+        """The index of each segment's document in its source."""
+        return self._segments().documents.copy()
+
+    def _targets(self) -> tuple[Mask, Int64Array]:
+        """Returns whether each label is trained as the batch is now, and the segment of the token that it names."""
+        keys = KEYS[self._style.format]
+        segment_ids = self._segment_ids()
+        if keys.is_shifted:
+            segment_ids = shift_left(segment_ids, -1)
+        # A loop may have popped the labels, to keep them from the model.
+        fields = self if keys.trained in self else self._shown_rows().fields(self._style, self._is_token)
+        is_trained = as_array(fields[keys.trained]) != keys.untrained_value
+        return is_trained & (segment_ids >= 0), segment_ids
+
+    def sum_by_segment(self, values: Any) -> Any:
+        """Returns the sum of `values` over each segment's trained tokens. A tensor keeps its gradients.
+
+        `values` are shaped and aligned like the labels. In the `hf` format those are not shifted, so the loss of a
+        token stands at that token's own place. Raises `ValueError` for another shape.
+        """
+        is_trained, segment_ids = self._targets()
+        if tuple(np.shape(values)) != is_trained.shape:
+            raise ArgumentError(
+                f"values must be shaped like the labels, {is_trained.shape}, not {tuple(np.shape(values))}. "
+                "Losses against labels[:, 1:] need a first column of zeros"
+            )
+        return sums_by_group(values, is_trained, segment_ids, len(self._segments().rows))
+
+    @takes()
+    def loss_weights(self, by: LossWeighting = "token") -> Any:
+        """Returns a weight for each label. Over all ranks and micro-batches of the step they add up to 1.
+
+        Each target of a segment that has n of them counts 1 by `"token"`, 1/n by `"sample"` and 1/√n by `"sqrt"`.
+        DDP averages the ranks' gradients, so there multiply the loss by the world size.
+
+        Raises `ValueError` if other tokens are trained than the loader made, since no rank knows the others' changes.
+        """
+        power = WEIGHT_POWERS[choice("by", by, LossWeighting)]
+        is_trained, segment_ids = self._targets()
+        own_counts = self._segments().targets
+        if not np.array_equal(np.bincount(segment_ids[is_trained], minlength=len(own_counts)), own_counts):
+            raise ArgumentError(
+                "the labels have been changed to train other tokens, so the weights would not add up to 1. "
+                "Take the weights first, or count with sum_by_segment and add up the ranks' counts"
+            )
+        all_counts = self._accounts.segment_targets
+        total = (all_counts[all_counts > 0] ** (1 - power)).sum()
+        weights = np.zeros(is_trained.shape, np.float32)
+        weights[is_trained] = own_counts[segment_ids[is_trained]] ** -power / total
+        return self._like_the_ids(weights)
 
     @takes()
     def to(self, device: Any, non_blocking: bool = False) -> dict[str, Any]:
@@ -129,42 +160,86 @@ class Batch(dict[str, Any]):
         return fields
 
     def micro_batches(self, size: int) -> list["Batch"]:
-        """Returns batches of `size` rows each. Raises `ValueError` unless `size` divides this rank's rows."""
+        """Returns batches of `size` rows each.
+
+        Fields that were added or replaced are divided too, if they have a value for each token, row or segment.
+        Raises `ValueError` for any other, and unless `size` divides this rank's rows.
+        """
         count = len(self._rows.ends)
         if count % integer("size", size, minimum=1):
             raise ArgumentError(f"size {size} must divide this rank's {count} rows")
-        return [
-            Batch._of(self._rows.part(first, size), self._style, self.step, self._targets)
-            for first in range(0, count, size)
-        ]
+        shown = self._shown_rows()
+        built = shown.fields(self._style, self._is_token)
+        slicing.refuse_changed_boundaries(self, built)
+        has_own_fields = not self.keys() <= built.keys()
+        segment_rows = self._segments().rows if has_own_fields else np.zeros(0, np.int64)
+        sizes = slicing.Sizes(shown.shape, count, len(segment_rows))
+
+        micro_batches = []
+        for first in range(0, count, size):
+            micro = Batch._of(
+                self._rows.part(first, size), self._style, self.step, self._accounts, self._first_row + first
+            )
+            rows = slice(first, first + size)
+            segments = slice(*segment_rows.searchsorted([rows.start, rows.stop]))
+            micro._take_fields(self, sizes, slicing.Part(self._tokens_of(rows), rows, segments))
+            micro_batches.append(micro)
+        return micro_batches
+
+    def _tokens_of(self, rows: slice) -> tuple[slice, slice]:
+        """Returns where these rows lie in a field that is shaped like the ids."""
+        if not self._style.padding_free:
+            return rows, slice(None)
+        ends = self._rows.ends
+        return slice(None), slice(int(ends[: rows.start].sum()), int(ends[: rows.stop].sum()))
+
+    def _take_fields(self, whole: "Batch", sizes: slicing.Sizes, part: slicing.Part) -> None:
+        """Replaces this micro-batch's fields, which are newly built, by its part of those that `whole` has now."""
+        built = dict(self)
+        self.clear()
+        for name, value in whole.items():
+            if name in BOUNDARY_FIELDS and name in built:
+                self[name] = like(value, as_array(built[name])) if hasattr(value, "shape") else built[name]
+                continue
+            self[name] = slicing.part_of(name, value, sizes, part)
+            is_only_padding = self._style.padding_free and not self._rows.ends.any()
+            if is_only_padding and slicing.shape_of(value)[:2] == sizes.tokens:
+                own = as_array(built[name]) if name in built else None
+                self[name] = slicing.padded(self[name], own, self._shown_rows().seq_len)
 
     @takes()
     def context_slice(self, rank: int, size: int, layout: ContextLayout = "contiguous") -> dict[str, Any]:
         """Returns one of `size` parts of every row, for context parallelism.
 
         A slice cannot shift its own labels, so in the `hf` format it also has `shift_labels`. The segment lengths
-        stay those of the whole rows. `"zigzag"` is Megatron's layout, which evens out the work of causal attention:
-        of `2 * size` parts, a rank gets one from each end.
+        stay those of the whole rows. Fields that were added or replaced are cut too, if they are shaped like the ids.
 
-        Raises `ValueError` if a row cannot be cut into equal parts.
+        `"zigzag"` is Megatron's layout, which evens out the work of causal attention: of `2 * size` parts, a rank
+        gets one from each end. `"zigzag-documents"` does so within each document, as Megatron's packed fine-tuning
+        does. It needs rows packed with `align=2 * size`.
+
+        Raises `ValueError` if a row or a field cannot be cut into equal parts.
         """
         size = integer("size", size, minimum=1)
         rank = integer("rank", rank, maximum=size - 1)
-        own_parts = [rank]
-        if choice("layout", layout, ContextLayout) == "zigzag":
-            own_parts.append(2 * size - 1 - rank)
-        part_count = size * len(own_parts)
+        choice("layout", layout, ContextLayout)
+        part_count = slicing.count_parts(size, layout)
 
-        rows = self._rows
-        if self._style.padding_free:
-            rows = rows.without_padding().padded_to_multiple(part_count)
-        if rows.seq_len % part_count:
-            raise ArgumentError(f"seq_len {rows.seq_len} cannot be cut into {part_count} equal parts")
-        plain = BatchStyle(self._style.format, padding_free=False, return_tensors="np")
-        fields = dict(Batch._of(rows, plain, self.step, targets=0))
-        if plain.format == "hf":
-            fields["shift_labels"] = shift_left(fields["labels"], IGNORED)
-        for name in fields.keys() & TOKEN_FIELDS:
-            parts = np.split(fields[name], part_count, axis=1)
-            fields[name] = np.concatenate([parts[part] for part in own_parts], axis=1)
-        return as_tensors(fields) if self._style.return_tensors == "pt" else fields
+        rows = self._shown_rows()
+        fields = dict(self)
+        token_fields = [name for name, value in self.items() if slicing.has_token_values(name, value, rows.shape)]
+        if self._style.padding_free and rows.seq_len % part_count:
+            slicing.refuse_changed_boundaries(self, rows.fields(self._style, self._is_token))
+            rows = rows.padded_to_multiple(part_count)
+            built = rows.fields(self._style, self._is_token)
+            for name in token_fields:
+                fields[name] = slicing.padded(self[name], built.get(name), rows.seq_len)
+            for name in (self.keys() & built.keys()).difference(token_fields):
+                fields[name] = like(self[name], built[name])
+        if self._style.format == "hf" and "shift_labels" not in fields:
+            labels = fields.get("labels", self._like_the_ids(rows.arrays[1]))
+            fields["shift_labels"] = extended(labels[:, 1:], np.full((len(labels), 1), IGNORED))
+            token_fields.append("shift_labels")
+
+        columns = slicing.context_columns(rows, rank, size, layout)
+        return fields | {name: slicing.at_columns(fields[name], columns) for name in token_fields}

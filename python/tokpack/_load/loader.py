@@ -1,25 +1,29 @@
 """Feeds a trainer: order, blend, ranks and resume."""
 
-import functools
 import itertools
 import logging
 import os
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import _native
 from .._pack.dataset import PackedDataset
 from .._store.joining import joined
 from .._util.arguments import boolean, choice, integer, random_seed, require
+from .._util.frameworks import is_read_by_lightning, refuse_second_split, torch_worker
 from .._util.keywords import takes
 from .._util.notices import warn
 from .._util.ranks import data_parallel
+from .._util.stateful import Stateful
 from ..errors import ArgumentError, ArgumentIndexError, ArgumentTypeError
 from ..options import MAX_LENGTH, ReturnTensors
 from ..results import LoaderState, TracedPiece
-from .batch import FLAT_FORMATS, Batch, BatchRows, BatchStyle
+from .batch import Batch
+from .in_order import RowsInOrder
+from .rows import FLAT_FORMATS, BatchRows, BatchStyle
 from .schedule import UNNAMED, Schedule, whole_weights
+from .step import Step
 
 # The end of a run that has none.
 ENDLESS = 2**63
@@ -44,6 +48,7 @@ class Loader:
         epochs: An epoch has as many rows as the sources together, and they run on without a break. None never ends.
         drop_last: False keeps the run's last, short step, and fills it with rows that have nothing to train.
         padding_free: Join the rows into one of `[1, tokens]`, without their padding.
+        seq_idx: Add `seq_idx`, from which models with convolutions or recurrent layers take the boundaries.
         return_tensors: `"np"` for NumPy's arrays, or `"pt"` for PyTorch's tensors.
         prefetch: How many batches threads build ahead.
 
@@ -66,6 +71,7 @@ class Loader:
         epochs: int | None = 1,
         drop_last: bool = True,
         padding_free: bool = False,
+        seq_idx: bool = False,
         return_tensors: ReturnTensors = "np",
         prefetch: int = 2,
     ) -> None:
@@ -76,6 +82,7 @@ class Loader:
         self._prefetch = integer("prefetch", prefetch)
         self._drop_last = boolean("drop_last", drop_last)
         self._generation = 0
+        self._restarts = False
 
         first = next(iter(self.datasets.values()))
         self._seq_len = first.seq_len
@@ -83,9 +90,11 @@ class Loader:
             raise ArgumentError("one rank's batch must have fewer than 2^31 tokens. Lower global_batch_size")
         if padding_free and first.format not in FLAT_FORMATS:
             raise ArgumentError(f"the format {first.format!r} has rows of one length, so it cannot be padding_free")
+        if boolean("seq_idx", seq_idx) and first.format not in FLAT_FORMATS:
+            raise ArgumentError(f"seq_idx is for the formats hf and shifted, not {first.format!r}")
         if choice("return_tensors", return_tensors, ReturnTensors) == "pt":
             require("torch", "torch")
-        self._style = BatchStyle(first.format, boolean("padding_free", padding_free), return_tensors)
+        self._style = BatchStyle(first.format, boolean("padding_free", padding_free), seq_idx, return_tensors)
 
         sizes = {name: len(dataset) for name, dataset in self.datasets.items()}
         shares = _shares(weights, sizes)
@@ -93,6 +102,7 @@ class Loader:
         self._schedule = Schedule(self.datasets, shares, self.global_batch_size, order_seed)
 
         epoch_rows = sum(sizes.values())
+        self._epoch_rows = epoch_rows
         self._is_endless = epochs is None
         self._end_row = ENDLESS if epochs is None else integer("epochs", epochs, minimum=1) * epoch_rows
         if self._drop_last and self._end_row < self.global_batch_size:
@@ -101,16 +111,58 @@ class Loader:
                 "Lower global_batch_size, or pass drop_last=False"
             )
 
-        self.repeats = {name: shares[name] * epoch_rows / (sum(shares.values()) * sizes[name]) for name in sizes}
-        """How many times an epoch goes through each source."""
+        all_shares = sum(shares.values())
+        self.repeats = {name: shares[name] * epoch_rows / (all_shares * sizes[name]) for name in sizes}
+        """How many times one epoch goes through each source. For the whole run, multiply by `epochs`."""
         repeated = [f"{name!r} {times:.2f} times" for name, times in self.repeats.items() if times > 1.005]
         if repeated and self.dp_rank == 0:
             logging.getLogger("tokpack").warning("each epoch of the blend goes through %s", ", ".join(repeated))
+
+    @classmethod
+    @takes()
+    def for_evaluation(
+        cls,
+        data: PackedDataset | Mapping[str, PackedDataset],
+        *,
+        global_batch_size: int,
+        dp_rank: int | None = None,
+        dp_world_size: int | None = None,
+        padding_free: bool = False,
+        seq_idx: bool = False,
+        return_tensors: ReturnTensors = "np",
+        prefetch: int = 2,
+    ) -> "Loader":
+        """Returns a loader that gives every row once, in order, and starts again each time it is iterated.
+
+        All ranks get the same number of batches, so the last is filled with rows that have nothing to train.
+        The arguments and errors are those of `Loader`.
+        """
+        loader = cls(
+            data,
+            global_batch_size=global_batch_size,
+            dp_rank=dp_rank,
+            dp_world_size=dp_world_size,
+            shuffle=False,
+            drop_last=False,
+            padding_free=padding_free,
+            seq_idx=seq_idx,
+            return_tensors=return_tensors,
+            prefetch=prefetch,
+        )
+        loader._restarts = True
+        return loader
 
     @property
     def step(self) -> int:
         """The number of the next batch, which is how many have been consumed."""
         return self._schedule.step
+
+    def _take_ranks(self, dp_rank: int, dp_world_size: int) -> None:
+        """Becomes that rank's loader of the same run."""
+        self._rank_rows = _slice_size(self.global_batch_size, dp_world_size)
+        self.dp_rank = dp_rank
+        self.dp_world_size = dp_world_size
+        self._generation += 1
 
     def __len__(self) -> int:
         """Returns the steps of the whole run, those already taken included. It is the same on every rank."""
@@ -123,10 +175,40 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         """Yields batches, from the first that has not been consumed."""
+        self._check_the_reader()
+        if self._restarts:
+            self.seek(0)
         if not self._is_endless and self.step == len(self):
-            warn("this loader has run its epochs and has no batch left. Raise `epochs`, or call seek(0)")
+            warn(
+                "this loader has run its epochs and has no batch left. Raise `epochs`, or call seek(0). "
+                "For validation, use Loader.for_evaluation"
+            )
         self._generation += 1
         return self._batches(self._generation)
+
+    def __getitem__(self, index: int) -> NoReturn:
+        """Raises `TypeError`, with advice for those who take a loader for a dataset."""
+        raise ArgumentTypeError(
+            "a Loader gives whole batches for one rank, so iterate it with no DataLoader around it. With transformers, "
+            "pass it to tokpack.hf.Trainer. For single rows by their index, use loader.as_dataset()"
+        )
+
+    def _check_the_reader(self) -> None:
+        """Speaks up if what iterates this loader would lose or repeat its batches."""
+        refuse_second_split(
+            self.dp_world_size, "Iterate the Loader itself, with no DataLoader around it, or use tokpack.hf.Trainer"
+        )
+        _, workers = torch_worker() or (0, 1)
+        if workers > 1:
+            warn(
+                f"each of this DataLoader's {workers} workers has its own copy of the Loader, so every batch comes "
+                f"{workers} times unless your dataset shares them out. A Loader needs no workers: pass num_workers=0"
+            )
+        if self._is_endless and is_read_by_lightning():
+            warn(
+                "Lightning reads one batch ahead of a loader with epochs=None, so a resumed run would skip that batch. "
+                "Pass the loader through tokpack.lightning.DataModule"
+            )
 
     def _batches(self, generation: int) -> Iterator[Batch]:
         """Yields the rest of the run, and moves the schedule past each batch as it is handed over."""
@@ -152,23 +234,22 @@ class Loader:
         prefetcher = _native.Prefetcher(batches, self._rank_rows)
         rows_of_lower_ranks = self.dp_rank * self._rank_rows
         upcoming = self._remaining_steps()
-        requested: deque[tuple[int, int]] = deque()
+        requested: deque[tuple[Step, int]] = deque()
         while True:
             # Keep `prefetch` steps requested beyond the one that is taken next.
             for first_row, row_count in itertools.islice(upcoming, self._prefetch + 1 - len(requested)):
-                first_in_blend = first_row - blend_start
+                in_blend = range(first_row - blend_start, first_row - blend_start + row_count)
                 # A short last step may leave this rank fewer rows, or none.
-                own_count = min(self._rank_rows, max(row_count - rows_of_lower_ranks, 0))
-                prefetcher.ask(first_in_blend + rows_of_lower_ranks, own_count)
-                requested.append((first_in_blend, row_count))
+                own = in_blend[rows_of_lower_ranks : rows_of_lower_ranks + self._rank_rows]
+                prefetcher.ask(own.start, len(own))
+                requested.append((Step(batches, names, in_blend, own), row_count))
             if not requested:
                 return
 
-            first_in_blend, row_count = requested.popleft()
+            accounts, row_count = requested.popleft()
             flat, bounds, ends = prefetcher.take()
             rows = BatchRows(flat.reshape(3, self._rank_rows, self._seq_len), bounds, ends)
-            count_targets = functools.partial(batches.targets, first_in_blend, row_count)
-            yield Batch._of(rows, self._style, self.step, count_targets), row_count
+            yield Batch._of(rows, self._style, self.step, accounts), row_count
 
     def _remaining_steps(self) -> Iterator[tuple[int, int]]:
         """Yields each step's first row in the run, and its number of rows."""
@@ -193,8 +274,27 @@ class Loader:
         self._schedule = self._schedule.restored(state)
         self._generation += 1
 
+    def stateful(self) -> Stateful:
+        """Returns the object to give to `torch.distributed.checkpoint`, which would cut the state itself short."""
+        return Stateful(self, key="state")
+
+    def as_dataset(self) -> RowsInOrder:
+        """Returns a map-style dataset whose item `i` is row `i` of the run, on all ranks together.
+
+        It is for trainers that keep their own count of the rows consumed, such as Megatron. It has the rows of
+        `len(loader)` steps, or 2^62 with `epochs=None`. It does not follow a later `load_state_dict` or `seek`.
+        """
+        rows_left = max(self._end_row - self._schedule.row, 0)
+        dropped = rows_left % self.global_batch_size if self._drop_last else 0
+        row_count = ENDLESS // 2 if self._is_endless else self._schedule.row + rows_left - dropped
+        return RowsInOrder(self.datasets, self._schedule.frozen(), row_count)
+
     def seek(self, step: int) -> None:
-        """Makes `step` the next batch, at once. Raises `ValueError` if it is beyond the run's end."""
+        """Makes `step` the next batch, at once. Raises `ValueError` if it is beyond the run's end.
+
+        From there on the run has this loader's weights and batch size. So a step from before a change of those gives
+        other rows than it did, and `trace` then names the new ones.
+        """
         step = integer("step", step, maximum=MAX_STEP if self._is_endless else len(self))
         if step != self.step:
             first_row, _ = self._schedule.rows_of(step)

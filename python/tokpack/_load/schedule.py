@@ -3,7 +3,7 @@
 import copy
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any, Final
 
@@ -35,17 +35,34 @@ OLDER_RULES = (
     "and a JsonlDataset follows the new ones"
 )
 
+CUT_SHORT = (
+    "torch.distributed.checkpoint drops the later changes from a state that is saved from the loader itself. "
+    "Give it loader.stateful() from now on. The checkpoint still has the whole state: convert it with "
+    "torch.distributed.checkpoint.format_utils.dcp_to_torch_save, and pass the loader's entry to load_state_dict"
+)
+
 
 def whole_weights(weights: Mapping[str, Any]) -> dict[str, int]:
     """Returns the smallest integers in these proportions, so that 0.3 and 0.7 give exactly 3 rows of each 10."""
     if not all(0 <= weight < math.inf for weight in weights.values()) or not any(weights.values()):
         raise ArgumentError(f"weights must be numbers from 0 up, and not all 0: {dict(weights)}")
     exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
-    shares = {name: weight / sum(exact.values()) for name, weight in exact.items()}
-    if math.lcm(*(share.denominator for share in shares.values())) > 2**48:
+    total = sum(exact.values())
+    shares = {name: weight / total for name, weight in exact.items()}
+    if _common_denominator(shares.values()) > 2**48:
         shares = {name: share.limit_denominator(2**24) or share for name, share in shares.items()}
-    scale = min(math.lcm(*(share.denominator for share in shares.values())), MAX_WEIGHT)
+    scale = _common_denominator(shares.values())
     return {name: math.ceil(share * scale) for name, share in shares.items()}
+
+
+def _common_denominator(shares: Iterable[Fraction]) -> int:
+    """Returns the least one, or `MAX_WEIGHT` if that is less."""
+    common = 1
+    for share in shares:
+        common = math.lcm(common, share.denominator)
+        if common > MAX_WEIGHT:
+            return MAX_WEIGHT
+    return common
 
 
 def identity(dataset: PackedDataset) -> SourceIdentity:
@@ -89,12 +106,29 @@ class Schedule:
 
     def rows_of(self, step: int) -> tuple[int, int]:
         """Returns a step's first row in the run, and its number of rows."""
+        if step < (first_known := self._batch_sizes[0]["step"]):
+            raise MismatchError(
+                f"the steps before {first_known:,} are unknown, since the state lacked a change of batch size. "
+                + CUT_SHORT,
+                reason="damaged",
+            )
         phase = next(phase for phase in reversed(self._batch_sizes) if phase["step"] <= step)
         return phase["row"] + (step - phase["step"]) * phase["size"], phase["size"]
 
+    def frozen(self) -> "Schedule":
+        """Returns a copy that stays where this one is now. `seek` makes new lists, so the two can share them."""
+        return copy.copy(self)
+
+    def _blend_phase(self, row: int) -> BlendPhase:
+        return next(blend for blend in reversed(self._blends) if blend["row"] <= row)
+
+    def blend_start(self, row: int) -> int:
+        """Returns the row at which the blend of this row began."""
+        return self._blend_phase(row)["row"]
+
     def blend_at(self, row: int) -> tuple[_native.Blend, list[str], int]:
         """Returns the blend that a row of the run is from, its sources' names, and the row at which it began."""
-        blend = next(blend for blend in reversed(self._blends) if blend["row"] <= row)
+        blend = self._blend_phase(row)
         names = sorted(blend["weights"])
         sources = [
             {
@@ -218,11 +252,29 @@ class Schedule:
             BlendPhase(row=blend["row"], weights=renamed(blend["weights"]), starts=renamed(blend["starts"]))
             for blend in state["blends"]
         ]
-        restored.seek(integer("step", state["step"]), integer("row", state["row"]))
-        positions = restored.positions(restored.row)
-        if any(positions[name] != position for name, position in of_each_source("position").items()):
-            raise ValueError("its sources' positions do not follow from its row")
+        step = integer("step", state["step"])
+        row = integer("row", state["row"])
+        saved_positions = of_each_source("position")
+        if sum(saved_positions.values()) > row:
+            raise ValueError("its sources have given more rows than the run has")
+        if not restored._leads_to(step, row, saved_positions):
+            # What is to come follows from the row alone, so only the account of the past steps is lost.
+            restored._batch_sizes = []
+        restored.seek(step, row)
+        positions = restored.positions(row)
+        if any(positions[name] != position for name, position in saved_positions.items()):
+            raise MismatchError(
+                f"the loader's state lacks a change of weights or sources, or else is damaged. {CUT_SHORT}",
+                reason="damaged",
+            )
         return restored
+
+    def _leads_to(self, step: int, row: int, source_names: Iterable[str]) -> bool:
+        """Returns whether that many steps of the listed batch sizes end at that row."""
+        expected, size = self.rows_of(step)
+        epoch_rows = sum(len(self._datasets[name]) for name in source_names)
+        ended_in_a_short_step = expected - size < row < expected and row % epoch_rows == 0
+        return row == expected or ended_in_a_short_step
 
 
 def _order(seed: int | None) -> str:

@@ -13,12 +13,14 @@ from .._store.store import TokenStore
 from .._util.arguments import integer, position
 from .._util.arrays import Int64Array, int64
 from .._util.definitions import picked, resolved
+from .._util.frameworks import warn_if_accelerate_repeats_rows
 from .._util.keywords import takes
 from ..errors import ArgumentError, ArgumentTypeError, MismatchError
 from ..options import DatasetOptions, PackOptions, RowFormat, RowOptions, StrPath
-from .formats import FORMATS, Item
+from .formats import Item, Mask, formatted
 from .packing import packing_for_rows, quiet_pack
 from .plan import PackPlan
+from .segments import Segments
 from .stats import warn_of_loss
 
 if TYPE_CHECKING:
@@ -112,12 +114,14 @@ class PackedDataset:
             )
 
     def __len__(self) -> int:
+        warn_if_accelerate_repeats_rows(self.plan.stats.packs)
         return self.plan.stats.packs
 
     def __getitem__(self, index: int) -> Item:
         row = np.empty((3, self.seq_len), np.int64)
-        self._native.fill(position(index, self.plan.stats.packs, "row"), row)
-        return FORMATS[self.format](row[0], row[1], row[2])
+        pack = position(index, self.plan.stats.packs, "row")
+        self._native.fill(pack, row)
+        return formatted(self.format, row, lambda: self._is_token(np.array([pack]))[0])
 
     def __iter__(self) -> Iterator[Item]:
         return map(self.__getitem__, range(len(self)))
@@ -143,12 +147,18 @@ class PackedDataset:
 
         Raises `ValueError` if an index is out of range.
         """
-        return FORMATS[self.format](*self._hf_rows(int64("indices", indices)))
+        packs = int64("indices", indices)
+        packs = np.where(packs < 0, packs + len(self), packs)
+        return formatted(self.format, self._hf_rows(packs), lambda: self._is_token(packs))
 
     def _hf_rows(self, packs: Int64Array) -> Int64Array:
         rows: Int64Array = np.empty((3, len(packs), self.seq_len), np.int64)
-        self._native.fill_many(np.where(packs < 0, packs + len(self), packs), rows)
+        self._native.fill_many(packs, rows)
         return rows
+
+    def _is_token(self, packs: Int64Array) -> Mask:
+        """Returns a mask of these rows that is false on padding."""
+        return Segments.from_table(self._native.segments(packs)).ids(len(packs), self.seq_len) >= 0
 
 
 @takes(DatasetOptions)

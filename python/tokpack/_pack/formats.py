@@ -1,7 +1,7 @@
 """Each trainer's form of a row. All follow from the `hf` form, for one row or for many along the first axis."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from ..options import RowFormat
 IGNORED = -100
 
 Item = dict[str, NDArray[Any]]
+Mask = NDArray[np.bool_]
 
 
 def segment_lengths(position_ids: Int64Array) -> NDArray[np.int32]:
@@ -62,9 +63,48 @@ def _olmo(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Array) -
     return {"input_ids": input_ids, "label_mask": labels != IGNORED, "doc_lens": doc_lens}
 
 
-FORMATS: dict[RowFormat, Callable[[Int64Array, Int64Array, Int64Array], Item]] = {
-    "hf": _hf,
-    "shifted": _shifted,
-    "megatron": _megatron,
-    "olmo": _olmo,
+def _maxtext(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Array, is_token: Mask) -> Item:
+    targets = shift_left(labels, IGNORED)
+    is_trained = targets != IGNORED
+    segmentation = (position_ids == 0).cumsum(axis=-1) * is_token
+    fields = {
+        "inputs": input_ids,
+        "inputs_position": position_ids * is_token,
+        "inputs_segmentation": segmentation,
+        "targets": targets * is_trained,
+        "targets_position": position_ids * is_token,
+        "targets_segmentation": segmentation * is_trained,
+    }
+    return {name: values.astype(np.int32) for name, values in fields.items()}
+
+
+_FROM_ARRAYS_ALONE = {"hf": _hf, "shifted": _shifted, "megatron": _megatron, "olmo": _olmo}
+
+
+def formatted(format: RowFormat, arrays: Int64Array, find_tokens: Callable[[], Mask]) -> Item:
+    """Returns ids, labels and positions in a trainer's form.
+
+    `find_tokens` gives a mask that is false on padding. It is called only for a format that shows that.
+    """
+    input_ids, labels, position_ids = arrays[0], arrays[1], arrays[2]
+    if format == "maxtext":
+        return _maxtext(input_ids, labels, position_ids, find_tokens())
+    return _FROM_ARRAYS_ALONE[format](input_ids, labels, position_ids)
+
+
+class FormatKeys(NamedTuple):
+    """Where a format has its ids, and how it says which tokens are trained."""
+
+    ids: str
+    trained: str
+    untrained_value: int
+    is_shifted: bool
+
+
+KEYS: dict[RowFormat, FormatKeys] = {
+    "hf": FormatKeys("input_ids", "labels", IGNORED, is_shifted=False),
+    "shifted": FormatKeys("input_ids", "labels", IGNORED, is_shifted=True),
+    "megatron": FormatKeys("tokens", "loss_mask", 0, is_shifted=True),
+    "olmo": FormatKeys("input_ids", "label_mask", 0, is_shifted=False),
+    "maxtext": FormatKeys("inputs", "targets_segmentation", 0, is_shifted=True),
 }

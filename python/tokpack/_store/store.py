@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -16,6 +17,7 @@ from .._util.arguments import boolean, integer, optional_integer, position
 from .._util.arrays import Int64Array
 from .._util.definitions import default
 from .._util.keywords import takes
+from .._util.notices import warn
 from .._util.storage import Location, Url, locate, on_disk
 from ..errors import ArgumentTypeError, MismatchError, StoreError
 from ..options import MAX_LENGTH, ExportFormat, ExportOptions, JobOptions, StrPath
@@ -27,6 +29,13 @@ from .views import Remake, Selectable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+# A fork waits for the threads that are reading documents, since the child would inherit their locks for ever.
+os.register_at_fork(
+    before=_native.before_fork,
+    after_in_parent=_native.after_fork_in_parent,
+    after_in_child=_native.after_fork_in_child,
+)
 
 
 UNIT_BYTES: int = default(JobOptions, "unit_bytes")
@@ -243,6 +252,11 @@ class TokenStore(Selectable["TokenStore"]):
         """
         from .opening import open
 
+        if self._native.has_several_eos:
+            warn(
+                "these documents come from stores with different EOS ids, and a store has only one. In the saved "
+                f'store, overflow="terminate" ends every cut document in {self.eos_id}. To avoid that, save them apart'
+            )
         files = list(self._tokenizer_files().items())
         self._native.save(
             locate(path), files, integer("unit_bytes", unit_bytes, minimum=1), boolean("overwrite", overwrite)

@@ -19,9 +19,11 @@ from .._tokenize.losses import warn_of_losses
 from .._tokenize.records import encoding_of, tokenizer_for, wall_clock_seconds
 from .._util.arguments import integer, optional_integer, random_seed
 from .._util.definitions import picked, resolved
+from .._util.frameworks import refuse_second_split, torch_worker, warn_if_accelerate_repeats_rows
 from .._util.keywords import takes
 from .._util.notices import warn
 from .._util.ranks import data_parallel
+from .._util.stateful import Stateful
 from ..errors import InputError, MismatchError, PlanError, TokenLossWarning
 from ..options import RecordOptions, RowOptions, StreamOptions, StrPath
 from ..results import Counts, StreamProgress, StreamState
@@ -34,6 +36,10 @@ if TYPE_CHECKING:
 MAX_SKIPPED_KEPT = 1000
 # The documents that are packed at a time, where neither `shuffle_buffer` nor `window` says.
 WINDOW_DOCUMENTS = 1000
+UNDER_ACCELERATE = (
+    "Make the stream with dp_rank=0, dp_world_size=1 and set dispatch_batches=False, which Trainer takes as "
+    "accelerator_config={'dispatch_batches': False}. Or keep the ranks, and do not pass its DataLoader to prepare()"
+)
 
 
 class StreamingDataset:
@@ -71,7 +77,8 @@ class StreamingDataset:
             seq_len: The length of every row.
             num_samples: Every rank yields exactly this many rows, going round again if need be. Without it, each
                 reads its part once, and ranks end at different times.
-            shuffle_buffer: 0 keeps the files and the documents in order.
+            shuffle_buffer: 0 reads the files and the documents in order. `best-fit` still reorders each thousand
+                documents as it packs them; `strategy="next-fit"` and `"concat"` keep their order.
             seed: With the epoch, decides the order of the files and of the documents.
             dp_rank: With `dp_world_size`, as for `Loader`.
 
@@ -128,6 +135,8 @@ class StreamingDataset:
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses another order. Persistent workers, which this cannot reach, count the epochs themselves."""
+        # Accelerate calls this on every rank, and in no worker.
+        refuse_second_split(self.dp_world_size, UNDER_ACCELERATE)
         self._chosen_epoch = integer("epoch", epoch, maximum=2**32 - 1)
         if epoch != self.epoch:
             self.epoch = epoch
@@ -158,6 +167,10 @@ class StreamingDataset:
         if has_older_rules:
             self._reopen_a_changed_window(progress)
 
+    def stateful(self) -> Stateful:
+        """Returns the object to give to `torch.distributed.checkpoint`, which keeps each rank's state whole."""
+        return Stateful(self, key=f"rank_{self.dp_rank}")
+
     def _reopen_a_changed_window(self, progress: StreamProgress) -> None:
         """Goes back to the start of the open window if its rows may not be those that the first release counted."""
         cursor = self._cursor(self._unchanged_encoder(), progress, *self._reader())
@@ -173,6 +186,7 @@ class StreamingDataset:
 
         Raises `InputError` if a file is damaged, a record is bad, or the input gives no rows.
         """
+        refuse_second_split(self.dp_world_size, UNDER_ACCELERATE)
         if self._resumed_guards is not None and self._progress is not None:
             # A plain DataLoader would hand one state to all its workers.
             check_guards(self._resumed_guards, self._reader_guards())
@@ -180,20 +194,20 @@ class StreamingDataset:
             self.epoch = self._next_epoch()
             self._progress = start_of(self.epoch)
         self._resumed_guards = None
-        self._last_worker_epoch = self.epoch if shares.torch_worker() else None
+        self._last_worker_epoch = self.epoch if torch_worker() else None
         return self._rows(self._progress)
 
     def _next_epoch(self) -> int:
         # torchdata loads a state only after `set_epoch` has been called, and that state has its own epoch.
         epoch = self.epoch if self._chosen_epoch is None else self._chosen_epoch
         # A persistent worker never sees `set_epoch`, so it counts on from its last epoch.
-        if shares.torch_worker() and self._last_worker_epoch is not None:
+        if torch_worker() and self._last_worker_epoch is not None:
             return max(epoch, self._last_worker_epoch + 1)
         return epoch
 
     def _rows(self, progress: StreamProgress) -> Iterator[Item]:
         """Yields rows, and keeps `progress` just past the last one that it has handed over."""
-        worker, workers = shares.torch_worker() or (0, 1)
+        worker, workers = torch_worker() or (0, 1)
         reader, readers = self._reader()
         # A DataLoader takes a row from each worker in turn.
         quota = None if self.num_samples is None else len(range(worker, self.num_samples, workers))
@@ -210,7 +224,7 @@ class StreamingDataset:
                     progress["rows"] += 1
                     yield window[index]
                     if quota is not None and progress["rows"] >= quota:
-                        self._warn_of_losses()
+                        self._warn_at_the_end(progress["rows"])
                         return
 
             # The parts rotate, so by now this reader has seen all of the input.
@@ -220,7 +234,7 @@ class StreamingDataset:
                     reason="no_documents",
                 )
             if quota is None:
-                self._warn_of_losses()
+                self._warn_at_the_end(progress["rows"])
                 return
             progress["round"] += 1
             self._open_window(progress, number=0, position=None)
@@ -292,14 +306,15 @@ class StreamingDataset:
 
     def _reader(self) -> tuple[int, int]:
         """Returns this reader's number among all ranks' workers, and how many of those there are."""
-        worker, workers = shares.torch_worker() or (0, 1)
+        worker, workers = torch_worker() or (0, 1)
         return self.dp_rank * workers + worker, self.dp_world_size * workers
 
     def _reader_guards(self) -> dict[str, Any]:
-        worker, workers = shares.torch_worker() or (0, 1)
+        worker, workers = torch_worker() or (0, 1)
         return self._guards | {"worker": worker, "workers": workers}
 
-    def _warn_of_losses(self) -> None:
+    def _warn_at_the_end(self, row_count: int) -> None:
+        warn_if_accelerate_repeats_rows(row_count)
         warn_of_losses(self.counts)
         if lost := self._counts["tokens_dropped"]:
             warn(f"{lost:,} of {self._counts['tokens']:,} tokens are in no row: {self.counts}", TokenLossWarning)

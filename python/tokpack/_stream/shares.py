@@ -1,17 +1,9 @@
 """Which part of the files each reader of a stream takes. A reader is one worker of one rank."""
 
-import sys
 from collections.abc import Sequence
 
 Share = tuple[str, int, int]
 """A file, and which of how many parts of it."""
-
-
-def torch_worker() -> tuple[int, int] | None:
-    """Returns this process's number among a DataLoader's workers and how many they are, if it is one."""
-    data = sys.modules.get("torch.utils.data")
-    info = data.get_worker_info() if data else None
-    return (info.id, info.num_workers) if info else None
 
 
 def shares_of(paths: Sequence[str], reader: int, readers: int) -> list[Share]:

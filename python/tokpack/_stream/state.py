@@ -70,6 +70,7 @@ def check_guards(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     if found := differences(saved, now):
         raise MismatchError(
             f"the state is from another run: {'; '.join(found)}. "
-            "A stream resumes only with the same ranks, workers, files and options; a Loader resumes on any ranks",
+            "A stream resumes only with the same ranks, workers, files and options; a Loader resumes on any ranks. "
+            "With torch.distributed.checkpoint, save stream.stateful(), which keeps the ranks apart",
             reason="other_options" if saved.get("files") == now["files"] else "other_data",
         )

@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import _native
 from .._util.storage import locate, may_be_store
-from ..errors import ArgumentError
+from . import data_path as megatron
 from .flags import add_store, open_store
 from .output import account_rows, report, skipped_rows
 
@@ -62,9 +62,11 @@ def _describe_store(arguments: Namespace) -> None:
         "fingerprint": store._native.known_fingerprint,
     }
     skipped = store.skipped() if arguments.skipped else []
-    data_path = _data_path(store._native.prefixes, arguments.weight)
+    data_path = megatron.data_path(store, arguments.weight)
+    warnings = megatron.warnings(store, arguments.store, arguments.weight)
     result = {
         "data_path": data_path,
+        "warnings": warnings,
         "finished": True,
         "counts": store.counts,
         "lengths": lengths,
@@ -82,20 +84,7 @@ def _describe_store(arguments: Namespace) -> None:
         *((name, None if value is None else str(value)) for name, value in facts.items()),
         ("shards", len(store._native.prefixes or []) or None),
         ("Megatron", data_path and f"--data-path {shlex.join(data_path)}"),
+        *(("warning", warning) for warning in warnings),
         *skipped_rows(skipped),
     ]
     report(arguments, result, rows)
-
-
-def _data_path(prefixes: list[str] | None, weight: float | None) -> list[str] | None:
-    if not prefixes or weight is None:
-        return prefixes
-    from .._store.opening import open
-
-    if not 0 < weight < float("inf"):
-        raise ArgumentError(f"--weight must be above 0, not {weight}")
-    tokens = [open(prefix).counts["tokens"] for prefix in prefixes]
-    words = []
-    for prefix, own in zip(prefixes, tokens, strict=True):
-        words += [f"{weight * own / sum(tokens):.9g}", prefix]
-    return words

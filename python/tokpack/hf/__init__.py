@@ -1,5 +1,20 @@
 """For transformers' `Trainer` and PyTorch's `DataLoader`."""
 
-from .collator import Collator
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Collator"]
+from .collator import Collator
+from .separation import check_separation
+
+__all__ = ["Collator", "Trainer", "check_separation"]
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "Trainer":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        # It imports transformers, which takes seconds.
+        from .trainer import Trainer
+
+        return Trainer

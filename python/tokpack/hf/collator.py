@@ -5,10 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from .._load.batch import as_tensors, attention_fields, bounds_of
-from .._util.arguments import choice
+from .._load.rows import BatchRows, attention_fields, bounds_of, seq_idx_of
+from .._pack.formats import IGNORED
+from .._util.arguments import boolean, choice
+from .._util.arrays import Int64Array
+from .._util.frameworks import accelerate_deals_out_to
 from .._util.keywords import takes
+from .._util.tensors import as_array, as_tensors, is_tensor, like
+from ..errors import ArgumentError
 from ..options import ReturnTensors
+
+ROW_FIELDS = ("input_ids", "labels", "position_ids")
 
 
 class Collator:
@@ -20,14 +27,69 @@ class Collator:
     >>> rows = tokpack.PackedDataset(tokpack.TokenStore.from_tokens([[5, 6, 7], [8]]), 4)
     >>> tokpack.hf.Collator("np")([rows[0]])["cu_seq_lens_q"].tolist()
     [0, 3, 4]
+
+    Args:
+        return_tensors: `"pt"` for PyTorch's tensors, or `"np"` for NumPy's arrays.
+        seq_idx: Add `seq_idx`, from which models with convolutions or recurrent layers take the boundaries.
+        padding_free: Join the rows into one of `[1, tokens]`, without the segments at their ends that train nothing.
     """
 
+    seq_idx = False
+    padding_free = False
+    # A spawned worker cannot see who reads its batches, so this is noted when the collator is sent there.
+    _dealt_out_to: int | None = None
+
     @takes()
-    def __init__(self, return_tensors: ReturnTensors = "pt") -> None:
+    def __init__(
+        self, return_tensors: ReturnTensors = "pt", *, seq_idx: bool = False, padding_free: bool = False
+    ) -> None:
         self.return_tensors = choice("return_tensors", return_tensors, ReturnTensors)
+        self.seq_idx = boolean("seq_idx", seq_idx)
+        self.padding_free = boolean("padding_free", padding_free)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_dealt_out_to": accelerate_deals_out_to()}
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """Returns the rows as one batch, to pass to the model."""
-        fields = {name: np.stack([row[name] for row in rows]) for name in ("input_ids", "labels", "position_ids")}
+        """Returns the rows as one batch, to pass to the model.
+
+        Raises `ValueError` if Accelerate would cut the batch up for several processes.
+        """
+        processes = self._dealt_out_to or accelerate_deals_out_to()
+        if processes and processes > 1:
+            raise ArgumentError(
+                "Accelerate reads on one process and cuts each batch up for the others, which would break its "
+                "cu_seq_lens. Set dispatch_batches=False, which Trainer takes as "
+                "accelerator_config={'dispatch_batches': False}"
+            )
+        fields = {name: np.stack([row[name] for row in rows]) for name in ROW_FIELDS}
+        if self.padding_free:
+            fields = dict(zip(ROW_FIELDS, _without_padding(np.stack(list(fields.values()))), strict=True))
+        if self.seq_idx:
+            fields["seq_idx"] = seq_idx_of(fields["position_ids"])
         fields |= attention_fields(bounds_of(fields["position_ids"]))
-        return as_tensors(fields) if self.return_tensors == "pt" else fields
+        batch = as_tensors(fields) if self.return_tensors == "pt" else fields
+        return _BatchWithWholeBounds(batch) if processes else batch
+
+
+def _without_padding(arrays: Int64Array) -> Int64Array:
+    """Returns ids, labels and positions as one long row. Each row ends with its last segment that has a target."""
+    _, labels, position_ids = arrays
+    segments = seq_idx_of(position_ids)
+    last_trained = np.where(labels != IGNORED, segments, -1).max(axis=1, keepdims=True)
+    ends = (segments <= last_trained).sum(axis=1)
+    return BatchRows(arrays, bounds_of(position_ids), ends).joined(arrays)
+
+
+class _BatchWithWholeBounds(dict[str, Any]):
+    """Derives `cu_seq_lens` again each time it is rebuilt.
+
+    Even on one process, Accelerate cuts every tensor of a stream's batch to the batch size, and rebuilds the dict.
+    """
+
+    def __init__(self, fields: Any = ()) -> None:
+        super().__init__(fields)
+        position_ids = self.get("position_ids")
+        if is_tensor(position_ids):
+            bounds = like(position_ids, bounds_of(as_array(position_ids)))
+            self.update(dict.fromkeys(self.keys() & {"cu_seq_lens_q", "cu_seq_lens_k"}, bounds))

@@ -10,6 +10,7 @@ compile_error!("tokpack maps little-endian files straight into memory");
 pub mod counts;
 pub mod digest;
 mod error;
+pub mod fork;
 pub mod input;
 pub mod jsonl;
 pub mod load;

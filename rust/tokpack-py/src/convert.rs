@@ -55,6 +55,11 @@ pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> tokpack_core::Result
     py.detach(work).map_err(exception)
 }
 
+/// Like [`detached`], for a short read of documents, which a fork in another thread waits for.
+pub fn reading<T: Send>(py: Python, work: impl FnOnce() -> tokpack_core::Result<T> + Send) -> PyResult<T> {
+    detached(py, || tokpack_core::fork::between_forks(work))
+}
+
 /// Like [`detached`], for long work. It gets a function to call often, which fails after Ctrl-C.
 pub fn interruptible<T: Send>(
     py: Python,

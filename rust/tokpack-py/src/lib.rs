@@ -45,4 +45,19 @@ mod _native {
     fn available_threads() -> usize {
         tokpack_core::parallel::available_threads()
     }
+
+    #[pyo3::pyfunction]
+    fn before_fork(py: pyo3::Python) {
+        py.detach(tokpack_core::fork::before);
+    }
+
+    #[pyo3::pyfunction]
+    fn after_fork_in_parent() {
+        tokpack_core::fork::after_in_parent();
+    }
+
+    #[pyo3::pyfunction]
+    fn after_fork_in_child() {
+        tokpack_core::fork::after_in_child();
+    }
 }

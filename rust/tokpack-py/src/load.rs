@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use tokpack_core::load;
 use tokpack_core::memory::Pooled;
 
-use crate::convert::{detached, exception, from_json, interruptible};
+use crate::convert::{exception, from_json, interruptible, reading};
 use crate::rows::RowBuilder;
 
 #[pyclass(frozen, module = "tokpack._native")]
@@ -43,7 +43,11 @@ impl Batches {
     }
 
     fn targets(&self, py: Python, first: u64, count: u64) -> PyResult<u64> {
-        detached(py, || self.0.targets(first..first + count))
+        reading(py, || self.0.targets(first..first + count))
+    }
+
+    fn segments<'py>(&self, py: Python<'py>, first: u64, count: u64) -> PyResult<Array<'py, i64>> {
+        Ok(reading(py, || self.0.segments(first..first + count))?.into_pyarray(py))
     }
 }
 

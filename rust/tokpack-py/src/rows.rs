@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use numpy::{PyReadonlyArray1, PyReadwriteArrayDyn};
+use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1, PyReadwriteArrayDyn};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use tokpack_core::pack::{self, RowBuffers};
 
-use crate::convert::{detached, exception, from_json};
+use crate::convert::{exception, from_json, reading};
 use crate::pack::Plan;
 use crate::store::Documents;
 
@@ -30,12 +30,19 @@ impl RowBuilder {
 
     fn fill(&self, py: Python, pack: usize, mut out: PyReadwriteArrayDyn<i64>) -> PyResult<()> {
         let row = buffers(&mut out, self.0.seq_len())?;
-        detached(py, || self.0.fill(pack, row).map(drop))
+        reading(py, || self.0.fill(pack, row).map(drop))
     }
 
     fn fill_many(&self, py: Python, packs: PyReadonlyArray1<i64>, mut out: PyReadwriteArrayDyn<i64>) -> PyResult<()> {
         let packs = packs.as_slice()?;
         let rows = buffers(&mut out, packs.len() * self.0.seq_len())?;
-        detached(py, || self.0.fill_many(packs, rows))
+        reading(py, || self.0.fill_many(packs, rows))
+    }
+
+    fn segments<'py>(&self, py: Python<'py>, packs: PyReadonlyArray1<i64>) -> PyResult<Bound<'py, PyArray1<i64>>> {
+        let mut packs = packs.as_slice()?.iter().enumerate();
+        let mut table = Vec::new();
+        reading(py, || packs.try_for_each(|(row, &pack)| self.0.describe(pack as usize, row, 0, &mut table)))?;
+        Ok(table.into_pyarray(py))
     }
 }

@@ -13,7 +13,7 @@ use tokpack_core::store::foreign::{self, ArrayFile, TokenFile};
 use tokpack_core::store::{self, Access, Dtype, Manifest, TokenizerFiles};
 use tokpack_core::{Error, memory, tokenize, with_integer};
 
-use crate::convert::{detached, exception, from_json, location_text, named, skipped_list, to_json};
+use crate::convert::{detached, exception, from_json, location_text, named, reading, skipped_list, to_json};
 
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Documents {
@@ -102,7 +102,7 @@ impl Documents {
     }
 
     fn ids<'py>(&self, py: Python<'py>, index: usize) -> PyResult<Bound<'py, PyArray1<i64>>> {
-        let ids = detached(py, || {
+        let ids = reading(py, || {
             let document = self.inner.get(index)?;
             let mut ids = memory::zeroed(document.length())?;
             document.read(0, &mut ids).map(|()| ids)
@@ -111,7 +111,7 @@ impl Documents {
     }
 
     fn loss_mask<'py>(&self, py: Python<'py>, index: usize) -> PyResult<Bound<'py, PyArray1<bool>>> {
-        let mask: PyResult<Vec<bool>> = detached(py, || {
+        let mask: PyResult<Vec<bool>> = reading(py, || {
             let document = self.inner.get(index)?;
             let mask = document.mask(0..document.length())?;
             Ok(mask.map_or_else(
@@ -144,6 +144,16 @@ impl Documents {
     #[getter]
     fn prefixes(&self) -> Option<Vec<OsString>> {
         self.inner.prefixes().map(|prefixes| prefixes.into_iter().map(location_text).collect())
+    }
+
+    #[getter]
+    fn prefix_sizes(&self) -> Vec<(u64, u64)> {
+        self.inner.prefix_sizes()
+    }
+
+    #[getter]
+    fn has_several_eos(&self) -> bool {
+        self.inner.has_several_eos()
     }
 
     #[getter]

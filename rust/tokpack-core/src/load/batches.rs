@@ -39,7 +39,7 @@ impl Batches {
                     0
                 }
             });
-            rows.segments(pack, &mut layout.bounds)?;
+            rows.attention_lengths(pack, &mut layout.bounds)?;
         }
         // The segments' lengths become their ends.
         for segment in 1..layout.bounds.len() {
@@ -49,9 +49,19 @@ impl Batches {
     }
 
     pub fn targets(&self, positions: Range<u64>) -> Result<u64> {
-        positions
-            .map(|position| self.blend.row(position))
-            .map(|(source, pack)| self.sources[source].targets(pack as usize))
-            .sum()
+        let mut targets = 0;
+        for (source, pack) in positions.map(|position| self.blend.row(position)) {
+            self.sources[source].pieces(pack as usize, |segment| targets += segment.targets as u64)?;
+        }
+        Ok(targets)
+    }
+
+    /// The table of [`RowBuilder::describe`], with these rows numbered from 0.
+    pub fn segments(&self, positions: Range<u64>) -> Result<Vec<i64>> {
+        let mut table = Vec::new();
+        for (row, (source, pack)) in positions.map(|position| self.blend.row(position)).enumerate() {
+            self.sources[source].describe(pack as usize, row, source, &mut table)?;
+        }
+        Ok(table)
     }
 }

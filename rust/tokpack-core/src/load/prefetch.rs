@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::{Batches, Layout};
 use crate::Result;
+use crate::fork::between_forks;
 use crate::memory::{Pool, Pooled};
 use crate::pack::RowBuffers;
 
@@ -50,7 +51,8 @@ impl Prefetcher {
                 let layout = batches.fill(positions, RowBuffers::thirds(memory.items()))?;
                 Ok(Built(memory, layout))
             };
-            let work = move || asked.iter().try_for_each(|positions| send.send(build(positions)).ok());
+            let deliver = move |positions| between_forks(|| send.send(build(positions)).ok());
+            let work = move || asked.iter().try_for_each(deliver);
             std::thread::Builder::new().name("tokpack".into()).spawn(work).map(|_| (ask, built))
         };
         let threads = (0..THREADS).map(start).collect::<std::io::Result<_>>()?;

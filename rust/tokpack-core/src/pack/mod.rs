@@ -29,7 +29,7 @@ pub(crate) use self::overflow::is_cut;
 pub use self::overflow::{Overflow, Terminator};
 use self::pieces::Cutter;
 pub use self::plan::{Arrays, Header, Plan, Stats};
-pub use self::rows::{IGNORED, RowBuffers, RowBuilder, RowOptions};
+pub use self::rows::{IGNORED, RowBuffers, RowBuilder, RowOptions, Segment};
 use self::spool::{Scratch, Spool};
 use crate::store::Documents;
 use crate::{Error, Reason, Result, storage};

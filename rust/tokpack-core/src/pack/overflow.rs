@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
+use crate::store::Documents;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +62,11 @@ pub struct Terminator {
 }
 
 impl Terminator {
+    /// The one for a document, which differs where stores with different EOS ids were joined.
+    pub fn of(self, documents: &Documents, index: usize) -> Self {
+        Self { eos_id: documents.eos_of(index).unwrap_or(self.eos_id) }
+    }
+
     /// Replaces the last of `ids`, which end where their document was cut, if that position is trained.
     /// A cut inside a prompt must not teach a model to stop there. An empty `mask` trains everything.
     #[inline]

@@ -29,6 +29,17 @@ pub struct RowBuilder {
     terminator: Option<Terminator>,
 }
 
+/// One piece of one document, as it lies in a row.
+pub struct Segment {
+    pub document: usize,
+    /// Where in the row it starts.
+    pub start: usize,
+    /// Its tokens, without the padding that aligns the next.
+    pub length: usize,
+    /// How many of its labels are trained.
+    pub targets: usize,
+}
+
 /// The three arrays of one row, or of several rows back to back.
 pub struct RowBuffers<'a> {
     pub input_ids: &'a mut [i64],
@@ -122,7 +133,7 @@ impl RowBuilder {
             if let Some(terminator) = self.terminator
                 && is_cut(piece.end, document.length(), self.seq_len())
             {
-                terminator.end(ids, mask.as_deref().unwrap_or_default());
+                terminator.of(&self.documents, index).end(ids, mask.as_deref().unwrap_or_default());
             }
             match mask {
                 None => labels.copy_from_slice(ids),
@@ -168,7 +179,7 @@ impl RowBuilder {
 
     /// Appends the lengths of a row's pieces, alignment included, and then of its stretches of padding.
     /// With no `pack`, the row is all padding.
-    pub fn segments(&self, pack: Option<usize>, lengths: &mut Vec<i32>) -> Result<()> {
+    pub fn attention_lengths(&self, pack: Option<usize>, lengths: &mut Vec<i32>) -> Result<()> {
         let align = self.plan.header.options.align as usize;
         let mut rest = self.seq_len();
         if !self.options.separate_documents {
@@ -183,16 +194,26 @@ impl RowBuilder {
         Ok(())
     }
 
-    /// How many of a row's labels are trained. It reads no tokens.
-    pub fn targets(&self, pack: usize) -> Result<u64> {
-        let mut targets = 0;
+    /// Shows `take` each piece of a row, in order. It reads no tokens.
+    pub fn pieces(&self, pack: usize, mut take: impl FnMut(Segment)) -> Result<()> {
+        let align = self.plan.header.options.align as usize;
         let has_masks = self.documents.has_masks();
-        for (number, (index, piece)) in self.plan.pack(pack)?.enumerate() {
-            let predicted = piece.start + usize::from(self.options.separate_documents || number == 0)..piece.end;
-            let mask = if has_masks { self.documents.get(index)?.mask(predicted.clone())? } else { None };
-            targets += mask.map_or(predicted.len(), |mask| mask.iter().filter(|&&trained| trained != 0).count()) as u64;
+        let mut start = 0;
+        for (document, piece) in self.plan.pack(pack)? {
+            let predicted = piece.start + usize::from(self.options.separate_documents || start == 0)..piece.end;
+            let mask = if has_masks { self.documents.get(document)?.mask(predicted.clone())? } else { None };
+            let targets = mask.map_or(predicted.len(), |mask| mask.iter().filter(|&&trained| trained != 0).count());
+            take(Segment { document, start, length: piece.len(), targets });
+            start += piece.len().next_multiple_of(align);
         }
-        Ok(targets)
+        Ok(())
+    }
+
+    /// Appends six numbers for each piece: `row`, `source`, and then the fields of its [`Segment`].
+    pub fn describe(&self, pack: usize, row: usize, source: usize, table: &mut Vec<i64>) -> Result<()> {
+        self.pieces(pack, |Segment { document, start, length, targets }| {
+            table.extend([row, source, document, start, length, targets].map(|number| number as i64));
+        })
     }
 }
 

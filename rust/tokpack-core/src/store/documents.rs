@@ -16,6 +16,8 @@ pub struct Documents {
     /// How many documents the shards hold up to and including each one.
     ends: Vec<u64>,
     selection: Option<Arc<Vec<u64>>>,
+    /// Each shard's EOS, if they differ.
+    eos_ids: Option<Arc<[Option<u32>]>>,
     has_masks: bool,
     fingerprint: OnceLock<String>,
     pub vocabulary: Vocabulary,
@@ -103,9 +105,27 @@ impl Documents {
             return Err(Error::argument(format!("there is no document {index} among {}", self.count())));
         }
         let index = self.stored_index(index);
-        let number = self.ends.partition_point(|&end| end <= index);
+        let number = self.shard_of(index);
         let shard = &self.shards[number];
         shard.document(index - (self.ends[number] - shard.documents()))
+    }
+
+    #[inline]
+    fn shard_of(&self, stored_index: u64) -> usize {
+        self.ends.partition_point(|&end| end <= stored_index)
+    }
+
+    /// The EOS of the store that a document is from.
+    pub fn eos_of(&self, index: usize) -> Option<u32> {
+        self.eos_of_shard(self.shard_of(self.stored_index(index)))
+    }
+
+    fn eos_of_shard(&self, number: usize) -> Option<u32> {
+        self.eos_ids.as_ref().and_then(|ids| ids[number]).or(self.vocabulary.eos_id)
+    }
+
+    pub fn has_several_eos(&self) -> bool {
+        self.eos_ids.is_some()
     }
 
     pub fn has_masks(&self) -> bool {
@@ -123,8 +143,16 @@ impl Documents {
 
     /// The Megatron prefixes that hold exactly these documents, if there are such. Megatron cannot map an empty file.
     pub fn prefixes(&self) -> Option<Vec<&Location>> {
-        let shards = self.shards.iter().filter(|shard| shard.tokens.count() > 0 || shard.maker.is_some());
-        shards.map(|shard| shard.prefix.as_ref()).collect::<Option<_>>().filter(|_| !self.is_view())
+        self.shards_with_tokens().map(|shard| shard.prefix.as_ref()).collect::<Option<_>>().filter(|_| !self.is_view())
+    }
+
+    /// The documents and the tokens of each of [`Self::prefixes`].
+    pub fn prefix_sizes(&self) -> Vec<(u64, u64)> {
+        self.shards_with_tokens().map(|shard| (shard.documents(), shard.tokens.count())).collect()
+    }
+
+    fn shards_with_tokens(&self) -> impl Iterator<Item = &Arc<Shard>> {
+        self.shards.iter().filter(|shard| shard.tokens.count() > 0 || shard.maker.is_some())
     }
 
     pub fn lengths(&self) -> Result<Vec<i64>> {
@@ -203,6 +231,11 @@ impl Documents {
         };
         let mut whole = Self::new(parts.iter().flat_map(|part| part.shards.clone()).collect(), vocabulary);
         whole.tokenizer_path = parts.iter().find_map(|part| part.tokenizer_path.clone());
+        let eos_ids: Arc<[_]> =
+            parts.iter().flat_map(|part| (0..part.shards.len()).map(|number| part.eos_of_shard(number))).collect();
+        if eos_ids.iter().flatten().any(|&eos_id| Some(eos_id) != whole.vocabulary.eos_id) {
+            whole.eos_ids = Some(eos_ids);
+        }
         if parts.iter().any(|part| part.is_view()) {
             let mut selection = Vec::new();
             let mut first = 0;

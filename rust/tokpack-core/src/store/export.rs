@@ -98,7 +98,7 @@ pub fn gather(
         if let Some(terminator) = terminator
             && is_cut(piece.end, document.length(), seq_len)
         {
-            terminator.end(&mut ids[first..], &mask);
+            terminator.of(documents, index as usize).end(&mut ids[first..], &mask);
         }
         trained.extend(mask.iter().map(|&byte| byte != 0));
         trained.resize(ids.len(), true);

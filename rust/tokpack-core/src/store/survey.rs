@@ -56,7 +56,7 @@ pub fn survey(documents: &Documents, special: &SpecialIds) -> Result<Survey> {
         found.trained_tokens +=
             contents.mask().map_or(ids.len() as u64, |mask| mask.iter().map(|&trained| u64::from(trained)).sum());
         found.without_eos.note(
-            documents.vocabulary.eos_id.is_some_and(|eos| !ids[ids.len().saturating_sub(ending)..].contains(&eos)),
+            documents.eos_of(index).is_some_and(|eos| !ids[ids.len().saturating_sub(ending)..].contains(&eos)),
             index,
         );
         found.double_bos.note(special.bos.is_some_and(|bos| ids.len() > 2 && ids.starts_with(&[bos, bos])), index);

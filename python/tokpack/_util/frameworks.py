@@ -1,0 +1,93 @@
+"""What the training framework around a dataset is doing with it.
+
+Accelerate and Lightning tell a dataset nothing when they wrap it. Where that would lose or repeat data, the call stack
+is the only evidence.
+"""
+
+import operator
+import sys
+from importlib import import_module
+from types import FrameType
+from typing import Any
+
+from ..errors import ArgumentError
+from .notices import warn
+
+ACCELERATE_LOADERS = "accelerate.data_loader"
+LIGHTNING_FETCHERS = ("lightning.pytorch.loops.fetchers", "pytorch_lightning.loops.fetchers")
+
+
+def base_class(module: str, name: str, extra: str) -> Any:
+    """Returns a framework's class for an adapter to extend.
+
+    Without the framework it returns one that says what to install when it is called, so that `help()` still works.
+    """
+    try:
+        return operator.attrgetter(name)(import_module(module))
+    except ImportError as error:
+        cause = error
+
+    class Missing:
+        def __new__(cls, *arguments: Any, **keywords: Any) -> "Missing":
+            raise ModuleNotFoundError(f"{cause}. Run: pip install 'tokpack[{extra}]'", name=cause.name) from cause
+
+    return Missing
+
+
+def torch_worker() -> tuple[int, int] | None:
+    """Returns this process's number among a DataLoader's workers and how many they are, if it is one."""
+    data = sys.modules.get("torch.utils.data")
+    info = data.get_worker_info() if data else None
+    return (info.id, info.num_workers) if info else None
+
+
+def _caller(module: str, *class_names: str) -> Any:
+    """Returns the instance of one of those classes whose method has led to this call, or None."""
+    if module not in sys.modules:
+        return None
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_globals.get("__name__") == module and type(frame.f_locals.get("self")).__name__ in class_names:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def is_read_by_lightning() -> bool:
+    return any(_caller(module, "_PrefetchDataFetcher") is not None for module in LIGHTNING_FETCHERS)
+
+
+def accelerate_deals_out_to() -> int | None:
+    """Returns the number of processes, if Accelerate is reading on one of them and cutting up the batches for all."""
+    dispatcher = _caller(ACCELERATE_LOADERS, "DataLoaderDispatcher")
+    return None if dispatcher is None else int(dispatcher.state.num_processes)
+
+
+def refuse_second_split(dp_world_size: int, cure: str) -> None:
+    """Raises `ValueError` if Accelerate is dividing among its processes what is already one rank's part."""
+    shard = _caller(ACCELERATE_LOADERS, "IterableDatasetShard")
+    processes = (accelerate_deals_out_to() or 1) if shard is None else shard.num_processes
+    if dp_world_size > 1 and processes > 1:
+        raise ArgumentError(
+            f"Accelerate is dividing this data among {processes} processes, but with dp_world_size={dp_world_size} "
+            f"it is already one rank's part, so the rest would never be seen. {cure}"
+        )
+
+
+def warn_if_accelerate_repeats_rows(row_count: int) -> None:
+    """Warns if Accelerate fills an epoch's last step with rows from its first."""
+    if repeated := -row_count % _accelerate_row_multiple():
+        warn(
+            f"Accelerate fills each epoch's last step by repeating {repeated} of these {row_count:,} rows. "
+            "To see each once, use a tokpack.Loader with drop_last=False, or Loader.for_evaluation"
+        )
+
+
+def _accelerate_row_multiple() -> int:
+    """Returns the number of which Accelerate makes an epoch's rows a multiple, or 1 if it adds none."""
+    shard = _caller(ACCELERATE_LOADERS, "BatchSamplerShard", "IterableDatasetShard")
+    if shard is not None:
+        is_filled = getattr(shard, "even_batches", True) and not shard.drop_last and shard.batch_size
+        return int(shard.batch_size * (1 if shard.split_batches else shard.num_processes)) if is_filled else 1
+    dispatcher = _caller(ACCELERATE_LOADERS, "DataLoaderDispatcher")
+    return 1 if dispatcher is None or dispatcher.drop_last else int(dispatcher.state.num_processes)

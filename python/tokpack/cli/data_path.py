@@ -1,0 +1,54 @@
+"""Megatron's `--data-path` for a store, and what Megatron would get wrong with it."""
+
+import shlex
+from typing import TYPE_CHECKING
+
+from ..errors import ArgumentError
+
+if TYPE_CHECKING:
+    from .._store.store import TokenStore
+
+# Megatron splits each prefix by its documents, and its usual `--split 969,30,1` has a part of one in a thousand.
+FEWEST_DOCUMENTS = 1000
+# It numbers the prefixes of a blend in 16 bits.
+TOO_MANY_PREFIXES = 32_767
+
+
+def data_path(store: "TokenStore", weight: float | None) -> list[str] | None:
+    """Returns the prefixes, each after its share of `weight` if that is given."""
+    prefixes = store._native.prefixes
+    if not prefixes or weight is None:
+        return prefixes
+    if not 0 < weight < float("inf"):
+        raise ArgumentError(f"--weight must be above 0, not {weight}")
+    tokens = [own for _, own in store._native.prefix_sizes]
+    all_tokens = sum(tokens)
+    words = []
+    for prefix, own in zip(prefixes, tokens, strict=True):
+        words += [f"{weight * own / all_tokens:.9g}", prefix]
+    return words
+
+
+def warnings(store: "TokenStore", path: str, weight: float | None) -> list[str]:
+    """Returns what would go wrong if Megatron read the store's own prefixes, each with its cure."""
+    if not store._native.prefixes:
+        return []
+    documents = [own for own, _ in store._native.prefix_sizes]
+    export = f"export it as one prefix: tokpack export {shlex.quote(path)} --format megatron --output PREFIX"
+    found = []
+    if min(documents) < FEWEST_DOCUMENTS:
+        cure = export if sum(documents) >= FEWEST_DOCUMENTS else "give it --split 100,0,0"
+        found.append(
+            f"the smallest shard is tiny, with {min(documents):,} documents. Megatron applies --split to each shard, "
+            f"and hangs or fails if a part is left empty, so {cure}"
+        )
+    if len(documents) >= TOO_MANY_PREFIXES:
+        found.append(f"{len(documents):,} shards are too many: Megatron takes under {TOO_MANY_PREFIXES:,}, so {export}")
+    if len(documents) > 1 and weight is None:
+        found.append(f"Megatron reads a list without weights for only one epoch. Pass --weight 1 here, or {export}")
+    if store.has_loss_masks:
+        found.append(
+            "Megatron's --data-path ignores the loss masks, and would train on the prompts too. Use "
+            f"Loader.as_dataset(), or tokpack export {shlex.quote(path)} --format bridge --seq-len N --output FILE"
+        )
+    return found

@@ -1,0 +1,38 @@
+"""A loader's state in `Trainer`'s checkpoints."""
+
+import json
+from pathlib import Path
+
+from .._load.loader import Loader
+from ..errors import MismatchError
+
+STATE_FILE = "tokpack_loader.json"
+
+
+def save_state(loader: Loader, checkpoint: Path) -> None:
+    checkpoint.mkdir(parents=True, exist_ok=True)
+    (checkpoint / STATE_FILE).write_text(json.dumps(loader.state_dict()))
+
+
+def load_state(loader: Loader, checkpoint: Path) -> None:
+    """Raises `MismatchError` if the checkpoint has no state, or one from other data."""
+    path = checkpoint / STATE_FILE
+    try:
+        loader.load_state_dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        raise MismatchError(
+            f"{checkpoint} has no {STATE_FILE}, so tokpack.hf.Trainer did not save it. "
+            "To go on from its weights with the loader where it stands, set ignore_data_skip=True",
+            path=path,
+            reason="other_data",
+        ) from None
+    except ValueError as error:
+        raise MismatchError(
+            f"{path} is damaged ({error}). Load an earlier checkpoint", path=path, reason="damaged"
+        ) from None
+    except MismatchError as error:
+        raise MismatchError(f"{checkpoint}: {error}", path=path, reason=error.reason) from None
+
+
+def trained_steps(checkpoint: Path) -> int:
+    return int(json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"])

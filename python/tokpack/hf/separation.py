@@ -1,0 +1,200 @@
+"""Proves, with the user's own model and kernels, that packed documents cannot see each other."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._load.batch import Batch
+from .._load.rows import bounds_of
+from .._pack.formats import IGNORED, Mask
+from .._util.arguments import require
+from .._util.arrays import Int64Array
+from .._util.keywords import takes
+from .._util.notices import warn
+from .._util.tensors import as_array, as_tensors, is_tensor, like
+from ..errors import ArgumentError, MismatchError
+
+# Whatever leaks into a document shows at its start, where nothing of its own dilutes it.
+WATCHED_TOKENS = 8
+# How far a document's outputs may move, as a share of how far those of the changed documents do.
+TOLERANCE = 1e-5
+# Experts and quantized layers round a token differently beside other tokens, which shows in 16 bits.
+ROUNDING_TOLERANCE = 0.05
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+ONE_IN_A_ROW = "pack one document in each row, with max_documents=1"
+
+
+@takes()
+def check_separation(model: Any, batch: Mapping[str, Any]) -> None:
+    """Runs the model on a batch, and raises `MismatchError` if one packed document can affect another.
+
+    It changes the ids of every second document, and checks that the outputs of the others stay as they were; then the
+    other way round. That takes three forward passes, with `use_cache=False` unless the batch says otherwise. The
+    model's weights, gradients, mode and random state are left as they were.
+
+    Args:
+        model: A PyTorch model that takes the batch's fields as keywords, and returns logits or hidden states.
+        batch: From a `Loader` or a `Collator`, with all that you add before the model gets it.
+
+    Raises:
+        MismatchError: The documents are not kept apart. The message has the likely cause.
+        ValueError: The batch has fewer than two documents, or the model's output says nothing about them.
+    """
+    if not isinstance(batch, Mapping) or "input_ids" not in batch:
+        raise ArgumentError("batch must be a dict with input_ids, from a Loader or a Collator in the hf format")
+    documents = _document_numbers(batch)
+    if documents.max() < 1:
+        raise ArgumentError("this batch has fewer than two documents, so it can prove nothing. Pass another")
+    device = next(model.parameters()).device
+    inputs = {
+        name: value.to(device) if is_tensor(value) else value
+        for name, value in as_tensors(batch).items()
+        if name not in ("labels", "shift_labels")
+    }
+    config = _config_of(model)
+    without_cache = inputs if config is None else {"use_cache": False, **inputs}
+
+    with _undisturbed(model, device):
+        leak = _leak(model, without_cache, documents)
+        if leak > _tolerance(model, device):
+            raise _mismatch(
+                f"changing some documents moved the outputs of the others, by {leak:.2%} of their own change",
+                _likely_cause(model, batch, documents),
+            )
+    if getattr(config, "use_cache", False) and "use_cache" not in batch:
+        warn(
+            "the documents are kept apart with use_cache=False, but this model's default is True, under which they "
+            "may not be. Pass use_cache=False in each call, or set model.config.use_cache = False"
+        )
+
+
+def has_convolutions(model: Any) -> bool:
+    """Returns whether the model mixes neighbouring tokens outside attention, as all recurrent hybrids do."""
+    return any(isinstance(module, require("torch", "torch").nn.Conv1d) for module in model.modules())
+
+
+def _document_numbers(batch: Mapping[str, Any]) -> Int64Array:
+    """Returns the number of each token's document, from 0, and -1 for padding."""
+    if isinstance(batch, Batch) and hasattr(batch, "step"):
+        return as_array(batch.segment_ids)
+    if "position_ids" not in batch:
+        raise ArgumentError("the batch has no position_ids, so nothing says where its documents are")
+    position_ids = as_array(batch["position_ids"])
+    segments = (position_ids == 0).cumsum() - 1
+    is_document = np.ones(len(bounds_of(position_ids)) - 1, bool)
+    if "labels" in batch:
+        # Padding trains nothing, so what it sees does not matter.
+        is_document = np.bincount(segments, as_array(batch["labels"]).ravel() != IGNORED) > 0
+    numbers = np.where(is_document, is_document.cumsum() - 1, -1)
+    return np.asarray(numbers[segments].reshape(position_ids.shape))
+
+
+@contextlib.contextmanager
+def _undisturbed(model: Any, device: Any) -> Iterator[None]:
+    """Runs the model without dropout or gradients, and then restores each module's mode and the random state."""
+    torch = require("torch", "torch")
+    modes = [(module, module.training) for module in model.modules()]
+    accelerators = {"devices": []} if device.type == "cpu" else {"devices": [device], "device_type": device.type}
+    try:
+        with torch.no_grad(), torch.random.fork_rng(**accelerators):
+            model.eval()
+            yield
+    finally:
+        for module, is_training in modes:
+            module.training = is_training
+
+
+def _leak(model: Any, inputs: dict[str, Any], documents: Int64Array) -> float:
+    """Returns how far unchanged documents' outputs move, as a share of how far the changed documents' do."""
+    ids = as_array(inputs["input_ids"])
+    # Each id is replaced by another that the model is known to take.
+    known = np.union1d(ids, [0, 1])
+    others = np.roll(known, 1)[known.searchsorted(ids)].astype(ids.dtype)
+    is_watched = _first_tokens(documents)
+    before = _outputs(model, inputs, is_watched)
+
+    leaks = []
+    for parity in (0, 1):
+        is_changed = (documents >= 0) & (documents % 2 == parity)
+        changed_ids = like(inputs["input_ids"], np.where(is_changed, others, ids))
+        after = _outputs(model, inputs | {"input_ids": changed_ids}, is_watched)
+        moved = as_array((after - before).abs().mean(dim=-1))
+        own_change = moved[is_changed[is_watched]].mean()
+        if not np.isfinite(moved).all() or not own_change:
+            raise ArgumentError("the model's outputs are not finite, or do not depend on the ids. Check its weights")
+        leaks.append(float(moved[~is_changed[is_watched]].mean() / own_change))
+    return max(leaks)
+
+
+def _first_tokens(documents: Int64Array) -> Mask:
+    flat = documents.ravel()
+    earlier = np.concatenate([np.full(WATCHED_TOKENS, -1), flat])[: len(flat)]
+    is_first: Mask = (flat >= 0) & (flat != earlier)
+    return is_first.reshape(documents.shape)
+
+
+def _outputs(model: Any, inputs: dict[str, Any], is_watched: Mask) -> Any:
+    """Returns the logits or hidden states of the watched tokens."""
+    try:
+        result = model(**inputs)
+    except (TypeError, ValueError) as error:
+        if "packed sequences" in str(error):
+            raise _mismatch(f"it says: {error}", f"Install those kernels and use a GPU, or {ONE_IN_A_ROW}") from error
+        if "unexpected keyword" in str(error):
+            cure = f"A model that does not take the boundaries cannot keep to them, so {ONE_IN_A_ROW}"
+            raise _mismatch(str(error), cure) from error
+        raise
+    outputs = result if is_tensor(result) else result["logits"] if "logits" in _keys(result) else result[0]
+    if tuple(outputs.shape[:2]) != is_watched.shape or outputs.ndim != 3:
+        raise ArgumentError(f"the model must return logits or hidden states for each token, not {tuple(outputs.shape)}")
+    return outputs[like(outputs, is_watched)].float()
+
+
+def _keys(result: Any) -> list[str]:
+    return list(result) if isinstance(result, Mapping) else []
+
+
+def _config_of(model: Any) -> Any:
+    """Returns the configuration of a transformers model's text part, under any wrappers, or None."""
+    configs: Iterator[Any] = (getattr(module, "config", None) for module in model.modules())
+    return next((config.get_text_config() for config in configs if hasattr(config, "get_text_config")), None)
+
+
+def _tolerance(model: Any, device: Any) -> float:
+    torch = require("torch", "torch")
+    config = _config_of(model)
+    rounds_by_batch = any(getattr(config, name, None) for name in (*EXPERT_COUNTS, "quantization_config"))
+    is_16_bit = torch.is_autocast_enabled(device.type) or any(each.itemsize < 4 for each in model.parameters())
+    # Accelerate hides its autocast inside `forward`.
+    is_16_bit = is_16_bit or any(hasattr(module, "_original_forward") for module in model.modules())
+    return ROUNDING_TOLERANCE if rounds_by_batch and is_16_bit else TOLERANCE
+
+
+def _likely_cause(model: Any, batch: Mapping[str, Any], documents: Int64Array) -> str:
+    if batch.get("attention_mask") is not None:
+        return "The batch has an attention_mask, and transformers then ignores the boundaries. Leave it out"
+    if batch.get("use_cache"):
+        return "With use_cache=True transformers ignores the boundaries. Pass use_cache=False"
+    if "position_ids" not in batch:
+        return "The batch has no position_ids, which is where transformers finds the boundaries. Keep them"
+    if (as_array(batch["position_ids"]) == 0).sum() <= documents.max():
+        return "The positions do not restart at each document. Pack with separate_documents=True"
+    if has_convolutions(model) and "seq_idx" not in batch:
+        return (
+            "Its convolutions or recurrent layers take the boundaries from seq_idx, and need their CUDA kernels for "
+            f"that. Pass seq_idx=True and padding_free=True to the Loader or the Collator, or {ONE_IN_A_ROW}"
+        )
+    if has_convolutions(model):
+        return f"Its convolutions or recurrent layers ignore seq_idx here. Install their kernels, or {ONE_IN_A_ROW}"
+    return (
+        "Its attention takes no boundaries from position_ids, as Bloom's and MPT's never do. "
+        f"Try another attn_implementation, or {ONE_IN_A_ROW}"
+    )
+
+
+def _mismatch(evidence: str, cause: str) -> MismatchError:
+    return MismatchError(
+        f"this model does not keep packed documents apart: {evidence.rstrip('.')}. {cause}", reason="not_separated"
+    )

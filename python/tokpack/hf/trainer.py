@@ -1,0 +1,210 @@
+"""transformers' `Trainer`, fed by a `Loader`."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from .._load.batch import Batch
+from .._load.loader import Loader
+from .._pack.formats import IGNORED
+from .._util.arguments import boolean, require
+from .._util.frameworks import base_class
+from .._util.notices import warn
+from ..errors import ArgumentError, ArgumentTypeError
+from ..results import LoaderState
+from . import checkpoints, separation, settings
+from .collator import Collator
+from .feed import Feed
+
+_Trainer: Any = base_class("transformers.trainer", "Trainer", extra="trainer")
+
+
+class Trainer(_Trainer):  # type: ignore[misc]
+    """transformers' `Trainer`, taking a `Loader` as its `train_dataset`.
+
+    The loader's `global_batch_size` is the step, and `per_device_train_batch_size` the micro-batch. Every trained token
+    of a step weighs the same. Each checkpoint has the loader's state, so a run resumes with no replay, on any number of
+    processes. A model with convolutions or recurrent layers gets `seq_idx`, in one flat row.
+
+    A subclass's `compute_loss` gets a `Batch`, with its segments and `loss_weights`.
+
+    Args:
+        train_dataset: A `Loader` whose ranks are the trainer's. It ends the run, unless `max_steps` does.
+        eval_dataset: One from `Loader.for_evaluation`, or a dict of them. Its loss is the mean over all its targets.
+        check_separation: Run `hf.check_separation` before the first step.
+        **keywords: Those of transformers' `Trainer`.
+
+    Raises:
+        ValueError: The loader's ranks, batch size, epochs or format do not suit the trainer's.
+        MismatchError: From `train`: the model lets documents see each other, or the checkpoint is from other data.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Loader | None = None,
+        eval_dataset: Any = None,
+        *arguments: Any,
+        check_separation: bool = True,
+        **keywords: Any,
+    ) -> None:
+        if not isinstance(train_dataset, Loader | None):
+            raise ArgumentTypeError(
+                "train_dataset must be a tokpack.Loader. For a dataset or a stream, use transformers' own Trainer "
+                "with data_collator=tokpack.hf.Collator()"
+            )
+        if data_collator is not None and not isinstance(data_collator, Collator):
+            warn("a Loader makes its own batches, so data_collator is not applied to them")
+        args = settings.fitted(args or require("transformers", "trainer").TrainingArguments(), train_dataset)
+        super().__init__(model, args, data_collator, train_dataset, eval_dataset, *arguments, **keywords)
+        if data_collator is None:
+            is_hybrid = separation.has_convolutions(self.model)
+            self.data_collator = Collator(seq_idx=is_hybrid, padding_free=is_hybrid)
+
+        self._must_check_separation = boolean("check_separation", check_separation)
+        self._first_state: LoaderState | None = None
+        self._trained_steps = 0
+        self._evaluated: list[tuple[Any, int]] = []
+        # Mistakes show now, and not at the first evaluation.
+        if train_dataset is not None:
+            self.get_train_dataloader()
+        for each in eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]:
+            if isinstance(each, Loader):
+                self._evaluation_feed(each)
+
+    def _feed(self, loader: Loader, micro_batch_size: int) -> Feed:
+        if self.get_cp_size() * self.get_sp_size() > 1:
+            raise ArgumentError("this trainer has no context parallelism. Use Batch.context_slice in your own loop")
+        tensor_ranks = self.get_tp_size()
+        settings.check_ranks(loader, self.args.process_index // tensor_ranks, self.args.world_size // tensor_ranks)
+        return Feed(loader, self.model, micro_batch_size)
+
+    def get_train_dataloader(self) -> Feed:
+        """Returns the loader's micro-batches. They are already this rank's, so Accelerate does not get them."""
+        if self.train_dataset is None:
+            raise ArgumentError("training needs a Loader as train_dataset")
+        return self._feed(self.train_dataset, self.args.per_device_train_batch_size)
+
+    def get_resumed_dataloader(self, dataloader: Feed, num_batches: int) -> Feed:
+        """Skips nothing, since the loader already stands where the checkpoint left it."""
+        return dataloader
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        """Trains from the loader's first state, or from a checkpoint's."""
+        loader = self.get_train_dataloader().loader
+        # As in transformers, each call is a new run.
+        self._first_state = self._first_state or loader.state_dict()
+        loader.load_state_dict(self._first_state)
+        self._trained_steps = 0
+
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = require("transformers.trainer_utils", "trainer").get_last_checkpoint(self.args.output_dir)
+        if checkpoint:
+            self._trained_steps = checkpoints.trained_steps(Path(checkpoint))
+            if not self.args.ignore_data_skip:
+                checkpoints.load_state(loader, Path(checkpoint))
+        return super().train(checkpoint or resume_from_checkpoint, *arguments, **keywords)
+
+    def set_initial_training_values(self, args: Any, dataloader: Feed) -> tuple[int, ...]:
+        """Returns the run's epochs, steps and rows, in the order in which transformers takes them."""
+        loader = dataloader.loader
+        steps = settings.last_step(args, loader, self._trained_steps)
+        epoch_steps = math.ceil(loader._epoch_rows / loader.global_batch_size)
+        return (
+            math.ceil(steps / epoch_steps),
+            epoch_steps,
+            loader._epoch_rows,
+            steps * loader.global_batch_size,
+            loader.global_batch_size,
+            epoch_steps * args.gradient_accumulation_steps,
+            steps,
+        )
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        # It goes first, so that a checkpoint that transformers has finished always has it.
+        if self.args.should_save:
+            checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+            checkpoints.save_state(self.train_dataset, checkpoint)
+        super()._save_checkpoint(model, trial)
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """Trains one micro-batch. The separation is checked here, where the model has its wrappers and kernels."""
+        if self._must_check_separation:
+            feed = self.get_train_dataloader()
+            if feed.needs_separation:
+                separation.check_separation(model, feed.probe())
+            self._must_check_separation = False
+        return super().training_step(model, inputs, num_items_in_batch)
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        if isinstance(inputs, Batch):
+            return inputs._with_fields(super()._prepare_inputs(dict(inputs)))
+        return super()._prepare_inputs(inputs)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
+        if batch_samples and isinstance(batch_samples[0], Batch):
+            return require("torch", "trainer").tensor(_divisor(batch_samples[0]), device=device)
+        return super()._get_num_items_in_batch(batch_samples, device)
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """Returns a micro-batch's share of the step's mean loss, times the number of ranks."""
+        if self.model_accepts_loss_kwargs or self.compute_loss_func or not isinstance(inputs, Batch):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+        # This model returns the mean over its own targets, which the trainer would average over the micro-batches.
+        own_targets = int((inputs["labels"] != IGNORED).sum())
+        mean, outputs = super().compute_loss(model, inputs, return_outputs=True)
+        averaged = self.args.world_size // self.get_tp_size()
+        if model.training:
+            averaged *= self.current_gradient_accumulation_steps
+        loss = mean * (averaged * own_targets / _divisor(inputs)) if own_targets else mean.nan_to_num() * 0
+        return (loss, outputs) if return_outputs else loss
+
+    def _evaluation_feed(self, loader: Loader) -> Feed:
+        if not loader._restarts:
+            raise ArgumentError("a loader to evaluate on must come from Loader.for_evaluation, which gives every row")
+        if self.args.batch_eval_metrics:
+            raise ArgumentError("batch_eval_metrics needs Accelerate's own DataLoader. Evaluate on a PackedDataset")
+        return self._feed(loader, math.gcd(loader._rank_rows, self.args.per_device_eval_batch_size))
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Returns a loader's micro-batches, or else transformers' own DataLoader."""
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(data, str):
+            data = self.eval_dataset[data]
+        return self._evaluation_feed(data) if isinstance(data, Loader) else super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """Returns a loader's micro-batches, or else transformers' own DataLoader."""
+        if isinstance(test_dataset, Loader):
+            return self._evaluation_feed(test_dataset)
+        return super().get_test_dataloader(test_dataset)
+
+    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Evaluates one micro-batch, and notes its summed loss."""
+        loss, logits, labels = super().prediction_step(model, inputs, *arguments, **keywords)
+        if isinstance(inputs, Batch) and loss is not None:
+            # A step's targets are counted once, with its first micro-batch.
+            targets = 0 if inputs._first_row else inputs.global_targets
+            self._evaluated.append((loss.float() * _divisor(inputs), targets))
+        return loss, logits, labels
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Evaluates as transformers does, but a loader's loss is the mean over its targets, and not over batches."""
+        self._evaluated = []
+        output = super().evaluation_loop(dataloader, *arguments, **keywords)
+        if self._evaluated:
+            losses, targets = zip(*self._evaluated, strict=True)
+            summed = self.accelerator.reduce(sum(losses), "mean").item()
+            output.metrics[f"{keywords.get('metric_key_prefix', 'eval')}_loss"] = summed / max(sum(targets), 1)
+        return output
+
+
+def _divisor(batch: Batch) -> int:
+    """Returns what a step's summed loss is divided by, which cannot be 0."""
+    return max(batch.global_targets, 1)

@@ -1,0 +1,148 @@
+"""Feeds Lightning from loaders."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from .._load.batch import Batch
+from .._load.loader import Loader
+from .._util.frameworks import base_class
+from .._util.notices import warn
+from .._util.tensors import as_tensors
+from ..errors import ArgumentError, ArgumentTypeError
+from ..results import LoaderState
+from .lasting import lasting
+
+_DataModule: Any = base_class("lightning.pytorch", "LightningDataModule", extra="lightning")
+
+Evaluation = Loader | Sequence[Loader] | None
+# The length that an endless loader shows, since Lightning reads ahead of one that has none.
+ENDLESS_STEPS = 2**31 - 1
+# What Lightning sets when it is given no limit.
+DEFAULT_MAX_EPOCHS = 1000
+
+
+class DataModule(_DataModule):  # type: ignore[misc]
+    """A `LightningDataModule` whose checkpoints resume at the exact batch, on any number of processes.
+
+    Each step gets a `Batch` of tensors on its device, with `global_targets` and its other attributes. The loader's
+    whole run is one of Lightning's epochs, and training stops when it ends.
+
+    A loader made with `dp_rank=0, dp_world_size=1` is given the trainer's data-parallel ranks.
+
+    Args:
+        train: The loader to train on.
+        val: One from `Loader.for_evaluation`, or a list of them; and likewise `test`.
+
+    Raises:
+        ValueError: A loader has other ranks than the trainer, or one to evaluate on is not from `for_evaluation`.
+    """
+
+    def __init__(self, train: Loader | None = None, val: Evaluation = None, test: Evaluation = None) -> None:
+        super().__init__()
+        if not isinstance(train, Loader | None):
+            raise ArgumentTypeError("train must be a tokpack.Loader")
+        self.train = train
+        self.val = _evaluation_loaders("val", val)
+        self.test = _evaluation_loaders("test", test)
+
+    def train_dataloader(self) -> "_TrainingBatches":
+        """Returns the batches to train on."""
+        if self.train is None:
+            raise ArgumentError("this DataModule has no loader to train on. Pass one as train")
+        return _TrainingBatches(self._with_ranks(self.train), self.trainer)
+
+    def val_dataloader(self) -> list["_Batches"]:
+        """Returns the batches of each validation loader."""
+        return [_Batches(self._with_ranks(loader)) for loader in self.val]
+
+    def test_dataloader(self) -> list["_Batches"]:
+        """Returns the batches of each test loader."""
+        return [_Batches(self._with_ranks(loader)) for loader in self.test]
+
+    def _with_ranks(self, loader: Loader) -> Loader:
+        if self.trainer is None:
+            return loader
+        ranks = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        if loader.dp_world_size == 1:
+            loader._take_ranks(ranks["rank"], ranks["num_replicas"])
+        elif (loader.dp_rank, loader.dp_world_size) != (ranks["rank"], ranks["num_replicas"]):
+            raise ArgumentError(
+                f"the loader is for rank {loader.dp_rank} of {loader.dp_world_size}, but this is data-parallel rank "
+                f"{ranks['rank']} of {ranks['num_replicas']}. With dp_rank=0, dp_world_size=1 it gets the trainer's"
+            )
+        return loader
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        """Moves a batch's tensors, and keeps its attributes."""
+        if isinstance(batch, Batch):
+            return lasting(batch, super().transfer_batch_to_device(dict(batch), device, dataloader_idx))
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+    def state_dict(self) -> Mapping[str, Any]:
+        """Returns the training loader's state.
+
+        Lightning also saves that itself, but drops it if `estimated_stepping_batches` is read.
+        """
+        return {} if self.train is None else self.train.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resumes the training loader. Raises `MismatchError` if the state is from other data."""
+        if self.train is not None:
+            self.train.load_state_dict(state_dict)
+
+
+def _evaluation_loaders(name: str, given: Evaluation) -> list[Loader]:
+    loaders = [] if given is None else list(given) if isinstance(given, Sequence) else [given]
+    if not all(isinstance(loader, Loader) and loader._restarts for loader in loaders):
+        raise ArgumentError(
+            f"{name} must come from Loader.for_evaluation, which gives every row each time, or be a list"
+        )
+    return loaders
+
+
+class _Batches:
+    """A loader's batches as tensors."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return ENDLESS_STEPS if self._loader._is_endless else len(self._loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        # As a generator it starts the loader late, after Lightning has loaded any state.
+        for batch in self._loader:
+            yield lasting(batch, as_tensors(batch))
+
+
+class _TrainingBatches(_Batches):
+    """Batches that have a state, and that end the training with the run."""
+
+    def __init__(self, loader: Loader, trainer: Any) -> None:
+        super().__init__(loader)
+        self._trainer = trainer
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in super().__iter__():
+            self._stop_if_done()
+            yield batch
+        self._stop_if_done()
+
+    def _stop_if_done(self) -> None:
+        trainer = self._trainer
+        if trainer is None or trainer.should_stop or self._loader.step < len(self):
+            return
+        trainer.should_stop = True
+        wants_epochs = trainer.current_epoch + 1 < trainer.max_epochs != DEFAULT_MAX_EPOCHS
+        wants_steps = trainer.global_step + 1 < trainer.max_steps
+        if wants_epochs or wants_steps:
+            warn(
+                f"the loader's run ends after {len(self):,} batches, before max_epochs or max_steps. "
+                "It is one epoch to Lightning, so give the Loader more epochs, or epochs=None"
+            )
+
+    def state_dict(self) -> LoaderState:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state)

@@ -1,0 +1,137 @@
+"""Feeds torchtitan from a `Loader`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .._load.batch import Batch
+from .._load.loader import Loader
+from .._load.schedule import UNNAMED
+from .._pack.dataset import PackedDataset
+from .._pack.formats import IGNORED, shift_left
+from .._store.store import TokenStore
+from .._util.arguments import require
+from .._util.frameworks import base_class
+from .._util.tensors import as_tensors
+from ..errors import ArgumentError
+from ..options import StrPath
+
+_BaseDataLoader: Any = base_class("torchtitan.components.data.loader", "BaseDataLoader", extra="titan")
+_BaseConfig: Any = base_class("torchtitan.components.data.loader", "BaseDataLoader.Config", extra="titan")
+
+Source = PackedDataset | TokenStore | StrPath
+
+
+class DataLoader(_BaseDataLoader):  # type: ignore[misc]
+    """torchtitan's data loader for tokenized stores. It resumes on any number of ranks.
+
+    Set `DataLoader.Config(data=...)` as the `dataloader` of a torchtitan configuration. A microbatch is
+    `num_tokens_per_microbatch / max_context_length` packed rows, one after another.
+
+    Raises:
+        ValueError: Those lengths do not divide, a dataset has another length, or it has too many documents in a row.
+    """
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(_BaseConfig):  # type: ignore[misc]
+        """The data and its order. `weights`, `seed`, `shuffle` and `prefetch` are as for `Loader`."""
+
+        data: Source | Mapping[str, Source]
+        """A store, its path or a `PackedDataset`, or a dict of them by name."""
+        weights: Mapping[str, float] | None = None
+        seed: int = 0
+        shuffle: bool = True
+        repeat: bool = True
+        """False gives one epoch, and fills its last microbatch with padding. torchtitan's validator sets it."""
+        prefetch: int = 2
+        packing: Mapping[str, Any] = field(default_factory=dict)
+        """The options of `PackedDataset`, for the sources that are stores."""
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        dp_world_size: int,
+        dp_rank: int,
+        max_context_length: int,
+        num_tokens_per_microbatch: int,
+        tokenizer: Any = None,
+        **unused: Any,
+    ) -> None:
+        rows, rest = divmod(num_tokens_per_microbatch, max_context_length)
+        if rest or not rows:
+            raise ArgumentError(
+                f"the tokens of a microbatch, {num_tokens_per_microbatch}, must be a multiple of "
+                f"max_context_length {max_context_length}"
+            )
+        self.max_num_documents: int | None = config.max_num_documents
+        self._mtp_layers: int = config.num_mtp_layers
+        sources = config.data if isinstance(config.data, Mapping) else {UNNAMED: config.data}
+        self.loader = Loader(
+            {name: self._packed(source, max_context_length, rows, config.packing) for name, source in sources.items()},
+            global_batch_size=rows * dp_world_size,
+            weights=config.weights,
+            dp_rank=dp_rank,
+            dp_world_size=dp_world_size,
+            seed=config.seed,
+            shuffle=config.shuffle,
+            epochs=None if config.repeat else 1,
+            drop_last=False,
+            prefetch=config.prefetch,
+        )
+        """Its steps are microbatches, since torchtitan does not say how many make one of its own."""
+
+    def _packed(self, source: Source, seq_len: int, rows: int, packing: Mapping[str, Any]) -> PackedDataset:
+        """Returns a source as rows of which any `rows` together keep to `max_num_documents`."""
+        limit = None if self.max_num_documents is None else self.max_num_documents // rows
+        if limit == 0:
+            raise ArgumentError(f"max_num_documents must be at least a microbatch's {rows} rows")
+        if not isinstance(source, PackedDataset):
+            options: dict[str, Any] = {"max_documents": limit} if limit else {}
+            source = PackedDataset(source, seq_len, **{**options, **packing})
+        if source.seq_len != seq_len:
+            raise ArgumentError(f"a dataset has seq_len {source.seq_len}, but max_context_length is {seq_len}")
+        if limit and source.separate_documents and np.diff(source.plan.offsets).max(initial=0) > limit:
+            raise ArgumentError(f"under this max_num_documents a row may have {limit} documents. Set max_documents")
+        return source
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yields a `TokenizedTrainingMicrobatch` for each batch of the loader."""
+        return map(self._microbatch, self.loader)
+
+    def _microbatch(self, batch: Batch) -> Any:
+        input_ids, labels, positions = batch._rows.arrays
+        # torchtitan allows one segment of padding for each row.
+        into_padding = np.arange(batch._rows.seq_len) - batch._rows.ends[:, None]
+        arrays = {
+            "input": input_ids,
+            "labels": shift_left(labels, IGNORED),
+            "positions": np.where(into_padding < 0, positions, into_padding),
+            "padding_mask": ~batch._is_token(),
+        }
+        fields = as_tensors({name: array.ravel() for name, array in arrays.items()})
+        if require("torch", "titan").accelerator.is_available():
+            fields = {name: tensor.pin_memory() for name, tensor in fields.items()}
+
+        loss_counts, routing_counts = require("torchtitan.models.deepseek_v3.mtp", "titan").get_mtp_token_counts(
+            target_mask=fields["labels"] != IGNORED,
+            positions=fields["positions"],
+            padding_mask=fields["padding_mask"],
+            num_mtp_layers=self._mtp_layers,
+        )
+        return require("torchtitan.components.data.types", "titan").TokenizedTrainingMicrobatch(
+            **fields,
+            loss_token_counts=loss_counts if self._mtp_layers else loss_counts[0],
+            routing_token_counts=routing_counts,
+        )
+
+    def state_dict(self) -> dict[str, str]:
+        """Returns the loader's state, in the form that `torch.distributed.checkpoint` keeps whole."""
+        return self.loader.stateful().state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resumes that run. An empty state, as a seed checkpoint has, changes nothing."""
+        if state_dict:
+            self.loader.stateful().load_state_dict(state_dict)
