@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tokpack
 from small_chats import PLAIN
-from support import write
+from support import counting_chats, write
 
 
 def pytest_configure():
@@ -65,3 +65,8 @@ def failing_at(tmp_path_factory):
     source = Path(__file__).with_name("failing_writes.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, source, "-ldl"], check=True)
     return lambda step: {**os.environ, "LD_PRELOAD": str(shim), "FAIL_AT": str(step), "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+@pytest.fixture
+def chat_store(tmp_path, byte_tokenizer):
+    return counting_chats(tmp_path, byte_tokenizer)

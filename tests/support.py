@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import tokpack
+
 GPT2 = "openai-community/gpt2"
 TOKPACK = [sys.executable, "-m", "tokpack"]
 
@@ -66,3 +68,15 @@ def run_cli(*arguments, status=0, **options):
     assert done.returncode == status, done.stderr.decode()
     assert b"Traceback" not in done.stderr
     return done
+
+
+def counting_chats(folder, tokenizer):
+    """Returns a store of 150 chats of many lengths, which a tiny model soon learns."""
+
+    def chat(count):
+        turns = {"user": f"Count to {count}", "assistant": " ".join(map(str, range(count)))}
+        return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
+
+    chats = write(folder / "chats.jsonl", [chat(number % 25 + 2) for number in range(150)])
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<eos>{% endfor %}"
+    return tokpack.tokenize(chats, folder / "chats", tokenizer=tokenizer, chat_template=template)

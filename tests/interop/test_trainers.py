@@ -1,9 +1,7 @@
 """A real model, and the trainers of `examples/`."""
 
 import os
-import re
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,37 +11,28 @@ import numpy as np
 import pytest
 import tokpack
 import torch
+from launching import EXAMPLES, losses, torchrun
 from support import write
+from tiny_model import tiny_llama
 from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
-sys.path.insert(0, str(EXAMPLES))
-from tiny_model import tiny_llama  # noqa: E402
-
-TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<eos>{% endfor %}"
-
-
-@pytest.fixture
-def store(tokenize, tmp_path):
-    turns = lambda n: [("user", f"Count to {n}"), ("assistant", " ".join(map(str, range(n))))]  # noqa: E731
-    chats = [{"messages": [{"role": role, "content": text} for role, text in turns(n % 25 + 2)]} for n in range(150)]
-    return tokenize(write(tmp_path / "chats.jsonl", chats), chat_template=TEMPLATE)
-
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("padding_free", [False, True])
-def test_a_packed_batch_trains_like_its_documents_one_by_one(store, attention, padding_free):
-    model = tiny_llama(store.vocab_size).double()
+def test_a_packed_batch_trains_like_its_documents_one_by_one(chat_store, attention, padding_free):
+    model = tiny_llama(chat_store.vocab_size).double()
     model.set_attn_implementation(attention)
-    dataset = tokpack.PackedDataset(store, 200)
+    dataset = tokpack.PackedDataset(chat_store, 200)
     loader = tokpack.Loader(dataset, global_batch_size=3, padding_free=padding_free, return_tensors="pt")
     batch = next(iter(loader))
     packed = model(**batch, use_cache=False).loss
     alone = 0
     for piece in loader.trace(0, 0):
-        ids, mask = (torch.from_numpy(each(piece["document"]))[None] for each in (store.__getitem__, store.loss_mask))
+        ids, mask = (
+            torch.from_numpy(each(piece["document"]))[None] for each in (chat_store.__getitem__, chat_store.loss_mask)
+        )
         alone += model(ids, labels=ids.masked_fill(~mask, -100), num_items_in_batch=batch.global_targets).loss
     assert len(loader.trace(0, 0)) > 6
     tolerance = {"rtol": 1e-4, "atol": 1e-6}
@@ -55,32 +44,23 @@ def test_a_packed_batch_trains_like_its_documents_one_by_one(store, attention, p
     before = model(**batch, use_cache=False).logits.flatten(0, 1)
     end = batch["cu_seq_lens_q"][1]
     batch["input_ids"][0, :end] += 1
-    batch["input_ids"] %= store.vocab_size
+    batch["input_ids"] %= chat_store.vocab_size
     after = model(**batch, use_cache=False).logits.flatten(0, 1)
     assert torch.equal(before[end:], after[end:]) and not torch.equal(before[:end], after[:end])
 
 
-def losses(output):
-    return {int(step): float(loss) for step, loss in re.findall(r"^step (\d+) loss (\S+)$", output, re.MULTILINE)}
+def train(processes, *arguments):
+    return torchrun(processes, EXAMPLES / "train_torchrun.py", *arguments)
 
 
-def torchrun(processes, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", processes, *meeting]
-    arguments = [*command, EXAMPLES / "train_torchrun.py", *arguments]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    return subprocess.Popen(map(str, arguments), stdout=subprocess.PIPE, text=True, env=environment)
-
-
-def test_two_ranks_are_killed_and_resumed_as_one(store, tmp_path):
-    unbroken = losses(torchrun(2, store.path, tmp_path / "unbroken.pt", 60).communicate(timeout=300)[0])
-    with torchrun(2, store.path, tmp_path / "run.pt", 60) as run:
+def test_two_ranks_are_killed_and_resumed_as_one(chat_store, tmp_path):
+    unbroken = losses(train(2, chat_store.path, tmp_path / "unbroken.pt", 60).communicate(timeout=300)[0])
+    with train(2, chat_store.path, tmp_path / "run.pt", 60) as run:
         next(line for line in run.stdout if line.startswith("step 10 "))
         ranks = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
         for rank in ranks:
             os.kill(int(rank), signal.SIGKILL)
-    resumed = losses(torchrun(1, store.path, tmp_path / "run.pt", 60).communicate(timeout=300)[0])
+    resumed = losses(train(1, chat_store.path, tmp_path / "run.pt", 60).communicate(timeout=300)[0])
     assert len(ranks) >= 2 and 10 < min(resumed) < 50 and max(resumed) == 59
     assert resumed == pytest.approx({step: unbroken[step] for step in resumed}, abs=1e-3)
     assert unbroken[59] < 0.5 * unbroken[0]
@@ -96,19 +76,22 @@ def test_two_ranks_are_killed_and_resumed_as_one(store, tmp_path):
     ],
     ids=" ".join,
 )
-def test_an_example_trains(store, tmp_path, command):
+def test_an_example_trains(chat_store, tmp_path, command):
     done = subprocess.run(
-        [sys.executable, EXAMPLES / command[0], store.path, *command[1:]], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, EXAMPLES / command[0], chat_store.path, *command[1:]],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     curve = list(losses(done.stdout).values())
     assert len(curve) >= 15 and curve[-1] < 0.85 * curve[0]
 
 
-def test_stateful_dataloader_resumes_with_spawned_workers(store):
+def test_stateful_dataloader_resumes_with_spawned_workers(chat_store):
     def loader():
         options = {"num_workers": 1, "multiprocessing_context": "spawn", "generator": torch.Generator().manual_seed(0)}
-        return StatefulDataLoader(tokpack.PackedDataset(store, 128), batch_size=4, shuffle=True, **options)
+        return StatefulDataLoader(tokpack.PackedDataset(chat_store, 128), batch_size=4, shuffle=True, **options)
 
     first, second = loader(), loader()
     batches = iter(first)
@@ -139,17 +122,17 @@ def test_a_stream_resumes_under_stateful_dataloader_with_workers(tmp_path, byte_
 
 
 @pytest.mark.parametrize("options", [{}, {"seq_len": 128}], ids=["documents", "packed"])
-def test_sft_trainer_reads_parquet_whole(store, tmp_path, options):
-    (path,) = store.export(tmp_path / "rows.parquet", "parquet", **options)
+def test_sft_trainer_reads_parquet_whole(chat_store, tmp_path, options):
+    (path,) = chat_store.export(tmp_path / "rows.parquet", "parquet", **options)
     rows = datasets.load_dataset("parquet", data_files=path, split="train", cache_dir=tmp_path / "cache")
     settings = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}, "use_cpu": True, "bf16": False}
-    tokenizer = AutoTokenizer.from_pretrained(store.tokenizer_path)
+    tokenizer = AutoTokenizer.from_pretrained(chat_store.tokenizer_path)
     trainer = SFTTrainer(
-        tiny_llama(store.vocab_size),
+        tiny_llama(chat_store.vocab_size),
         SFTConfig(tmp_path / "out", **settings),
         train_dataset=rows,
         processing_class=tokenizer,
     )
     labels = torch.cat([batch["labels"].flatten() for batch in trainer.get_train_dataloader()])
-    expected = np.concatenate([ids[store.loss_mask(index)] for index, ids in enumerate(store)])
+    expected = np.concatenate([ids[chat_store.loss_mask(index)] for index, ids in enumerate(chat_store)])
     assert sorted(labels[labels != -100].tolist()) == sorted(expected)

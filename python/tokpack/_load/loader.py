@@ -11,7 +11,7 @@ from .. import _native
 from .._pack.dataset import PackedDataset
 from .._store.joining import joined
 from .._util.arguments import boolean, choice, integer, random_seed, require
-from .._util.frameworks import is_read_by_lightning, refuse_second_split, torch_worker
+from .._util.frameworks import accelerate_deals_out_to, is_read_by_lightning, refuse_second_split, torch_worker
 from .._util.keywords import takes
 from .._util.notices import warn
 from .._util.ranks import data_parallel
@@ -195,9 +195,10 @@ class Loader:
 
     def _check_the_reader(self) -> None:
         """Speaks up if what iterates this loader would lose or repeat its batches."""
-        refuse_second_split(
-            self.dp_world_size, "Iterate the Loader itself, with no DataLoader around it, or use tokpack.hf.Trainer"
-        )
+        cure = "Iterate the Loader itself, with no DataLoader around it, or use tokpack.hf.Trainer"
+        refuse_second_split(self.dp_world_size, cure)
+        if accelerate_deals_out_to():
+            warn(f"Accelerate cuts every tensor of these batches to the batch size, which breaks cu_seq_lens. {cure}")
         _, workers = torch_worker() or (0, 1)
         if workers > 1:
             warn(

@@ -1,0 +1,214 @@
+"""`tokpack.hf.Trainer` and the collator, on one process."""
+
+import warnings
+
+import pytest
+import tokpack
+import torch
+import transformers
+from support import write
+from tiny_models import tiny
+from tokpack import Loader, PackedDataset
+from tokpack.hf import Collator, Trainer
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    defaults = {"use_cpu": True, "per_device_train_batch_size": 2, "disable_tqdm": True, "logging_steps": 1}
+    return lambda **settings: transformers.TrainingArguments(tmp_path / "out", **defaults | settings)
+
+
+@pytest.fixture
+def rows(chat_store):
+    return PackedDataset(chat_store, 128)
+
+
+def recording(model):
+    """Returns the model, and a list that gets the keywords of each call that trains it."""
+    calls = []
+    model.register_forward_pre_hook(
+        lambda _, positional, keywords: calls.append(keywords) if torch.is_grad_enabled() else None, with_kwargs=True
+    )
+    return model, calls
+
+
+def ids(batches):
+    return [row for batch in batches for row in batch["input_ids"].tolist()]
+
+
+@pytest.mark.parametrize("accepts_loss_kwargs", [True, False])
+@pytest.mark.parametrize("padding_free", [True, False])
+def test_every_target_of_a_step_weighs_the_same(chat_store, arguments, accepts_loss_kwargs, padding_free):
+    def loader():
+        dataset = PackedDataset(chat_store.select(range(22)), 128)
+        assert len(dataset) % 8 in range(1, 7), "the last step must have a micro-batch of nothing but padding"
+        return Loader(dataset, global_batch_size=8, drop_last=False, padding_free=padding_free, return_tensors="pt")
+
+    expected = tiny("llama")
+    optimizer = torch.optim.SGD(expected.parameters(), lr=0.5)
+    expected_losses = []
+    for batch in loader():
+        loss = expected(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        expected_losses.append(loss.item())
+
+    model = tiny("llama")
+    model.accepts_loss_kwargs = accepts_loss_kwargs
+    args = arguments(optim="sgd", learning_rate=0.5, lr_scheduler_type="constant", max_grad_norm=0, num_train_epochs=1)
+    trainer = Trainer(model, args, train_dataset=loader())
+    trainer.train()
+    assert [entry["loss"] for entry in trainer.state.log_history[:-1]] == pytest.approx(expected_losses, abs=1e-5)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+    assert args.gradient_accumulation_steps == 1
+
+
+def test_the_loader_sets_the_epochs_and_each_call_is_a_new_run(rows, arguments):
+    model, calls = recording(tiny("llama"))
+    held_out = Loader.for_evaluation(rows, global_batch_size=12)
+    args = arguments(num_train_epochs=2, eval_strategy="epoch", save_strategy="no")
+    trainer = Trainer(model, args, None, Loader(rows, global_batch_size=16, epochs=2), {"chats": held_out})
+    trainer.train()
+    expected = ids(Loader(rows, global_batch_size=16, epochs=2))
+    assert ids(calls) == expected
+    assert sum("eval_chats_loss" in entry for entry in trainer.state.log_history) == 2
+    trainer.train()
+    assert ids(calls) == 2 * expected
+
+
+@pytest.mark.parametrize("step", [1, 5, 6, 9])
+def test_a_run_resumes_in_any_epoch_with_another_micro_batch(rows, arguments, tmp_path, step):
+    def train(size, checkpoint):
+        model, calls = recording(tiny("llama", attention_dropout=0.0))
+        args = arguments(save_steps=1, per_device_train_batch_size=size)
+        trainer = Trainer(model, args, train_dataset=Loader(rows, global_batch_size=16, epochs=2))
+        trainer.train(checkpoint)
+        return ids(calls), model.state_dict()
+
+    unbroken, weights = train(8, None)
+    resumed, resumed_weights = train(4, str(tmp_path / f"out/checkpoint-{step}"))
+    assert resumed == unbroken[16 * step :]
+    torch.testing.assert_close(resumed_weights, weights, atol=1e-5, rtol=0)
+
+
+def test_a_checkpoint_from_other_data_or_another_trainer_is_refused(chat_store, rows, arguments, tmp_path):
+    Trainer(tiny("llama"), arguments(max_steps=2), train_dataset=Loader(rows, global_batch_size=2)).train()
+    model, calls = recording(tiny("llama"))
+    other = Loader(PackedDataset(chat_store.select(range(100)), 128), global_batch_size=2)
+    with pytest.raises(tokpack.MismatchError, match=r"checkpoint-2.*number of documents was 150"):
+        Trainer(model, arguments(max_steps=4), train_dataset=other).train(True)
+    (tmp_path / "out/checkpoint-2/tokpack_loader.json").unlink()
+    with pytest.raises(tokpack.MismatchError, match="ignore_data_skip=True"):
+        Trainer(model, arguments(max_steps=4), train_dataset=other).train(True)
+    Trainer(model, arguments(max_steps=4, ignore_data_skip=True), train_dataset=other).train(True)
+    other.seek(0)
+    assert ids(calls) == ids(other)[:4]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"per_device_train_batch_size": 3}, "must divide each rank's 8 rows"),
+        ({"gradient_accumulation_steps": 2}, "make 4 micro-batches"),
+        ({"num_train_epochs": 2}, "epochs=1"),
+        ({"max_steps": 1000}, "loader ends at step"),
+    ],
+)
+def test_settings_that_the_loader_would_override_are_refused(rows, arguments, settings, message):
+    with pytest.raises(ValueError, match=message):
+        Trainer(tiny("llama"), arguments(**settings), train_dataset=Loader(rows, global_batch_size=8)).train()
+
+
+def test_data_of_another_kind_is_refused(chat_store, rows, arguments):
+    loader = Loader(rows, global_batch_size=8)
+    with pytest.raises(TypeError, match=r"must be a tokpack\.Loader"):
+        Trainer(tiny("llama"), arguments(), train_dataset=rows)
+    with pytest.raises(ValueError, match="for_evaluation"):
+        Trainer(tiny("llama"), arguments(), train_dataset=loader, eval_dataset=loader)
+    with pytest.raises(ValueError, match='format="hf"'):
+        Trainer(
+            tiny("llama"),
+            arguments(),
+            None,
+            Loader(PackedDataset(chat_store, 128, format="shifted"), global_batch_size=2),
+        )
+    with pytest.raises(TypeError, match=r"tokpack\.hf\.Trainer"):
+        transformers.Trainer(tiny("llama"), arguments(max_steps=1), train_dataset=loader).train()
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "bloom"])
+def test_l6_a_leaking_model_trains_only_on_one_document_in_a_row(chat_store, rows, arguments, kind):
+    model, calls = recording(tiny(kind))
+    with pytest.raises(tokpack.MismatchError, match="max_documents=1"):
+        Trainer(model, arguments(max_steps=1), train_dataset=Loader(rows, global_batch_size=2)).train()
+    assert not calls
+    alone = Loader(PackedDataset(chat_store, 128, max_documents=1), global_batch_size=2)
+    Trainer(model, arguments(max_steps=1), train_dataset=alone).train()
+    assert len(calls) == 1
+
+
+def test_l6_a_hybrid_gets_seq_idx_in_one_flat_row(rows, arguments):
+    trainer = Trainer(tiny("lfm2"), arguments(), train_dataset=Loader(rows, global_batch_size=4))
+    batch = next(iter(trainer.get_train_dataloader()))
+    assert batch["seq_idx"].dtype == torch.int32
+    assert batch["seq_idx"].tolist() == batch.segment_ids.tolist() and len(batch["seq_idx"]) == 1
+
+
+def test_the_check_can_be_turned_off(rows, arguments):
+    loader = Loader(rows, global_batch_size=2)
+    assert Trainer(tiny("bloom"), arguments(max_steps=1), None, loader, check_separation=False).train().global_step == 1
+
+
+def test_a_subclass_gets_the_segments_and_predictions_have_every_row(rows, arguments):
+    class BySample(Trainer):
+        def compute_loss(self, model, inputs, *more, **keywords):
+            totals.append(float(inputs.loss_weights("sample").sum()))
+            return super().compute_loss(model, inputs, *more, **keywords)
+
+    totals = []
+    trainer = BySample(tiny("llama"), arguments(max_steps=1), train_dataset=Loader(rows, global_batch_size=6))
+    trainer.train()
+    assert len(totals) == 3 and sum(totals) == pytest.approx(1)
+    predicted = trainer.predict(Loader.for_evaluation(rows, global_batch_size=8))
+    assert predicted.label_ids[: len(rows)].tolist() == [row["labels"].tolist() for row in rows]
+    assert "test_loss" in predicted.metrics
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1}, {"num_workers": 1, "multiprocessing_context": "spawn"}])
+def test_l2_a_collated_stream_keeps_its_boundaries_on_one_process(tmp_path, byte_tokenizer, workers):
+    from accelerate import Accelerator
+
+    path = write(tmp_path / "data.jsonl", ["word" * (number % 5 + 1) for number in range(60)])
+    stream = tokpack.StreamingDataset(path, tokenizer=byte_tokenizer, seq_len=64)
+    batches = torch.utils.data.DataLoader(stream, batch_size=2, collate_fn=Collator(), **workers)
+    prepared = [batch["cu_seq_lens_q"].tolist() for batch in Accelerator(cpu=True).prepare(batches)]
+    assert prepared == [batch["cu_seq_lens_q"].tolist() for batch in batches]
+    assert len(prepared[0]) > 3
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_l8_a_loader_in_several_workers_warns(rows, workers):
+    class Wrapper(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                iter(Loader(rows, global_batch_size=2))
+            yield any("every batch comes 2 times" in str(each.message) for each in caught)
+
+    warned = list(torch.utils.data.DataLoader(Wrapper(), batch_size=None, num_workers=workers))
+    assert warned == [workers > 1] * workers
+
+
+def test_a_batch_of_tensors_keeps_its_changes_and_its_gradients(rows):
+    batch = next(iter(Loader(rows, global_batch_size=4, padding_free=True, return_tensors="pt")))
+    values = torch.ones(batch["labels"].shape, dtype=torch.bfloat16, requires_grad=True)
+    batch["values"] = values
+    sums = torch.cat([micro.sum_by_segment(micro["values"]) for micro in batch.micro_batches(1)])
+    assert sums.dtype == torch.float32
+    assert sums.tolist() == batch.sum_by_segment(batch["labels"] != -100).tolist()
+    sums.sum().backward()
+    assert torch.equal(values.grad.bool(), batch["labels"] != -100)
+    parts = [batch.context_slice(rank, 7) for rank in range(7)]
+    assert sum(part["values"].float().sum() for part in parts) == values.numel()
+    assert sum((part["shift_labels"] != -100).sum() for part in parts) == batch.global_targets

@@ -1,0 +1,108 @@
+"""`tokpack.lightning.DataModule`, on one process."""
+
+import lightning
+import pytest
+import tokpack
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from tokpack import Loader, PackedDataset
+from tokpack.lightning import DataModule
+from torch.distributed.utils import _to_kwargs
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self, estimates_steps=False):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.estimates_steps = estimates_steps
+        self.trained = []
+        self.validated = []
+
+    def training_step(self, batch, index):
+        self.trained.append(described(batch))
+        return self.weight.sum()
+
+    def validation_step(self, batch, index):
+        self.validated += batch.documents.tolist()
+
+    def configure_optimizers(self):
+        if self.estimates_steps:
+            assert self.trainer.estimated_stepping_batches > 0
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def described(batch):
+    return batch.step, batch.global_targets, batch["input_ids"].tolist(), batch.segment_ids.tolist()
+
+
+@pytest.fixture
+def rows(chat_store):
+    return PackedDataset(chat_store, 128)
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    def make(**settings):
+        saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        return lightning.Trainer(accelerator="cpu", callbacks=saving, **quiet | settings)
+
+    return make
+
+
+@pytest.mark.parametrize("epochs", [None, 1])
+@pytest.mark.parametrize("estimates_steps", [False, True])
+@pytest.mark.parametrize(
+    "settings", [{}, {"precision": "64-true", "max_epochs": 1}, {"accumulate_grad_batches": 2, "val_check_interval": 2}]
+)
+def test_l4_a_run_resumes_at_its_batch_with_its_attributes(rows, trainer, tmp_path, epochs, estimates_steps, settings):
+    def fit(steps, checkpoint=None):
+        model = Recorder(estimates_steps)
+        held_out = Loader.for_evaluation(rows, global_batch_size=50)
+        data = DataModule(Loader(rows, global_batch_size=2, epochs=epochs), held_out)
+        trainer(max_steps=steps, **settings).fit(model, data, ckpt_path=checkpoint)
+        return model.trained
+
+    batches = settings.get("accumulate_grad_batches", 1)
+    expected = [described(batch) for batch in Loader(rows, global_batch_size=2)]
+    assert fit(7) == expected[: 7 * batches]
+    assert fit(9, tmp_path / "step=5.ckpt") == expected[5 * batches : 9 * batches]
+
+
+def test_l5_each_validation_has_every_row_and_training_ends_with_the_loader(chat_store, rows, trainer):
+    model = Recorder()
+    data = DataModule(Loader(rows, global_batch_size=16), val=Loader.for_evaluation(rows, global_batch_size=7))
+    fitting = trainer(val_check_interval=2)
+    fitting.fit(model, data)
+    assert len(model.trained) == len(rows) // 16 and fitting.current_epoch == 1
+    every_document = rows.plan.documents.tolist()
+    after_the_sanity_check = model.validated[rows.plan.offsets[14] :]
+    assert after_the_sanity_check == every_document * -(-len(model.trained) // 2)
+
+
+def test_a_run_that_is_shorter_than_the_trainer_asks_for_is_warned_of(rows, trainer):
+    with pytest.warns(UserWarning, match="give the Loader more epochs"):
+        trainer(max_epochs=3).fit(Recorder(), DataModule(Loader(rows, global_batch_size=16)))
+
+
+def test_loaders_that_do_not_suit_are_refused(rows, trainer):
+    with pytest.raises(ValueError, match="for_evaluation"):
+        DataModule(val=Loader(rows, global_batch_size=2))
+    with pytest.raises(ValueError, match="rank 1 of 2"):
+        trainer().fit(Recorder(), DataModule(Loader(rows, global_batch_size=2, dp_rank=1, dp_world_size=2)))
+
+
+def test_l4_an_endless_loader_without_the_data_module_is_warned_of(rows, trainer):
+    class Plain(Recorder):
+        def training_step(self, batch, index):
+            return self.weight.sum()
+
+    with pytest.warns(UserWarning, match="DataModule"):
+        trainer(max_steps=1, limit_val_batches=0).fit(Plain(), Loader(rows, global_batch_size=2, epochs=None))
+
+
+def test_the_attributes_outlast_the_move_that_ddp_makes_on_a_gpu(rows):
+    batch = next(iter(DataModule(Loader(rows, global_batch_size=2)).train_dataloader()))
+    [[moved]], _ = _to_kwargs((batch,), {}, torch.device("cpu"), False)
+    assert moved is not batch and isinstance(moved, tokpack.Batch)
+    assert described(moved) == described(batch)

@@ -1,0 +1,108 @@
+"""torchtitan's and Megatron's own classes, which need an environment of their own."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+import tokpack
+import torch
+import torch.distributed.checkpoint as dcp
+from megatron.core.utils import flatten_batch_for_packed_sequences
+from megatron.training.datasets.data_samplers import MegatronPretrainingSampler
+from megatron_provider import provider
+from tokpack.titan import DataLoader
+from torchtitan.components.data.collators import TextCollator
+from torchtitan.components.data.dataset import TextSequence
+from torchtitan.components.data.loader import BaseDataLoader
+from torchtitan.components.data.types import DatasetBuildContext, TokenizedTrainingMicrobatch
+from torchtitan.models.common.attention.attention import create_varlen_metadata_for_document
+
+WEIGHTS = {"web": 0.7, "code": 0.3}
+
+
+@pytest.fixture
+def sources(chat_store):
+    return dict(zip(WEIGHTS, chat_store.split([0.6, 0.4]), strict=True))
+
+
+def built(config, rank=0, ranks=1, rows=2, length=128):
+    sizes = {"max_context_length": length, "num_tokens_per_microbatch": rows * length}
+    return config.build(dp_world_size=ranks, dp_rank=rank, tokenizer=None, **sizes)
+
+
+def rows_of(loaders, microbatches):
+    steps = itertools.islice(zip(*loaders, strict=True), microbatches)
+    return [row for step in steps for each in step for row in each.input.view(-1, 128).tolist()]
+
+
+@pytest.mark.parametrize("mtp_layers", [0, 2])
+def test_a_microbatch_equals_what_torchtitan_collates_from_the_same_documents(chat_store, mtp_layers):
+    loader = built(DataLoader.Config(data=chat_store.path, num_mtp_layers=mtp_layers), rows=1, length=1024)
+    assert isinstance(loader, BaseDataLoader)
+    sizes = {"max_context_length": 1024, "num_tokens_per_microbatch": 1024, "num_mtp_layers": mtp_layers}
+    context = DatasetBuildContext(tokenizer=None, read_options=None, max_num_documents=None, **sizes)
+    collate = TextCollator.Config().build(context=context)
+
+    for step, microbatch in enumerate(itertools.islice(loader, 12)):
+        documents = []
+        for piece in loader.loader.trace(step):
+            ids = chat_store[piece["document"]]
+            labels = np.where(chat_store.loss_mask(piece["document"]), ids, -100)
+            documents.append(TextSequence(input_ids=ids, labels=np.append(labels[1:], -100)))
+        expected = dataclasses.asdict(collate(documents))
+        expected["input"][expected["padding_mask"]] = chat_store.eos_id
+        assert type(microbatch) is TokenizedTrainingMicrobatch
+        torch.testing.assert_close(dataclasses.asdict(microbatch), expected, rtol=0, atol=0)
+
+
+def test_a_run_resumes_on_another_number_of_ranks(sources, tmp_path):
+    config = DataLoader.Config(data=sources, weights=WEIGHTS)
+    unbroken = rows_of([built(config, rank, 2) for rank in range(2)], 30)
+    two = [built(config, rank, 2) for rank in range(2)]
+    seen = rows_of(two, 6)
+    dcp.save({"dataloader": two[1]}, checkpoint_id=str(tmp_path / "checkpoint"))
+    three = [built(config, rank, 3) for rank in range(3)]
+    for loader in three:
+        loader.load_state_dict({})
+        dcp.load({"dataloader": loader}, checkpoint_id=str(tmp_path / "checkpoint"))
+    assert seen + rows_of(three, 16) == unbroken
+
+
+def test_microbatches_keep_to_max_num_documents_and_validation_has_every_target(chat_store):
+    config = DataLoader.Config(data=chat_store, max_num_documents=13)
+    targets = 0
+    for microbatch in built(dataclasses.replace(config, repeat=False), rows=4, length=1024):
+        limits = {"max_num_documents": 13, "max_context_length": 1024}
+        # It asserts that the documents and the stretches of padding are within the limits.
+        create_varlen_metadata_for_document(microbatch.positions, padding_mask=microbatch.padding_mask, **limits)
+        targets += microbatch.loss_token_counts
+    assert targets == sum(chat_store.loss_mask(index).sum() for index in range(len(chat_store)))
+    with pytest.raises(ValueError, match="max_documents"):
+        built(dataclasses.replace(config, data=tokpack.PackedDataset(chat_store, 1024)), rows=4, length=1024)
+
+
+@pytest.mark.parametrize("first_step", [0, 1, 7, 10**9])
+def test_megatrons_sampler_gives_the_loaders_order_from_any_consumed_count(chat_store, sources, first_step):
+    training, _, _ = provider(sources, WEIGHTS, chat_store.path, seq_len=128, seed=3)([100, 10, 0])
+    packed = {name: tokpack.PackedDataset(store, 128, format="megatron") for name, store in sources.items()}
+    for rank in range(2):
+        sampler = MegatronPretrainingSampler(len(training), 6 * first_step, 3, rank, 2)
+        batches = torch.utils.data.DataLoader(training, batch_sampler=sampler, num_workers=rank)
+        options = {"weights": WEIGHTS, "seed": 3, "epochs": None, "return_tensors": "pt"}
+        loader = tokpack.Loader(packed, global_batch_size=6, dp_rank=rank, dp_world_size=2, **options)
+        loader.seek(first_step)
+        for own, expected in itertools.islice(zip(batches, loader, strict=True), 20):
+            torch.testing.assert_close(own, dict(expected), rtol=0, atol=0)
+            flat = flatten_batch_for_packed_sequences(own)
+            assert flat["cu_seqlens"][0].tolist() == [*np.flatnonzero(expected["position_ids"] == 0), 3 * 128]
+
+
+def test_megatrons_sampler_goes_on_from_the_middle_of_a_step(sources):
+    packed = {name: tokpack.PackedDataset(store, 128) for name, store in sources.items()}
+    loader = tokpack.Loader(packed, weights=WEIGHTS, global_batch_size=4, epochs=2)
+    dataset = loader.as_dataset()
+    expected = [row for batch in loader for row in batch["input_ids"].tolist()]
+    for consumed in (1, 5, 102, len(expected) - 1):
+        sampler = MegatronPretrainingSampler(len(dataset), consumed, 1, 0, 1)
+        assert [dataset[index]["input_ids"].tolist() for [index] in sampler] == expected[consumed:]
