@@ -14,6 +14,8 @@ from unittest import mock
 
 MODULES = ["tokpack", "tokpack.errors", "tokpack.hf", "tokpack.reference", "tokpack.compat.modelopt"]
 SCRIPTS = ["tokpack.cli", "tokpack.compat.megatron", "tokpack.compat.modelopt"]
+# They take their frameworks' arguments, and the frameworks call their methods.
+ADAPTERS = {"tokpack.hf": "Trainer", "tokpack.lightning": "DataModule", "tokpack.titan": "DataLoader"}
 PROTOCOLS = ["__len__", "__getitem__", "__iter__", "__call__"]
 
 
@@ -26,6 +28,12 @@ def public_objects():
             yield f"{module.__name__}.{name}", value
             if inspect.isclass(value):
                 yield from ((f"{module.__name__}.{name}.{member}", each) for member, each in members(value).items())
+
+
+def adapters():
+    """Yields each adapter's class with its dotted name."""
+    for module, name in ADAPTERS.items():
+        yield f"{module}.{name}", getattr(importlib.import_module(module), name)
 
 
 def members(cls):

@@ -1,9 +1,13 @@
 """Order, blends, ranks and resume."""
 
+import cProfile
 import itertools
 import json
 import multiprocessing
 import pickle
+import pstats
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -270,3 +274,95 @@ def test_seek_stays_within_the_run():
 def test_a_view_that_is_kept_is_never_written_again():
     kept = [batch["input_ids"][0][:1] for batch in Loader(numbered(0, 200), global_batch_size=1, shuffle=False)]
     assert np.concatenate(kept).tolist() == list(range(200))
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 4])
+def test_l5_an_evaluation_loader_gives_every_row_each_time(world_size):
+    data = {"a": numbered(1, 10), "b": numbered(101, 3)}
+    ranks = [{"dp_rank": rank, "dp_world_size": world_size} for rank in range(world_size)]
+    loaders = [Loader.for_evaluation(data, global_batch_size=4, **own) for own in ranks]
+    next(iter(loaders[0]))
+    for _ in range(2):
+        seen = [row for step in zip(*loaders, strict=True) for row in ids(step) if row]
+        assert sorted(seen, key=lambda row: row > 100) == [*range(1, 11), 101, 102, 103]
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_as_dataset_has_the_rows_of_the_run_also_across_a_change(drop_last):
+    data = {"a": numbered(1, 20), "b": numbered(101, 11)}
+    before = Loader(data, global_batch_size=4, weights={"a": 1, "b": 3})
+    seen = ids(itertools.islice(before, 3))
+    after = Loader(data, global_batch_size=7, epochs=2, drop_last=drop_last)
+    after.load_state_dict(before.state_dict())
+    dataset = after.as_dataset()
+    seen += filter(None, ids(after))
+    after.seek(1)
+    assert [row["input_ids"][0] for row in dataset] == seen
+    assert pickle.loads(pickle.dumps(dataset))[-1]["input_ids"][0] == seen[-1]
+
+
+def test_l3_stateful_has_one_key_whatever_the_run_has_been_through():
+    before = Loader({"a": numbered(1, 20)}, global_batch_size=4)
+    next(iter(before))
+    after = Loader({"a": numbered(1, 20), "b": numbered(101, 11)}, global_batch_size=2)
+    after.stateful().load_state_dict(before.stateful().state_dict())
+    assert after.step == 1
+    assert after.stateful().state_dict() == {"state": json.dumps(after.state_dict())}
+    with pytest.raises(tokpack.MismatchError, match="stateful"):
+        after.stateful().load_state_dict(before.state_dict())
+
+
+def test_a_run_that_ended_in_a_short_step_can_still_be_traced_after_it_is_extended():
+    short = Loader(numbered(1, 10), global_batch_size=4, drop_last=False)
+    list(short)
+    longer = Loader(numbered(1, 10), global_batch_size=4, epochs=2)
+    longer.load_state_dict(short.state_dict())
+    assert [longer.trace(step) for step in range(3)] == [short.trace(step) for step in range(3)]
+
+
+FORKING = """
+import os, signal, sys, tokpack
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+rows = tokpack.PackedDataset(tokpack.JsonlDataset(sys.argv[1], tokenizer=sys.argv[2]), 512)
+batches = iter(tokpack.Loader(rows, global_batch_size=16, epochs=None, prefetch=8))
+for _ in range(60):
+    for _ in range(4):
+        next(batches)
+    if os.fork() == 0:
+        signal.alarm(20)
+        rows[0], next(batches)
+        os._exit(0)
+    assert os.wait()[1] == 0, "a child hung"
+"""
+
+
+def test_l10_no_child_hangs_after_a_fork_while_threads_tokenize(tmp_path, byte_tokenizer):
+    path = write(tmp_path / "data.jsonl", [f"record {number} " * 20 for number in range(3000)])
+    subprocess.run([sys.executable, "-c", FORKING, path, byte_tokenizer], check=True)
+
+
+def test_l11_the_work_of_a_blend_grows_in_proportion_to_its_sources():
+    dataset = numbered(1, 10)
+
+    def calls(count):
+        data = dict.fromkeys(map(str, range(count)), dataset)
+        weights = {name: 1 / (int(name) + 3) for name in data}
+        with cProfile.Profile() as profile:
+            next(iter(Loader(data, global_batch_size=1, weights=weights)))
+        return pstats.Stats(profile).total_calls
+
+    assert calls(1000) < 11 * calls(100)
+
+
+def test_l14_seeking_back_across_a_change_rewrites_the_run_and_repeats_counts_one_epoch():
+    data = {"a": numbered(1, 20), "b": numbered(101, 20)}
+    before = Loader(data, global_batch_size=4, weights={"a": 1, "b": 0})
+    list(itertools.islice(before, 3))
+    after = Loader(data, global_batch_size=4, weights={"a": 0, "b": 1}, epochs=5)
+    after.load_state_dict(before.state_dict())
+    assert {piece["source"] for piece in after.trace(1)} == {"a"}
+    after.seek(1)
+    assert {piece["source"] for piece in after.trace(1)} == set(next(iter(after)).sources) == {"b"}
+    assert "other rows than it did" in Loader.seek.__doc__
+    assert after.repeats == {"a": 0, "b": 2}
+    assert "for one epoch" in Loader.__doc__

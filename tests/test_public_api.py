@@ -3,6 +3,8 @@
 import inspect
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import public_api
@@ -86,3 +88,12 @@ def test_help_shows_a_dataset_as_it_is():
 
 def test_the_package_has_few_modules_at_its_top():
     assert len(list(Path(tokpack.__file__).parent.glob("*.py*"))) <= 12
+
+
+def test_an_adapter_imports_its_framework_only_when_used_and_else_names_its_extra():
+    imports = "import sys, tokpack.hf, tokpack.lightning, tokpack.titan; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", imports], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"tokpack.hf.trainer", "tokpack.lightning.datamodule", "tokpack.titan.dataloader"} & set(modules)
+    for (_, adapter), extra in zip(public_api.adapters(), ["trainer", "lightning", "titan"], strict=True):
+        with pytest.raises(ModuleNotFoundError, match=re.escape(f"pip install 'tokpack[{extra}]'")):
+            adapter()

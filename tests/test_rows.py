@@ -1,6 +1,9 @@
 """Rows by example, in every format."""
 
+import pickle
+
 import numpy as np
+import pyarrow.parquet
 import pytest
 import tokpack
 from tokpack import PackedDataset, TokenStore
@@ -99,3 +102,17 @@ def test_nothing_to_learn_is_dropped_and_counted():
     assert [warning.filename for warning in caught] == [__file__]
     with pytest.raises(tokpack.PlanError, match="nothing is left to train on"):
         PackedDataset(store.select([0]), 3, overflow="truncate")
+
+
+@pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")
+def test_l13_a_cut_document_ends_in_the_eos_of_its_own_store(tmp_path):
+    first, second, third = (tokpack.TokenStore.from_tokens([[10 * eos] * 9], eos_id=eos) for eos in (1, 2, 3))
+    joined = tokpack.TokenStore.concat([first, tokpack.TokenStore.concat([second, third]).select([1, 0])])
+    dataset = tokpack.PackedDataset(joined, 3, overflow="terminate")
+    expected = [[10, 10, 1], [20, 20, 2], [30, 30, 3]]
+    for rows in (dataset, pickle.loads(pickle.dumps(dataset))):
+        assert sorted(row["input_ids"].tolist() for row in rows) == expected
+    [path] = joined.export(tmp_path / "rows.parquet", "bridge", seq_len=2, overflow="terminate")
+    assert sorted(pyarrow.parquet.read_table(path)["input_ids"].to_pylist()) == expected
+    with pytest.warns(UserWarning, match="different EOS ids"):
+        joined.save(tmp_path / "saved")

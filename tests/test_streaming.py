@@ -155,3 +155,13 @@ def test_one_state_is_not_handed_to_several_workers(stream, monkeypatch):
     monkeypatch.setattr("tokpack._stream.dataset.torch_worker", lambda: (0, 2))
     with pytest.raises(tokpack.MismatchError, match="workers was 1 and is now 2"):
         iter(resumed)
+
+
+@pytest.mark.parametrize(("strategy", "keeps_order"), [("next-fit", True), ("concat", True), ("best-fit", False)])
+def test_l14_without_a_shuffle_buffer_only_best_fit_reorders(tmp_path, byte_tokenizer, strategy, keeps_order):
+    texts = [chr(65 + number) * (number % 7 + 1) for number in range(26)]
+    options = {"tokenizer": byte_tokenizer, "seq_len": 12, "shuffle_buffer": 0, "strategy": strategy}
+    stream = tokpack.StreamingDataset(write(tmp_path / "data.jsonl", texts), **options)
+    letters = [id for row in stream for id in row["input_ids"] if id < 256]
+    assert (letters == sorted(letters)) == keeps_order
+    assert "`best-fit` still reorders" in tokpack.StreamingDataset.__init__.__doc__

@@ -136,3 +136,10 @@ def test_sft_trainer_reads_parquet_whole(chat_store, tmp_path, options):
     labels = torch.cat([batch["labels"].flatten() for batch in trainer.get_train_dataloader()])
     expected = np.concatenate([ids[chat_store.loss_mask(index)] for index, ids in enumerate(chat_store)])
     assert sorted(labels[labels != -100].tolist()) == sorted(expected)
+
+
+def test_l12_to_hf_gives_its_own_fingerprint_which_follows_the_rows(chat_store, monkeypatch):
+    monkeypatch.setattr("datasets.arrow_dataset.generate_fingerprint", lambda dataset: pytest.fail("it was hashed"))
+    options = [{}, {}, {"seed": 1}, {"separate_documents": False}]
+    first, same, *others = (tokpack.PackedDataset(chat_store, 128, **each).to_hf()._fingerprint for each in options)
+    assert first == same and len({first, *others}) == 3

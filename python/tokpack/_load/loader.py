@@ -52,6 +52,9 @@ class Loader:
         return_tensors: `"np"` for NumPy's arrays, or `"pt"` for PyTorch's tensors.
         prefetch: How many batches threads build ahead.
 
+    Attributes:
+        repeats: How many times each source is gone through, for one epoch. For the run, multiply by `epochs`.
+
     Raises:
         ValueError: The ranks do not divide the batch, the datasets differ in their form, or there are too few rows.
         MismatchError: The datasets differ in their tokenizer.
@@ -113,7 +116,6 @@ class Loader:
 
         all_shares = sum(shares.values())
         self.repeats = {name: shares[name] * epoch_rows / (all_shares * sizes[name]) for name in sizes}
-        """How many times one epoch goes through each source. For the whole run, multiply by `epochs`."""
         repeated = [f"{name!r} {times:.2f} times" for name, times in self.repeats.items() if times > 1.005]
         if repeated and self.dp_rank == 0:
             logging.getLogger("tokpack").warning("each epoch of the blend goes through %s", ", ".join(repeated))

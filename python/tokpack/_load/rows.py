@@ -83,7 +83,7 @@ class BatchRows(NamedTuple):
         elif style.format == "olmo":
             fields["max_doc_lens"] = fields["doc_lens"].max(axis=1).tolist()
         if style.seq_idx:
-            fields["seq_idx"] = seq_idx_of(self.arrays[2])
+            fields["seq_idx"] = seq_idx_of(self.bounds, len(self.ends))
         return fields
 
 
@@ -97,7 +97,8 @@ def attention_fields(bounds: NDArray[np.int32]) -> dict[str, Any]:
     return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
 
 
-def seq_idx_of(position_ids: Int64Array) -> NDArray[np.int32]:
+def seq_idx_of(bounds: NDArray[np.int32], row_count: int) -> NDArray[np.int32]:
     """Returns the number, within its row, of each token's segment of attention."""
-    numbers: NDArray[np.int32] = (position_ids == 0).cumsum(axis=-1, dtype=np.int32) - np.int32(1)
-    return numbers
+    lengths = np.diff(bounds)
+    numbers = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths).reshape(row_count, -1)
+    return numbers - numbers[:, :1]

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 from .collator import Collator
 from .separation import check_separation
 
-__all__ = ["Collator", "Trainer", "check_separation"]
+# Without Trainer, so that `import *` does not import transformers.
+__all__ = ["Collator", "check_separation"]
 
 if TYPE_CHECKING:
-    from .trainer import Trainer
+    from .trainer import Trainer as Trainer
 else:
 
     def __getattr__(name: str) -> Any:

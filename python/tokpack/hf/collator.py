@@ -65,9 +65,10 @@ class Collator:
         fields = {name: np.stack([row[name] for row in rows]) for name in ROW_FIELDS}
         if self.padding_free:
             fields = dict(zip(ROW_FIELDS, _without_padding(np.stack(list(fields.values()))), strict=True))
+        bounds = bounds_of(fields["position_ids"])
+        fields |= attention_fields(bounds)
         if self.seq_idx:
-            fields["seq_idx"] = seq_idx_of(fields["position_ids"])
-        fields |= attention_fields(bounds_of(fields["position_ids"]))
+            fields["seq_idx"] = seq_idx_of(bounds, len(fields["input_ids"]))
         batch = as_tensors(fields) if self.return_tensors == "pt" else fields
         return _BatchWithWholeBounds(batch) if processes else batch
 
@@ -75,10 +76,11 @@ class Collator:
 def _without_padding(arrays: Int64Array) -> Int64Array:
     """Returns ids, labels and positions as one long row. Each row ends with its last segment that has a target."""
     _, labels, position_ids = arrays
-    segments = seq_idx_of(position_ids)
+    bounds = bounds_of(position_ids)
+    segments = seq_idx_of(bounds, len(labels))
     last_trained = np.where(labels != IGNORED, segments, -1).max(axis=1, keepdims=True)
     ends = (segments <= last_trained).sum(axis=1)
-    return BatchRows(arrays, bounds_of(position_ids), ends).joined(arrays)
+    return BatchRows(arrays, bounds, ends).joined(arrays)
 
 
 class _BatchWithWholeBounds(dict[str, Any]):
