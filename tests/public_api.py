@@ -102,6 +102,7 @@ def flags(parser):
 
 def describe():
     names = {name: arguments(value) if is_called_by_users(name, value) else {} for name, value in public_objects()}
+    names |= {name: arguments(adapter.__init__) for name, adapter in adapters()}
     return {"names": names, "commands": {name: flags(parser) for name, parser in parsers()}}
 
 

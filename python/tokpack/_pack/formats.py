@@ -66,11 +66,11 @@ def _olmo(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Array) -
 def _maxtext(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Array, is_token: Mask) -> Item:
     targets = shift_left(labels, IGNORED)
     is_trained = targets != IGNORED
-    segmentation = (position_ids == 0).cumsum(axis=-1) * is_token
+    segmentation = (position_ids == 0).cumsum(axis=-1)
     fields = {
         "inputs": input_ids,
         "inputs_position": position_ids * is_token,
-        "inputs_segmentation": segmentation,
+        "inputs_segmentation": segmentation * is_token,
         "targets": targets * is_trained,
         "targets_position": position_ids * is_token,
         "targets_segmentation": segmentation * is_trained,
