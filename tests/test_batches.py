@@ -143,6 +143,7 @@ def test_l7_context_slices_keep_what_was_changed(padding_free, layout):
         ({"nested": {"ids": 1}}, lambda batch: batch.micro_batches(2)),
         ({"cu_seq_lens_q": np.array([0, 96])}, lambda batch: batch.micro_batches(2)),
         ({"mask": np.ones((4, 1, 24, 24))}, lambda batch: batch.context_slice(0, 2)),
+        ({"weights": np.ones((4, 23))}, lambda batch: batch.context_slice(0, 2)),
         ({"mask": np.ones((4, 24, 24))}, lambda batch: batch.context_slice(0, 2)),
     ],
 )

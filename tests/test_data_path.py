@@ -20,7 +20,7 @@ def warnings_of(path, *flags):
 def test_l9_a_tiny_shard_is_warned_of_and_the_export_that_is_named_cures_it(tmp_path):
     path = saved(tmp_path / "my store", 2010, per_shard=1000)
     [warning] = warnings_of(path, "--weight", "1")
-    assert "with 10 documents" in warning and warning in run_cli("info", path).stdout.decode()
+    assert "only 10 of the documents" in warning and warning in run_cli("info", path).stdout.decode()
     _, *command, _ = shlex.split(warning.partition("one prefix: ")[2])
     run_cli(*command, tmp_path / "one")
     assert warnings_of(tmp_path / "one") == []

@@ -36,9 +36,25 @@ def ids(batches):
     return [row for batch in batches for row in batch["input_ids"].tolist()]
 
 
-@pytest.mark.parametrize("accepts_loss_kwargs", [True, False])
+class Wrapper(torch.nn.Module):
+    """Takes any keyword, and passes on too few to be told a step's targets."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, **fields):
+        return self.inner(**{name: fields.get(name) for name in ("input_ids", "labels", "position_ids")})
+
+
+class NarrowWrapper(Wrapper):
+    def forward(self, input_ids, labels=None, position_ids=None):
+        return self.inner(input_ids, labels=labels, position_ids=position_ids)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, Wrapper, NarrowWrapper], ids=["plain", "wrapped", "narrow"])
 @pytest.mark.parametrize("padding_free", [True, False])
-def test_every_target_of_a_step_weighs_the_same(chat_store, arguments, accepts_loss_kwargs, padding_free):
+def test_every_target_of_a_step_weighs_the_same(chat_store, arguments, wrap, padding_free):
     def loader():
         dataset = PackedDataset(chat_store.select(range(22)), 128)
         assert len(dataset) % 8 in range(1, 7), "the last step must have a micro-batch of nothing but padding"
@@ -55,9 +71,8 @@ def test_every_target_of_a_step_weighs_the_same(chat_store, arguments, accepts_l
         expected_losses.append(loss.item())
 
     model = tiny("llama")
-    model.accepts_loss_kwargs = accepts_loss_kwargs
     args = arguments(optim="sgd", learning_rate=0.5, lr_scheduler_type="constant", max_grad_norm=0, num_train_epochs=1)
-    trainer = Trainer(model, args, train_dataset=loader())
+    trainer = Trainer(wrap(model), args, train_dataset=loader())
     trainer.train()
     assert [entry["loss"] for entry in trainer.state.log_history[:-1]] == pytest.approx(expected_losses, abs=1e-5)
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
@@ -90,6 +105,50 @@ def test_a_run_resumes_in_any_epoch_with_another_micro_batch(rows, arguments, tm
     resumed, resumed_weights = train(4, str(tmp_path / f"out/checkpoint-{step}"))
     assert resumed == unbroken[16 * step :]
     torch.testing.assert_close(resumed_weights, weights, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("moment", ["on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_step_end"])
+def test_a_checkpoint_in_the_middle_of_a_step_loses_no_batch(rows, arguments, moment):
+    def trainer(**settings):
+        args = arguments(max_steps=4, save_strategy="no")
+        return Trainer(tiny("llama"), args, train_dataset=Loader(rows, global_batch_size=8), **settings)
+
+    def save_as_on_preemption(callback, args, state, control, **unused):
+        if state.global_step == 2 and not saved:
+            saved.append(unbroken._save_checkpoint(unbroken.model, None))
+
+    saved = []
+    unbroken = trainer(callbacks=[type("Saver", (transformers.TrainerCallback,), {moment: save_as_on_preemption})])
+    unbroken.train()
+    resumed = trainer()
+    resumed.train(True)
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
+
+
+def test_the_loss_of_experts_does_not_grow_with_the_micro_batches(rows, arguments):
+    model = tiny("mixtral", output_router_logits=True, router_aux_loss_coef=0.1)
+    held_out = Loader.for_evaluation(rows, global_batch_size=8)
+    trainers = (Trainer(model, arguments(per_device_eval_batch_size=size), eval_dataset=held_out) for size in (8, 1))
+    whole, divided = (trainer.evaluate()["eval_loss"] for trainer in trainers)
+    assert divided == pytest.approx(whole, abs=0.02)
+
+
+def test_an_evaluation_is_checked_for_leaks_and_a_used_loader_is_warned_of(rows, arguments):
+    with pytest.raises(tokpack.MismatchError, match="max_documents=1"):
+        Trainer(tiny("bloom"), arguments()).evaluate(Loader.for_evaluation(rows, global_batch_size=8))
+    loader = Loader(rows, global_batch_size=2)
+    next(iter(loader))
+    with pytest.warns(UserWarning, match=r"seek\(0\)"):
+        Trainer(tiny("llama"), arguments(max_steps=1), train_dataset=loader).train()
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_l3_a_stream_that_workers_read_refuses_to_save_its_own_state(tmp_path, byte_tokenizer, start):
+    stream = tokpack.StreamingDataset(write(tmp_path / "a.jsonl", ["text"] * 9), tokenizer=byte_tokenizer, seq_len=8)
+    assert stream.stateful().state_dict()
+    next(iter(torch.utils.data.DataLoader(stream, num_workers=1, multiprocessing_context=start)))
+    with pytest.raises(ValueError, match="num_workers=0"):
+        stream.stateful().state_dict()
 
 
 def test_a_checkpoint_from_other_data_or_another_trainer_is_refused(chat_store, rows, arguments, tmp_path):

@@ -69,6 +69,41 @@ def test_l4_a_run_resumes_at_its_batch_with_its_attributes(rows, trainer, tmp_pa
     assert fit(9, tmp_path / "step=5.ckpt") == expected[5 * batches : 9 * batches]
 
 
+@pytest.mark.parametrize("accumulated", [1, 2, 3])
+@pytest.mark.parametrize("cause", ["failure", "validation"])
+def test_a_checkpoint_in_the_middle_of_a_step_loses_no_batch(rows, tmp_path, accumulated, cause):
+    class Counter(Recorder):
+        """Each of its weights counts how often a batch was trained."""
+
+        def __init__(self, fails_at=None):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(len(rows) // 8))
+            self.fails_at = fails_at
+
+        def training_step(self, batch, index):
+            if batch.step == self.fails_at:
+                raise InterruptedError
+            return -10 * accumulated * self.weight[batch.step]
+
+        def on_validation_end(self):
+            if self.trainer.global_step and not checkpoint.exists():
+                self.trainer.save_checkpoint(checkpoint)
+
+    def fit(model, **settings):
+        data = DataModule(Loader(rows, global_batch_size=8), Loader.for_evaluation(rows, global_batch_size=100))
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False, "max_epochs": 1}
+        trainer = lightning.Trainer(accelerator="cpu", accumulate_grad_batches=accumulated, **quiet, **settings)
+        try:
+            trainer.fit(model, data, ckpt_path=checkpoint if checkpoint.exists() else None)
+        except InterruptedError:
+            trainer.save_checkpoint(checkpoint)
+        return model.weight.tolist()
+
+    checkpoint = tmp_path / "middle.ckpt"
+    fit(Counter(fails_at=5)) if cause == "failure" else fit(Counter(), val_check_interval=5)
+    assert fit(Counter()) == pytest.approx([1] * (len(rows) // 8))
+
+
 def test_l5_each_validation_has_every_row_and_training_ends_with_the_loader(chat_store, rows, trainer):
     model = Recorder()
     data = DataModule(Loader(rows, global_batch_size=16), val=Loader.for_evaluation(rows, global_batch_size=7))

@@ -37,6 +37,7 @@ def test_a_model_that_keeps_to_the_boundaries_passes(chat_store, batch_of, kind,
         ("qwen3_5_text", {}, "kernels.*max_documents=1"),
         ("qwen3_5_text", {"seq_idx": True, "padding_free": True}, "kernels.*max_documents=1"),
         ("bloom", {}, "Bloom.*max_documents=1"),
+        ("minimax", {}, "max_documents=1"),
         ("mpt", {}, "max_documents=1"),
     ],
 )

@@ -69,7 +69,13 @@ def test_l2_a_collated_batch_is_not_cut_up(ranks):
 @pytest.mark.parametrize(("set_up", "rows"), [("dataset, uneven", 397), ("stream, uneven", 400)])
 def test_rows_that_accelerate_repeats_are_counted_in_a_warning(ranks, set_up, rows):
     repeated = sum(len(rank[set_up]["value"]) for rank in ranks) - rows
-    assert f"repeating {repeated} of these {rows} rows" in ranks[0][set_up]["warnings"]
+    counted = re.findall(r"repeating (\d+) of these (\d+) rows", ranks[0][set_up]["warnings"])
+    assert set(counted) == {(str(repeated), str(rows))}
+
+
+def test_predictions_come_in_the_order_of_the_rows(ranks):
+    predicted, expected = ranks[0]["predictions"]["value"]
+    assert predicted == expected
 
 
 def summed_loss(model, store, document):

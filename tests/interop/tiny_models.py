@@ -26,6 +26,7 @@ CONFIGS = {
     "gemma3_text": SIZES | {"head_dim": 16, "sliding_window": 8},
     "lfm2": SIZES | {"layer_types": ["conv", "full_attention"]},
     "qwen3_5_text": SIZES | LINEAR_ATTENTION,
+    "minimax": SIZES | {"num_local_experts": 4, "layer_types": ["linear_attention", "full_attention"], "head_dim": 16},
     "bloom": {"vocab_size": VOCABULARY, "hidden_size": 32, "n_layer": 2, "n_head": 2},
     "mpt": {"vocab_size": VOCABULARY, "d_model": 32, "n_layers": 2, "n_heads": 2},
 }

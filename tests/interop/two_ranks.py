@@ -83,6 +83,13 @@ def evaluation(accepts_loss_kwargs):
     return tokpack.hf.Trainer(model, args, eval_dataset=loader).evaluate()["eval_loss"]
 
 
+def predictions():
+    loader = tokpack.Loader.for_evaluation(packed_stream(21), global_batch_size=8, **RANKS)
+    args = transformers.TrainingArguments(output, per_device_eval_batch_size=2, use_cpu=True)
+    labels = tokpack.hf.Trainer(tiny_llama(257), args).predict(loader).label_ids
+    return [labels[:21].tolist(), [row["labels"].tolist() for row in packed_stream(21)]]
+
+
 def trainer_with(ranks):
     loader = tokpack.Loader(packed_stream(400), global_batch_size=16, **ranks)
     return tokpack.hf.Trainer(tiny_llama(257), transformers.TrainingArguments(output, use_cpu=True), None, loader)
@@ -109,6 +116,7 @@ SET_UPS = {
         Wrapper(tokpack.Loader(packed_stream(400), global_batch_size=8, **RANKS)), 1, dispatch_batches=False
     ),
     "trainer, other ranks": lambda: trainer_with(ALONE),
+    "predictions": predictions,
     "sample gradients": sample_gradients,
     "evaluation": lambda: [evaluation(True), evaluation(False)],
 }

@@ -269,6 +269,13 @@ class Loader:
         """
         return self._schedule.state()
 
+    def _state_at(self, step: int) -> LoaderState:
+        """Returns the state from just before an earlier step, for a trainer that has not finished with it."""
+        schedule = self._schedule.frozen()
+        if step < self.step:
+            schedule.seek(step, schedule.rows_of(step)[0])
+        return schedule.state()
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues that run, under any world size, batch size, weights, epochs and added sources.
 
@@ -279,13 +286,13 @@ class Loader:
 
     def stateful(self) -> Stateful:
         """Returns the object to give to `torch.distributed.checkpoint`, which would cut the state itself short."""
-        return Stateful(self, key="state")
+        return Stateful(self.state_dict, self.load_state_dict, key="state")
 
     def as_dataset(self) -> RowsInOrder:
         """Returns a map-style dataset whose item `i` is row `i` of the run, on all ranks together.
 
-        It is for trainers that keep their own count of the rows consumed, such as Megatron. It has the rows of
-        `len(loader)` steps, or 2^62 with `epochs=None`. It does not follow a later `load_state_dict` or `seek`.
+        It is for trainers that keep their own count of the rows consumed, such as Megatron. It has the run's rows,
+        with none to fill a last step, or 2^62 with `epochs=None`. It does not follow a later `load_state_dict`.
         """
         rows_left = max(self._end_row - self._schedule.row, 0)
         dropped = rows_left % self.global_batch_size if self._drop_last else 0

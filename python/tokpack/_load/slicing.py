@@ -69,7 +69,7 @@ def has_token_values(name: str, value: Any, tokens: tuple[int, int]) -> bool:
         return False
     shape = shape_of(value)
     is_cut = shape[:2] == tokens and shape[2:] != tokens[1:]
-    if not is_cut and (tokens[1] in shape[1:] or isinstance(value, Mapping)):
+    if not is_cut and ({tokens[1], tokens[1] - 1} & set(shape[1:]) or isinstance(value, Mapping)):
         raise ArgumentError(
             f"{name!r} cannot be cut like the ids, whose shape is {tokens}. Add it to the slice instead"
         )

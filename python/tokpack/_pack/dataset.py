@@ -114,7 +114,7 @@ class PackedDataset:
             )
 
     def __len__(self) -> int:
-        warn_if_accelerate_repeats_rows(self.plan.stats.packs)
+        warn_if_accelerate_repeats_rows(self.plan.stats.packs, is_stream=False)
         return self.plan.stats.packs
 
     def __getitem__(self, index: int) -> Item:

@@ -19,12 +19,12 @@ from .._tokenize.losses import warn_of_losses
 from .._tokenize.records import encoding_of, tokenizer_for, wall_clock_seconds
 from .._util.arguments import integer, optional_integer, random_seed
 from .._util.definitions import picked, resolved
-from .._util.frameworks import refuse_second_split, torch_worker, warn_if_accelerate_repeats_rows
+from .._util.frameworks import WorkerMark, refuse_second_split, torch_worker, warn_if_accelerate_repeats_rows
 from .._util.keywords import takes
 from .._util.notices import warn
 from .._util.ranks import data_parallel
 from .._util.stateful import Stateful
-from ..errors import InputError, MismatchError, PlanError, TokenLossWarning
+from ..errors import ArgumentError, InputError, MismatchError, PlanError, TokenLossWarning
 from ..options import RecordOptions, RowOptions, StreamOptions, StrPath
 from ..results import Counts, StreamProgress, StreamState
 from . import shares
@@ -118,6 +118,7 @@ class StreamingDataset:
         self._chosen_epoch: int | None = None
         self._last_worker_epoch: int | None = None
         self._counts: Counter[str] = Counter()
+        self._is_read_by_workers = WorkerMark()
         if importlib.util.find_spec("torch"):
             from torch.utils.data import IterableDataset
 
@@ -168,8 +169,19 @@ class StreamingDataset:
             self._reopen_a_changed_window(progress)
 
     def stateful(self) -> Stateful:
-        """Returns the object to give to `torch.distributed.checkpoint`, which keeps each rank's state whole."""
-        return Stateful(self, key=f"rank_{self.dp_rank}")
+        """Returns the object to give to `torch.distributed.checkpoint`, which keeps each rank's state whole.
+
+        Saving it raises `ValueError` if a `DataLoader`'s workers read the stream, since they have the state.
+        """
+        return Stateful(self._own_state, self.load_state_dict, key=f"rank_{self.dp_rank}")
+
+    def _own_state(self) -> StreamState:
+        if self._is_read_by_workers:
+            raise ArgumentError(
+                "this stream is read by a DataLoader's workers, so its state is in those processes. "
+                "Pass num_workers=0, or save the state of torchdata's StatefulDataLoader"
+            )
+        return self.state_dict()
 
     def _reopen_a_changed_window(self, progress: StreamProgress) -> None:
         """Goes back to the start of the open window if its rows may not be those that the first release counted."""
@@ -187,6 +199,7 @@ class StreamingDataset:
         Raises `InputError` if a file is damaged, a record is bad, or the input gives no rows.
         """
         refuse_second_split(self.dp_world_size, UNDER_ACCELERATE)
+        self._is_read_by_workers.note_reader()
         if self._resumed_guards is not None and self._progress is not None:
             # A plain DataLoader would hand one state to all its workers.
             check_guards(self._resumed_guards, self._reader_guards())
@@ -314,7 +327,7 @@ class StreamingDataset:
         return self._guards | {"worker": worker, "workers": workers}
 
     def _warn_at_the_end(self, row_count: int) -> None:
-        warn_if_accelerate_repeats_rows(row_count)
+        warn_if_accelerate_repeats_rows(row_count, is_stream=True)
         warn_of_losses(self.counts)
         if lost := self._counts["tokens_dropped"]:
             warn(f"{lost:,} of {self._counts['tokens']:,} tokens are in no row: {self.counts}", TokenLossWarning)

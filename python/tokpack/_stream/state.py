@@ -71,6 +71,6 @@ def check_guards(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         raise MismatchError(
             f"the state is from another run: {'; '.join(found)}. "
             "A stream resumes only with the same ranks, workers, files and options; a Loader resumes on any ranks. "
-            "With torch.distributed.checkpoint, save stream.stateful(), which keeps the ranks apart",
+            "Each rank must save its own state: with torch.distributed.checkpoint, that is stream.stateful()",
             reason="other_options" if saved.get("files") == now["files"] else "other_data",
         )

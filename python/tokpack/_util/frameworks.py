@@ -4,6 +4,7 @@ Accelerate and Lightning tell a dataset nothing when they wrap it. Where that wo
 is the only evidence.
 """
 
+import mmap
 import operator
 import sys
 from importlib import import_module
@@ -41,13 +42,13 @@ def torch_worker() -> tuple[int, int] | None:
     return (info.id, info.num_workers) if info else None
 
 
-def _caller(module: str, *class_names: str) -> Any:
-    """Returns the instance of one of those classes whose method has led to this call, or None."""
+def _caller(module: str, class_name: str) -> Any:
+    """Returns the instance of that class whose method has led to this call, or None."""
     if module not in sys.modules:
         return None
     frame: FrameType | None = sys._getframe()
     while frame:
-        if frame.f_globals.get("__name__") == module and type(frame.f_locals.get("self")).__name__ in class_names:
+        if frame.f_globals.get("__name__") == module and type(frame.f_locals.get("self")).__name__ == class_name:
             return frame.f_locals["self"]
         frame = frame.f_back
     return None
@@ -74,20 +75,41 @@ def refuse_second_split(dp_world_size: int, cure: str) -> None:
         )
 
 
-def warn_if_accelerate_repeats_rows(row_count: int) -> None:
+def warn_if_accelerate_repeats_rows(row_count: int, is_stream: bool) -> None:
     """Warns if Accelerate fills an epoch's last step with rows from its first."""
-    if repeated := -row_count % _accelerate_row_multiple():
+    if repeated := -row_count % _accelerate_row_multiple(is_stream):
         warn(
             f"Accelerate fills each epoch's last step by repeating {repeated} of these {row_count:,} rows. "
             "To see each once, use a tokpack.Loader with drop_last=False, or Loader.for_evaluation"
         )
 
 
-def _accelerate_row_multiple() -> int:
+def _accelerate_row_multiple(is_stream: bool) -> int:
     """Returns the number of which Accelerate makes an epoch's rows a multiple, or 1 if it adds none."""
-    shard = _caller(ACCELERATE_LOADERS, "BatchSamplerShard", "IterableDatasetShard")
+    shard = _caller(ACCELERATE_LOADERS, "IterableDatasetShard" if is_stream else "BatchSamplerShard")
     if shard is not None:
         is_filled = getattr(shard, "even_batches", True) and not shard.drop_last and shard.batch_size
         return int(shard.batch_size * (1 if shard.split_batches else shard.num_processes)) if is_filled else 1
-    dispatcher = _caller(ACCELERATE_LOADERS, "DataLoaderDispatcher")
+    dispatcher = _caller(ACCELERATE_LOADERS, "DataLoaderDispatcher") if is_stream else None
     return 1 if dispatcher is None or dispatcher.drop_last else int(dispatcher.state.num_processes)
+
+
+class WorkerMark:
+    """Tells a dataset in the main process whether a DataLoader's worker has read a copy of it."""
+
+    def __init__(self) -> None:
+        # A forked worker shares this byte.
+        self._byte = mmap.mmap(-1, 1)
+
+    def __bool__(self) -> bool:
+        return bool(self._byte[0])
+
+    def note_reader(self) -> None:
+        """Records whether this process, which is about to read, is a worker."""
+        self._byte[0] = torch_worker() is not None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned worker shares nothing, but is sent its copy as it starts.
+        if _caller("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter") is not None:
+            self._byte[0] = True
+        return WorkerMark, ()

@@ -1,16 +1,10 @@
 """Saves a state through `torch.distributed.checkpoint`."""
 
 import json
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from ..errors import MismatchError
-
-
-class HasState(Protocol):
-    def state_dict(self) -> Mapping[str, Any]: ...
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 class Stateful:
@@ -20,13 +14,14 @@ class Stateful:
     keeps one rank's value for each key, so a state that differs among the ranks needs a `key` that does too.
     """
 
-    def __init__(self, owner: HasState, key: str) -> None:
-        self._owner = owner
+    def __init__(self, save: Callable[[], Any], load: Callable[[Any], None], key: str) -> None:
+        self._save = save
+        self._load = load
         self._key = key
 
     def state_dict(self) -> dict[str, str]:
         """Returns the state as it is now."""
-        return {self._key: json.dumps(self._owner.state_dict())}
+        return {self._key: json.dumps(self._save())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads what `state_dict` returned. Raises `MismatchError` as the loader or the stream would."""
@@ -37,4 +32,4 @@ class Stateful:
                 f"this state has no JSON under {self._key!r}. Pass what stateful().state_dict() returned on this rank",
                 reason="unsupported",
             ) from None
-        self._owner.load_state_dict(own)
+        self._load(own)

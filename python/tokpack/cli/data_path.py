@@ -39,7 +39,7 @@ def warnings(store: "TokenStore", path: str, weight: float | None) -> list[str]:
     if min(documents) < FEWEST_DOCUMENTS:
         cure = export if sum(documents) >= FEWEST_DOCUMENTS else "give it --split 100,0,0"
         found.append(
-            f"the smallest shard is tiny, with {min(documents):,} documents. Megatron applies --split to each shard, "
+            f"a shard is tiny, with only {min(documents):,} of the documents. Megatron applies --split to each shard, "
             f"and hangs or fails if a part is left empty, so {cure}"
         )
     if len(documents) >= TOO_MANY_PREFIXES:

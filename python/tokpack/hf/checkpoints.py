@@ -5,13 +5,14 @@ from pathlib import Path
 
 from .._load.loader import Loader
 from ..errors import MismatchError
+from ..results import LoaderState
 
 STATE_FILE = "tokpack_loader.json"
 
 
-def save_state(loader: Loader, checkpoint: Path) -> None:
+def save_state(state: LoaderState, checkpoint: Path) -> None:
     checkpoint.mkdir(parents=True, exist_ok=True)
-    (checkpoint / STATE_FILE).write_text(json.dumps(loader.state_dict()))
+    (checkpoint / STATE_FILE).write_text(json.dumps(state))
 
 
 def load_state(loader: Loader, checkpoint: Path) -> None:

@@ -12,7 +12,7 @@ from .._pack.dataset import PackedDataset
 from .._store.store import TokenStore
 from .._util.tensors import as_tensors
 from ..errors import ArgumentError
-from .separation import has_convolutions
+from .separation import accepts, has_convolutions
 
 # The documents of the batch that proves the separation, which fill two rows.
 PROBE_LENGTHS = (29, 21, 14, 33, 19, 12)
@@ -32,7 +32,9 @@ class Feed:
             for dataset in loader.datasets.values()
         )
         self._is_hybrid = has_convolutions(model)
-        self._has_cache = hasattr(model, "config")
+        self._has_cache = hasattr(model, "config") and accepts(model, "use_cache")
+        # Like transformers, it leaves out what the model cannot take. The check of the separation has the last word.
+        self._unwanted = {name for name in (*BOUNDARY_FIELDS, "position_ids") if not accepts(model, name)}
         if self._is_hybrid and self.has_boundaries:
             # The recurrent kernels take their boundaries only within one flat row.
             loader._style = loader._style._replace(seq_idx=True, padding_free=True)
@@ -50,10 +52,11 @@ class Feed:
         return self.has_boundaries or (self.loader._style.padding_free and self.batch_size > 1)
 
     def _for_model(self, batch: Batch) -> Batch:
-        fields = as_tensors(batch)
+        unwanted = self._unwanted
         if self._is_hybrid and not self.needs_separation:
             # Without their kernels, hybrids refuse even the boundary before a row's padding.
-            fields = {name: value for name, value in fields.items() if name not in BOUNDARY_FIELDS}
+            unwanted = unwanted | BOUNDARY_FIELDS
+        fields = {name: value for name, value in as_tensors(batch).items() if name not in unwanted}
         if self._has_cache:
             # With a cache, transformers ignores the boundaries.
             fields["use_cache"] = False

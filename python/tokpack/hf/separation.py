@@ -1,6 +1,7 @@
 """Proves, with the user's own model and kernels, that packed documents cannot see each other."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,8 +21,10 @@ from ..errors import ArgumentError, MismatchError
 WATCHED_TOKENS = 8
 # How far a document's outputs may move, as a share of how far those of the changed documents do.
 TOLERANCE = 1e-5
-# Experts and quantized layers round a token differently beside other tokens, which shows in 16 bits.
-ROUNDING_TOLERANCE = 0.05
+# Experts and quantized layers round a token differently beside other tokens. Nothing comes before a row's first
+# document, so its change is that rounding, and the others may change by a few times as much.
+ROUNDING_FACTOR = 4
+MAX_ROUNDING = 0.05
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 ONE_IN_A_ROW = "pack one document in each row, with max_documents=1"
 
@@ -54,20 +57,29 @@ def check_separation(model: Any, batch: Mapping[str, Any]) -> None:
         if name not in ("labels", "shift_labels")
     }
     config = _config_of(model)
-    without_cache = inputs if config is None else {"use_cache": False, **inputs}
+    without_cache = {"use_cache": False, **inputs} if config is not None and accepts(model, "use_cache") else inputs
 
     with _undisturbed(model, device):
-        leak = _leak(model, without_cache, documents)
-        if leak > _tolerance(model, device):
+        leak, rounding = _leak(model, without_cache, documents)
+        rounds_by_batch = any(getattr(config, name, None) for name in (*EXPERT_COUNTS, "quantization_config"))
+        if leak > TOLERANCE + rounds_by_batch * min(ROUNDING_FACTOR * rounding, MAX_ROUNDING):
             raise _mismatch(
                 f"changing some documents moved the outputs of the others, by {leak:.2%} of their own change",
                 _likely_cause(model, batch, documents),
             )
-    if getattr(config, "use_cache", False) and "use_cache" not in batch:
+    if getattr(config, "use_cache", False) and without_cache is not inputs and "use_cache" not in batch:
         warn(
             "the documents are kept apart with use_cache=False, but this model's default is True, under which they "
             "may not be. Pass use_cache=False in each call, or set model.config.use_cache = False"
         )
+
+
+def accepts(model: Any, keyword: str) -> bool:
+    """Returns whether the model's `forward`, under any wrapper such as DDP, takes that keyword."""
+    while hasattr(model, "module"):
+        model = model.module
+    parameters = inspect.signature(model.forward).parameters
+    return keyword in parameters or any(each.kind == each.VAR_KEYWORD for each in parameters.values())
 
 
 def has_convolutions(model: Any) -> bool:
@@ -106,8 +118,11 @@ def _undisturbed(model: Any, device: Any) -> Iterator[None]:
             module.training = is_training
 
 
-def _leak(model: Any, inputs: dict[str, Any], documents: Int64Array) -> float:
-    """Returns how far unchanged documents' outputs move, as a share of how far the changed documents' do."""
+def _leak(model: Any, inputs: dict[str, Any], documents: Int64Array) -> tuple[float, float]:
+    """Returns how far the outputs of all unchanged documents move, and of those that begin a row.
+
+    Both are shares of how far the changed documents' outputs move.
+    """
     ids = as_array(inputs["input_ids"])
     # Each id is replaced by another that the model is known to take.
     known = np.union1d(ids, [0, 1])
@@ -115,7 +130,8 @@ def _leak(model: Any, inputs: dict[str, Any], documents: Int64Array) -> float:
     is_watched = _first_tokens(documents)
     before = _outputs(model, inputs, is_watched)
 
-    leaks = []
+    begins_a_row = (documents == documents[:, :1])[is_watched]
+    leak = rounding = 0.0
     for parity in (0, 1):
         is_changed = (documents >= 0) & (documents % 2 == parity)
         changed_ids = like(inputs["input_ids"], np.where(is_changed, others, ids))
@@ -124,8 +140,11 @@ def _leak(model: Any, inputs: dict[str, Any], documents: Int64Array) -> float:
         own_change = moved[is_changed[is_watched]].mean()
         if not np.isfinite(moved).all() or not own_change:
             raise ArgumentError("the model's outputs are not finite, or do not depend on the ids. Check its weights")
-        leaks.append(float(moved[~is_changed[is_watched]].mean() / own_change))
-    return max(leaks)
+        is_unchanged = ~is_changed[is_watched]
+        leak = max(leak, float(moved[is_unchanged].mean() / own_change))
+        if (is_unchanged & begins_a_row).any():
+            rounding = max(rounding, float(moved[is_unchanged & begins_a_row].mean() / own_change))
+    return leak, rounding
 
 
 def _first_tokens(documents: Int64Array) -> Mask:
@@ -162,16 +181,6 @@ def _config_of(model: Any) -> Any:
     return next((config.get_text_config() for config in configs if hasattr(config, "get_text_config")), None)
 
 
-def _tolerance(model: Any, device: Any) -> float:
-    torch = require("torch", "torch")
-    config = _config_of(model)
-    rounds_by_batch = any(getattr(config, name, None) for name in (*EXPERT_COUNTS, "quantization_config"))
-    is_16_bit = torch.is_autocast_enabled(device.type) or any(each.itemsize < 4 for each in model.parameters())
-    # Accelerate hides its autocast inside `forward`.
-    is_16_bit = is_16_bit or any(hasattr(module, "_original_forward") for module in model.modules())
-    return ROUNDING_TOLERANCE if rounds_by_batch and is_16_bit else TOLERANCE
-
-
 def _likely_cause(model: Any, batch: Mapping[str, Any], documents: Int64Array) -> str:
     if batch.get("attention_mask") is not None:
         return "The batch has an attention_mask, and transformers then ignores the boundaries. Leave it out"
@@ -189,7 +198,7 @@ def _likely_cause(model: Any, batch: Mapping[str, Any], documents: Int64Array) -
     if has_convolutions(model):
         return f"Its convolutions or recurrent layers ignore seq_idx here. Install their kernels, or {ONE_IN_A_ROW}"
     return (
-        "Its attention takes no boundaries from position_ids, as Bloom's and MPT's never do. "
+        "Some layer takes no boundaries from position_ids, as in Bloom, MPT and recurrent models. "
         f"Try another attn_implementation, or {ONE_IN_A_ROW}"
     )
 

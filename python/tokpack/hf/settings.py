@@ -16,6 +16,8 @@ def fitted(args: Any, loader: Loader | None) -> Any:
     args = copy.copy(args)
     # It makes the trainer undo DDP's averaging, since the loss is already divided by all ranks' targets.
     args.average_tokens_across_devices = True
+    # transformers would look for it in the signature of `forward`, which a wrapper may not have.
+    args.label_names = args.label_names or ["labels"]
     if args.n_gpu > 1:
         raise ArgumentError("DataParallel would cut up the batches' cu_seq_lens. Start one process for each GPU")
     if loader is None:
@@ -60,7 +62,7 @@ def last_step(args: Any, loader: Loader, trained_steps: int) -> int:
         return int(args.max_steps)
 
     epochs = loader._end_row // loader._epoch_rows
-    conflict = f"num_train_epochs is {args.num_train_epochs:g}, but the run has the loader's epochs={epochs}"
+    conflict = f"the run has the loader's epochs={epochs}, and not num_train_epochs={args.num_train_epochs:g}"
     if args.num_train_epochs not in (epochs, DEFAULT_EPOCHS):
         raise ArgumentError(f"{conflict}. Make them equal, or set max_steps")
     if args.num_train_epochs != epochs and loader.dp_rank == 0:

@@ -26,12 +26,13 @@ class Trainer(_Trainer):  # type: ignore[misc]
     of a step weighs the same. Each checkpoint has the loader's state, so a run resumes with no replay, on any number of
     processes. A model with convolutions or recurrent layers gets `seq_idx`, in one flat row.
 
-    A subclass's `compute_loss` gets a `Batch`, with its segments and `loss_weights`.
+    A subclass's `compute_loss` gets a `Batch`, with its segments and `loss_weights`. As in transformers, it returns the
+    micro-batch's share of the step's loss times the number of ranks, and not its own mean.
 
     Args:
         train_dataset: A `Loader` whose ranks are the trainer's. It ends the run, unless `max_steps` does.
         eval_dataset: One from `Loader.for_evaluation`, or a dict of them. Its loss is the mean over all its targets.
-        check_separation: Run `hf.check_separation` before the first step.
+        check_separation: Run `hf.check_separation` before the first step or evaluation that has packed rows.
         **keywords: Those of transformers' `Trainer`.
 
     Raises:
@@ -66,10 +67,12 @@ class Trainer(_Trainer):  # type: ignore[misc]
         self._must_check_separation = boolean("check_separation", check_separation)
         self._first_state: LoaderState | None = None
         self._trained_steps = 0
+        # How far the loader's count of steps is ahead of the trainer's.
+        self._step_offset = 0
         self._evaluated: list[tuple[Any, int]] = []
+        self._evaluated_feed: Feed | None = None
+        self._training_feed = None if train_dataset is None else self.get_train_dataloader()
         # Mistakes show now, and not at the first evaluation.
-        if train_dataset is not None:
-            self.get_train_dataloader()
         for each in eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]:
             if isinstance(each, Loader):
                 self._evaluation_feed(each)
@@ -106,6 +109,9 @@ class Trainer(_Trainer):  # type: ignore[misc]
             self._trained_steps = checkpoints.trained_steps(Path(checkpoint))
             if not self.args.ignore_data_skip:
                 checkpoints.load_state(loader, Path(checkpoint))
+        elif loader.step:
+            warn(f"training begins at the loader's step {loader.step:,}. For all of its batches, call loader.seek(0)")
+        self._step_offset = loader.step - self._trained_steps
         return super().train(checkpoint or resume_from_checkpoint, *arguments, **keywords)
 
     def set_initial_training_values(self, args: Any, dataloader: Feed) -> tuple[int, ...]:
@@ -127,17 +133,21 @@ class Trainer(_Trainer):  # type: ignore[misc]
         # It goes first, so that a checkpoint that transformers has finished always has it.
         if self.args.should_save:
             checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-            checkpoints.save_state(self.train_dataset, checkpoint)
+            # A checkpoint in the middle of a step has the weights from before it.
+            state = self.train_dataset._state_at(self.state.global_step + self._step_offset)
+            checkpoints.save_state(state, checkpoint)
         super()._save_checkpoint(model, trial)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         """Trains one micro-batch. The separation is checked here, where the model has its wrappers and kernels."""
-        if self._must_check_separation:
-            feed = self.get_train_dataloader()
-            if feed.needs_separation:
-                separation.check_separation(model, feed.probe())
-            self._must_check_separation = False
+        self._check_separation(model, self._training_feed)
         return super().training_step(model, inputs, num_items_in_batch)
+
+    def _check_separation(self, model: Any, feed: Feed | None) -> None:
+        """Checks the separation, if those batches need it and that has not been done."""
+        if self._must_check_separation and feed is not None and feed.needs_separation:
+            separation.check_separation(model, feed.probe())
+            self._must_check_separation = False
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         if isinstance(inputs, Batch):
@@ -153,14 +163,14 @@ class Trainer(_Trainer):  # type: ignore[misc]
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """Returns a micro-batch's share of the step's mean loss, times the number of ranks."""
-        if self.model_accepts_loss_kwargs or self.compute_loss_func or not isinstance(inputs, Batch):
+        if self.compute_loss_func or not isinstance(inputs, Batch):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
-        # This model returns the mean over its own targets, which the trainer would average over the micro-batches.
+        # Some models ignore `num_items_in_batch`, or add a further loss whole, so each is asked for its own mean.
         own_targets = int((inputs["labels"] != IGNORED).sum())
-        mean, outputs = super().compute_loss(model, inputs, return_outputs=True)
+        mean, outputs = super().compute_loss(model, inputs, True, num_items_in_batch=None if own_targets else 1)
         averaged = self.args.world_size // self.get_tp_size()
-        if model.training:
+        if model.training and not self.model_accepts_loss_kwargs:
             averaged *= self.current_gradient_accumulation_steps
         loss = mean * (averaged * own_targets / _divisor(inputs)) if own_targets else mean.nan_to_num() * 0
         return (loss, outputs) if return_outputs else loss
@@ -170,7 +180,16 @@ class Trainer(_Trainer):  # type: ignore[misc]
             raise ArgumentError("a loader to evaluate on must come from Loader.for_evaluation, which gives every row")
         if self.args.batch_eval_metrics:
             raise ArgumentError("batch_eval_metrics needs Accelerate's own DataLoader. Evaluate on a PackedDataset")
-        return self._feed(loader, math.gcd(loader._rank_rows, self.args.per_device_eval_batch_size))
+        # With one micro-batch in each step, the ranks' predictions are gathered in the order of the rows.
+        size = min(loader._rank_rows, self.args.per_device_eval_batch_size)
+        in_order = Loader.for_evaluation(
+            loader.datasets,
+            global_batch_size=size * loader.dp_world_size,
+            dp_rank=loader.dp_rank,
+            dp_world_size=loader.dp_world_size,
+        )
+        in_order._style = loader._style
+        return self._feed(in_order, size)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Returns a loader's micro-batches, or else transformers' own DataLoader."""
@@ -187,16 +206,16 @@ class Trainer(_Trainer):  # type: ignore[misc]
 
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         """Evaluates one micro-batch, and notes its summed loss."""
+        self._check_separation(model, self._evaluated_feed)
         loss, logits, labels = super().prediction_step(model, inputs, *arguments, **keywords)
         if isinstance(inputs, Batch) and loss is not None:
-            # A step's targets are counted once, with its first micro-batch.
-            targets = 0 if inputs._first_row else inputs.global_targets
-            self._evaluated.append((loss.float() * _divisor(inputs), targets))
+            self._evaluated.append((loss.float() * _divisor(inputs), inputs.global_targets))
         return loss, logits, labels
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
         """Evaluates as transformers does, but a loader's loss is the mean over its targets, and not over batches."""
         self._evaluated = []
+        self._evaluated_feed = dataloader if isinstance(dataloader, Feed) else None
         output = super().evaluation_loop(dataloader, *arguments, **keywords)
         if self._evaluated:
             losses, targets = zip(*self._evaluated, strict=True)

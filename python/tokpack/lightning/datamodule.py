@@ -1,24 +1,18 @@
 """Feeds Lightning from loaders."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._load.batch import Batch
 from .._load.loader import Loader
 from .._util.frameworks import base_class
-from .._util.notices import warn
-from .._util.tensors import as_tensors
 from ..errors import ArgumentError, ArgumentTypeError
-from ..results import LoaderState
+from .batches import Batches, TrainingBatches
 from .lasting import lasting
 
 _DataModule: Any = base_class("lightning.pytorch", "LightningDataModule", extra="lightning")
 
 Evaluation = Loader | Sequence[Loader] | None
-# The length that an endless loader shows, since Lightning reads ahead of one that has none.
-ENDLESS_STEPS = 2**31 - 1
-# What Lightning sets when it is given no limit.
-DEFAULT_MAX_EPOCHS = 1000
 
 
 class DataModule(_DataModule):  # type: ignore[misc]
@@ -42,22 +36,25 @@ class DataModule(_DataModule):  # type: ignore[misc]
         if not isinstance(train, Loader | None):
             raise ArgumentTypeError("train must be a tokpack.Loader")
         self.train = train
+        self._training = None if train is None else TrainingBatches(train)
         self.val = _evaluation_loaders("val", val)
         self.test = _evaluation_loaders("test", test)
 
-    def train_dataloader(self) -> "_TrainingBatches":
+    def train_dataloader(self) -> TrainingBatches:
         """Returns the batches to train on."""
-        if self.train is None:
+        if self.train is None or self._training is None:
             raise ArgumentError("this DataModule has no loader to train on. Pass one as train")
-        return _TrainingBatches(self._with_ranks(self.train), self.trainer)
+        self._with_ranks(self.train)
+        self._training.trainer = self.trainer
+        return self._training
 
-    def val_dataloader(self) -> list["_Batches"]:
+    def val_dataloader(self) -> list[Batches]:
         """Returns the batches of each validation loader."""
-        return [_Batches(self._with_ranks(loader)) for loader in self.val]
+        return [Batches(self._with_ranks(loader)) for loader in self.val]
 
-    def test_dataloader(self) -> list["_Batches"]:
+    def test_dataloader(self) -> list[Batches]:
         """Returns the batches of each test loader."""
-        return [_Batches(self._with_ranks(loader)) for loader in self.test]
+        return [Batches(self._with_ranks(loader)) for loader in self.test]
 
     def _with_ranks(self, loader: Loader) -> Loader:
         if self.trainer is None:
@@ -83,12 +80,12 @@ class DataModule(_DataModule):  # type: ignore[misc]
 
         Lightning also saves that itself, but drops it if `estimated_stepping_batches` is read.
         """
-        return {} if self.train is None else self.train.state_dict()
+        return {} if self._training is None else self._training.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resumes the training loader. Raises `MismatchError` if the state is from other data."""
-        if self.train is not None:
-            self.train.load_state_dict(state_dict)
+        if self._training is not None:
+            self._training.load_state_dict(state_dict)
 
 
 def _evaluation_loaders(name: str, given: Evaluation) -> list[Loader]:
@@ -98,51 +95,3 @@ def _evaluation_loaders(name: str, given: Evaluation) -> list[Loader]:
             f"{name} must come from Loader.for_evaluation, which gives every row each time, or be a list"
         )
     return loaders
-
-
-class _Batches:
-    """A loader's batches as tensors."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-
-    def __len__(self) -> int:
-        return ENDLESS_STEPS if self._loader._is_endless else len(self._loader)
-
-    def __iter__(self) -> Iterator[Batch]:
-        # As a generator it starts the loader late, after Lightning has loaded any state.
-        for batch in self._loader:
-            yield lasting(batch, as_tensors(batch))
-
-
-class _TrainingBatches(_Batches):
-    """Batches that have a state, and that end the training with the run."""
-
-    def __init__(self, loader: Loader, trainer: Any) -> None:
-        super().__init__(loader)
-        self._trainer = trainer
-
-    def __iter__(self) -> Iterator[Batch]:
-        for batch in super().__iter__():
-            self._stop_if_done()
-            yield batch
-        self._stop_if_done()
-
-    def _stop_if_done(self) -> None:
-        trainer = self._trainer
-        if trainer is None or trainer.should_stop or self._loader.step < len(self):
-            return
-        trainer.should_stop = True
-        wants_epochs = trainer.current_epoch + 1 < trainer.max_epochs != DEFAULT_MAX_EPOCHS
-        wants_steps = trainer.global_step + 1 < trainer.max_steps
-        if wants_epochs or wants_steps:
-            warn(
-                f"the loader's run ends after {len(self):,} batches, before max_epochs or max_steps. "
-                "It is one epoch to Lightning, so give the Loader more epochs, or epochs=None"
-            )
-
-    def state_dict(self) -> LoaderState:
-        return self._loader.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._loader.load_state_dict(state)

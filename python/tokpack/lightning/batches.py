@@ -1,0 +1,84 @@
+"""A loader's batches, as Lightning iterates them and saves their state."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .._load.batch import Batch
+from .._load.loader import Loader
+from .._util.notices import warn
+from .._util.tensors import as_tensors
+from .lasting import lasting
+
+# The length that an endless loader shows, since Lightning reads ahead of one that has none.
+ENDLESS_STEPS = 2**31 - 1
+# What Lightning sets when it is given no limit.
+DEFAULT_MAX_EPOCHS = 1000
+
+
+class Batches:
+    """A loader's batches as tensors."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return ENDLESS_STEPS if self._loader._is_endless else len(self._loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        # As a generator it starts the loader late, after Lightning has loaded any state.
+        for batch in self._loader:
+            yield lasting(batch, as_tensors(batch))
+
+
+class TrainingBatches(Batches):
+    """Batches that have a state, and that end the training with the run."""
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(loader)
+        self.trainer: Any = None
+        self._first_step = loader.step
+        # The batches that Lightning has counted as done, and that come again because no optimizer step had them.
+        self._repeated = 0
+
+    def __len__(self) -> int:
+        return super().__len__() + self._repeated
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in super().__iter__():
+            self._stop_if_done()
+            yield batch
+        self._stop_if_done()
+
+    def _stop_if_done(self) -> None:
+        trainer = self.trainer
+        if trainer is None or trainer.should_stop or self._loader.step < super().__len__():
+            return
+        trainer.should_stop = True
+        wants_epochs = trainer.current_epoch + 1 < trainer.max_epochs != DEFAULT_MAX_EPOCHS
+        wants_steps = trainer.global_step + 1 < trainer.max_steps
+        if wants_epochs or wants_steps:
+            warn(
+                f"the loader's run ends after {len(self):,} batches, before max_epochs or max_steps. "
+                "It is one epoch to Lightning, so give the Loader more epochs, or epochs=None"
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the state from after the last optimizer step, since a checkpoint has no gradients."""
+        if self.trainer is None:
+            return dict(self._loader.state_dict())
+        progress = self.trainer.fit_loop.epoch_loop.batch_progress
+        counts = progress.current
+        accumulated = self.trainer.accumulate_grad_batches
+        if counts.ready > counts.processed:
+            pending = counts.processed % accumulated + 1
+        elif progress.is_last_batch or counts.ready == self.trainer.num_training_batches:
+            pending = 0
+        else:
+            pending = counts.processed % accumulated
+        step = max(self._loader.step - pending, self._first_step)
+        return {**self._loader._state_at(step), "repeated_batches": max(counts.processed - step, 0)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state)
+        self._first_step = self._loader.step
+        self._repeated = state.get("repeated_batches", 0)
