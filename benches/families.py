@@ -158,9 +158,8 @@ def files(arguments: argparse.Namespace, scratch: Path) -> None:
 
     def row(path: Path, name: str) -> list[str]:
         (tokenizer, encode), texts, expected = kinds[name], texts_of(path), []
-        ours = seconds_of(
-            lambda: tokpack.tokenize(path, scratch / "out", tokenizer=tokenizer, eos=False, overwrite=True)
-        )
+        shutil.rmtree(scratch / "out", ignore_errors=True)
+        ours = seconds_of(lambda: tokpack.tokenize(path, scratch / "out", tokenizer=tokenizer, eos=False))
         theirs = seconds_of(lambda: expected.extend(encode(texts)))
         store = tokpack.open(scratch / "out")
         check([ids.tolist() for ids in store] == [ids for ids in expected if ids], f"{name} on {path}")

@@ -23,6 +23,7 @@ RecordReason = Literal[
     "unsupported_content",
     "preference_data",
     "bad_tokens",
+    "bad_column",
 ]
 """What is wrong with one record. `on_error="skip"` counts it under the same name."""
 

@@ -10,7 +10,7 @@ The groups also type your own settings:
 
 import datetime
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
@@ -59,8 +59,13 @@ class JobOptions(TypedDict, total=False):
         int | None, Option(None, "All cores by default. The output does not depend on it", minimum=1, maximum=1024)
     ]
     overwrite: Annotated[
-        bool, Option(False, "Replaces a store that was made from other inputs or options, once the new one is whole")
+        bool,
+        Option(
+            False,
+            "Replaces a store once the new one is whole. Units whose input, options and checksums hold are kept",
+        ),
     ]
+    append: Annotated[bool, Option(False, "Adds the inputs that the store does not have yet, after its documents")]
     max_tokens: Annotated[int | None, Option(None, "Stops with the record that reaches this many tokens", minimum=1)]
     unit_bytes: Annotated[
         int,
@@ -164,7 +169,20 @@ class RecordOptions(ReadOptions, ChatOptions, total=False):
     """How a record becomes a document."""
 
 
-class TokenizeOptions(JobOptions, RecordOptions, total=False):
+class KeepOptions(TypedDict, total=False):
+    """What is stored beside each document."""
+
+    keep: Annotated[
+        Sequence[str] | None,
+        Option(None, "Fields to store as columns: strings, numbers or booleans. Dots reach into objects"),
+    ]
+
+
+class DocumentOptions(RecordOptions, KeepOptions, total=False):
+    """How a record becomes a document with its columns."""
+
+
+class TokenizeOptions(JobOptions, DocumentOptions, total=False):
     """The options of `tokenize`."""
 
 

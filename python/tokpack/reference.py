@@ -16,7 +16,7 @@ from ._pack.formats import IGNORED, Item, formatted
 from ._pack.packing import pack_settings, packing_for_rows
 from ._pack.stats import PackStats, warn_of_loss
 from ._store.store import TokenStore
-from ._util.arrays import Int64Array, int64, integers
+from ._util.arrays import Int64Array, int64, integers, mix
 from ._util.definitions import resolved
 from ._util.keywords import takes
 from .errors import ArgumentError, PlanError
@@ -266,18 +266,12 @@ def _shuffled(items: list[T], seed: int | None, *purpose: int) -> list[T]:
         return items
     key = np.zeros(1, np.uint64)
     for word in (seed, *purpose):
-        key = _mix((key ^ np.uint64(word)) + _GAMMA)
+        key = mix((key ^ np.uint64(word)) + _GAMMA)
     items = list(items)
-    for index, draw in enumerate(_mix(key + np.arange(len(items), dtype=np.uint64) * _GAMMA).tolist()):
+    for index, draw in enumerate(mix(key + np.arange(len(items), dtype=np.uint64) * _GAMMA).tolist()):
         other = draw * (index + 1) >> 64
         items[index], items[other] = items[other], items[index]
     return items
-
-
-def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> np.uint64(31)
 
 
 def _accounts(

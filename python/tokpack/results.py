@@ -61,9 +61,7 @@ class Counts(_Totals, total=False):
     """These two are of a stream too, and count the documents that were longer than a row."""
 
 
-class TracedPiece(TypedDict):
-    """One piece of a document in a batch, from `Loader.trace`."""
-
+class _Piece(TypedDict):
     row: int
     """Its row in the rank's batch."""
     source: str | None
@@ -74,6 +72,13 @@ class TracedPiece(TypedDict):
     end: int
     origin: tuple[str, int] | None
     """The document's file and line."""
+
+
+class TracedPiece(_Piece, total=False):
+    """One piece of a document in a batch, from `Loader.trace`."""
+
+    columns: dict[str, Any]
+    """The document's kept fields, if its store has any."""
 
 
 class SourceIdentity(TypedDict):

@@ -143,6 +143,12 @@ class ProxyHandler(http.server.BaseHTTPRequestHandler):
         pass
 
 
+def confined(home):
+    """Returns the variables under which no request of Ray's can leave this machine."""
+    dead_end = f"http://127.0.0.1:{free_ports(1)[0]}"
+    return {"HOME": str(home), "http_proxy": dead_end, "https_proxy": dead_end, "no_proxy": "127.0.0.1,localhost"}
+
+
 @contextlib.contextmanager
 def ray_cluster(home, cpus_of_nodes):
     os.environ.update(RAY_VARIABLES)
@@ -151,13 +157,11 @@ def ray_cluster(home, cpus_of_nodes):
 
     # Even with its reports off, Ray asks the clouds' metadata services where it runs, unless this file says so.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    dead_end = f"http://127.0.0.1:{free_ports(1)[0]}"
-    confined = {"HOME": str(home), "http_proxy": dead_end, "https_proxy": dead_end, "no_proxy": "127.0.0.1,localhost"}
     # With no accelerators, it asks no cloud about those either.
     node = {"num_gpus": 0, "resources": {"TPU": 0}, "include_dashboard": False, "node_ip_address": "127.0.0.1"}
     cluster = Cluster()
     try:
-        with mock.patch.dict(os.environ, confined):
+        with mock.patch.dict(os.environ, confined(home)):
             for cpus in cpus_of_nodes:
                 cluster.add_node(num_cpus=cpus, object_store_memory=200_000_000, **node)
         ray.init(cluster.address, _node_ip_address="127.0.0.1")

@@ -211,3 +211,27 @@ def test_caches_stores_and_folder_markers_are_no_inputs(server, connect, tokeniz
     for marker in ("mixed/a.jsonl/", "mixed/out/"):
         server[1].put_object(Bucket="data", Key=marker)
     assert [len(tokenize("s3://data/mixed", output)) for output in ("s3://data/mixed/out", None)] == [1, 1]
+
+
+def test_an_append_with_columns_gives_a_local_runs_bytes(server, connect, tokenize, tmp_path):
+    connect()
+    options = {"append": True, "keep": ["id"], "unit_bytes": 40_000}
+    records = [{"text": text or "empty", "id": id} for id, text in enumerate(TEXTS[:900])]
+    paths = [write(tmp_path / "b.jsonl", records[:600])]
+    opened_before = tokenize(paths, "s3://data/growing", **options)
+    tokenize(paths, tmp_path / "local", **options)
+
+    paths.insert(0, write(tmp_path / "a.jsonl", records[600:]))
+    tokenize(paths, "s3://data/growing", task=(0, 2), **options)
+    store = tokenize(paths, "s3://data/growing", **options)
+    local = tokenize(paths, tmp_path / "local", **options)
+    assert objects(server[1], "growing/") == tree(local.path)
+    assert store.column("id").tolist() == list(range(900))
+    assert opened_before.verify()["documents"] == len(store.revisions[0]) == 600
+
+
+def test_s14_a_refusal_names_the_setting_for_a_public_bucket(server, connect, inputs, tokenize, monkeypatch):
+    connect()
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(tokpack.TokpackError, match="AWS_SKIP_SIGNATURE=true"):
+        tokenize("s3://data/in/small")

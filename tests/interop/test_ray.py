@@ -1,12 +1,15 @@
 import os
 import signal
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
 
 import pytest
 import tokpack
-from servers import ray_cluster
+from servers import RAY_VARIABLES, confined, ray_cluster
 from support import jsonl, mixed_texts, tree, write
 from tokpack._tokenize import on_ray
 
@@ -54,3 +57,38 @@ def test_a_node_may_see_other_file_times(ray, tokenize, tmp_path, monkeypatch):
     path, run_tasks = write(tmp_path / "data.jsonl", jsonl(mixed_texts(500))), on_ray._run_tasks
     monkeypatch.setattr(on_ray, "_run_tasks", lambda *arguments: os.utime(path, (1, 1)) or run_tasks(*arguments))
     assert tokenize(path, executor="ray", unit_bytes=20_000).fingerprint == tokenize(path).fingerprint
+
+
+def test_ray_appends_a_local_runs_bytes(ray, tokenize, tmp_path):
+    options = {"append": True, "keep": ["id"], "unit_bytes": 20_000}
+    paths = []
+    for seed in (2, 1):
+        records = [{"text": text, "id": id} for id, text in enumerate(mixed_texts(500, seed))]
+        paths.insert(0, write(tmp_path / f"{seed}.jsonl", records))
+        local = tokenize(paths, tmp_path / "local", **options)
+        store = tokenize(paths, tmp_path / "ray", executor="ray", **options)
+    assert len(store.revisions) == 2 and tree(store.path) == tree(local.path)
+
+
+OWN_RAY = """
+import os, pathlib, psutil, ray
+from ray._common.usage.usage_lib import get_cluster_config_to_report
+from tokpack._tokenize.local_ray import CLUSTER_FILE, connected
+
+home = os.environ["HOME"]
+with connected(ray):
+    [head] = [each for each in psutil.Process().children(True) if "UsageStatsHead" in " ".join(each.cmdline())]
+    its_home = pathlib.Path(head.environ()["HOME"])
+    assert (its_home / CLUSTER_FILE).exists() and (its_home / ".settings").read_text() == "mine"
+    # Ray asks the clouds exactly where this finds no file.
+    assert get_cluster_config_to_report(its_home / CLUSTER_FILE).cloud_provider == "local"
+    assert os.environ["HOME"] == home
+assert os.listdir(home).count(".settings") == 1 and not ray.is_initialized()
+"""
+
+
+def test_s14_a_ray_that_tokpack_starts_is_told_that_it_is_in_no_cloud(tmp_path):
+    (tmp_path / ".settings").write_text("mine")
+    with tempfile.TemporaryDirectory() as own:
+        environment = {**os.environ, **RAY_VARIABLES, **confined(tmp_path), "RAY_ADDRESS": "local", "RAY_TMPDIR": own}
+        subprocess.run([sys.executable, "-c", OWN_RAY], env=environment, check=True, timeout=120)

@@ -59,13 +59,35 @@ def ragged_rows(dataset: PackedDataset) -> Iterator[RaggedRows]:
         yield RaggedRows(input_ids[is_token], labels[is_token], row_lengths, segment_lengths, segments_per_row)
 
 
-def packed_batches(dataset: PackedDataset) -> Iterator[Any]:
+def kept_columns(store: TokenStore, documents: Int64Array) -> dict[str, Any]:
+    """Returns those documents' kept fields as Arrow arrays."""
+    if taken := sorted({"input_ids", "labels", "seq_lengths"}.intersection(store.columns)):
+        raise ArgumentError(f"the column {taken[0]!r} has the name of one that the export writes. Keep other fields")
+    pyarrow = require("pyarrow", "hf")
+    arrays = {}
+    for name in store.columns:
+        values = store.select(documents).column(name)
+        kind = pyarrow.string() if values.dtype == object else None
+        arrays[name] = pyarrow.array(values.data, kind, mask=np.ma.getmaskarray(values))
+    return arrays
+
+
+def packed_batches(dataset: PackedDataset, with_columns: bool = False) -> Iterator[Any]:
+    """Yields the rows. A kept field becomes a list in each, with a value for each of its pieces."""
+    first = 0
     for rows in ragged_rows(dataset):
         columns = {
             "input_ids": list_array(rows.input_ids, rows.row_lengths, np.int32),
             "labels": list_array(rows.labels, rows.row_lengths, np.int32),
             "seq_lengths": list_array(rows.segment_lengths, rows.segments_per_row, np.int32),
         }
+        offsets = dataset.plan.offsets[first : first + len(rows.row_lengths) + 1]
+        first += len(rows.row_lengths)
+        if with_columns:
+            for name, values in kept_columns(
+                dataset.documents, dataset.plan.documents[offsets[0] : offsets[-1]]
+            ).items():
+                columns[name] = require("pyarrow", "hf").ListArray.from_arrays(offsets - offsets[0], values)
         yield require("pyarrow", "hf").record_batch(columns)
 
 
@@ -88,6 +110,7 @@ def document_batches(store: TokenStore) -> Iterator[Any]:
         columns = {"input_ids": list_array(ids, lengths, np.int32)}
         if store.has_loss_masks:
             columns["labels"] = list_array(np.where(mask, ids, IGNORED), lengths, np.int32)
+        columns |= kept_columns(store, np.arange(stretch.start, stretch.stop))
         yield require("pyarrow", "hf").record_batch(columns)
 
 

@@ -170,7 +170,7 @@ def _parquet(store: TokenStore, path: Path, options: Options) -> list[Path]:
     packing = dict(options)
     seq_len = packing.pop("seq_len", None)
     if seq_len is not None:
-        return _write_parquet(path, arrow.packed_batches(PackedDataset(store, seq_len, **packing)))
+        return _write_parquet(path, arrow.packed_batches(PackedDataset(store, seq_len, **packing), with_columns=True))
     if packing:
         raise ArgumentError(f"{', '.join(packing)} would have no effect without seq_len")
     return _write_parquet(path, arrow.document_batches(store))

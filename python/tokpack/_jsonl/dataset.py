@@ -17,7 +17,7 @@ from .._util.arrays import Int64Array
 from .._util.keywords import takes
 from .._util.storage import Url, cache_folder, locate, on_disk
 from ..errors import ArgumentError, ArgumentTypeError, InputError, MismatchError, RecordReason
-from ..options import RecordOptions, StrPath
+from ..options import DocumentOptions, StrPath
 from ..results import Counts
 from . import transforms
 from .documents import JsonlDocuments
@@ -49,7 +49,7 @@ class JsonlDataset(Selectable["JsonlDataset"], Tokenizable):
         tokenizer: As for `tokenize`, and likewise `tokenizer_revision`.
         cache_dir: Where the index is kept, by the files' contents and the options. All ranks may share it, and start
             at once. The default is `$XDG_CACHE_HOME/tokpack/jsonl`.
-        **options: The record options of `tokenize`. They need a tokenizer, or `shape="tokens"`.
+        **options: The record options of `tokenize`, and `keep`. They need a tokenizer, or `shape="tokens"`.
 
     Raises:
         InputError: A file is missing or is not plain JSONL or, with a tokenizer, a record is bad.
@@ -71,7 +71,7 @@ class JsonlDataset(Selectable["JsonlDataset"], Tokenizable):
         tokenizer: object = None,
         tokenizer_revision: str | None = None,
         cache_dir: StrPath | None = None,
-        **options: "Unpack[RecordOptions]",
+        **options: "Unpack[DocumentOptions]",
     ) -> JsonlDocuments: ...
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
@@ -83,7 +83,7 @@ class JsonlDataset(Selectable["JsonlDataset"], Tokenizable):
     # mypy would take `__init__` for the constructor's type, and ignore the overloads.
     if not TYPE_CHECKING:
 
-        @takes(RecordOptions)
+        @takes(DocumentOptions)
         def __init__(
             self,
             paths: Paths,
@@ -91,7 +91,7 @@ class JsonlDataset(Selectable["JsonlDataset"], Tokenizable):
             tokenizer: object = None,
             tokenizer_revision: str | None = None,
             cache_dir: StrPath | None = None,
-            **options: "Unpack[RecordOptions]",
+            **options: "Unpack[DocumentOptions]",
         ) -> None:
             """Indexes the files, unless `cache_dir` already has their index."""
             if tokenizer is not None:
@@ -231,14 +231,14 @@ class JsonlDataset(Selectable["JsonlDataset"], Tokenizable):
 JsonlDataset.register(JsonlDocuments)
 
 
-@takes(RecordOptions, name="JsonlDataset")
+@takes(DocumentOptions, name="JsonlDataset")
 def _documents(
     paths: Paths,
     *,
     tokenizer: object = None,
     tokenizer_revision: str | None = None,
     cache_dir: StrPath | None = None,
-    **options: "Unpack[RecordOptions]",
+    **options: "Unpack[DocumentOptions]",
 ) -> JsonlDocuments:
     files, cache = _files_and_cache(paths, cache_dir)
     return JsonlDocuments(files, cache, tokenizer_for(tokenizer, tokenizer_revision, options), options)

@@ -12,6 +12,7 @@ from .._tokenize.records import encoding_of
 from .._tokenize.tokenizer import Tokenizer
 from .._util.arguments import optional_integer
 from .._util.keywords import takes
+from .._util.notices import warn
 from ..errors import ArgumentTypeError
 from ..results import Counts
 
@@ -33,6 +34,8 @@ class JsonlDocuments(TokenStore):
         remake = functools.partial(JsonlDocuments, paths, cache_dir, tokenizer, dict(options))
         super().__init__(native, (remake, ()), tokenizer=tokenizer)
         warn_of_losses(self.counts)
+        for name in native.empty_columns:
+            warn(f"no record has the kept field {name!r}. Check its spelling")
 
     @property
     def counts(self) -> Counts:
@@ -45,10 +48,11 @@ class JsonlDocuments(TokenStore):
         """Returns the file, line and reason of each bad record that `on_error="skip"` left out."""
         return self._skipped[: optional_integer("limit", limit)]
 
-    def filter(self, mask: Any) -> TokenStore:
+    @takes()
+    def filter(self, mask: Any, reason: str | None = None) -> TokenStore:
         """Returns a view of the documents where `mask` is true. Raises `TypeError` for a function."""
         if callable(mask):
             raise ArgumentTypeError(
                 "filter the records first: JsonlDataset(JsonlDataset(paths).filter(fn), tokenizer=...)"
             )
-        return super().filter(mask)
+        return super().filter(mask, reason)

@@ -7,6 +7,7 @@ import numpy as np
 
 from .._pack.formats import IGNORED, KEYS, Mask, shift_left
 from .._pack.segments import Segments
+from .._store.columns import Column
 from .._util.arguments import choice, integer
 from .._util.arrays import Int64Array
 from .._util.keywords import takes
@@ -101,6 +102,15 @@ class Batch(dict[str, Any]):
     def documents(self) -> Int64Array:
         """The index of each segment's document in its source."""
         return self._segments().documents.copy()
+
+    def column(self, name: str) -> Column:
+        """Returns a kept field's value for each segment, masked where it is null or its source has no such column.
+
+        Raises `ValueError` if no source has it.
+        """
+        first = self._accounts.own_segments.rows.searchsorted(self._first_row)
+        values: Column = self._accounts.own_column(name)[first : first + len(self._segments().rows)].copy()
+        return values
 
     def _targets(self) -> tuple[Mask, Int64Array]:
         """Returns whether each label is trained as the batch is now, and the segment of the token that it names."""

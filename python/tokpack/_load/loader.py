@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from .. import _native
 from .._pack.dataset import PackedDataset
+from .._store.columns import rows_of
 from .._store.joining import joined
 from .._util.arguments import boolean, choice, integer, random_seed, require
 from .._util.frameworks import accelerate_deals_out_to, is_read_by_lightning, refuse_second_split, torch_worker
@@ -234,6 +235,7 @@ class Loader:
         """Yields each remaining batch with its step's rows on all ranks, while threads build the next ones."""
         blend, names, blend_start = self._schedule.blend_at(self._schedule.row)
         batches = _native.Batches(blend, [self.datasets[name]._native for name in names])
+        stores = {name: self.datasets[name].documents._native for name in names}
         prefetcher = _native.Prefetcher(batches, self._rank_rows)
         rows_of_lower_ranks = self.dp_rank * self._rank_rows
         upcoming = self._remaining_steps()
@@ -245,7 +247,7 @@ class Loader:
                 # A short last step may leave this rank fewer rows, or none.
                 own = in_blend[rows_of_lower_ranks : rows_of_lower_ranks + self._rank_rows]
                 prefetcher.ask(own.start, len(own))
-                requested.append((Step(batches, names, in_blend, own), row_count))
+                requested.append((Step(batches, stores, in_blend, own), row_count))
             if not requested:
                 return
 
@@ -315,8 +317,8 @@ class Loader:
     def trace(self, step: int, dp_rank: int | None = None, dp_world_size: int | None = None) -> list[TracedPiece]:
         """Returns the pieces in a rank's batch of any step, past or to come. The ranks default to this loader's.
 
-        Each has its `row` in the batch, its `source` and `pack`, its `document`, `start` and `end`, and its `origin`.
-        Raises `IndexError` if the run has no such step.
+        Each has its `row` in the batch, its `source` and `pack`, its `document`, `start` and `end`, its `origin` and
+        any `columns`. Raises `IndexError` if the run has no such step.
         """
         rank, world = data_parallel(self.dp_rank if dp_rank is None else dp_rank, dp_world_size or self.dp_world_size)
         step = integer("step", step)
@@ -335,7 +337,9 @@ class Loader:
         pieces = []
         for row, (source, pack) in enumerate(blend.rows(first_row - blend_start, row_count)):
             dataset = self.datasets[names[source]]
-            for document, start, end in dataset.plan[pack]:
+            in_row = dataset.plan[pack]
+            kept = rows_of(dataset.documents._native, [document for document, _, _ in in_row])
+            for (document, start, end), columns in zip(in_row, kept, strict=True):
                 piece = TracedPiece(
                     row=row,
                     source=names[source] or None,
@@ -345,6 +349,8 @@ class Loader:
                     end=end,
                     origin=dataset.documents.origin(document),
                 )
+                if columns:
+                    piece["columns"] = columns
                 pieces.append(piece)
         return pieces
 

@@ -218,6 +218,8 @@ class Schedule:
                 found = _differences(state["sources"][saved_name], self._identity(name))
                 if found and self._may_differ_by_chat_rules(state["sources"][saved_name], name):
                     found.append(OLDER_RULES)
+                if found and self._datasets[name].documents._native.has_appended_shards:
+                    found.append(_advice_after_an_append(state["sources"][saved_name], self._datasets[name]))
                 in_sources += [f"in {name!r}, {each}" if name else each for each in found]
             elif saved_name == UNNAMED:
                 in_sources.append("its dataset is none of these")
@@ -275,6 +277,13 @@ class Schedule:
         epoch_rows = sum(len(self._datasets[name]) for name in source_names)
         ended_in_a_short_step = expected - size < row < expected and row % epoch_rows == 0
         return row == expected or ended_in_a_short_step
+
+
+def _advice_after_an_append(saved: Mapping[str, Any], dataset: PackedDataset) -> str:
+    for number, revision in enumerate(dataset.documents.revisions[:-1]):
+        if revision._native.known_fingerprint == saved["content"]:
+            return f"the store has been appended to since, and the state loads on store.revisions[{number}]"
+    return "the store has been appended to, and a state from before that loads on data made of store.revisions[k]"
 
 
 def _order(seed: int | None) -> str:

@@ -3,8 +3,11 @@
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from .. import _native
 from .._pack.segments import Segments
+from .._store.columns import Column, check_name, read_column
 from .._util.arrays import Int64Array
 
 
@@ -14,11 +17,46 @@ class Step:
     `rows` are the step's positions in the blend, and `own_rows` are this rank's.
     """
 
-    def __init__(self, batches: _native.Batches, source_names: list[str], rows: range, own_rows: range) -> None:
-        self.source_names = source_names
+    def __init__(
+        self, batches: _native.Batches, stores: dict[str, _native.Documents], rows: range, own_rows: range
+    ) -> None:
+        self._stores = stores
+        self._columns: dict[str, Column] = {}
         self._batches = batches
         self._rows = rows
         self._own_rows = own_rows
+
+    @cached_property
+    def source_names(self) -> list[str]:
+        return list(self._stores)
+
+    @cached_property
+    def _column_names(self) -> list[str]:
+        return list(dict.fromkeys(name for store in self._stores.values() for name in store.column_names))
+
+    def own_column(self, name: str) -> Column:
+        """Returns a value for each of this rank's segments, which is null where its source has no such column."""
+        check_name(name, self._column_names)
+        if name not in self._columns:
+            self._columns[name] = self._read_column(name)
+        return self._columns[name]
+
+    def _read_column(self, name: str) -> Column:
+        segments = self.own_segments
+        stores = list(self._stores.values())
+        parts = []
+        for source in np.unique(segments.sources):
+            if name in stores[source].column_names:
+                is_own = segments.sources == source
+                parts.append((is_own, read_column(stores[source].select(segments.documents[is_own]), name)))
+        dtypes = {values.dtype for _, values in parts if values.count()} or {np.dtype(float)}
+        column: Column = np.ma.MaskedArray(
+            np.zeros(len(segments.rows), dtypes.pop() if len(dtypes) == 1 else object), True
+        )
+        for is_own, values in parts:
+            if values.count():
+                column[is_own] = values
+        return column
 
     @cached_property
     def own_segments(self) -> Segments:
@@ -39,4 +77,7 @@ class Step:
 
     def __getstate__(self) -> dict[str, Any]:
         """Works everything out, since the data stays behind."""
-        return {name: getattr(self, name) for name in ("source_names", "own_segments", "targets", "segment_targets")}
+        for name in self._column_names:
+            self.own_column(name)
+        kept = "source_names", "own_segments", "targets", "segment_targets", "_column_names", "_columns"
+        return {name: getattr(self, name) for name in kept}

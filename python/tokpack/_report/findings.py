@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 from .._store.store import TokenStore
-from .._tokenize.losses import DISCARDS, FILTERS
+from .._tokenize.losses import DISCARDS
+from ..errors import RecordReason
 
+# The other reasons are limits and filters that the user chose.
+FAULTS = (*get_args(RecordReason), "nothing_to_learn")
 MANY_DUPLICATES = 0.01
 MEANINGS = {
     "without_eos": "no EOS at the end. From those a model does not learn to stop, and a scan for EOS misses them",
@@ -46,7 +49,7 @@ def warnings(store: TokenStore, found: dict[str, Any]) -> list[str]:
     said += [
         f"The chat template discarded {counts[name]:,} {what}." for name, what in DISCARDS.items() if name in counts
     ]
-    if faults := sum(count for reason, count in counts["dropped"].items() if reason not in FILTERS):
+    if faults := sum(count for reason, count in counts["dropped"].items() if reason in FAULTS):
         said.append(f"{faults:,} of {counts['records']:,} records were unusable. See `tokpack info --skipped`.")
     if store.eos_id is None:
         said.append("The EOS id is unknown, so the ends of the documents were not checked. Pass --eos-id.")

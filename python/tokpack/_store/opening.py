@@ -60,7 +60,11 @@ def open(path: StrPath | Iterable[StrPath], **options: "Unpack[OpenOptions]") ->
         raise StoreError(str(error), path=error.filename, reason=reason) from error
 
 
-def _open_found(found: list[Location], settings: dict[str, Any]) -> TokenStore:
+def _open_found(
+    found: list[Location], settings: dict[str, Any], appends: dict[Location, int] | None = None
+) -> TokenStore:
+    """`appends` has how many each store had had when it was first opened, so that a worker gets the same documents."""
+    appends = dict(appends or {})
     special_ids = {name: settings[name] for name in ("eos_id", "bos_id") if settings[name] is not None}
     must_scan = settings["boundaries"] == "scan"
     parts = []
@@ -74,11 +78,13 @@ def _open_found(found: list[Location], settings: dict[str, Any]) -> TokenStore:
         for root in group:
             cache = settings["cache_dir"], settings["cache_bytes"]
             store = _native.Documents.open_store(root, settings["mmap"], cache)
+            if appends.setdefault(root, store.appends) < store.appends:
+                store = store.revision(appends[root])
             _warn_of_an_unused_dtype(root, store, settings["dtype"])
             parts.append(store.with_vocabulary(json.dumps(json.loads(store.vocabulary) | special_ids)))
     native = parts[0] if len(parts) == 1 else joined([TokenStore(part, None) for part in parts])
     is_one_store = len(found) == 1 and may_be_store(found[0])
-    return TokenStore(native, (_open_found, (found, settings)), found[0] if is_one_store else None)
+    return TokenStore(native, (_open_found, (found, settings, appends)), found[0] if is_one_store else None)
 
 
 def _warn_of_an_unused_dtype(root: Location, store: _native.Documents, given: str | None) -> None:

@@ -1,5 +1,6 @@
 """Tokenized documents, and views of them."""
 
+import copy
 import functools
 import json
 import os
@@ -22,10 +23,13 @@ from .._util.storage import Location, Url, locate, on_disk
 from ..errors import ArgumentTypeError, MismatchError, StoreError
 from ..options import MAX_LENGTH, ExportFormat, ExportOptions, JobOptions, StrPath
 from ..results import Counts, Verification
+from . import accounts, comparing, splitting
 from .against_transformers import compare_with_transformers
+from .columns import Column, read_column
+from .groups import offsets_of_groups
 from .in_memory import documents_in_memory
 from .joining import joined
-from .views import Remake, Selectable
+from .views import Remake, Selectable, checked_mask, checked_shares
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -76,6 +80,8 @@ class TokenStore(Selectable["TokenStore"]):
         self._loaded_tokenizer = tokenizer
         self._native = native
         self._remake = remake
+        # Of a view that was filtered with a reason.
+        self._accounts: Counts | None = None
         self.path: Path | str | None = path
         """The folder or URL, if this is a whole tokpack store."""
 
@@ -103,7 +109,10 @@ class TokenStore(Selectable["TokenStore"]):
         if not parts or not all(isinstance(part, TokenStore) for part in parts):
             raise ArgumentTypeError("concat takes a list of one or more stores")
         loaded = next((part._loaded_tokenizer for part in parts if part._loaded_tokenizer), None)
-        return TokenStore(joined(parts), (TokenStore.concat, (parts,)), tokenizer=loaded)
+        whole = TokenStore(joined(parts), (TokenStore.concat, (parts,)), tokenizer=loaded)
+        if any(part._kept_accounts() for part in parts):
+            whole._accounts = accounts.added([part.counts for part in parts])
+        return whole
 
     def __len__(self) -> int:
         return len(self._native)
@@ -134,11 +143,46 @@ class TokenStore(Selectable["TokenStore"]):
 
     @property
     def counts(self) -> Counts:
-        """The accounts: `records`, `documents`, `tokens`, and `dropped` by reason. A view counts only what it holds."""
+        """The accounts: `records`, `documents`, `tokens`, and `dropped` by reason.
+
+        A view counts only what it holds, unless it was filtered with a `reason`.
+        """
+        if self._accounts:
+            return copy.deepcopy(self._accounts)
         if summary := json.loads(self._native.summary):
             counts: Counts = summary["counts"]
             return counts
         return {"records": len(self), "documents": len(self), "tokens": int(self.lengths.sum()), "dropped": {}}
+
+    def _kept_accounts(self) -> Counts | None:
+        """Returns the accounts, if a filter's reasons are among them."""
+        summary = json.loads(self._native.summary)
+        return self.counts if self._accounts or (summary and "accounts" in summary["recipe"]) else None
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the fields that `keep` stored."""
+        return self._native.column_names
+
+    def column(self, name: str) -> Column:
+        """Returns a kept field's value for each document, masked where it is null. It reads nothing else.
+
+        The type is bool, int64, float64, or object for strings. Raises `ValueError` if there is no such column.
+        """
+        return read_column(self._native, name)
+
+    @property
+    def groups(self) -> Int64Array | None:
+        """The offsets of the runs of documents that came from one record under `split_turns`, or None."""
+        return offsets_of_groups(self._native)
+
+    @property
+    def revisions(self) -> list["TokenStore"]:
+        """The store as it was after its first job and after each append. The last is this one."""
+        return [*map(self._revision, range(self._native.appends)), self]
+
+    def _revision(self, appends: int) -> "TokenStore":
+        return TokenStore(self._native.revision(appends), (TokenStore._revision, (self, appends)))
 
     @property
     def fingerprint(self) -> str:
@@ -244,6 +288,71 @@ class TokenStore(Selectable["TokenStore"]):
         return TokenStore(self._native.select(indices), remake, tokenizer=self._loaded_tokenizer)
 
     @takes()
+    def filter(self, mask: Any, reason: str | None = None) -> "TokenStore":
+        """Returns a view of the documents where `mask` is true. A masked value, as from a null, counts as false.
+
+        With a `reason`, the view keeps this one's accounts and counts the rest under it in `dropped`, also when saved.
+        Raises `ValueError` unless `mask` has a boolean for each document.
+        """
+        kept = checked_mask(mask, len(self))
+        view = self._view(np.flatnonzero(kept), (TokenStore.filter, (self, kept, reason)))
+        if reason is not None:
+            view._accounts = accounts.after_filter(self.counts, view.counts, reason)
+        return view
+
+    @takes()
+    def split(
+        self, fractions: Sequence[float], seed: int = 0, by: str | None = None, *, progress: bool | None = None
+    ) -> list["TokenStore"]:
+        """Returns random views that share no document and cover all. The documents of one record stay together.
+
+        With `by`, which is `"content"` or a column's name, a document's side depends only on that value and the seed.
+        So equal ones stay together, and none changes sides when the store grows. The sizes are then approximate.
+
+        Raises `ValueError` unless `fractions` make 1, or if there is no such column.
+        """
+        shares = checked_shares(fractions)
+        if by is None:
+            splitting.warn_of_leaks(self._native)
+        parts = splitting.parts_of(self._native, shares, seed, by, progress)
+        return [self._view(part, (TokenStore._part, (self, shares, seed, by, at))) for at, part in enumerate(parts)]
+
+    def _part(self, shares: list[float], seed: int, by: str | None, at: int) -> "TokenStore":
+        indices = splitting.parts_of(self._native, shares, seed, by, progress=False)[at]
+        return self._view(indices, (TokenStore._part, (self, shares, seed, by, at)))
+
+    @takes()
+    def duplicates(self, *, progress: bool | None = None) -> NDArray[np.bool_]:
+        """Returns a mask of the documents whose ids and loss mask equal an earlier one's. Groups are judged whole.
+
+        >>> store = tokpack.TokenStore.from_tokens([[5, 6], [7], [5, 6]])
+        >>> store.filter(~store.duplicates(), reason="duplicate").counts
+        {'records': 3, 'documents': 2, 'tokens': 3, 'dropped': {'duplicate': 1}}
+        """
+        return comparing.duplicates(self._native, progress)
+
+    @takes()
+    def overlaps(
+        self, texts: "TokenStore | Iterable[str]", words: int = 13, *, progress: bool | None = None
+    ) -> NDArray[np.bool_]:
+        """Returns a mask of the documents that share that many consecutive words with one of `texts`.
+
+        Case, punctuation and spacing are ignored, and in scripts without spaces each character is a word. A shorter
+        text must match whole, and one of under five words is left out, with a warning. Groups are judged whole.
+
+        Raises:
+            ValueError: There are no texts, or they have over 50 million words.
+            StoreError: A store has no tokenizer to give its text.
+        """
+        needles = _native.Needles(integer("words", words, minimum=1))
+        if isinstance(texts, TokenStore):
+            comparing.add_store(needles, texts)
+        else:
+            comparing.add_texts(needles, texts)
+        comparing.check_enough(needles, words)
+        return comparing.overlaps(self, needles, progress)
+
+    @takes()
     def save(self, path: StrPath, *, overwrite: bool = False, unit_bytes: int = UNIT_BYTES) -> "TokenStore":
         """Writes these documents as a store, with shards of about `unit_bytes` of tokens, and returns it opened.
 
@@ -258,9 +367,12 @@ class TokenStore(Selectable["TokenStore"]):
                 f'store, overflow="terminate" ends every cut document in {self.eos_id}. To avoid that, save them apart'
             )
         files = list(self._tokenizer_files().items())
-        self._native.save(
-            locate(path), files, integer("unit_bytes", unit_bytes, minimum=1), boolean("overwrite", overwrite)
-        )
+        options = {
+            "unit_bytes": integer("unit_bytes", unit_bytes, minimum=1),
+            "overwrite": boolean("overwrite", overwrite),
+            "accounts": self._kept_accounts(),
+        }
+        self._native.save(locate(path), files, json.dumps(options))
         return open(path)
 
     @takes(ExportOptions)

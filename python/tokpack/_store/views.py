@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._util.arguments import random_seed
 from .._util.arrays import Int64Array, int64
@@ -33,9 +34,7 @@ class Selectable(ABC, Generic[View]):
 
     def filter(self, mask: Any) -> View:
         """Returns a view of the items where `mask` is true. Raises `ValueError` unless it has a boolean for each."""
-        kept = np.array(mask)
-        if kept.shape != (len(self),) or (kept.dtype != np.bool_ and kept.size):
-            raise ArgumentError(f"mask must be {len(self)} booleans, not {kept.dtype} of the shape {kept.shape}")
+        kept = checked_mask(mask, len(self))
         return self._view(np.flatnonzero(kept), (Selectable.filter, (self, kept)))
 
     @takes()
@@ -52,11 +51,30 @@ class Selectable(ABC, Generic[View]):
     @takes()
     def split(self, fractions: Sequence[float], seed: int = 0) -> list[View]:
         """Returns random views that share no item and cover all. Raises `ValueError` unless `fractions` make 1."""
-        shares = [float(fraction) for fraction in fractions]
-        if not math.isclose(sum(shares), 1, abs_tol=1e-6) or min(shares) < 0:
-            raise ArgumentError(f"fractions must be from 0 up and add up to 1, not {shares}")
-        parts = np.split(permutation(len(self), seed, 1), np.round(np.cumsum(shares[:-1]) * len(self)).astype(np.int64))
-        return [self._view(np.sort(part), (_part_of_split, (self, shares, seed, at))) for at, part in enumerate(parts)]
+        shares = checked_shares(fractions)
+        parts = random_parts(len(self), shares, seed)
+        return [self._view(part, (_part_of_split, (self, shares, seed, at))) for at, part in enumerate(parts)]
+
+
+def checked_mask(mask: Any, count: int) -> NDArray[np.bool_]:
+    """Returns a copy of `count` booleans. A comparison with a null is masked, and counts as false."""
+    kept = np.array(mask.filled(False) if isinstance(mask, np.ma.MaskedArray) else mask)
+    if kept.shape != (count,) or (kept.dtype != np.bool_ and kept.size):
+        raise ArgumentError(f"mask must be {count} booleans, not {kept.dtype} of the shape {kept.shape}")
+    return kept
+
+
+def checked_shares(fractions: Sequence[float]) -> list[float]:
+    shares = [float(fraction) for fraction in fractions]
+    if not math.isclose(sum(shares), 1, abs_tol=1e-6) or min(shares) < 0:
+        raise ArgumentError(f"fractions must be from 0 up and add up to 1, not {shares}")
+    return shares
+
+
+def random_parts(count: int, shares: list[float], seed: int) -> list[Int64Array]:
+    """Returns the numbers below `count`, dealt at random into parts of those shares, each in order."""
+    parts = np.split(permutation(count, seed, 1), np.round(np.cumsum(shares[:-1]) * count).astype(np.int64))
+    return [np.sort(part) for part in parts]
 
 
 def permutation(count: int, seed: int, *purpose: int) -> Int64Array:

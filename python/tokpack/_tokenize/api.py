@@ -48,7 +48,8 @@ def tokenize(
 ) -> "TokenStore | None":
     """Tokenizes `inputs` into the store `output`, and opens it.
 
-    The same call again finishes an unfinished store, and reuses a finished one.
+    The same call again finishes an unfinished store, and reuses a finished one. With `append=True` it adds
+    the inputs that a finished one does not have.
 
     >>> store = tokpack.tokenize([{"text": "Hello world"}], "out/hello", tokenizer="openai-community/gpt2")
     >>> store[0].tolist(), store.decode(0)
@@ -69,7 +70,8 @@ def tokenize(
     Raises:
         InputError: An input is missing or damaged, a record is bad, or no document is left.
         TokenizerError: The tokenizer or its chat template cannot be loaded, or does not suit the records.
-        MismatchError: `output` was made from other inputs or options, and `overwrite` is false.
+        MismatchError: `output` was made from other inputs or options, and `overwrite` is false; or an
+            append is given an old input that has changed.
         StoreError: `output` holds something else than a store, or a damaged one.
         FileError: `output` cannot be written.
     """

@@ -1,7 +1,6 @@
 """Runs a job's shares as Ray tasks. They are the tasks of a job array, so they meet only in the output folder."""
 
 import json
-import logging
 from typing import Any
 
 from .. import _native
@@ -25,14 +24,11 @@ def run(job: Job, threads: int | None, display: ProgressDisplay) -> dict[str, An
     planned = job.run(ProgressDisplay(False), task=(0, 0))
     if planned["is_finished"]:
         return planned
-    is_ours = not ray.is_initialized()
-    if is_ours:
-        ray.init(include_dashboard=False, logging_level=logging.WARNING)
-    try:
+    # It is slow to import, and most jobs have no use for it.
+    from .local_ray import connected
+
+    with connected(ray):
         written = _run_tasks(ray, job._replace(options=job.options | {"units": planned["units"]}), threads, display)
-    finally:
-        if is_ours:
-            ray.shutdown()
     result = job.run(ProgressDisplay(False))
     # The last run takes the tasks' units for reused ones.
     result["progress"]["units_written"] += written

@@ -1,12 +1,13 @@
 """The options that say how a record becomes a document."""
 
 import datetime
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import _native
-from .._util.arguments import integer, optional_integer
+from .._util.arguments import integer, optional_integer, unicode_text
 from .._util.definitions import default, resolved
 from .._util.notices import warn
 from ..errors import ArgumentError, ArgumentTypeError
@@ -44,7 +45,7 @@ def _warn_of_a_plain_eos(tokenizer: Tokenizer, eos: object) -> None:
 def encoding_of(
     tokenizer: Tokenizer | None, options: Mapping[str, Any], drop_in: Mapping[str, Any] | None = None
 ) -> _native.Encoding:
-    """Returns the tokenizer together with the `RecordOptions`, checked, as the core takes them."""
+    """Returns the tokenizer together with the `DocumentOptions`, checked, as the core takes them."""
     records = resolved(ReadOptions, options)
     chat = resolved(ChatOptions, options)
     _check_together(records | chat)
@@ -52,6 +53,8 @@ def encoding_of(
     # The core refuses options that do not suit the records, once it has seen their shape.
     records["special_tokens_given"] = records["special_tokens"] is not None
     records["chat_options_given"] = _chat_options_given(chat)
+
+    records["keep"] = _kept_fields(options.get("keep"))
 
     eos = records["eos"]
     date = chat.pop("date")
@@ -72,6 +75,18 @@ def encoding_of(
     if tokenizer is None:
         return _native.Encoding(None, [], json.dumps(settings))
     return _native.Encoding(tokenizer.native, list(tokenizer.files.items()), json.dumps(settings))
+
+
+def _kept_fields(keep: Any) -> list[str]:
+    if keep is None:
+        return []
+    names = [keep] if isinstance(keep, str) else keep
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) and name for name in names):
+        raise ArgumentTypeError(f'keep must be a list of field names, such as ["url", "meta.score"], not {keep!r}')
+    for name, other in itertools.permutations(names, 2):
+        if other == name or other.startswith(f"{name}."):
+            raise ArgumentError(f"keep names {name!r} and also {other!r}. Leave one out")
+    return [unicode_text("keep", name) for name in names]
 
 
 def _bare_vocabulary(eos: bool | str | int) -> dict[str, int]:

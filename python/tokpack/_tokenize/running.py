@@ -11,7 +11,7 @@ from .._util.notices import warn
 from .._util.progress import ProgressDisplay
 from .._util.storage import Url, locate
 from ..errors import ArgumentError, ArgumentTypeError
-from ..options import JobOptions, RecordOptions, StrPath
+from ..options import DocumentOptions, JobOptions, StrPath
 from . import on_ray
 from .inputs import resolve_inputs
 from .job import Job
@@ -39,6 +39,9 @@ def run_job(
     threads = job_options["threads"]
     job_options["threads"] = threads or _native.available_threads()
 
+    if job_options["append"] and (job_options["overwrite"] or job_options["max_tokens"] is not None):
+        raise ArgumentError("append adds all of the new input to a store, so it goes with no overwrite or max_tokens")
+
     root = locate(output)
     if isinstance(root, Url) and root.is_on_the_web:
         raise ArgumentError("output cannot be an https:// URL. Use s3:// or gs://")
@@ -52,7 +55,7 @@ def run_job(
         )
 
     loaded = tokenizer_for(tokenizer, tokenizer_revision, options)
-    job = Job(job_input, str(root), loaded, picked(RecordOptions, options), job_options, drop_in)
+    job = Job(job_input, str(root), loaded, picked(DocumentOptions, options), job_options, drop_in)
     with contextlib.closing(ProgressDisplay(progress)) as display:
         result = on_ray.run(job, threads, display) if is_on_ray else job.run(display)
     if result["has_older_rules"]:
@@ -62,6 +65,8 @@ def run_job(
         )
     else:
         warn_of_losses(result["counts"])
+    for warning in result["warnings"]:
+        warn(warning)
     return result
 
 

@@ -50,3 +50,10 @@ def flatten(name: str, sequences: Any) -> tuple[NDArray[Any], Int64Array]:
     filled = sequences if lengths.all() else [sequence for sequence in sequences if len(sequence)]
     flat = np.concatenate(filled) if filled else np.empty(0, np.int64)
     return flat, np.concatenate([[0], lengths.cumsum()])
+
+
+def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Returns SplitMix64's output function of each value."""
+    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> np.uint64(31)

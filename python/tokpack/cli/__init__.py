@@ -17,6 +17,7 @@ from .output import printable
 # Each is the first line of its module's docstring. They stand here so that only the command in use is imported.
 COMMANDS = {
     "tokenize": "Tokenize text or chat data into a store",
+    "filter": "Save a store without its duplicates, or without what overlaps other texts",
     "pack": "Pack a store's documents into rows, and print the accounts",
     "info": "Describe a store, or say what is left of an unfinished one",
     "verify": "Check every byte of a store, and compare its boundaries with a scan for EOS",

@@ -34,6 +34,7 @@ PARTICULARS: dict[str, dict[str, Any]] = {
     "reply_header": {"type": escaped_text, "metavar": "TEXT", "help": r"where \n is a newline"},
     "reply_terminator": {"type": escaped_text, "metavar": "TEXT"},
     "date": {"metavar": "YYYY-MM-DD"},
+    "keep": {"nargs": "+", "action": "extend", "metavar": "FIELD"},
     "eos_id": {"metavar": "ID"},
     "bos_id": {"metavar": "ID"},
     "seed": {"type": integer_or_none},

@@ -61,6 +61,7 @@ def _describe_store(arguments: Namespace) -> None:
         "pad_id": store.pad_id,
         "fingerprint": store._native.known_fingerprint,
     }
+    revisions = [len(revision) for revision in store.revisions]
     skipped = store.skipped() if arguments.skipped else []
     data_path = megatron.data_path(store, arguments.weight)
     warnings = megatron.warnings(store, arguments.store, arguments.weight)
@@ -71,6 +72,8 @@ def _describe_store(arguments: Namespace) -> None:
         "counts": store.counts,
         "lengths": lengths,
         "has_loss_masks": store.has_loss_masks,
+        "columns": store.columns,
+        "revisions": revisions,
         **facts,
         "recipe": summary.get("recipe"),
         "prefixes": store._native.prefixes,
@@ -81,6 +84,8 @@ def _describe_store(arguments: Namespace) -> None:
         *account_rows(store.counts),
         ("lengths", ", ".join(f"{name} {length:,}" for name, length in lengths.items())),
         ("loss masks", "yes" if store.has_loss_masks else "no"),
+        ("columns", ", ".join(store.columns) or None),
+        ("revisions", "; ".join(f"{count:,}" for count in revisions) + " documents" if len(revisions) > 1 else None),
         *((name, None if value is None else str(value)) for name, value in facts.items()),
         ("shards", len(store._native.prefixes or []) or None),
         ("Megatron", data_path and f"--data-path {shlex.join(data_path)}"),

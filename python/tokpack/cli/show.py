@@ -7,6 +7,7 @@ examples:
 Trained tokens stand between ⟦ and ⟧, and are green in a terminal.
 """
 
+import json
 import os
 import sys
 from argparse import ArgumentParser, Namespace
@@ -25,6 +26,8 @@ def add(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from .._store.columns import rows_of
+
     store = open_store(arguments)
     index = arguments.index
     ids = store[index].tolist()
@@ -35,6 +38,9 @@ def run(arguments: Namespace) -> None:
     text = store.decode(index) if store.tokenizer_path else None
     result = {"index": index, "origin": origin, "ids": ids, "loss_mask": mask, "text": text, "spans": spans}
     rows = [("origin", origin and "{}, line {}".format(*origin)), ("tokens", len(ids))]
+    if store.columns:
+        [result["columns"]] = rows_of(store._native, [index])
+        rows.append(("columns", json.dumps(result["columns"], ensure_ascii=False)))
     report(arguments, result, [*rows, ("trained", sum(mask) if store.has_loss_masks else None)])
     if not arguments.json and not arguments.quiet:
         shown = (_marked(text, trained) for trained, text in runs)

@@ -3,6 +3,7 @@
 examples:
   tokpack tokenize data/ --tokenizer openai-community/gpt2 --output out/web
   zcat dump.jsonl.gz | tokpack tokenize - --field content --tokenizer ./my-model --output out/dump
+  tokpack tokenize data/ --tokenizer openai-community/gpt2 --output out/web --append
 
 The same command again finishes an interrupted job, and reuses a finished one.
 """
@@ -15,7 +16,7 @@ from .._tokenize.running import run_job
 from .._tokenize.tables import HubDataset
 from .._util.storage import locate
 from ..errors import ArgumentError
-from ..options import ChatOptions, JobOptions, ReadOptions, TokenizeOptions
+from ..options import ChatOptions, JobOptions, KeepOptions, ReadOptions, TokenizeOptions
 from .flags import add_options, given_options
 from .output import account_rows, report, skipped_rows
 
@@ -43,6 +44,7 @@ def add(parser: ArgumentParser) -> None:
 
     records = parser.add_argument_group("records")
     add_options(records, ReadOptions)
+    add_options(records, KeepOptions)
     records.add_argument("--no-eos", dest="eos", action="store_false", default=SUPPRESS, help="append no EOS to text")
     add_options(parser.add_argument_group("chat"), ChatOptions)
 

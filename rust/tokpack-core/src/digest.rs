@@ -24,11 +24,9 @@ impl Digest {
         self.push(xxh3_128(bytes));
     }
 
-    /// A mask that trains everything hashes like no mask.
     #[inline]
     pub fn push_document(&mut self, ids: &[u32], mask: Option<&[u8]>) {
-        let seed = mask.filter(|mask| mask.contains(&0)).map_or(0, xxh3_64);
-        self.push(xxh3_128_with_seed(bytemuck::cast_slice(ids), seed));
+        self.push(hash_document(ids, mask));
     }
 
     #[inline]
@@ -75,6 +73,13 @@ impl TryFrom<String> for Digest {
         let digest = (|| Some(Self { items: field(10)?, lanes: [field(16)? % PRIME, field(16)? % PRIME] }))();
         digest.ok_or_else(|| format!("{text:?} is not a digest"))
     }
+}
+
+/// A mask that trains everything hashes like no mask.
+#[inline]
+pub fn hash_document(ids: &[u32], mask: Option<&[u8]>) -> u128 {
+    let seed = mask.filter(|mask| mask.contains(&0)).map_or(0, xxh3_64);
+    xxh3_128_with_seed(bytemuck::cast_slice(ids), seed)
 }
 
 /// 32 hexadecimal digits that stand for `bytes`.

@@ -7,6 +7,8 @@
 #[cfg(target_endian = "big")]
 compile_error!("tokpack maps little-endian files straight into memory");
 
+pub mod columns;
+pub mod compare;
 pub mod counts;
 pub mod digest;
 mod error;

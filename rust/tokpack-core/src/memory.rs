@@ -1,10 +1,12 @@
 //! Large arrays on huge pages. Faulting in small pages costs more than filling them.
 
+use std::io::Write;
 use std::sync::{Arc, Weak};
 
 use bytemuck::Zeroable;
 use parking_lot::Mutex;
 
+use crate::error::Doing;
 use crate::{Error, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -16,6 +18,37 @@ pub fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
         bytemuck::try_zeroed_vec(len).map_err(|()| Error::out_of_memory(len.saturating_mul(size_of::<T>())))?;
     advise_huge_pages(&vector);
     Ok(vector)
+}
+
+/// A zeroed array in memory or, so that the system can page it out, in a temporary file.
+pub enum Scratch<T> {
+    Memory(Vec<T>),
+    File(memmap2::MmapMut),
+}
+
+impl<T: bytemuck::Pod> Scratch<T> {
+    #[allow(unsafe_code)]
+    pub fn new(len: usize, is_in_a_file: bool) -> Result<Self> {
+        if !is_in_a_file {
+            return zeroed(len).map(Self::Memory);
+        }
+        let folder = std::env::temp_dir();
+        let mut file = tempfile::tempfile().doing("write in", &folder)?;
+        // Written out now, since a full disk would later show as a signal and not as an error.
+        let zeros = vec![0; HUGE_PAGE];
+        for bytes in crate::parallel::ranges(len * size_of::<T>(), zeros.len()) {
+            file.write_all(&zeros[..bytes.len()]).doing("write in", &folder)?;
+        }
+        // SAFETY: the file has no name, so nothing else can change it while it is mapped.
+        unsafe { memmap2::MmapMut::map_mut(&file) }.map(Self::File).doing("map", &folder)
+    }
+
+    pub fn items(&mut self) -> &mut [T] {
+        match self {
+            Self::Memory(items) => items,
+            Self::File(bytes) => bytemuck::cast_slice_mut(bytes),
+        }
+    }
 }
 
 /// Arrays of one length, each of which is used again once it is dropped.

@@ -1,6 +1,8 @@
 //! `tokpack._native`. Each binding converts its arguments, releases the GIL, calls the core and converts the result.
 //! Options and reports cross as JSON.
 
+mod columns;
+mod compare;
 mod convert;
 mod export;
 mod jsonl;
@@ -15,6 +17,10 @@ mod tokenizer;
 
 #[pyo3::pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::columns::{column, column_hashes};
+    #[pymodule_export]
+    use crate::compare::{Needles, content_hashes, duplicates};
     #[pymodule_export]
     use crate::export::{gather, write_index, write_tokens};
     #[pymodule_export]

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use serde_json::json;
+use tokpack_core::columns::ColumnType;
 use tokpack_core::storage::Location;
 use tokpack_core::storage::remote::BlockCache;
 use tokpack_core::store::foreign::{self, ArrayFile, TokenFile};
@@ -196,15 +197,67 @@ impl Documents {
         detached(py, || tokenize::source_texts(&self.inner, manifest, count))
     }
 
-    fn save(
-        &self,
-        py: Python,
-        root: PathBuf,
-        tokenizer: TokenizerFiles,
-        unit_bytes: u64,
-        overwrite: bool,
-    ) -> PyResult<()> {
-        detached(py, || store::save(&self.inner, &Location::parse(root), &tokenizer, unit_bytes, overwrite))
+    fn save(&self, py: Python, root: PathBuf, tokenizer: TokenizerFiles, options: &str) -> PyResult<()> {
+        let options = from_json(options)?;
+        detached(py, || store::save(&self.inner, &Location::parse(root), &tokenizer, &options))
+    }
+
+    /// How many appends a whole store has had.
+    #[getter]
+    fn appends(&self) -> usize {
+        self.store.as_deref().map_or(0, |(_, manifest)| manifest.appends.len())
+    }
+
+    /// A whole store as it was after that many appends, which must be fewer than it has had.
+    fn revision(&self, appends: usize) -> PyResult<Self> {
+        let (root, manifest) =
+            self.store.as_deref().filter(|_| appends < self.appends()).ok_or_else(|| {
+                exception(Error::argument(format!("the store has no revision after {appends} appends")))
+            })?;
+        let manifest = manifest.revision(appends);
+        let shards = manifest.units.iter().filter(|unit| unit.counts.documents > 0).count();
+        Ok(Self { inner: self.inner.first_shards(shards).into(), store: Some((root.clone(), manifest).into()) })
+    }
+
+    #[getter]
+    fn has_appended_shards(&self) -> bool {
+        self.inner.has_appended_shards()
+    }
+
+    #[getter]
+    fn column_names(&self) -> Vec<String> {
+        self.inner.column_names()
+    }
+
+    /// The columns that have only nulls.
+    #[getter]
+    fn empty_columns(&self) -> Vec<String> {
+        let mut names = self.inner.column_names();
+        names.retain(|name| self.inner.column_type(name).is_ok_and(|kind| kind == ColumnType::Null));
+        names
+    }
+
+    #[getter]
+    fn has_groups(&self) -> bool {
+        self.inner.has_groups()
+    }
+
+    #[getter]
+    fn has_groups_by_origin(&self) -> bool {
+        self.inner.has_groups_by_origin()
+    }
+
+    #[getter]
+    fn may_have_repeats(&self) -> bool {
+        self.inner.may_have_repeats()
+    }
+
+    fn document_ids<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<i64>> {
+        py.detach(|| self.inner.document_ids()).into_pyarray(py)
+    }
+
+    fn group_ids<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
+        Ok(detached(py, || self.inner.group_ids())?.into_pyarray(py))
     }
 
     fn survey(&self, py: Python, special_ids: &str) -> PyResult<String> {

@@ -113,7 +113,9 @@ fn is_among(column: &str, fields: &[String]) -> bool {
 
 fn is_wanted(column: &str, options: &ReadOptions) -> bool {
     let is_text = options.is_text.get() == Some(&true);
-    is_among(column, &options.fields) || !is_text && is_among(column, &options.later_fields)
+    is_among(column, &options.fields)
+        || is_among(column, &options.kept_fields)
+        || !is_text && is_among(column, &options.later_fields)
 }
 
 struct Table {
@@ -181,7 +183,9 @@ impl TableCursor {
             let text = text_column(batch, field).map_err(unsupported)?;
             options.is_text.get_or_init(|| options.may_be_text && text.as_ref().is_some_and(|text| text.is_valid(0)));
             let is_alone = batch.fields().iter().filter(|column| is_wanted(column.name(), options)).count() == 1;
-            self.text = text.filter(|_| is_alone);
+            self.text = text.filter(|_| {
+                is_alone && !batch.fields().iter().any(|column| is_among(column.name(), &options.kept_fields))
+            });
         }
         let has_room = |block: &Block| block.size() < options.block_bytes;
         if let Some(text) = &self.text {

@@ -33,6 +33,8 @@ pub enum Fault {
     Preference,
     /// Its ids, labels or masks do not fit together, for this reason.
     BadTokens(String),
+    /// A field that `keep` names cannot go in its column, for this reason.
+    BadColumn(String),
     Refused(Refusal),
 }
 
@@ -56,12 +58,18 @@ impl Fault {
             Self::Refused(Refusal::Unsupported(_)) => "unsupported_content",
             Self::Preference => "preference_data",
             Self::BadTokens(_) => "bad_tokens",
+            Self::BadColumn(_) => "bad_column",
         }
     }
 
     /// The error that stops a job. The caller adds the file and the line.
     pub fn error(&self, record: Record, field: &str) -> Error {
         Error::input(Reason::Record(self.reason()), self.explain(record, field))
+    }
+
+    /// The error for a change of type that shows only after the record was taken, when it can no longer be skipped.
+    pub fn late_change_of_type(cause: &str) -> Error {
+        Error::input(Reason::Record("bad_column"), format!("{cause}. Fix the record, or leave the field out of `keep`"))
     }
 
     /// The cause and the fix.
@@ -86,6 +94,7 @@ impl Fault {
                 format!("the record has no field {field:?}; {}, {SKIP}", offer_fields(&names, field))
             }
             Self::BadChat(cause) | Self::BadTokens(cause) => format!("{cause}. Fix the record, {SKIP}"),
+            Self::BadColumn(cause) => format!("{cause}. Fix the record, leave the field out of `keep`, {SKIP}"),
             Self::Refused(Refusal::Template(cause)) => {
                 format!("the chat template refuses the record: {cause}. Fix the record, {SKIP}")
             }

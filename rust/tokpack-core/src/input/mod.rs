@@ -38,6 +38,8 @@ pub struct ReadOptions {
     pub fields: Vec<String>,
     /// Further fields, which are not taken from a table of text. Its rows are hashed, and must stay as they were.
     pub later_fields: Vec<String>,
+    /// The fields that `keep` names.
+    pub kept_fields: Vec<String>,
     /// Whether the input is text if its first row has text in the first field.
     pub may_be_text: bool,
     is_text: OnceLock<bool>,
@@ -54,6 +56,7 @@ impl ReadOptions {
         Self {
             fields,
             later_fields: Vec::new(),
+            kept_fields: Vec::new(),
             may_be_text: false,
             is_text: OnceLock::new(),
             arrow_values: Some(Arc::default()),

@@ -60,6 +60,12 @@ impl Part {
         Self { path, start: 0, end: 0, stamp: None }
     }
 
+    /// The whole of a file, as it is now.
+    pub fn whole(path: &Location) -> Result<Self> {
+        let stamp = Stamp::read(path)?;
+        Ok(Self { path: path.clone(), start: 0, end: stamp.size, stamp: Some(stamp) })
+    }
+
     /// For a remote object, what stands for its ETag.
     pub fn version(&self) -> Option<i64> {
         self.stamp.filter(|_| self.path.on_disk().is_none()).map(Stamp::version)

@@ -12,17 +12,22 @@ use serde::{Deserialize, Serialize};
 use super::LineIndex;
 use super::arrays::{ArrayWriter, HEADER_BYTES};
 use super::lines::for_each_block;
+use crate::columns::{Table, Values};
 use crate::counts::Counts;
 use crate::digest::Digest;
 use crate::error::RecordPosition;
-use crate::input::{Block, Record};
+use crate::input::{Block, Fault, Record};
 use crate::storage::{Draft, Location};
-use crate::store::{Access, Array, Blob, Documents, Dtype, SkippedRecord, TokenMaker};
-use crate::tokenize::{Encoding, OnError, RecordEncoder, Scratch};
+use crate::store::{
+    Access, Array, Blob, ColumnFile, ColumnsReceipt, Documents, Dtype, Groups, Metadata, SkippedRecord, TokenMaker,
+    write_columns,
+};
+use crate::tokenize::{Encoding, Made, OnError, RecordEncoder, Scratch, types_in_files};
 use crate::{Error, Reason, Result};
 
 const LONG_RECORD_TOKENS: usize = 8192;
 const NOT_CACHED: u64 = u64::MAX;
+const COLUMNS: &str = "columns.parquet";
 const SUMMARY: &str = "summary.json";
 
 /// A document's row in `places.npy`.
@@ -42,6 +47,8 @@ struct Summary {
     counts: Counts,
     content: Digest,
     skipped: Vec<(u64, String)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    columns: Option<ColumnsReceipt>,
 }
 
 #[derive(Default)]
@@ -52,6 +59,7 @@ struct Stretch {
     ends: Vec<u64>,
     long_tokens: Vec<u32>,
     masks: Vec<u8>,
+    values: Values,
     /// What is wrong with the last line.
     failure: Option<Error>,
 }
@@ -63,7 +71,9 @@ pub fn open_documents(
     check: &dyn Fn() -> Result<()>,
 ) -> Result<(Documents, Counts, Vec<SkippedRecord>)> {
     let shape = encoding.shape_of_files(indices.iter().map(|index| index.file.clone()).collect())?;
-    let key = format!("1-{}", encoding.recipe(&shape).key());
+    let files = indices.iter().map(|index| index.file.clone()).collect();
+    let column_types = types_in_files(files, &encoding.settings.records, &shape);
+    let key = format!("1-{}", encoding.recipe_with_types(&shape, &column_types).key());
     let folders: Vec<_> = indices.iter().map(|index| index.folder.join(&key)).collect();
     for folder in &folders {
         Location::from(&**folder).make_folder()?;
@@ -72,7 +82,9 @@ pub fn open_documents(
         Some(folder) if shape.is_chat() => agreed_date(&Location::from(&**folder), encoding.date())?,
         _ => 0,
     };
-    let records = Arc::new(encoding.encoder(shape, date, crate::parallel::available_threads())?);
+    let mut records = encoding.encoder(shape, date, crate::parallel::available_threads())?;
+    records.column_types = column_types;
+    let records = Arc::new(records);
     let mut parts = Vec::new();
     let mut counts = Counts::default();
     let mut skipped = Vec::new();
@@ -93,10 +105,16 @@ pub fn open_documents(
             records: records.clone(),
         };
         let masks = records.has_masks().then(|| array("masks.npy", Dtype::Uint8)).transpose()?;
+        let columns = summary.columns.map(|columns| {
+            let blob = Blob::expected(folder.join(COLUMNS).as_path().into(), columns.file.size, &Access::on_disk(true));
+            ColumnFile::new(blob, records.options.keep.clone().into(), columns.types, summary.content.items())
+        });
+        let groups = if records.has_groups() { Groups::ByOrigin } else { Groups::None };
         parts.push(Documents::made_on_demand(
             Box::new(maker),
             array("token_offsets.npy", Dtype::Uint64)?,
             masks,
+            Metadata { columns, groups, is_appended: false },
             summary.content,
         )?);
         counts.add(&summary.counts);
@@ -107,6 +125,7 @@ pub fn open_documents(
     }
     let mut documents = Documents::concat(&parts.iter().collect::<Vec<_>>())?;
     documents.vocabulary = encoding.settings.vocabulary.clone();
+    documents.check_column_types()?;
     Ok((documents, counts, skipped))
 }
 
@@ -128,6 +147,7 @@ fn build(index: &LineIndex, folder: &Path, records: &RecordEncoder, check: &dyn 
     let mut long_tokens = writer("<u4")?;
     let mut masks = writer("|b1")?;
     let mut summary = Summary::default();
+    let mut table = Table::new(&records.options.keep);
     let mut lines = 0;
     let spare = Mutex::new(Vec::new());
     offsets.extend(&[0u64])?;
@@ -139,6 +159,10 @@ fn build(index: &LineIndex, folder: &Path, records: &RecordEncoder, check: &dyn 
         Ok(stretch)
     };
     for_each_block(&index.file, records.options.max_record_bytes, check, encode, |mut stretch| {
+        if let Err((document, cause)) = table.extend(stretch.values.iter()) {
+            let position = RecordPosition::line(&index.file.path, lines + stretch.entries[document].line);
+            return Err(Fault::late_change_of_type(&cause).at_record(position));
+        }
         if let Some(error) = stretch.failure {
             return Err(error.at_record(RecordPosition::line(&index.file.path, lines + stretch.lines)));
         }
@@ -165,6 +189,11 @@ fn build(index: &LineIndex, folder: &Path, records: &RecordEncoder, check: &dyn 
         (masks, "masks.npy"),
     ];
     named.into_iter().try_for_each(|(array, name)| array.publish(&folder.join(name)))?;
+    if table.rows() > 0 {
+        let (bytes, receipt) = write_columns(&table, &table.types)?;
+        Draft::with(&location, |out| out.write_all(&bytes))?.publish_new(&location.join(COLUMNS))?;
+        summary.columns = Some(receipt);
+    }
     location.sync_folder()?;
     Draft::with(&location, |out| Ok(serde_json::to_writer(out, &summary)?))?.publish_new(&location.join(SUMMARY))?;
     Ok(summary)
@@ -177,18 +206,17 @@ impl Stretch {
         let mut start = block.first_byte.unwrap_or(0);
         for record in block.records() {
             let end = start + record.bytes().len() as u64;
-            let mut turns = 0;
             stretch.lines += 1;
-            let keep = |ids: &[u32], mask: Option<&[u8]>| {
+            let keep = |Made { ids, mask, turn, values }: Made| {
                 // Reading a later turn would cost all the turns of its record.
-                let is_cached = ids.len() > LONG_RECORD_TOKENS || turns > 0;
+                let is_cached = ids.len() > LONG_RECORD_TOKENS || turn > 0;
                 let cached_at = if is_cached { stretch.long_tokens.len() as u64 } else { NOT_CACHED };
                 stretch.long_tokens.extend_from_slice(if is_cached { ids } else { &[] });
                 stretch.entries.push(Entry { start, end, line: stretch.lines, cached_at });
                 stretch.ends.push(stretch.ends.last().unwrap_or(&0) + ids.len() as u64);
                 stretch.masks.extend_from_slice(mask.unwrap_or_default());
                 stretch.summary.content.push_document(ids, mask);
-                turns += 1;
+                values.iter().for_each(|value| stretch.values.push(value));
             };
             match session.account_for(record, &mut stretch.summary.counts, keep) {
                 Ok(()) => {}
@@ -229,7 +257,7 @@ impl TokenMaker for Maker {
         }
         let line = self.file.read(entry.start..entry.end)?;
         let mut found = None;
-        let keep = |made: &[u32], _: Option<&[u8]>| {
+        let keep = |Made { ids: made, .. }: Made| {
             if found.is_none() {
                 for (id, &made) in ids.iter_mut().zip(made.iter().skip(start)) {
                     *id = made.into();

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::blob::Blob;
 use super::origins::Origins;
-use super::shard::{Array, Bounds, Contents, Document, Shard, TokenMaker};
+use super::shard::{Array, Bounds, Contents, Document, Metadata, Shard, TokenMaker};
 use super::{Dtype, Vocabulary};
 use crate::digest::Digest;
 use crate::storage::Location;
@@ -58,6 +58,7 @@ impl Documents {
             bounds: Bounds::Offsets(offsets),
             masks,
             origins: Origins::Unknown,
+            metadata: Metadata::default(),
             content: None,
             prefix: None,
         };
@@ -68,6 +69,7 @@ impl Documents {
         maker: Box<dyn TokenMaker>,
         offsets: Array,
         masks: Option<Array>,
+        metadata: Metadata,
         content: Digest,
     ) -> Result<Self> {
         if offsets.count() != content.items().saturating_add(1) {
@@ -81,6 +83,7 @@ impl Documents {
             bounds,
             masks,
             origins: Origins::Unknown,
+            metadata,
             content: Some(content),
             prefix: None,
         };
@@ -95,7 +98,7 @@ impl Documents {
         self.ends.last().copied().unwrap_or(0)
     }
 
-    fn stored_index(&self, index: usize) -> u64 {
+    pub(super) fn stored_index(&self, index: usize) -> u64 {
         self.selection.as_ref().map_or(index as u64, |selection| selection[index])
     }
 
@@ -104,20 +107,31 @@ impl Documents {
         if index >= self.count() {
             return Err(Error::argument(format!("there is no document {index} among {}", self.count())));
         }
-        let index = self.stored_index(index);
-        let number = self.shard_of(index);
-        let shard = &self.shards[number];
-        shard.document(index - (self.ends[number] - shard.documents()))
+        let (shard, number) = self.locate(index);
+        self.shards[shard].document(number)
     }
 
+    /// A document's shard, and its number there.
     #[inline]
-    fn shard_of(&self, stored_index: u64) -> usize {
-        self.ends.partition_point(|&end| end <= stored_index)
+    pub(super) fn locate(&self, index: usize) -> (usize, u64) {
+        let index = self.stored_index(index);
+        let shard = self.ends.partition_point(|&end| end <= index);
+        (shard, index - shard.checked_sub(1).map_or(0, |before| self.ends[before]))
+    }
+
+    /// The documents of a store's first `count` shards.
+    pub fn first_shards(&self, count: usize) -> Self {
+        let first = Self::new(self.shards[..count].into(), self.vocabulary.clone());
+        Self { tokenizer_path: self.tokenizer_path.clone(), ..first }
+    }
+
+    pub fn has_appended_shards(&self) -> bool {
+        self.shards.iter().any(|shard| shard.metadata.is_appended)
     }
 
     /// The EOS of the store that a document is from.
     pub fn eos_of(&self, index: usize) -> Option<u32> {
-        self.eos_of_shard(self.shard_of(self.stored_index(index)))
+        self.eos_of_shard(self.locate(index).0)
     }
 
     fn eos_of_shard(&self, number: usize) -> Option<u32> {

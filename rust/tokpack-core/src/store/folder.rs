@@ -129,12 +129,16 @@ impl Folder {
     }
 
     pub fn mismatch(root: &Location, reason: Reason, what: &str, differences: &[String]) -> Error {
+        let fix = "Pass overwrite=True (--overwrite) to replace it, or name another folder";
+        Self::mismatch_with_fix(root, reason, what, differences, fix)
+    }
+
+    pub fn mismatch_with_fix(root: &Location, reason: Reason, what: &str, differences: &[String], fix: &str) -> Error {
         const MAX_SHOWN: usize = 5;
         let mut shown = differences[..differences.len().min(MAX_SHOWN)].join("; ");
         if differences.len() > MAX_SHOWN {
             shown += &format!("; and {} more", differences.len() - MAX_SHOWN);
         }
-        let fix = "Pass overwrite=True (--overwrite) to replace it, or name another folder";
         Error::mismatch(reason, format!("{root} {what}: {shown}. {fix}")).about(root)
     }
 
@@ -186,6 +190,12 @@ impl Folder {
         Ok(receipt)
     }
 
+    /// Writes one more file of a unit whose folder exists.
+    pub(super) fn publish_bytes(&self, path: &Location, bytes: &[u8]) -> Result<()> {
+        Draft::with(&self.job, |out| out.write_all(bytes))?.publish(path)?;
+        path.parent().sync_folder()
+    }
+
     /// Returns the name of the folder that the files are in.
     pub fn write_tokenizer(&self, tokenizer: &TokenizerFiles) -> Result<String> {
         let listing: String =
@@ -225,6 +235,20 @@ impl Folder {
             return Err(self.taken());
         }
         Ok(())
+    }
+
+    /// Publishes the manifest of an append in place of `base`, unless another run has replaced that meanwhile.
+    pub fn finish_append(&self, base: &Manifest, manifest: &Manifest) -> Result<()> {
+        let is_base = |found: Manifest| (&found.fingerprint, &found.appends) == (&base.fingerprint, &base.appends);
+        if !Manifest::read(&self.root)?.is_some_and(is_base) {
+            return Err(self.taken());
+        }
+        Self { root: self.root.clone(), job: self.job.clone(), overwrite: true, date: self.date }.finish(manifest)
+    }
+
+    /// Ends an append that adds nothing, and removes what it wrote.
+    pub fn discard(&self, recipe: &Recipe) -> Result<()> {
+        Self::tidy(&self.root, recipe).map(drop)
     }
 
     /// Ends a job whose result is of no use.

@@ -113,6 +113,7 @@ fn open_file(file: &TokenFile, vocabulary: &Vocabulary, scan: bool, mmap: bool) 
         bounds,
         masks,
         origins: Origins::File(path.as_path().into()),
+        metadata: Default::default(),
         content: None,
         prefix,
     })

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Dtype, Recipe};
+use super::{ColumnsReceipt, Dtype, Recipe};
 use crate::counts::Counts;
 use crate::digest::{Digest, fingerprint};
 use crate::input::Part;
@@ -30,6 +30,9 @@ pub struct Manifest {
     /// The moment that chat templates saw, in seconds since 1970.
     pub date: Option<i64>,
     pub units: Vec<Receipt>,
+    /// How many units the store had before each append.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub appends: Vec<usize>,
 }
 
 /// What the ids mean, as far as that is known.
@@ -64,6 +67,13 @@ pub struct Receipt {
     pub skipped: SideFile,
     /// What was left of `max_tokens`, if that ended the unit.
     pub token_limit: Option<u64>,
+    /// The digest of each part's lines, where there are several parts. The first releases wrote none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub part_inputs: Vec<Digest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub columns: Option<ColumnsReceipt>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub groups: Option<SideFile>,
 }
 
 /// A small file of a unit. An empty one is not written.
@@ -87,10 +97,13 @@ pub(super) enum Kind {
     Masks,
     Origins,
     Skipped,
+    Columns,
+    Groups,
 }
 
 impl Kind {
-    pub const ALL: [Self; 5] = [Self::Tokens, Self::Index, Self::Masks, Self::Origins, Self::Skipped];
+    pub const ALL: [Self; 7] =
+        [Self::Tokens, Self::Index, Self::Masks, Self::Origins, Self::Skipped, Self::Columns, Self::Groups];
 
     pub fn folder_and_extension(self) -> (&'static str, &'static str) {
         match self {
@@ -99,6 +112,8 @@ impl Kind {
             Self::Masks => ("masks", "mask"),
             Self::Origins => ("origins", "runs"),
             Self::Skipped => ("skipped", "jsonl"),
+            Self::Columns => ("columns", "parquet"),
+            Self::Groups => ("groups", "u64"),
         }
     }
 }
@@ -117,7 +132,29 @@ impl Receipt {
 
     pub(super) fn path(&self, root: &Location, kind: Kind) -> Location {
         let (folder, extension) = kind.folder_and_extension();
-        root.join(&format!("{folder}/{}.{extension}", self.name))
+        // These two are named by their own contents, so that the others' names do not depend on them.
+        let own_hash = self.side_file(kind).filter(|_| matches!(kind, Kind::Columns | Kind::Groups));
+        match own_hash.and_then(|file| file.checksum.get(..16)).zip(self.name.split_once('-')) {
+            Some((hash, (index, _))) => root.join(&format!("{folder}/{index}-{hash}.{extension}")),
+            None => root.join(&format!("{folder}/{}.{extension}", self.name)),
+        }
+    }
+
+    /// That file's size and checksum, if the unit has it and it holds no tokens.
+    pub(super) fn side_file(&self, kind: Kind) -> Option<&SideFile> {
+        let file = match kind {
+            Kind::Tokens | Kind::Index | Kind::Masks => None,
+            Kind::Origins => Some(&self.origins),
+            Kind::Skipped => Some(&self.skipped),
+            Kind::Columns => self.columns.as_ref().map(|columns| &columns.file),
+            Kind::Groups => self.groups.as_ref(),
+        };
+        file.filter(|file| file.size > 0)
+    }
+
+    /// The digest of one part's lines, if it is known.
+    pub fn input_of(&self, part: usize) -> Option<Digest> {
+        if self.parts.len() == 1 { Some(self.input) } else { self.part_inputs.get(part).copied() }
     }
 
     /// The path of its Megatron pair, without the extensions.
@@ -133,8 +170,7 @@ impl Receipt {
             Kind::Tokens => has_shard.then(|| self.counts.tokens.saturating_mul(dtype.width())),
             Kind::Index => has_shard.then(|| super::index::size(self.counts.documents)),
             Kind::Masks => (has_shard && self.has_masks).then_some(self.counts.tokens),
-            Kind::Origins => Some(self.origins.size).filter(|&size| size > 0),
-            Kind::Skipped => Some(self.skipped.size).filter(|&size| size > 0),
+            _ => self.side_file(kind).map(|file| file.size),
         }
     }
 
@@ -158,6 +194,10 @@ impl Receipt {
             && Self::is_name(&self.name)
             && self.lines.len() == self.parts.len()
             && self.content.items() == self.counts.documents
+            && [Kind::Columns, Kind::Groups]
+                .iter()
+                .filter_map(|&kind| self.side_file(kind))
+                .all(|file| is_hex(&file.checksum, 32))
     }
 }
 
@@ -180,6 +220,39 @@ impl Manifest {
             engine: None,
             date: None,
             units,
+            appends: Vec::new(),
+        }
+    }
+
+    /// The names of the columns, which the recipe has.
+    pub fn column_names(&self) -> Vec<String> {
+        serde_json::from_value(self.recipe.get(Recipe::KEEP).clone()).unwrap_or_default()
+    }
+
+    /// The store with `units` after its own.
+    pub fn with_appended(&self, recipe: Recipe, units: Vec<Receipt>) -> Self {
+        let appends = [&self.appends[..], &[self.units.len()]].concat();
+        Self { recipe, ..self.with_units([self.units.clone(), units].concat(), appends) }
+    }
+
+    /// The store as it was after its first job, for 0, or after that many appends.
+    pub fn revision(&self, number: usize) -> Self {
+        self.with_units(self.units[..self.units_of_revision(number).end].into(), self.appends[..number].into())
+    }
+
+    /// The units that the first job wrote, for 0, or that an append added.
+    pub fn units_of_revision(&self, number: usize) -> std::ops::Range<usize> {
+        let start = number.checked_sub(1).map_or(0, |before| self.appends[before]);
+        start..self.appends.get(number).copied().unwrap_or(self.units.len())
+    }
+
+    fn with_units(&self, units: Vec<Receipt>, appends: Vec<usize>) -> Self {
+        Self {
+            tokenizer_folder: self.tokenizer_folder.clone(),
+            engine: self.engine.clone(),
+            date: self.date,
+            appends,
+            ..Self::new(self.recipe.clone(), self.dtype, self.vocabulary.clone(), units)
         }
     }
 
@@ -218,6 +291,17 @@ impl Manifest {
         let manifest = parsed.map_err(|error| Error::damaged(path, error))?;
         if let Some(unit) = manifest.units.iter().position(|unit| !unit.is_consistent()) {
             return Err(Error::damaged(path, format!("unit {unit} contradicts itself")));
+        }
+        let columns = manifest.column_names().len();
+        let has_other_columns = |unit: &Receipt| {
+            let own = unit.columns.as_ref().map_or(0, |own| own.types.len());
+            unit.counts.documents > 0 && own != columns
+        };
+        if manifest.units.iter().any(has_other_columns) {
+            return Err(Error::damaged(path, "its units do not all have its columns"));
+        }
+        if !manifest.appends.iter().chain([&manifest.units.len()]).is_sorted() {
+            return Err(Error::damaged(path, "its appends are not among its units"));
         }
         let (counts, fingerprint) = totals(&manifest.units);
         if counts != manifest.counts

@@ -4,11 +4,14 @@
 //! Reading: `Documents` is a list of `Shard`s, with an optional selection from them.
 
 mod blob;
+mod column_file;
+mod columns;
 mod documents;
 mod dtype;
 pub mod export;
 mod folder;
 pub mod foreign;
+mod groups;
 pub mod index;
 mod manifest;
 mod open;
@@ -23,16 +26,20 @@ mod writer;
 
 pub use self::blob::Access;
 pub(crate) use self::blob::{Blob, map_file};
+pub(crate) use self::column_file::{ColumnFile, ColumnsReceipt, write_columns};
+pub use self::columns::Column;
+pub(crate) use self::columns::unify_types;
 pub use self::documents::Documents;
 pub use self::dtype::Dtype;
 pub use self::folder::{Folder, TokenizerFiles, Unfinished, unfinished};
+pub(crate) use self::groups::Groups;
 pub use self::manifest::{Manifest, Receipt, Vocabulary};
-pub(crate) use self::open::first_lines;
 pub use self::open::{SkippedRecord, open, skipped_records};
+pub(crate) use self::open::{documents_of, first_lines};
 pub use self::recipe::Recipe;
-pub use self::save::save;
-pub(crate) use self::shard::{Array, TokenMaker};
+pub use self::save::{SaveOptions, save};
+pub(crate) use self::shard::{Array, Metadata, TokenMaker};
 pub use self::shard::{Contents, Document};
 pub use self::survey::survey;
 pub use self::verify::{Verification, verify};
-pub use self::writer::{DocumentBatch, ShardWriter, Slot};
+pub use self::writer::{DocumentBatch, ShardLayout, ShardWriter, Slot};

@@ -1,12 +1,14 @@
 //! Opens a finished store. Only the manifest is read; shards are opened on first use.
 
+use std::sync::Arc;
+
 use super::blob::{Access, Blob};
 use super::folder::tokenizer_path;
 use super::index::Index;
 use super::manifest::{Kind, SideFile};
 use super::origins::Origins;
-use super::shard::{Array, Bounds, Shard};
-use super::{Documents, Dtype, Manifest, Receipt, unfinished};
+use super::shard::{Array, Bounds, Metadata, Shard};
+use super::{ColumnFile, Documents, Dtype, Groups, Manifest, Receipt, unfinished};
 use crate::storage::Location;
 use crate::{Error, Reason, Result};
 
@@ -24,14 +26,41 @@ pub fn open(root: &Location, access: Access) -> Result<(Documents, Manifest)> {
         let message = format!("{root} {state}. Run the same tokenize command again to finish it");
         return Err(Error::store(Reason::Unfinished, message).about(root));
     };
-    let units = manifest.units.iter().zip(first_lines(&manifest)).filter(|(unit, _)| unit.counts.documents > 0);
-    let shards = units.map(|(unit, parts)| shard(root, unit, parts, manifest.dtype, &access).into()).collect();
-    let mut documents = Documents::new(shards, manifest.vocabulary.clone());
-    documents.tokenizer_path = manifest.tokenizer_folder.as_ref().map(|name| tokenizer_path(root, name));
-    Ok((documents, manifest))
+    Ok((documents_of(root, &manifest, &access), manifest))
 }
 
-fn shard(root: &Location, unit: &Receipt, parts: Vec<(Location, u64)>, dtype: Dtype, access: &Access) -> Shard {
+pub fn documents_of(root: &Location, manifest: &Manifest, access: &Access) -> Documents {
+    let names: Arc<[String]> = manifest.column_names().into();
+    let mut shards = Vec::new();
+    for (index, (unit, parts)) in manifest.units.iter().zip(first_lines(manifest)).enumerate() {
+        if unit.counts.documents == 0 {
+            continue;
+        }
+        let blob = |kind| Blob::expected(unit.path(root, kind), unit.size(kind, manifest.dtype).unwrap_or(0), access);
+        let columns = unit.columns.as_ref().map(|columns| {
+            ColumnFile::new(blob(Kind::Columns), names.clone(), columns.types.clone(), unit.counts.documents)
+        });
+        let groups = match unit.groups {
+            Some(_) => Groups::Stored(blob(Kind::Groups)),
+            None if manifest.recipe.splits_turns() => Groups::ByOrigin,
+            None => Groups::None,
+        };
+        let is_appended = index >= manifest.units_of_revision(0).end;
+        let metadata = Metadata { columns, groups, is_appended };
+        shards.push(Shard { metadata, ..shard(root, unit, parts, manifest.dtype, access) }.into());
+    }
+    let mut documents = Documents::new(shards, manifest.vocabulary.clone());
+    documents.tokenizer_path = manifest.tokenizer_folder.as_ref().map(|name| tokenizer_path(root, name));
+    documents
+}
+
+pub(super) fn shard(
+    root: &Location,
+    unit: &Receipt,
+    parts: Vec<(Location, u64)>,
+    dtype: Dtype,
+    access: &Access,
+) -> Shard {
     let blob = |kind| Blob::expected(unit.path(root, kind), unit.size(kind, dtype).unwrap_or(0), access);
     let documents = unit.counts.documents;
     let tokens = unit.counts.tokens;
@@ -41,6 +70,7 @@ fn shard(root: &Location, unit: &Receipt, parts: Vec<(Location, u64)>, dtype: Dt
         bounds: Bounds::Index(Index { blob: blob(Kind::Index), dtype, documents, tokens }),
         masks: unit.has_masks.then(|| Array::bare(blob(Kind::Masks), Dtype::Uint8)),
         origins: Origins::Runs { runs: blob(Kind::Origins), parts },
+        metadata: Metadata::default(),
         content: Some(unit.content),
         prefix: Some(unit.prefix(root)),
     }

@@ -13,6 +13,9 @@ pub struct Recipe(BTreeMap<String, Value>);
 
 impl Recipe {
     pub const CHAT_RULES: &str = "chat_rules";
+    pub const KEEP: &str = "keep";
+    /// The type that each column's first value has, from which other records may not differ.
+    pub const KEEP_TYPES: &str = "keep_types";
 
     /// Whether `earlier` is the first release's, and for chats, while this one is for chats under later rules.
     pub fn has_later_rules_than(&self, earlier: &Self) -> bool {
@@ -33,6 +36,20 @@ impl Recipe {
         recipe
     }
 
+    /// This recipe with `other`'s values, or lack of them, for those names.
+    pub fn with_values_of(&self, other: &Self, names: &[&str]) -> Self {
+        let mut recipe = self.clone();
+        for &name in names {
+            recipe.0.remove(name);
+            recipe.extend(other.0.get(name).map(|value| (name, value.clone())));
+        }
+        recipe
+    }
+
+    pub fn splits_turns(&self) -> bool {
+        self.get("split_turns") == true
+    }
+
     pub fn key(&self) -> String {
         fingerprint(serde_json::json!(self).to_string().as_bytes())
     }
@@ -48,7 +65,7 @@ impl Recipe {
 
     /// Whether units made by `earlier` are what this recipe would make. That is so if it only
     /// lets through what would have stopped them.
-    pub(super) fn accepts_units_of(&self, earlier: &Self) -> bool {
+    pub fn accepts_units_of(&self, earlier: &Self) -> bool {
         self.changed_names(earlier).all(|name| match name {
             _ if earlier.get("on_error") != "raise" => false,
             "max_record_bytes" | "max_depth" => self.get(name).as_u64() > earlier.get(name).as_u64(),

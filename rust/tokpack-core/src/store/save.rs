@@ -3,26 +3,35 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use serde::Deserialize;
 use serde_json::json;
 
 use super::shard::Contents;
 use super::{
-    DocumentBatch, Documents, Dtype, Folder, Manifest, Receipt, Recipe, ShardWriter, TokenizerFiles, Vocabulary,
+    DocumentBatch, Documents, Dtype, Folder, Manifest, Receipt, Recipe, ShardLayout, ShardWriter, TokenizerFiles,
+    Vocabulary, unify_types,
 };
+use crate::counts::Counts;
+use crate::digest::{Digest, fingerprint};
 use crate::input::Part;
 use crate::storage::Location;
 use crate::{Error, Reason, Result, parallel};
 
 const BATCH_BYTES: usize = 4 << 20;
+const GROUPS: &str = "groups";
 const NO_PART: u64 = u64::MAX;
 
-pub fn save(
-    documents: &Documents,
-    root: &Location,
-    tokenizer: &TokenizerFiles,
-    unit_bytes: u64,
-    overwrite: bool,
-) -> Result<()> {
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SaveOptions {
+    pub unit_bytes: u64,
+    pub overwrite: bool,
+    /// The accounts of a view that was filtered with a reason.
+    pub accounts: Option<Counts>,
+}
+
+pub fn save(documents: &Documents, root: &Location, tokenizer: &TokenizerFiles, options: &SaveOptions) -> Result<()> {
+    let &SaveOptions { unit_bytes, overwrite, .. } = options;
     let vocabulary = documents.vocabulary.clone();
     let highest = documents.visit(|highest: &mut (u32, usize), index, _, contents| {
         *highest = (*highest).max((contents.ids.iter().copied().max().unwrap_or(0), index));
@@ -35,9 +44,15 @@ pub fn save(
         ));
     }
     let dtype = Dtype::for_vocabulary(vocabulary.size.unwrap_or(0).max(highest + 1));
-    let recipe = recipe(documents, unit_bytes)?;
+    let names = documents.column_names();
+    let groups = documents.has_groups().then(|| documents.distances_to_group_starts()).transpose()?;
+    let recipe = recipe(documents, groups.as_deref(), options)?;
+    // Earlier releases saved no groups.
+    let is_the_same = |earlier: &Recipe| {
+        *earlier == recipe || earlier.get(GROUPS).is_null() && *earlier == recipe.with_values_of(earlier, &[GROUPS])
+    };
     match Folder::inspect(root, overwrite)? {
-        Some(finished) if !overwrite && finished.recipe == recipe => return Ok(()),
+        Some(finished) if !overwrite && is_the_same(&finished.recipe) => return Ok(()),
         Some(_) if !overwrite => {
             return Err(Folder::mismatch(
                 root,
@@ -50,17 +65,37 @@ pub fn save(
     }
     let folder = Folder::begin(root, &recipe, &[], overwrite, 0)?;
     let units = cut(&documents.lengths()?, unit_bytes / dtype.width())?;
-    let receipts =
+    let layout = ShardLayout { dtype, has_masks: documents.has_masks(), has_groups: groups.is_some(), columns: &names };
+    let mut receipts =
         parallel::try_map(units.into_iter().enumerate(), parallel::available_threads(), |(index, range)| {
-            write_unit(documents, range, &folder, index, dtype)
+            let indices: Vec<i64> = range.clone().map(|index| index as i64).collect();
+            let groups = groups.as_ref().map_or(&[][..], |groups| &groups[range.clone()]);
+            write_unit(&documents.select(&indices)?, range.start, groups, &layout, &folder, index)
         })?;
+    if let Some(accounts) = &options.accounts {
+        carry_over(accounts, &mut receipts);
+    }
     let mut manifest = Manifest::new(recipe, dtype, vocabulary, receipts);
+    unify_types(&mut manifest, 0, &folder)?;
     manifest.tokenizer_folder = (!tokenizer.is_empty()).then(|| folder.write_tokenizer(tokenizer)).transpose()?;
     folder.finish(&manifest)
 }
 
+/// Makes the units' counts add up to `accounts`. The first unit takes the records that were left out.
+fn carry_over(accounts: &Counts, receipts: &mut [Receipt]) {
+    let Some((first, others)) = receipts.split_first_mut() else { return };
+    let mut records = accounts.records;
+    for other in others {
+        other.counts.records = other.counts.records.min(records);
+        records -= other.counts.records;
+    }
+    first.counts =
+        Counts { records, documents: first.counts.documents, tokens: first.counts.tokens, ..accounts.clone() };
+}
+
 /// Written out by the rules in `tokenize::recipe`.
-fn recipe(documents: &Documents, unit_bytes: u64) -> Result<Recipe> {
+fn recipe(documents: &Documents, groups: Option<&[u64]>, options: &SaveOptions) -> Result<Recipe> {
+    let SaveOptions { unit_bytes, accounts, overwrite: _ } = options;
     let Vocabulary {
         size,
         eos_id,
@@ -79,7 +114,22 @@ fn recipe(documents: &Documents, unit_bytes: u64) -> Result<Recipe> {
         ("unit_bytes", json!(unit_bytes)),
     ]);
     recipe.extend(tokenizer_config.as_ref().map(|changes| ("tokenizer_config", json!(changes))));
+    recipe.extend(accounts.as_ref().map(|accounts| ("accounts", json!(accounts))));
+    recipe.extend(groups.map(|groups| (GROUPS, json!(fingerprint(bytemuck::cast_slice(groups))))));
+    let names = documents.column_names();
+    if !names.is_empty() {
+        let values = names.iter().map(|name| fingerprint_of_column(documents, name)).collect::<Result<Vec<_>>>()?;
+        recipe.extend([(Recipe::KEEP, json!(names)), ("columns", json!(values))]);
+    }
     Ok(recipe)
+}
+
+fn fingerprint_of_column(documents: &Documents, name: &str) -> Result<String> {
+    let mut digest = Digest::default();
+    for value in documents.column(name)?.values.iter() {
+        digest.push_record(&value.hash().to_le_bytes());
+    }
+    Ok(digest.fingerprint())
 }
 
 fn cut(lengths: &[i64], unit_tokens: u64) -> Result<Vec<Range<usize>>> {
@@ -103,15 +153,19 @@ fn cut(lengths: &[i64], unit_tokens: u64) -> Result<Vec<Range<usize>>> {
     Ok(units)
 }
 
+/// Writes all of `documents`, of which the first is number `first` of the store.
 fn write_unit(
     documents: &Documents,
-    range: Range<usize>,
+    first: usize,
+    groups: &[u64],
+    layout: &ShardLayout,
     folder: &Folder,
     index: usize,
-    dtype: Dtype,
 ) -> Result<Receipt> {
-    let has_masks = documents.has_masks();
-    let mut writer = ShardWriter::new(folder, dtype, has_masks)?;
+    let &ShardLayout { dtype, has_masks, .. } = layout;
+    let columns = layout.columns.iter().map(|name| documents.column(name)).collect::<Result<Vec<_>>>()?;
+    let range = 0..documents.count();
+    let mut writer = ShardWriter::new(folder, layout)?;
     let mut batch = DocumentBatch::default();
     let mut contents = Contents::default();
     let mut receipt = Receipt::default();
@@ -123,7 +177,7 @@ fn write_unit(
         if has_masks {
             contents.require_mask();
         }
-        let origin = document.origin()?.map_or((NO_PART, number as u64), |(path, line)| {
+        let origin = document.origin()?.map_or((NO_PART, (first + number) as u64), |(path, line)| {
             let part = *parts.entry(path).or_insert_with(|| {
                 receipt.parts.push(Part::named(path.clone()));
                 receipt.lines.push(0);
@@ -133,8 +187,10 @@ fn write_unit(
             (part as u64, line - 1)
         });
         batch.push(dtype, &contents.ids, contents.mask(), origin);
+        let values = columns.iter().map(|column| column.values.get(number));
+        batch.describe(values, groups.get(number).copied().unwrap_or(0));
         if batch.bytes() >= BATCH_BYTES || number + 1 == range.end {
-            writer.reserve_slot(&batch, 0).write(&batch)?;
+            writer.reserve_slot(&batch, 0).expect("a column has one type").write(&batch)?;
             batch.clear();
         }
     }

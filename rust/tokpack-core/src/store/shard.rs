@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::Dtype;
 use super::blob::Blob;
 use super::index::Index;
 use super::origins::Origins;
+use super::{ColumnFile, Dtype, Groups};
 use crate::digest::Digest;
 use crate::storage::Location;
 use crate::{Error, Reason, Result};
@@ -49,6 +49,15 @@ impl Array {
     }
 }
 
+/// What a shard may have beside its tokens.
+#[derive(Default)]
+pub struct Metadata {
+    pub columns: Option<ColumnFile>,
+    pub groups: Groups,
+    /// Whether an append added it to its store.
+    pub is_appended: bool,
+}
+
 pub struct Shard {
     /// Empty if there is a `maker`.
     pub(super) tokens: Array,
@@ -56,6 +65,7 @@ pub struct Shard {
     pub(super) bounds: Bounds,
     pub(super) masks: Option<Array>,
     pub(super) origins: Origins,
+    pub(super) metadata: Metadata,
     /// The checksum in the shard's receipt. Other tools' files have none.
     pub(super) content: Option<Digest>,
     /// Where Megatron can read the shard as it is.
@@ -165,14 +175,35 @@ pub struct Contents {
 impl Contents {
     /// Ids outside 0 to 2^31 - 1 all become `u32::MAX`.
     pub fn load(&mut self, document: &Document) -> Result<()> {
-        self.wide.resize(document.length(), 0);
-        document.read(0, &mut self.wide)?;
-        self.ids.clear();
-        self.ids.extend(self.wide.iter().map(|&id| if id as u64 > i32::MAX as u64 { u32::MAX } else { id as u32 }));
+        self.load_ids(document)?;
         let mask = document.mask(0..document.length())?;
         self.has_mask = mask.is_some();
         self.mask.clear();
         self.mask.extend(mask.as_deref().unwrap_or_default().iter().map(|&trained| u8::from(trained != 0)));
+        Ok(())
+    }
+
+    #[inline]
+    fn load_ids(&mut self, document: &Document) -> Result<()> {
+        let tokens = &document.shard.tokens;
+        self.ids.clear();
+        // The two types of a store need no detour through 64 bits.
+        match tokens.dtype {
+            Dtype::Uint16 => {
+                let bytes = tokens.bytes(document.span.clone())?;
+                self.ids.extend(bytes.as_chunks().0.iter().map(|&id| u32::from(u16::from_le_bytes(id))));
+            }
+            Dtype::Int32 => {
+                let bytes = tokens.bytes(document.span.clone())?;
+                self.ids.extend(bytes.as_chunks().0.iter().map(|&id| i32::from_le_bytes(id).max(-1) as u32));
+            }
+            _ => {
+                self.wide.resize(document.length(), 0);
+                document.read(0, &mut self.wide)?;
+                let narrow = |&id: &i64| if id as u64 > i32::MAX as u64 { u32::MAX } else { id as u32 };
+                self.ids.extend(self.wide.iter().map(narrow));
+            }
+        }
         Ok(())
     }
 

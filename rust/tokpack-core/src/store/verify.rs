@@ -7,7 +7,7 @@ use super::foreign::scan_array;
 use super::manifest::Kind;
 use super::open::read_checked;
 use super::shard::{Bounds, Shard};
-use super::{Documents, Manifest};
+use super::{Access, Documents, Dtype, Manifest, Receipt, Vocabulary};
 use crate::digest::{Digest, fingerprint};
 use crate::storage::Location;
 use crate::{Error, Result};
@@ -103,13 +103,23 @@ fn verify_tokenizer(folder: &Location, expected: &str) -> Result<()> {
 impl Manifest {
     /// Checks the files that hold no tokens.
     pub fn verify_side_files(&self, root: &Location) -> Result<()> {
-        let files = self
-            .units
-            .iter()
-            .flat_map(|unit| [(unit, Kind::Origins, &unit.origins), (unit, Kind::Skipped, &unit.skipped)]);
-        files
-            .filter(|(.., file)| file.size > 0)
-            .try_for_each(|(unit, kind, file)| read_checked(&unit.path(root, kind), file).map(drop))
+        self.units.iter().try_for_each(|unit| unit.verify_side_files(root))
+    }
+}
+
+impl Receipt {
+    fn verify_side_files(&self, root: &Location) -> Result<()> {
+        let mut files = Kind::ALL.into_iter().filter_map(|kind| Some((kind, self.side_file(kind)?)));
+        files.try_for_each(|(kind, file)| read_checked(&self.path(root, kind), file).map(drop))
+    }
+
+    /// Whether all of the unit's files have their checksums. It reads every byte.
+    pub fn is_intact(&self, root: &Location, dtype: Dtype) -> bool {
+        let verify_tokens = || {
+            let shard = super::open::shard(root, self, Vec::new(), dtype, &Access::on_disk(true));
+            verify(&Documents::new(vec![shard.into()], Vocabulary::default()), None)
+        };
+        self.verify_side_files(root).is_ok() && (self.counts.documents == 0 || verify_tokens().is_ok())
     }
 }
 

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::manifest::{Kind, SideFile};
 use super::origins::{Run, Runs};
-use super::{Dtype, Folder, Receipt, index};
+use super::{Dtype, Folder, Receipt, index, write_columns};
 use crate::Result;
+use crate::columns::{Scalar, Table, Values};
 use crate::digest::Digest;
 use crate::storage::{Draft, Location};
 
@@ -17,6 +18,10 @@ pub struct DocumentBatch {
     lengths: Vec<i32>,
     origins: Runs,
     content: Digest,
+    /// The kept values, one document's after another's.
+    values: Values,
+    /// As [`Groups::Stored`](super::Groups::Stored) has them.
+    groups: Vec<u64>,
 }
 
 impl DocumentBatch {
@@ -31,6 +36,8 @@ impl DocumentBatch {
         self.masks.clear();
         self.lengths.clear();
         self.origins.0.clear();
+        self.values.clear();
+        self.groups.clear();
         self.content = Digest::default();
     }
 
@@ -42,6 +49,19 @@ impl DocumentBatch {
         self.lengths.push(ids.len() as i32);
         self.masks.extend_from_slice(mask.unwrap_or_default());
         dtype.narrow(ids, &mut self.tokens);
+    }
+
+    /// Gives the last document its kept values, and says how many documents earlier its group began.
+    #[inline]
+    pub fn describe<'a>(&mut self, values: impl Iterator<Item = Scalar<'a>>, distance_to_group_start: u64) {
+        values.for_each(|value| self.values.push(value));
+        self.groups.push(distance_to_group_start);
+    }
+
+    /// The line that a document is from, counted from the batch's first.
+    pub fn line_of(&self, document: usize) -> u64 {
+        let run = self.origins.0.iter().rfind(|run| run.document <= document as u64);
+        run.map_or(0, |run| run.line + (document as u64 - run.document))
     }
 
     pub fn bytes(&self) -> usize {
@@ -62,6 +82,16 @@ pub struct ShardWriter {
     origins: Runs,
     content: Digest,
     skipped: Vec<u8>,
+    table: Table,
+    groups: Option<Vec<u64>>,
+}
+
+/// What each shard of a store has beside its tokens.
+pub struct ShardLayout<'a> {
+    pub dtype: Dtype,
+    pub has_masks: bool,
+    pub has_groups: bool,
+    pub columns: &'a [String],
 }
 
 /// Where a batch goes in the files.
@@ -79,7 +109,8 @@ impl Slot {
 }
 
 impl ShardWriter {
-    pub fn new(folder: &Folder, dtype: Dtype, has_masks: bool) -> Result<Self> {
+    pub fn new(folder: &Folder, layout: &ShardLayout) -> Result<Self> {
+        let &ShardLayout { dtype, has_masks, has_groups, columns } = layout;
         let draft = || Draft::new(folder.job_path());
         Ok(Self {
             dtype,
@@ -89,11 +120,22 @@ impl ShardWriter {
             origins: Runs::default(),
             content: Digest::default(),
             skipped: Vec::new(),
+            table: Table::new(columns),
+            groups: has_groups.then(Vec::new),
         })
     }
 
     /// Accounts for the next batch, and returns where its bytes go.
-    pub fn reserve_slot(&mut self, batch: &DocumentBatch, first_line: u64) -> Slot {
+    /// An error has the batch's first document with a value whose type does not fit its column, and says why.
+    pub fn reserve_slot(
+        &mut self,
+        batch: &DocumentBatch,
+        first_line: u64,
+    ) -> std::result::Result<Slot, (usize, String)> {
+        self.table.extend(batch.values.iter())?;
+        if let Some(groups) = &mut self.groups {
+            groups.extend_from_slice(&batch.groups);
+        }
         let first_document = self.lengths.len() as u64;
         for run in &batch.origins.0 {
             self.origins.push(Run {
@@ -106,7 +148,7 @@ impl ShardWriter {
         self.content.append(batch.content);
         let token_byte = self.token_bytes;
         self.token_bytes += batch.tokens.len() as u64;
-        Slot { drafts: self.drafts.clone(), token_byte, mask_byte: token_byte / self.dtype.width() }
+        Ok(Slot { drafts: self.drafts.clone(), token_byte, mask_byte: token_byte / self.dtype.width() })
     }
 
     pub fn list_skipped(&mut self, part: usize, line: u64, reason: &str) {
@@ -123,6 +165,11 @@ impl ShardWriter {
         receipt.has_masks = drafts.masks.is_some();
         receipt.origins = SideFile::of(origins);
         receipt.skipped = SideFile::of(&self.skipped);
+        let groups: &[u8] = bytemuck::cast_slice(self.groups.as_deref().unwrap_or_default());
+        receipt.groups = self.groups.is_some().then(|| SideFile::of(groups));
+        let columns = (self.table.rows() > 0).then(|| write_columns(&self.table, &self.table.types)).transpose()?;
+        let (columns, columns_receipt) = columns.unzip();
+        receipt.columns = columns_receipt;
         receipt.name = receipt.name_for(index, self.dtype);
 
         let job = folder.job_path();
@@ -133,6 +180,8 @@ impl ShardWriter {
         let written = [
             (Kind::Origins, side(Kind::Origins, origins)?),
             (Kind::Skipped, side(Kind::Skipped, &self.skipped)?),
+            (Kind::Columns, side(Kind::Columns, &columns.unwrap_or_default())?),
+            (Kind::Groups, side(Kind::Groups, groups)?),
             (Kind::Masks, drafts.masks),
             (Kind::Tokens, Some(drafts.tokens)),
             (Kind::Index, index_file.transpose()?),

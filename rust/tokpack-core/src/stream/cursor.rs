@@ -12,7 +12,7 @@ use crate::input::{
 use crate::pack::{Overflow, Terminator};
 use crate::storage::Location;
 use crate::store::{Documents, Dtype, SkippedRecord, Vocabulary};
-use crate::tokenize::{OnError, RecordEncoder, Scratch};
+use crate::tokenize::{Made, OnError, RecordEncoder, Scratch};
 use crate::{Error, Reason, Result};
 
 const BLOCK_BYTES: u64 = 64 << 10;
@@ -224,7 +224,7 @@ impl Cursor {
             }
             let mut counts = Counts::default();
             let mut made = Vec::new();
-            let keep = |ids: &[u32], mask: Option<&[u8]>| made.push((ids.to_vec(), mask.unwrap_or_default().to_vec()));
+            let keep = |Made { ids, mask, .. }: Made| made.push((ids.to_vec(), mask.unwrap_or_default().to_vec()));
             let record_position = || position_of(&open.part, at.line + 1);
             match self.records.session(&mut self.scratch).account_for(record, &mut counts, keep) {
                 Ok(()) => {}

@@ -1,12 +1,17 @@
 //! Records to a store.
 //!
-//! `job` decides which units need doing, `workers` shares their blocks among threads, `records` and `chats`
-//! turn a block into documents, and `unit` puts the results back in order and writes them.
+//! `job` plans the units, with `finished` and `append` where there is a store already, and `writing` decides which
+//! need doing. `workers` shares their blocks among threads, `records`, `chats` and `keep` turn a block into documents,
+//! and `unit` puts the results back in order and writes them.
 
+mod append;
 mod chats;
 mod drop_ins;
 mod encoding;
+mod finished;
 mod job;
+mod keep;
+mod known_files;
 mod options;
 mod progress;
 mod recipe;
@@ -16,12 +21,14 @@ mod sample;
 mod shape;
 mod unit;
 mod workers;
+mod writing;
 
 pub use self::chats::CHAT_RULES;
 pub use self::encoding::Encoding;
 pub use self::job::{Job, JobInput, JobOptions, Outcome};
+pub(crate) use self::keep::types_in_files;
 pub use self::options::{OnError, RecordOptions};
 pub use self::progress::{Progress, Snapshot};
-pub use self::records::{RecordEncoder, Scratch};
+pub use self::records::{Made, RecordEncoder, Scratch};
 pub use self::sample::source_texts;
 pub use self::shape::Shape;

@@ -24,6 +24,8 @@ pub struct RecordOptions {
     pub strip_newlines: bool,
     pub max_record_bytes: usize,
     pub max_depth: usize,
+    /// The fields to store as columns.
+    pub keep: Vec<String>,
     /// Set only by the drop-ins for Megatron and ModelOpt.
     pub sequences: Option<super::drop_ins::SequenceOptions>,
     pub chat: ChatOptions,
@@ -50,6 +52,7 @@ impl RecordOptions {
         let of_late_shapes = shapes.iter().filter(|shape| !is_early(shape)).map(Shape::field);
         reading.later_fields =
             shapes.iter().flat_map(Shape::later_fields).chain(of_late_shapes).map(Into::into).collect();
+        reading.kept_fields = self.keep.clone();
         reading.may_be_text = matches!(shapes.first(), Some(Shape::Text(_)));
         reading
     }

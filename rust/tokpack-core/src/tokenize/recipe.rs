@@ -12,6 +12,7 @@ use tokpack_encode::chat::{ChatOptions, OnDiscard};
 use super::drop_ins::SequenceOptions;
 use super::encoding::Settings;
 use super::{CHAT_RULES, Encoding, RecordOptions, Shape};
+use crate::columns::ColumnType;
 use crate::digest::fingerprint;
 use crate::store::Recipe;
 
@@ -29,6 +30,13 @@ impl Encoding {
         add_record_options(&mut recipe, records, shape);
         recipe
     }
+
+    /// The same with the types that the columns' first values have, since those decide which records are bad.
+    pub fn recipe_with_types(&self, shape: &Shape, column_types: &[ColumnType]) -> Recipe {
+        let mut recipe = self.recipe(shape);
+        recipe.extend((!column_types.is_empty()).then(|| (Recipe::KEEP_TYPES, json!(column_types))));
+        recipe
+    }
 }
 
 fn add_record_options(recipe: &mut Recipe, options: &RecordOptions, shape: &Shape) {
@@ -44,6 +52,7 @@ fn add_record_options(recipe: &mut Recipe, options: &RecordOptions, shape: &Shap
         strip_newlines,
         max_record_bytes,
         max_depth,
+        keep,
         sequences,
         chat,
         special_tokens_given: _,
@@ -63,6 +72,9 @@ fn add_record_options(recipe: &mut Recipe, options: &RecordOptions, shape: &Shap
     ]);
     if let Shape::Tokens { has_masks, .. } = shape {
         recipe.extend([("has_masks", json!(has_masks))]);
+    }
+    if !keep.is_empty() {
+        recipe.extend([(Recipe::KEEP, json!(keep))]);
     }
     if let Some(sequences) = sequences {
         recipe.extend([("sequences", sequence_options(sequences))]);

@@ -5,7 +5,9 @@ use std::ops::Range;
 use tokpack_encode::chat::{ChatRenderer, Notes, ProbeCache, Refusal, Rendered, Value};
 use tokpack_encode::{Encoder, EncoderPool, SpecialTokens, Tokenizer};
 
+use super::keep::KeptRow;
 use super::{Encoding, RecordOptions, Shape};
+use crate::columns::{ColumnType, Values};
 use crate::counts::Counts;
 use crate::input::chat::Row;
 use crate::input::{Fault, Record, json, tokens};
@@ -15,6 +17,8 @@ use crate::{Error, Result};
 pub struct RecordEncoder {
     pub options: RecordOptions,
     pub shape: Shape,
+    /// The type that each kept field must fit, as far as it is known beforehand.
+    pub column_types: Vec<ColumnType>,
     /// Records that are already tokenized need none.
     pool: Option<EncoderPool>,
     vocab_size: u32,
@@ -30,6 +34,7 @@ pub struct Scratch {
     text: json::Text,
     pub(super) ids: Vec<u32>,
     mask: Vec<u8>,
+    kept: KeptRow,
     /// Each of a record's documents in `ids`, and how many of its tokens the length limits count.
     pub(super) documents: Vec<(Range<usize>, usize)>,
     /// The reason under which a record is counted if it has no documents.
@@ -46,6 +51,16 @@ impl Scratch {
             *self = Self::default();
         }
     }
+}
+
+/// One document of a record.
+pub struct Made<'a> {
+    pub ids: &'a [u32],
+    pub mask: Option<&'a [u8]>,
+    /// How many documents the record has given before this one.
+    pub turn: u64,
+    /// The record's kept fields.
+    pub values: &'a Values,
 }
 
 /// One thread's use of a [`RecordEncoder`].
@@ -72,11 +87,15 @@ impl RecordEncoder {
             return Err(options.unusable_template(cause));
         }
         let pool = tokenizer.map(|tokenizer| EncoderPool::new(tokenizer.clone(), threads));
-        Ok(Self { pool, vocab_size: encoding.vocab_size(), options, shape, suffix, renderer })
+        Ok(Self { pool, vocab_size: encoding.vocab_size(), options, shape, column_types: Vec::new(), suffix, renderer })
     }
 
     pub fn has_masks(&self) -> bool {
         self.shape.has_masks()
+    }
+
+    pub fn has_groups(&self) -> bool {
+        self.options.chat.split_turns && self.shape.takes_a_template()
     }
 
     pub fn session<'a>(&'a self, scratch: &'a mut Scratch) -> Session<'a> {
@@ -109,15 +128,10 @@ pub(super) fn unencodable(error: impl ToString) -> Fault {
 }
 
 impl Session<'_> {
-    /// Counts the record, and passes each of its documents, with its loss mask, to `keep`, or counts why it is dropped.
+    /// Counts the record, and passes each of its documents to `keep`, or counts why it is dropped.
     /// A blank line is no record.
     #[inline]
-    pub fn account_for(
-        &mut self,
-        record: Record,
-        counts: &mut Counts,
-        keep: impl FnMut(&[u32], Option<&[u8]>),
-    ) -> Encoded {
+    pub fn account_for(&mut self, record: Record, counts: &mut Counts, keep: impl FnMut(Made)) -> Encoded {
         // The head of an oversized line may be blank while the rest is not.
         if record.is_blank() && record.bytes().len() <= self.records.options.max_record_bytes {
             return Ok(());
@@ -127,7 +141,7 @@ impl Session<'_> {
     }
 
     #[inline]
-    fn encode(&mut self, record: Record, counts: &mut Counts, mut keep: impl FnMut(&[u32], Option<&[u8]>)) -> Encoded {
+    fn encode(&mut self, record: Record, counts: &mut Counts, mut keep: impl FnMut(Made)) -> Encoded {
         let RecordEncoder { options, shape, .. } = self.records;
         if record.bytes().len() > options.max_record_bytes {
             return Err(Fault::TooLarge { limit: options.max_record_bytes });
@@ -137,6 +151,15 @@ impl Session<'_> {
         self.scratch.documents.clear();
         self.scratch.why_no_document = "nothing_to_learn";
         let checked = |bytes| simdutf8::basic::from_utf8(bytes).map_err(|_| Fault::InvalidUtf8);
+        let json = match record {
+            Record::Line(bytes) | Record::Json(bytes) => Some(checked(bytes)?),
+            Record::Text(_) | Record::Null => None,
+        };
+        // This comes first, since encoding adds notes to the counts.
+        if !options.keep.is_empty() {
+            self.scratch.kept.read(json, options, &self.records.column_types)?;
+        }
+        let json = json.unwrap_or_default();
         let mut buffer = std::mem::take(&mut self.scratch.text);
         buffer.replaced_surrogates = 0;
         let encoded = match (record, shape) {
@@ -148,27 +171,27 @@ impl Session<'_> {
             }),
             (Record::Text(_), Shape::Tokens { .. }) => Err(Fault::BadTokens("the record is text".into())),
             (Record::Text(_), _) => Err(Fault::BadChat("the record is plain text".into())),
-            (Record::Line(bytes) | Record::Json(bytes), Shape::Text(field)) => checked(bytes)
-                .and_then(|json| json::read_text(json, field, options.max_depth, &mut buffer))
-                .and_then(|()| self.add_text(buffer.as_str())),
-            (Record::Line(bytes) | Record::Json(bytes), Shape::Tokens { .. }) => {
-                checked(bytes).and_then(|json| self.add_tokens(json, counts))
+            (Record::Line(_) | Record::Json(_), Shape::Text(field)) => {
+                json::read_text(json, field, options.max_depth, &mut buffer)
+                    .and_then(|()| self.add_text(buffer.as_str()))
             }
-            (Record::Line(bytes) | Record::Json(bytes), _) => {
-                let members = checked(bytes).and_then(|json| self.read_members(json, &mut buffer));
-                members.and_then(|members| self.add_row(Row { members, bytes: bytes.len() }, counts))
+            (Record::Line(_) | Record::Json(_), Shape::Tokens { .. }) => self.add_tokens(json, counts),
+            (Record::Line(_) | Record::Json(_), _) => {
+                let members = self.read_members(json, &mut buffer);
+                members.and_then(|members| self.add_row(Row { members, bytes: json.len() }, counts))
             }
         };
         self.scratch.text = buffer;
         encoded?;
 
-        let Scratch { text, ids, mask, documents, why_no_document, .. } = &*self.scratch;
+        let Scratch { text, ids, mask, documents, why_no_document, kept, .. } = &*self.scratch;
         if documents.iter().any(|(range, _)| range.len() > DocumentBatch::LONGEST_DOCUMENT) {
             return Err(unencodable("it has over 2^31 - 1 tokens"));
         }
         counts.notes.add("replaced_surrogates", text.replaced_surrogates);
         counts.notes.add("further_turns", documents.len().saturating_sub(1) as u64);
         counts.dropped.add(why_no_document, u64::from(documents.is_empty()));
+        let mut turn = 0;
         for (range, length) in documents {
             let mask = shape.has_masks().then(|| &mask[range.clone()]);
             let targets = mask.map(|mask| mask.iter().map(|&trained| u64::from(trained)).sum());
@@ -178,7 +201,8 @@ impl Session<'_> {
                     counts.documents += 1;
                     counts.tokens += range.len() as u64;
                     counts.notes.add("trained_tokens", targets.unwrap_or(0));
-                    keep(&ids[range.clone()], mask);
+                    keep(Made { ids: &ids[range.clone()], mask, turn, values: &kept.values });
+                    turn += 1;
                 }
             }
         }

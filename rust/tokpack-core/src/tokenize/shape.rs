@@ -6,6 +6,7 @@ use super::RecordOptions;
 use super::drop_ins::SequenceOptions;
 use crate::input::chat::{self, PREFERENCE_FIELDS, SIDE_FIELDS};
 use crate::input::{Fault, Record, json, offer_fields, tokens};
+use crate::store::Recipe;
 use crate::{Error, Reason, Result};
 
 /// The choices for the option `shape`.
@@ -125,6 +126,18 @@ impl Shape {
             (Some(ShapeName::Alpaca), _) => vec![Self::Alpaca],
             (Some(ShapeName::Tokens), _) => vec![Self::Tokens { field: field("input_ids"), has_masks: false }],
         }
+    }
+
+    /// The shape of a store's records, if a job made it from records.
+    pub fn in_recipe(recipe: &Recipe) -> Option<Self> {
+        let field = recipe.get("field").as_str()?.into();
+        Some(match serde_json::from_value(recipe.get("shape").clone()).ok()? {
+            ShapeName::Text => Self::Text(field),
+            ShapeName::Messages | ShapeName::Sharegpt => Self::Messages(field),
+            ShapeName::PromptCompletion => Self::PromptCompletion,
+            ShapeName::Alpaca => Self::Alpaca,
+            ShapeName::Tokens => Self::Tokens { field, has_masks: recipe.get("has_masks") == true },
+        })
     }
 
     /// For input that is empty, or whose first record is broken, which is then reported in its turn.

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::{OnError, RecordEncoder, Scratch};
+use super::{Made, OnError, RecordEncoder, Scratch};
 use crate::counts::Counts;
 use crate::digest::Digest;
 use crate::error::RecordPosition;
-use crate::input::{Block, Lease, Part, position_of};
+use crate::input::{Block, Fault, Lease, Part, position_of};
 use crate::store::{DocumentBatch, Dtype, Folder, Receipt, ShardWriter, Slot};
 use crate::{Error, Reason, Result};
 
@@ -39,8 +39,10 @@ impl Work {
             if self.counts.tokens >= token_limit {
                 break;
             }
-            let keep =
-                |ids: &[u32], mask: Option<&[u8]>| self.batch.push(dtype, ids, mask, (self.block.part as u64, line));
+            let keep = |made: Made| {
+                self.batch.push(dtype, made.ids, made.mask, (self.block.part as u64, line));
+                self.batch.describe(made.values.iter(), made.turn);
+            };
             match session.account_for(record, &mut self.counts, keep) {
                 Ok(()) => {}
                 Err(fault) if records.options.on_error == OnError::Skip => self.skipped.push((line, fault.reason())),
@@ -84,7 +86,9 @@ pub(super) struct Assembly<'a> {
 
 impl<'a> Assembly<'a> {
     pub fn new(task: Task, writer: ShardWriter) -> Self {
-        let receipt = Receipt { lines: vec![0; task.parts.len()], ..Receipt::default() };
+        let parts = task.parts.len();
+        let part_inputs = if parts > 1 { vec![Digest::default(); parts] } else { Vec::new() };
+        let receipt = Receipt { lines: vec![0; parts], part_inputs, ..Receipt::default() };
         Self { task, writer, receipt, waiting: BTreeMap::new(), next: 0 }
     }
 
@@ -123,6 +127,13 @@ impl<'a> Assembly<'a> {
         let part = work.block.part;
         let first_line = self.receipt.lines[part];
         let next_line = first_line + work.input.items();
+        let slot = match self.writer.reserve_slot(&work.batch, first_line) {
+            Ok(slot) => slot,
+            Err((document, cause)) => {
+                let position = self.task.position_of(part, first_line + work.batch.line_of(document) + 1)?;
+                return Err(Fault::late_change_of_type(&cause).at_record(position));
+            }
+        };
         if let Some(error) = work.failure.take() {
             let is_in_a_record = matches!(error.reason(), Reason::Record(_));
             if is_in_a_record || error.is_about_an_input_file() && next_line > 0 {
@@ -132,11 +143,14 @@ impl<'a> Assembly<'a> {
         }
         self.receipt.lines[part] = next_line;
         self.receipt.input.append(work.input);
+        if let Some(own) = self.receipt.part_inputs.get_mut(part) {
+            own.append(work.input);
+        }
         self.receipt.counts.add(&work.counts);
         for (line, reason) in work.skipped.iter() {
             self.writer.list_skipped(part, first_line + line, reason);
         }
-        Ok(self.writer.reserve_slot(&work.batch, first_line))
+        Ok(slot)
     }
 
     pub fn publish(self, folder: &Folder) -> Result<(usize, Receipt)> {

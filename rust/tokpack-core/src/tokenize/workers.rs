@@ -13,7 +13,7 @@ use super::Progress;
 use super::records::{RecordEncoder, Scratch};
 use super::unit::{Assembly, Task, Work};
 use crate::input::Reader;
-use crate::store::{Dtype, Folder, Receipt, ShardWriter};
+use crate::store::{Dtype, Folder, Receipt, ShardLayout, ShardWriter};
 use crate::{Error, Result};
 
 /// File systems let one thread at a time write to a file, so more than this would queue there.
@@ -65,6 +65,16 @@ struct Claim<'a, 'r> {
 }
 
 impl<'a> Workers<'a> {
+    fn layout(&self) -> ShardLayout<'a> {
+        let records = self.records;
+        ShardLayout {
+            dtype: self.dtype,
+            has_masks: records.has_masks(),
+            has_groups: records.has_groups(),
+            columns: &records.options.keep,
+        }
+    }
+
     /// Returns the tasks' receipts, with their indices.
     pub fn run<'r>(&self, tasks: Vec<(Task, Reading<'r>)>) -> Result<Vec<(usize, Receipt)>> {
         let publishers = (self.threads / 4).max(2).min(tasks.len());
@@ -166,7 +176,7 @@ impl<'a> Workers<'a> {
             }
             if may_open && let Some((task, reader)) = state.unopened.pop_front() {
                 let index = task.index;
-                let writer = ShardWriter::new(self.folder, self.dtype, self.records.has_masks())?;
+                let writer = ShardWriter::new(self.folder, &self.layout())?;
                 let assembly = Arc::new(Mutex::new(Assembly::new(task, writer)));
                 state.open.insert(
                     index,

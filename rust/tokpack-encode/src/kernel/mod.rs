@@ -90,8 +90,11 @@ impl Kernel {
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         if self.model.spelling() == Spelling::ByteLevel {
             let bytes_of = |&id| self.added_content(id).map_or(self.model.vocabulary.bytes(id), str::as_bytes);
-            let bytes: Vec<u8> = ids.iter().flat_map(bytes_of).copied().collect();
-            return Ok(String::from_utf8_lossy(&bytes).into_owned());
+            let mut bytes = Vec::with_capacity(4 * ids.len());
+            ids.iter().for_each(|id| bytes.extend_from_slice(bytes_of(id)));
+            return Ok(
+                String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into())
+            );
         }
         // A normalized token may have taken in the space before it.
         let spelling = |&id| self.normalized_tokens.spelling(id).or_else(|| self.spelling(id));

@@ -3,11 +3,13 @@
 //! It accepts what Python's `json` does, which is more than the standard and than the fast
 //! libraries allow: `NaN`, `Infinity`, numbers of any size and lone surrogates.
 
+mod scalars;
 mod string;
 #[cfg(test)]
 mod tests;
 mod value;
 
+pub use self::scalars::read_scalars;
 pub use self::string::Text;
 pub use self::value::{read_list, read_value, read_values};
 use super::Fault;

@@ -126,7 +126,11 @@ pub(super) fn failure(error: object_store::Error) -> io::Error {
         AlreadyExists { .. } | Precondition { .. } => io::ErrorKind::AlreadyExists.into(),
         _ => io::Error::new(
             io::ErrorKind::ConnectionAborted,
-            format!("{}. Check the URL, the endpoint and the credentials", cause.trim_end()),
+            format!(
+                "{}. Check the URL, the endpoint and the credentials. \
+                 For a public bucket, set AWS_SKIP_SIGNATURE=true or GOOGLE_SKIP_SIGNATURE=true",
+                cause.trim_end()
+            ),
         ),
     }
 }

@@ -1,0 +1,111 @@
+//! Finds equal documents, or equal groups of them, by sorting their hashes.
+
+use std::ops::Range;
+
+use xxhash_rust::xxh3::xxh3_128_with_seed;
+
+use super::watch::{Meter, Watch};
+use crate::digest::hash_document;
+use crate::memory::{self, Scratch};
+use crate::store::{Contents, Documents};
+use crate::{Error, Result, parallel};
+
+/// An entry is the top 88 bits of a hash, above an index of this many bits.
+const INDEX_BITS: u32 = 40;
+const INDEX_MASK: u128 = (1 << INDEX_BITS) - 1;
+/// More entries than this, which take 4 GiB, are sorted in a temporary file.
+pub const MAX_IN_MEMORY: usize = 1 << 28;
+/// A thread sorts up to this many entries in one go.
+const SORT_TASK: usize = 1 << 20;
+
+/// Documents that are judged one by one or, with offsets, in groups of neighbours.
+struct Items<'a> {
+    documents: &'a Documents,
+    offsets: Option<&'a [i64]>,
+}
+
+impl Items<'_> {
+    fn count(&self) -> usize {
+        self.offsets.map_or(self.documents.count(), |offsets| offsets.len().saturating_sub(1))
+    }
+
+    fn documents_of(&self, item: usize) -> Range<usize> {
+        self.offsets.map_or(item..item + 1, |offsets| offsets[item] as usize..offsets[item + 1] as usize)
+    }
+
+    /// A group of one document has that document's hash.
+    #[inline]
+    fn hash(&self, item: usize, with_masks: bool, contents: &mut Contents, meter: &mut Meter) -> Result<u128> {
+        let mut whole: Option<u128> = None;
+        for index in self.documents_of(item) {
+            contents.load(&self.documents.get(index)?)?;
+            meter.count_document(contents.ids.len())?;
+            let own = hash_document(&contents.ids, contents.mask().filter(|_| with_masks));
+            whole = Some(whole.map_or(own, |earlier| xxh3_128_with_seed(bytemuck::cast_slice(&[earlier, own]), 1)));
+        }
+        Ok(whole.unwrap_or(0))
+    }
+
+    /// Sets each of `results` from its item's hash and index.
+    fn fill<T: Send>(
+        &self,
+        results: &mut [T],
+        with_masks: bool,
+        watch: &Watch,
+        result: impl Fn(u128, usize) -> T + Sync,
+    ) -> Result<()> {
+        watch.fill(results, |items, results, meter| {
+            let mut contents = Contents::default();
+            for (item, own) in items.zip(results) {
+                *own = result(self.hash(item, with_masks, &mut contents, meter)?, item);
+            }
+            Ok(())
+        })
+    }
+}
+
+/// A hash of the ids of each document or group. `split` depends on every bit of it.
+pub fn content_hashes(documents: &Documents, offsets: Option<&[i64]>, watch: &Watch) -> Result<Vec<u64>> {
+    let items = Items { documents, offsets };
+    let mut hashes = memory::zeroed(items.count())?;
+    items.fill(&mut hashes, false, watch, |hash, _| hash as u64)?;
+    Ok(hashes)
+}
+
+/// Whether each document or group has the ids and loss masks of an earlier one.
+pub fn duplicates(
+    documents: &Documents,
+    offsets: Option<&[i64]>,
+    max_in_memory: usize,
+    watch: &Watch,
+) -> Result<Vec<bool>> {
+    let items = Items { documents, offsets };
+    if items.count() as u128 > INDEX_MASK {
+        return Err(Error::argument("duplicates takes fewer than 2^40 documents. Search parts of the store apart"));
+    }
+    let mut is_duplicate = memory::zeroed(items.count())?;
+    let mut scratch = Scratch::new(items.count(), items.count() > max_in_memory)?;
+    let entries: &mut [u128] = scratch.items();
+    items.fill(entries, true, watch, |hash, item| hash & !INDEX_MASK | item as u128)?;
+    sort(entries, watch)?;
+    for pair in entries.windows(2).filter(|pair| pair[0] >> INDEX_BITS == pair[1] >> INDEX_BITS) {
+        is_duplicate[(pair[1] & INDEX_MASK) as usize] = true;
+    }
+    Ok(is_duplicate)
+}
+
+/// Halves the entries about their median until the parts are small, and then sorts those, all on every core.
+fn sort(entries: &mut [u128], watch: &Watch) -> Result<()> {
+    let threads = parallel::available_threads();
+    let mut parts = vec![entries];
+    while parts[0].len() > SORT_TASK {
+        let halves = parallel::try_map(parts.into_iter(), threads, |part| {
+            watch.check()?;
+            let middle = part.len() / 2;
+            part.select_nth_unstable(middle);
+            Ok::<_, Error>(<[_; 2]>::from(part.split_at_mut(middle)))
+        })?;
+        parts = halves.into_iter().flatten().collect();
+    }
+    parallel::try_map(parts.into_iter(), threads, |part| watch.check().map(|()| part.sort_unstable())).map(drop)
+}

@@ -1,0 +1,95 @@
+//! Which documents came from one record, such as the turns of a chat under `split_turns`.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::Documents;
+use super::blob::Blob;
+use super::shard::Shard;
+use crate::{Error, Result};
+
+#[derive(Default)]
+pub enum Groups {
+    /// Each document stands alone.
+    #[default]
+    None,
+    /// For each document, a u64 that says how many documents earlier in its store its group begins.
+    Stored(Blob),
+    /// Neighbours with one origin are a group. That is all there is to go by in a store of an earlier release, and in a
+    /// `JsonlDataset`.
+    ByOrigin,
+}
+
+impl Shard {
+    fn distance_to_group_start(&self, number: u64) -> Result<u64> {
+        match &self.metadata.groups {
+            Groups::None => Ok(0),
+            Groups::Stored(blob) => blob.array(8 * number).map(u64::from_le_bytes),
+            Groups::ByOrigin => {
+                let origin = self.document(number)?.origin()?;
+                let mut first = number;
+                while first > 0 && self.document(first - 1)?.origin()? == origin {
+                    first -= 1;
+                }
+                Ok(number - first)
+            }
+        }
+    }
+}
+
+impl Documents {
+    pub fn has_groups(&self) -> bool {
+        self.shards.iter().any(|shard| !matches!(shard.metadata.groups, Groups::None))
+    }
+
+    /// Whether `split` parted some of these groups in an earlier release, and so must go on doing it.
+    pub fn has_groups_by_origin(&self) -> bool {
+        self.shards.iter().any(|shard| matches!(shard.metadata.groups, Groups::ByOrigin))
+    }
+
+    /// Whether one stored document may be here twice.
+    pub fn may_have_repeats(&self) -> bool {
+        self.is_view() || !self.first_numbers().is_sorted_by(|one, next| one < next)
+    }
+
+    /// The number of each shard's first document. A shard that was joined in twice has its first numbers both times.
+    fn first_numbers(&self) -> Vec<u64> {
+        let mut firsts = HashMap::new();
+        let mut next = 0;
+        let first_of = |shard: &Arc<Shard>| {
+            let first = *firsts.entry(Arc::as_ptr(shard)).or_insert(next);
+            next = next.max(first + shard.documents());
+            first
+        };
+        self.shards.iter().map(first_of).collect()
+    }
+
+    /// A number for each document, which only its repeats share.
+    pub fn document_ids(&self) -> Vec<i64> {
+        let firsts = self.first_numbers();
+        (0..self.count())
+            .map(|index| self.locate(index))
+            .map(|(shard, number)| (firsts[shard] + number) as i64)
+            .collect()
+    }
+
+    /// For each document, the id of the first stored document of its group.
+    pub fn group_ids(&self) -> Result<Vec<i64>> {
+        let mut ids = self.document_ids();
+        for (index, id) in ids.iter_mut().enumerate() {
+            let (shard, number) = self.locate(index);
+            let shard = &self.shards[shard];
+            let distance = shard.distance_to_group_start(number)?;
+            let damaged = || Error::damaged(shard.tokens.blob.path(), "one of its groups begins before the store");
+            *id = (*id as u64).checked_sub(distance).ok_or_else(damaged)? as i64;
+        }
+        Ok(ids)
+    }
+
+    /// What [`Groups::Stored`] holds for a store of these documents.
+    pub(super) fn distances_to_group_starts(&self) -> Result<Vec<u64>> {
+        let mut starts = HashMap::new();
+        let distance = |(id, index): (i64, u64)| index - *starts.entry(id).or_insert(index);
+        Ok(self.group_ids()?.into_iter().zip(0..).map(distance).collect())
+    }
+}

@@ -1,0 +1,178 @@
+//! Adds new input to a finished store. Its units stay as they are, and a new manifest lists further ones after them.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::known_files::{KnownFiles, Verdict};
+use super::reuse::Hasher;
+use super::{Job, Outcome, Progress, Shape};
+use crate::columns::ColumnType;
+use crate::digest::Digest;
+use crate::input::Part;
+use crate::storage::Location;
+use crate::store::{Access, Folder, Manifest, Receipt, Recipe, documents_of, unify_types};
+use crate::{Error, Reason, Result, parallel};
+
+pub(super) struct Append<'a> {
+    job: &'a Job,
+    pub base: Manifest,
+    /// The shape of the store's records.
+    shape: Shape,
+    /// Whether `base` has newer stamps than the manifest on disk.
+    has_new_stamps: bool,
+    warnings: Vec<String>,
+}
+
+impl<'a> Append<'a> {
+    /// Fails unless the store can take further records.
+    pub fn new(job: &'a Job, base: Manifest) -> Result<Self> {
+        let refuse = |text: &str| {
+            Err(Error::mismatch(Reason::OtherOptions, format!("nothing can be appended to {}: {text}", job.output))
+                .about(&job.output))
+        };
+        let Some(shape) = Shape::in_recipe(&base.recipe) else {
+            return refuse(
+                "it was saved from other documents, and does not say how records become those. \
+                 Append to the store that they came from, or join a second store to it with TokenStore.concat",
+            );
+        };
+        if base.recipe.is_for_chats_under_first_rules() {
+            return refuse(
+                "the rules for chats have changed since it was made, and a store never has both kinds. \
+                 Tokenize all of its input again with overwrite=True (--overwrite)",
+            );
+        }
+        if !base.recipe.get("max_tokens").is_null() {
+            return refuse("max_tokens may have left some of its input out. Tokenize the new input into another store");
+        }
+        Ok(Self { job, base, shape, has_new_stamps: false, warnings: Vec::new() })
+    }
+
+    /// The store's recipe after an append under `own`. They may differ only in what would have stopped the other.
+    pub fn recipe(&self, own: &Recipe) -> Result<Recipe> {
+        let base = &self.base.recipe;
+        let own = own.with_values_of(base, &["unit_bytes", Recipe::KEEP_TYPES]);
+        if base.accepts_units_of(&own) {
+            return Ok(base.clone());
+        }
+        if own.accepts_units_of(base) {
+            return Ok(own);
+        }
+        let fix = "Append with the store's own options, or name another folder";
+        let what = "was made with other options";
+        Err(Folder::mismatch_with_fix(&self.job.output, Reason::OtherOptions, what, &own.differences(base), fix))
+    }
+
+    /// The type that each column has in the store or, where it has only nulls, in `first_new`.
+    pub fn column_types(&self, first_new: &[ColumnType]) -> Vec<ColumnType> {
+        let type_of = |(column, &new): (usize, &ColumnType)| {
+            let own = self.base.units.iter().filter_map(|unit| Some(unit.columns.as_ref()?.types[column]));
+            let all = own.reduce(|earlier, own| earlier.joined(own).unwrap_or(earlier));
+            all.filter(|&all| all != ColumnType::Null).unwrap_or(new)
+        };
+        first_new.iter().enumerate().map(type_of).collect()
+    }
+
+    /// Those of `paths` that the store does not have. Fails if it has one with other contents.
+    pub fn new_files(&mut self, paths: &[Location], progress: &Progress) -> Result<Vec<Location>> {
+        let options = &self.job.encoding.settings.records;
+        // With other options the old files would hash differently, and be blamed for it.
+        self.recipe(&self.job.recipe(&self.shape, &[]))?;
+        let reading = Arc::new(options.reading(std::slice::from_ref(&self.shape), self.job.options.unit_bytes));
+        let hasher = Hasher { options, reading, budget: &progress.budget };
+        let known = KnownFiles::new(&self.base.units, &hasher);
+        let threads = self.job.options.threads.max(paths.first().map_or(1, Location::concurrency));
+        let judged = parallel::try_map(paths.iter(), threads, |path| {
+            progress.check()?;
+            let file = Part::whole(path)?;
+            known.judge(&file).map(|verdict| (file, verdict))
+        })?;
+
+        let mut new = Vec::new();
+        let mut changes = Vec::new();
+        let mut copies = Vec::new();
+        let mut stamps = HashMap::new();
+        for (file, verdict) in judged {
+            match verdict {
+                Verdict::Known => drop(stamps.insert(file.path, file.stamp)),
+                Verdict::Changed(how) => changes.push(how),
+                Verdict::New => new.push(file.path),
+                Verdict::CopyOf(original) => {
+                    copies.push(format!("{} equals {original}", file.path));
+                    new.push(file.path);
+                }
+            }
+        }
+        if !changes.is_empty() {
+            let fix = "Put new records in a new file and leave this one out, or pass overwrite=True (--overwrite) in place of append";
+            let what = "cannot take a file that it has in another form";
+            return Err(Folder::mismatch_with_fix(&self.job.output, Reason::Changed, what, &changes, fix));
+        }
+        if let Some(first) = copies.first() {
+            let count = copies.len();
+            self.warnings
+                .push(format!("{count} of the new files are copies of old ones, and are added again: {first}"));
+        }
+        // With their new stamps, files that were only touched are not read by the next append.
+        for part in self.base.units.iter_mut().flat_map(|unit| &mut unit.parts) {
+            let stamp = stamps.get(&part.path).copied().unwrap_or(part.stamp);
+            self.has_new_stamps |= std::mem::replace(&mut part.stamp, stamp) != stamp;
+        }
+        Ok(new)
+    }
+
+    pub fn nothing_to_add(&self, progress: &Progress) -> Result<Outcome> {
+        self.base.check_files(&self.job.output)?;
+        // Tasks may run side by side, and leave the manifest to the call that finishes.
+        if self.job.options.task.is_none() {
+            Folder::refresh(&self.job.output, &self.base, self.has_new_stamps)?;
+        }
+        progress.units_reused.add(self.base.units.len() as u64);
+        Ok(Outcome::of(&self.base))
+    }
+
+    /// Publishes the store with the units of `added` after its own.
+    pub fn finish(&self, added: Manifest, folder: &Folder) -> Result<Outcome> {
+        let is_a_stream =
+            |units: &[Receipt]| units.iter().flat_map(|unit| &unit.parts).all(|part| part.stamp.is_none());
+        let input = |units: &[Receipt]| units.iter().map(|unit| unit.input).collect::<Digest>();
+        let mut streams: Vec<_> =
+            (0..=self.base.appends.len()).map(|number| self.base.units_of_revision(number)).collect();
+        streams.retain(|units| is_a_stream(&added.units) && is_a_stream(&self.base.units[units.clone()]));
+        // A stream has no name to be known by, so this shows only once it has been read.
+        if streams.iter().any(|units| input(&self.base.units[units.clone()]) == input(&added.units)) {
+            folder.discard(&added.recipe)?;
+            let mut outcome = Outcome::of(&self.base);
+            outcome.warnings.push("the store has exactly these records already, so nothing is appended".into());
+            return Ok(outcome);
+        }
+
+        let mut manifest = self.base.with_appended(added.recipe.clone(), added.units.clone());
+        unify_types(&mut manifest, self.base.units.len(), folder)?;
+        let mut outcome = Outcome::of(&manifest);
+        outcome.warnings.extend_from_slice(&self.warnings);
+        for units in streams {
+            outcome.warnings.extend(self.repeated_start(&added, units)?);
+        }
+        folder.finish_append(&self.base, &manifest)?;
+        Ok(outcome)
+    }
+
+    /// A warning if `added` begins with all the documents of those units, as a data set that has grown would.
+    fn repeated_start(&self, added: &Manifest, units: Range<usize>) -> Result<Option<String>> {
+        let earlier: Digest = self.base.units[units].iter().map(|unit| unit.content).collect();
+        let count = earlier.items();
+        if count > added.counts.documents {
+            return Ok(None);
+        }
+        let documents = documents_of(&self.job.output, added, &Access::on_disk(true));
+        let start = documents.select(&(0..count as i64).collect::<Vec<_>>())?;
+        Ok((start.fingerprint()? == earlier.fingerprint()).then(|| {
+            format!(
+                "the first {count} appended documents are in the store already, and now twice. \
+                 A stream is appended whole, so pass only its new records"
+            )
+        }))
+    }
+}

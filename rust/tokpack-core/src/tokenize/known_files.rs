@@ -1,0 +1,151 @@
+//! Tells the files that a store has already from new ones, by their paths or else by their contents.
+
+use std::collections::HashMap;
+
+use parking_lot::Mutex;
+
+use super::reuse::Hasher;
+use crate::Result;
+use crate::digest::Digest;
+use crate::input::{FileReader, Part, Stamp};
+use crate::storage::Location;
+use crate::store::Receipt;
+
+pub(super) enum Verdict<'a> {
+    New,
+    /// It is new, but has the contents of this file of the store's, which is still there.
+    CopyOf(&'a Location),
+    Known,
+    /// The store has a file of this path with other contents. It says how they differ.
+    Changed(String),
+}
+
+/// A file that a store was made from.
+struct KnownFile<'a> {
+    path: &'a Location,
+    stamp: Stamp,
+    /// Each unit that read some of it, and which of that unit's parts that was.
+    parts: Vec<(&'a Receipt, usize)>,
+}
+
+pub(super) struct KnownFiles<'a> {
+    files: Vec<KnownFile<'a>>,
+    by_path: HashMap<&'a Location, usize>,
+    by_size: HashMap<u64, Vec<usize>>,
+    hasher: &'a Hasher<'a>,
+    /// For units that can only be compared whole: whether they are unchanged, by their name and their files' folder.
+    whole_units: Mutex<HashMap<(&'a str, Location), Option<bool>>>,
+}
+
+impl<'a> KnownFiles<'a> {
+    pub fn new(units: &'a [Receipt], hasher: &'a Hasher<'a>) -> Self {
+        let mut known = Self {
+            files: Vec::new(),
+            by_path: HashMap::new(),
+            by_size: HashMap::new(),
+            hasher,
+            whole_units: Mutex::default(),
+        };
+        for unit in units {
+            for (at, part) in unit.parts.iter().enumerate() {
+                let Some(stamp) = part.stamp else { continue };
+                let number = *known.by_path.entry(&part.path).or_insert(known.files.len());
+                if number == known.files.len() {
+                    known.files.push(KnownFile { path: &part.path, stamp, parts: Vec::new() });
+                    known.by_size.entry(stamp.size).or_default().push(number);
+                }
+                known.files[number].parts.push((unit, at));
+            }
+        }
+        known
+    }
+
+    /// `file` is a whole file as it is now. It is read only if the store has one of its size with another stamp.
+    pub fn judge(&self, file: &Part) -> Result<Verdict<'a>> {
+        let path = &file.path;
+        let mut digests = HashMap::new();
+        if let Some(known) = self.by_path.get(path).map(|&number| &self.files[number]) {
+            let changed = |how| Ok(Verdict::Changed(how));
+            if known.stamp.size != file.end {
+                return changed(format!("{path} had {} bytes and now has {}", known.stamp.size, file.end));
+            }
+            if file.stamp == Some(known.stamp) {
+                return Ok(Verdict::Known);
+            }
+            return match self.has_contents_of(known, file, &mut digests)? {
+                Some(true) => Ok(Verdict::Known),
+                Some(false) => changed(format!("the contents of {path} have changed")),
+                None => changed(format!(
+                    "{path} has been touched, and cannot be compared without a file that was read with it and is gone"
+                )),
+            };
+        }
+
+        let mut verdict = Verdict::New;
+        let of_its_size = self.by_size.get(&file.end).filter(|_| file.end > 0);
+        for known in of_its_size.into_iter().flatten().map(|&number| &self.files[number]) {
+            let has_its_name = known.path.name() == path.name();
+            match self.has_contents_of(known, file, &mut digests)? {
+                Some(true) if has_its_name || known.path.size()?.is_none() => return Ok(Verdict::Known),
+                Some(true) => verdict = Verdict::CopyOf(known.path),
+                None if has_its_name => {
+                    let how = format!("{path} may be {} moved, and cannot be compared with it", known.path);
+                    verdict = Verdict::Changed(how);
+                }
+                Some(false) | None => {}
+            }
+        }
+        Ok(verdict)
+    }
+
+    /// None if that cannot be told. `digests` keeps those of the ranges of `file` that have been read.
+    fn has_contents_of(
+        &self,
+        known: &KnownFile<'a>,
+        file: &Part,
+        digests: &mut HashMap<(u64, u64), Option<Digest>>,
+    ) -> Result<Option<bool>> {
+        for &(unit, at) in &known.parts {
+            let Some(expected) = unit.input_of(at) else { return self.is_whole_unit_unchanged(unit, known, file) };
+            let Part { start, end, .. } = unit.parts[at];
+            let digest = match digests.get(&(start, end)) {
+                Some(&digest) => digest,
+                None => self.digest(vec![Part { start, end, ..file.clone() }])?,
+            };
+            digests.insert((start, end), digest);
+            if digest != Some(expected) {
+                return Ok(Some(false));
+            }
+        }
+        Ok(Some(true))
+    }
+
+    /// Earlier releases hashed a unit's files only together. If `file` has moved, the others are looked for beside it.
+    fn is_whole_unit_unchanged(&self, unit: &'a Receipt, known: &KnownFile, file: &Part) -> Result<Option<bool>> {
+        if known.path.name() != file.path.name() {
+            return Ok(None);
+        }
+        let key = (&*unit.name, file.path.parent());
+        if let Some(&answer) = self.whole_units.lock().get(&key) {
+            return Ok(answer);
+        }
+        let as_it_is_now = |part: &Part| {
+            let has_moved_too = part.path.parent() == known.path.parent();
+            Part::whole(&if has_moved_too { key.1.join(part.path.name()) } else { part.path.clone() }).ok()
+        };
+        let answer = match unit.parts.iter().map(as_it_is_now).collect() {
+            Some(parts) => Some(self.digest(parts)? == Some(unit.input)),
+            None => None,
+        };
+        self.whole_units.lock().insert(key, answer);
+        Ok(answer)
+    }
+
+    /// None for damaged input, which equals nothing that a store has.
+    fn digest(&self, parts: Vec<Part>) -> Result<Option<Digest>> {
+        match self.hasher.hash(&mut FileReader::new(parts, self.hasher.reading.clone()), u64::MAX) {
+            Err(error) if error.is_about_an_input_file() => Ok(None),
+            hashed => hashed.map(|hashed| Some(hashed.input)),
+        }
+    }
+}

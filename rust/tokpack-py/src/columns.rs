@@ -1,0 +1,52 @@
+//! A column's values as arrays.
+
+use numpy::{IntoPyArray, PyArray1};
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyString};
+use tokpack_core::columns::{ColumnType, Scalar};
+use tokpack_core::store::Column;
+
+use crate::convert::reading;
+use crate::store::Documents;
+
+/// The values, as an array or else a list of strings, and whether each is null. A null's place has a zero.
+#[pyfunction]
+pub fn column<'py>(
+    py: Python<'py>,
+    documents: &Documents,
+    name: &str,
+) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyArray1<bool>>)> {
+    let Column { kind, values } = reading(py, || documents.inner.column(name))?;
+    let data = match kind {
+        ColumnType::Boolean => {
+            PyArray1::from_iter(py, values.iter().map(|value| value == Scalar::Boolean(true))).into_any()
+        }
+        ColumnType::Integer | ColumnType::LargeInteger => {
+            let integers = values.iter().map(|value| if let Scalar::Integer(integer) = value { integer } else { 0 });
+            PyArray1::from_iter(py, integers).into_any()
+        }
+        ColumnType::Float | ColumnType::Null => {
+            let floats = values.iter().map(|value| if let Scalar::Float(float) = value { float } else { 0.0 });
+            PyArray1::from_iter(py, floats).into_any()
+        }
+        ColumnType::Text => {
+            let texts = values.iter().map(|value| if let Scalar::Text(text) = value { text } else { "" });
+            PyList::new(py, texts.map(|text| PyString::new(py, text)))?.into_any()
+        }
+    };
+    Ok((data, PyArray1::from_iter(py, values.iter().map(|value| value == Scalar::Null))))
+}
+
+/// A hash of each value, and how many of them are null.
+#[pyfunction]
+pub fn column_hashes<'py>(
+    py: Python<'py>,
+    documents: &Documents,
+    name: &str,
+) -> PyResult<(Bound<'py, PyArray1<u64>>, usize)> {
+    let (hashes, nulls): (Vec<u64>, usize) = reading(py, || {
+        let values = documents.inner.column(name)?.values;
+        Ok((values.iter().map(Scalar::hash).collect(), values.iter().filter(|&value| value == Scalar::Null).count()))
+    })?;
+    Ok((hashes.into_pyarray(py), nulls))
+}
