@@ -1,5 +1,6 @@
 """Appending to a store, and what `overwrite` keeps of one."""
 
+import gzip
 import json
 import os
 import pickle
@@ -114,6 +115,31 @@ def test_deleted_touched_moved_and_renamed_inputs_are_not_added_again(first, app
         assert len(append(data)) == 126
 
 
+def test_a_compressed_input_is_not_added_again_and_a_grown_one_is_refused_after_a_move(first, append, data):
+    for name in ("m", "n"):
+        plain = data / f"{name}.jsonl"
+        write(data / f"{name}.jsonl.gz", gzip.compress(plain.read_bytes()))
+        plain.unlink()
+    assert len(append(data)) == 46
+    moved = data.rename(data.parent / "moved")
+    write(moved / "o.jsonl", records("o", 5))
+    with pytest.raises(tokpack.MismatchError, match=r"moved/o.jsonl has all the records of \S+data/o.jsonl"):
+        append(moved)
+    write(moved / "o.jsonl", records("other", 5))
+    assert len(append(moved)) == 51
+
+
+def test_of_two_appends_at_once_the_later_is_refused_and_can_be_run_again(first, append):
+    def overtaken():
+        yield from records("slow", 20_000)
+        append(records("fast"))
+
+    with pytest.raises(tokpack.MismatchError, match="Run this append again"):
+        append(overtaken(), unit_bytes=100_000)
+    assert tokpack.open(first.path).verify()["documents"] == 86
+    assert len(append(records("slow", 20_000), unit_bytes=100_000)) == 20_086
+
+
 def test_the_small_files_of_an_earlier_release_are_compared_together(first, append, data):
     manifest = json.loads((first.path / "manifest.json").read_text())
     assert [unit.pop("part_inputs") for unit in manifest["units"] if "part_inputs" in unit]
@@ -164,13 +190,13 @@ def test_what_cannot_be_appended_is_refused(first, append, data, tokenize, tmp_p
 
 def test_a_released_store_of_text_takes_an_append_and_one_of_chats_does_not(tmp_path):
     folder = shutil.copytree(GOLDEN, tmp_path / "jobs")
-    old = tokpack.open(GOLDEN / "gpt2-text/store")
+    old = tokpack.open(GOLDEN / "gpt2-text/finished")
     source, options = released.arguments(folder, "gpt2-text")
     new = write(tmp_path / "new.jsonl", ["one more"])
-    store = tokpack.tokenize([source, new], folder / "gpt2-text/store", append=True, **options)
+    store = tokpack.tokenize([source, new], folder / "gpt2-text/finished", append=True, **options)
     assert len(store) == len(old) + 1 and store.revisions[0].fingerprint == old.fingerprint
     with pytest.raises(tokpack.MismatchError, match="rules for chats have changed"):
-        released.tokenize(folder, "qwen3.5-chat", "store", append=True)
+        released.tokenize(folder, "qwen3.5-chat", "finished", append=True)
 
 
 def test_appended_chats_see_the_stores_date(tokenize, tmp_path, monkeypatch):
@@ -187,7 +213,8 @@ def test_a_job_array_appends_the_same_bytes(first, append, data, tokenize, tmp_p
     alone = tokenize(data, shutil.copytree(first.path, tmp_path / "alone"), append=True, **OPTIONS)
     for task in (2, 0, 0):
         append(data, task=(task, 3))
-    assert len(tokpack.open(first.path)) == 46
+    assert tokpack.open(first.path).column_files == first.column_files
+    assert b"append or overwrite is unfinished" in run_cli("info", first.path).stdout
     assert tree(append(data).path) == tree(alone.path)
     append(data, task=(1, 3))
     assert tree(first.path) == tree(alone.path)

@@ -188,7 +188,7 @@ def tokenize_quietly(tokenize, *arguments, **options):
 @pytest.mark.parametrize("unit_bytes", [30, 10**6])
 def test_a_clash_that_shows_late_is_located_too(tokenize, tmp_path, byte_tokenizer, unit_bytes):
     path = write(tmp_path / "data.jsonl", [{"text": "a", "id": id} for id in (1, 2**60, 3, 0.5)])
-    with pytest.raises(tokpack.InputError, match=r"line 4: .*a float.*an integer that a float would round"):
+    with pytest.raises(tokpack.InputError, match=r"line 4: .*a float.*which a float may round"):
         tokenize(path, keep=["id"], unit_bytes=unit_bytes)
     with pytest.raises(tokpack.InputError, match="line 4: "):
         tokpack.JsonlDataset(path, tokenizer=byte_tokenizer, keep=["id"], cache_dir=tmp_path / "cache")
@@ -197,7 +197,7 @@ def test_a_clash_that_shows_late_is_located_too(tokenize, tmp_path, byte_tokeniz
 def test_mistakes_are_named(store, tokenize):
     with pytest.warns(UserWarning, match="no record has the kept field .ulr."):
         assert tokenize(RECORDS, keep=["ulr"]).column("ulr").mask.all()
-    with pytest.raises(tokpack.InputError, match=r"row 1: .*type timestamp"):
+    with pytest.raises(tokpack.InputError, match=r"record 1: .*type timestamp"):
         tokenize(pa.table({"text": ["a"], "when": [datetime.datetime(2026, 1, 1)]}), keep=["when"])
     with pytest.raises(ValueError, match="keep names"):
         tokenize(RECORDS, keep=["meta", "meta.score"])

@@ -62,8 +62,22 @@ def test_a_split_never_parts_a_group_wherever_its_documents_are(chats, tmp_path,
         assert documents(pickle.loads(pickle.dumps(parts[1]))) == documents(parts[1])
 
 
+def test_a_group_keeps_its_side_and_its_verdict_however_it_is_shuffled_filtered_or_saved(chats, run, tmp_path):
+    held_out = sides(chats.split([0.5, 0.5], by="content"))[1]
+    shuffled = chats.select(np.random.default_rng(0).permutation(120)).save(tmp_path / "shuffled")
+    assert sides(shuffled.split([0.5, 0.5], by="content"))[1] == held_out
+    for view in (chats.select(chats.groups[:-1]), chats.select(chats.groups[1:] - 1)):
+        assert sides(view.split([0.5, 0.5], by="content"))[1] == held_out
+
+    twice = run(chat("a", 2), chat("a", 2), split_turns=True)
+    for number, order in enumerate([[1, 0, 2, 3], [0, 0, 1, 1]]):
+        view = twice.select(order)
+        assert view.save(tmp_path / str(number)).duplicates().tolist() == view.duplicates().tolist()
+        assert view.duplicates().sum() == 2
+
+
 def test_what_had_no_groups_splits_as_it_did_with_a_warning(tmp_path, byte_tokenizer):
-    released = tokpack.open(GOLDEN / "llama2-chat/store")
+    released = tokpack.open(GOLDEN / "llama2-chat/finished")
     path = write(tmp_path / "chats.jsonl", [chat(str(number), 2) for number in range(20)])
     options = {
         "tokenizer": byte_tokenizer,
@@ -196,6 +210,11 @@ def test_overlaps_agree_with_plain_python(tokenize, words):
     assert 0 < sum(expected) < len(texts)
 
 
+def test_a_prompt_matches_though_its_completion_follows_with_no_space(tokenize):
+    store = tokenize([{"prompt": "How many did she sell in April", "completion": "72"}])
+    assert store.overlaps(["How many did she sell in April"]).tolist() == [True]
+
+
 def test_overlaps_judge_whole_groups_and_say_what_they_cannot_use(chats, run):
     store = run(chat("one two three four five", 3, "other"), chat("b", 2), split_turns=True)
     assert store.overlaps(["One, two, three, four, five!"]).tolist() == [1, 1, 1, 0, 0]
@@ -245,3 +264,11 @@ def test_the_filter_command(tokenize, tmp_path):
     assert done["counts"]["dropped"] == {"duplicate": 1, "overlap": 2}
     assert tokpack.open(tmp_path / "clean").column("id").tolist() == [0, 4]
     assert b"--duplicates" in run_cli("filter", store.path, "--output", tmp_path / "none", status=2).stderr
+    assert b"duplicate  1" in run_cli("filter", store.path, "--output", tmp_path / "unique", "--duplicates").stdout
+
+
+def test_an_empty_result_is_refused_and_replaces_nothing(tokenize):
+    store = tokenize([{"text": QUESTION}])
+    refused = run_cli("filter", store.path, "--overlaps", store.path, "--output", store.path, "--overwrite", status=1)
+    assert b"no documents to save" in refused.stderr
+    assert tokpack.open(store.path).verify()["documents"] == 1

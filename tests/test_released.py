@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import released
+import released_growing
 import tokpack
-from support import tree
+from support import tree, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")
 CHAT_JOBS = [name for name in released.JOBS if name.endswith("chat")]
@@ -94,3 +95,20 @@ def test_a_saved_view_is_reused(folder):
     before = inodes(folder / "saved")
     tokpack.open(folder / "gpt2-text/finished").select([2, 0]).save(folder / "saved")
     assert inodes(folder / "saved") == before != {}
+
+
+def test_a_released_store_with_columns_groups_and_an_append_opens_whole_and_grows(tmp_path):
+    samples = shutil.copytree(Path(__file__).parent / "data/format-1/growing", tmp_path / "growing")
+    expected = json.loads((samples / "expected.json").read_text())
+    for name in ("store", "saved"):
+        store = tokpack.open(samples / name)
+        assert store.verify()["documents"] == len(store)
+        assert released_growing.described(store) == expected[name]
+
+    write(samples / "third.jsonl", released_growing.chats([12]))
+    grown = released_growing.append(samples.glob("*.jsonl"), samples / "store", released_growing.TOKENIZER)
+    assert released_growing.described(grown.revisions[1]) == expected["store"] and len(grown.revisions) == 3
+    assert len(grown) == expected["store"]["counts"]["documents"] + 1
+    loader = released.loader(grown.revisions[1])
+    loader.load_state_dict(expected["loader"]["state"])
+    assert released.fingerprint(loader) == expected["loader"]["rest"]

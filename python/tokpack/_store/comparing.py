@@ -33,10 +33,17 @@ def duplicates(documents: _native.Documents, progress: bool | None) -> NDArray[n
 
 
 def content_hashes(documents: _native.Documents, progress: bool | None) -> NDArray[np.uint64]:
-    """Returns, for each document, a hash of its ids or of those of its whole group."""
-    grouped = Grouped.of(documents)
-    with _display("hashing", len(documents), progress) as show:
-        return grouped.for_each_document(_native.content_hashes(grouped.documents, grouped.offsets, show))
+    """Returns, for each document, a hash of its ids or of those of its whole group, as that is stored."""
+    # A view that has lost some of a group's documents must still send the rest to the same side.
+    whole = documents.without_selection() if documents.has_groups else documents
+    grouped = Grouped.of(whole)
+    with _display("hashing", len(whole), progress) as show:
+        hashes = grouped.for_each_document(_native.content_hashes(grouped.documents, grouped.offsets, show))
+    if whole is documents:
+        return hashes
+    by_id = np.empty_like(hashes)
+    by_id[whole.document_ids()] = hashes
+    return by_id[documents.document_ids()]
 
 
 def overlaps(store: "TokenStore", needles: _native.Needles, progress: bool | None) -> NDArray[np.bool_]:

@@ -172,6 +172,16 @@ class TokenStore(Selectable["TokenStore"]):
         return read_column(self._native, name)
 
     @property
+    def column_files(self) -> list[str]:
+        """The Parquet files of the columns, in order. Raises `StoreError` for a view, or if there are none."""
+        if not (files := self._native.column_files):
+            raise StoreError(
+                "no files hold exactly these documents' columns. Tokenize with keep=[...], and save a view first",
+                reason="unsupported",
+            )
+        return files
+
+    @property
     def groups(self) -> Int64Array | None:
         """The offsets of the runs of documents that came from one record under `split_turns`, or None."""
         return offsets_of_groups(self._native)
@@ -314,6 +324,8 @@ class TokenStore(Selectable["TokenStore"]):
         shares = checked_shares(fractions)
         if by is None:
             splitting.warn_of_leaks(self._native)
+        elif by == "content" and by in self.columns:
+            warn('by="content" goes by the ids, and not by the column of that name')
         parts = splitting.parts_of(self._native, shares, seed, by, progress)
         return [self._view(part, (TokenStore._part, (self, shares, seed, by, at))) for at, part in enumerate(parts)]
 
@@ -357,7 +369,7 @@ class TokenStore(Selectable["TokenStore"]):
         """Writes these documents as a store, with shards of about `unit_bytes` of tokens, and returns it opened.
 
         Raises `MismatchError` if `path` holds another store and `overwrite` is false, `StoreError` if it holds
-        something else, and `FileError` if it cannot be written.
+        something else or there are no documents, and `FileError` if it cannot be written.
         """
         from .opening import open
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .._util.notices import warn
 from .._util.storage import Url, locate
 from ..errors import ArgumentError
 from .flags import add_store, open_store
@@ -29,6 +30,7 @@ def add(parser: ArgumentParser) -> None:
         "--overlaps",
         nargs="+",
         action="extend",
+        default=[],
         metavar="EVAL",
         help="leave out documents that share a run of words with these stores or data files",
     )
@@ -65,6 +67,11 @@ def _evaluations(arguments: Namespace, store: "TokenStore", scratch: Path) -> It
     stores = [path for path in arguments.overlaps if _is_store(path)]
     yield from map(open, stores)
     if files := [path for path in arguments.overlaps if path not in stores]:
+        if text_files := [path for path in files if path.lower().endswith(".txt")]:
+            warn(
+                f"{text_files[0]} is read as one text, so its short lines cannot match by themselves. "
+                "For a question on each line, use JSONL"
+            )
         yield tokenize(files, scratch / "texts", tokenizer=store._tokenizer, field=arguments.field, eos=False)
 
 

@@ -26,8 +26,8 @@ def add(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     job = _unfinished_job(arguments.store)
-    if job is None:
-        _describe_store(arguments)
+    if job is None or job["replaces_a_store"]:
+        _describe_store(arguments, job)
         return
     rows = [
         ("store", f"{arguments.store} is unfinished; the same tokenize command finishes it"),
@@ -38,13 +38,13 @@ def run(arguments: Namespace) -> None:
 
 
 def _unfinished_job(path: str) -> dict[str, Any] | None:
-    """Returns how far the job at `path` has come, if there is one and no finished store."""
+    """Returns how far the job at `path` has come, if there is one."""
     root = locate(path)
-    job = json.loads(_native.unfinished(root)) if may_be_store(root) else None
-    return job if job and not job["replaces_a_store"] else None
+    job: dict[str, Any] | None = json.loads(_native.unfinished(root)) if may_be_store(root) else None
+    return job
 
 
-def _describe_store(arguments: Namespace) -> None:
+def _describe_store(arguments: Namespace, job: dict[str, Any] | None) -> None:
     import numpy as np
 
     store = open_store(arguments)
@@ -65,6 +65,11 @@ def _describe_store(arguments: Namespace) -> None:
     skipped = store.skipped() if arguments.skipped else []
     data_path = megatron.data_path(store, arguments.weight)
     warnings = megatron.warnings(store, arguments.store, arguments.weight)
+    if job is not None:
+        warnings.append(
+            f"an append or overwrite is unfinished, with {job['units_done']:,} units done, which are not part of the "
+            "store yet. The same tokenize command finishes it"
+        )
     result = {
         "data_path": data_path,
         "warnings": warnings,

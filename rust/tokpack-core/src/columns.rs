@@ -87,7 +87,7 @@ impl ColumnType {
             Self::Null => "null",
             Self::Boolean => "a boolean",
             Self::Integer => "an integer",
-            Self::LargeInteger => "an integer that a float would round",
+            Self::LargeInteger => "an integer above 2^53, which a float may round",
             Self::Float => "a float",
             Self::Text => "a string",
         }

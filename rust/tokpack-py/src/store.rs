@@ -229,6 +229,15 @@ impl Documents {
         self.inner.column_names()
     }
 
+    #[getter]
+    fn column_files(&self) -> Option<Vec<OsString>> {
+        self.inner.column_files().map(|files| files.into_iter().map(location_text).collect())
+    }
+
+    fn without_selection(&self) -> Self {
+        self.inner.without_selection().into()
+    }
+
     /// The columns that have only nulls.
     #[getter]
     fn empty_columns(&self) -> Vec<String> {

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use xxhash_rust::xxh3::xxh3_128_with_seed;
-
 use super::watch::{Meter, Watch};
 use crate::digest::hash_document;
 use crate::memory::{self, Scratch};
@@ -33,17 +31,16 @@ impl Items<'_> {
         self.offsets.map_or(item..item + 1, |offsets| offsets[item] as usize..offsets[item + 1] as usize)
     }
 
-    /// A group of one document has that document's hash.
+    /// The sum of its documents' hashes, so that their order makes no difference.
     #[inline]
     fn hash(&self, item: usize, with_masks: bool, contents: &mut Contents, meter: &mut Meter) -> Result<u128> {
-        let mut whole: Option<u128> = None;
+        let mut whole = 0u128;
         for index in self.documents_of(item) {
             contents.load(&self.documents.get(index)?)?;
             meter.count_document(contents.ids.len())?;
-            let own = hash_document(&contents.ids, contents.mask().filter(|_| with_masks));
-            whole = Some(whole.map_or(own, |earlier| xxh3_128_with_seed(bytemuck::cast_slice(&[earlier, own]), 1)));
+            whole = whole.wrapping_add(hash_document(&contents.ids, contents.mask().filter(|_| with_masks)));
         }
-        Ok(whole.unwrap_or(0))
+        Ok(whole)
     }
 
     /// Sets each of `results` from its item's hash and index.

@@ -71,7 +71,7 @@ impl Needles {
         for index in 0..documents.count() {
             check()?;
             contents.load(&documents.get(index)?)?;
-            self.add(&decoder.text(&contents.ids)?)?;
+            self.add(&decoder.text(&contents)?)?;
         }
         Ok(())
     }
@@ -129,7 +129,7 @@ impl<'a> Index<'a> {
     }
 }
 
-/// Gives a document's text, with a space for each special token.
+/// Gives a document's text, with a space for each special token, and where a prompt meets its completion.
 struct Decoder<'a> {
     tokenizer: &'a Tokenizer,
     is_special: Vec<bool>,
@@ -144,10 +144,13 @@ impl<'a> Decoder<'a> {
         Self { tokenizer, is_special }
     }
 
-    fn text(&self, ids: &[u32]) -> Result<String> {
+    fn text(&self, contents: &Contents) -> Result<String> {
         let mut text = String::new();
+        let mut rest = &contents.ids[..];
+        let runs = contents.mask().map_or(vec![rest.len()], |mask| mask.chunk_by(u8::eq).map(<[_]>::len).collect());
+        let runs = runs.into_iter().filter_map(|length| rest.split_off(..length));
         // An id beyond the vocabulary has no text either.
-        for stretch in ids.split(|&id| self.is_special.get(id as usize) != Some(&false)) {
+        for stretch in runs.flat_map(|run| run.split(|&id| self.is_special.get(id as usize) != Some(&false))) {
             let decoded =
                 self.tokenizer.decode(stretch).map_err(|error| Error::tokenizer(Reason::Unsupported, error))?;
             text.push_str(&decoded);
@@ -168,7 +171,7 @@ pub fn overlaps(documents: &Documents, tokenizer: &Tokenizer, needles: &Needles,
         let mut word = String::new();
         for (number, is_found) in numbers.zip(found) {
             contents.load(&documents.get(number)?)?;
-            *is_found = index.is_in(&decoder.text(&contents.ids)?, &mut known, &mut word);
+            *is_found = index.is_in(&decoder.text(&contents)?, &mut known, &mut word);
             meter.count_document(contents.ids.len())?;
         }
         Ok(())

@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use super::blob::Blob;
 use super::manifest::SideFile;
 use crate::columns::{ColumnType, Scalar, Table, Values};
+use crate::storage::Location;
 use crate::{Error, Result, parallel};
 
 /// One value is read by decoding its row group, so these are small.
@@ -93,6 +94,10 @@ pub struct ColumnFile {
 impl ColumnFile {
     pub fn new(blob: Blob, names: Arc<[String]>, types: Vec<ColumnType>, rows: u64) -> Self {
         Self { blob: blob.into(), names, types, rows: rows as usize, footer: OnceLock::new() }
+    }
+
+    pub(super) fn path(&self) -> &Location {
+        self.blob.path()
     }
 
     /// The values of one column in one group of [`GROUP_ROWS`] rows. It reads no other column.

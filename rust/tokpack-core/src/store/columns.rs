@@ -7,6 +7,7 @@ use super::{Access, Documents, Folder, Manifest, documents_of};
 use crate::columns::{ColumnType, Scalar, Values};
 use crate::error::RecordPosition;
 use crate::input::Fault;
+use crate::storage::Location;
 use crate::{Error, Reason, Result, parallel};
 
 /// A value for each document, all of one type or null.
@@ -34,6 +35,12 @@ impl Documents {
             }
         }
         names
+    }
+
+    /// The files that hold exactly these documents' columns, in order, if there are such.
+    pub fn column_files(&self) -> Option<Vec<&Location>> {
+        let files = self.shards.iter().map(|shard| shard.metadata.columns.as_ref().map(ColumnFile::path));
+        files.collect::<Option<_>>().filter(|_| !self.is_view())
     }
 
     /// The type that holds a column's values in all shards. An error has the first shard that does not fit in.

@@ -125,6 +125,11 @@ impl Documents {
         Self { tokenizer_path: self.tokenizer_path.clone(), ..first }
     }
 
+    /// All the documents of the shards that a view draws on.
+    pub fn without_selection(&self) -> Self {
+        Self { selection: None, fingerprint: OnceLock::new(), ..self.clone() }
+    }
+
     pub fn has_appended_shards(&self) -> bool {
         self.shards.iter().any(|shard| shard.metadata.is_appended)
     }

@@ -241,9 +241,11 @@ impl Folder {
     pub fn finish_append(&self, base: &Manifest, manifest: &Manifest) -> Result<()> {
         let is_base = |found: Manifest| (&found.fingerprint, &found.appends) == (&base.fingerprint, &base.appends);
         if !Manifest::read(&self.root)?.is_some_and(is_base) {
-            return Err(self.taken());
+            return Err(self.taken_from_an_append());
         }
-        Self { root: self.root.clone(), job: self.job.clone(), overwrite: true, date: self.date }.finish(manifest)
+        let replacing = Self { root: self.root.clone(), job: self.job.clone(), overwrite: true, date: self.date };
+        let finished = replacing.finish(manifest);
+        finished.map_err(|error| if error.kind() == ErrorKind::Mismatch { self.taken_from_an_append() } else { error })
     }
 
     /// Ends an append that adds nothing, and removes what it wrote.
@@ -255,6 +257,11 @@ impl Folder {
     pub fn abandon(&self) {
         let _ = self.job.remove();
         self.root.join(JOBS).remove_folder_if_empty();
+    }
+
+    pub fn taken_from_an_append(&self) -> Error {
+        let text = format!("another run has changed {} during this append. Run this append again", self.root);
+        Error::mismatch(Reason::Changed, text).about(&self.root)
     }
 
     pub fn taken(&self) -> Error {

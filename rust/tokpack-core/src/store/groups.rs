@@ -86,10 +86,14 @@ impl Documents {
         Ok(ids)
     }
 
-    /// What [`Groups::Stored`] holds for a store of these documents.
+    /// What [`Groups::Stored`] holds for a store of these documents. A group that is repeated becomes several.
     pub(super) fn distances_to_group_starts(&self) -> Result<Vec<u64>> {
+        let mut occurrences = HashMap::new();
         let mut starts = HashMap::new();
-        let distance = |(id, index): (i64, u64)| index - *starts.entry(id).or_insert(index);
-        Ok(self.group_ids()?.into_iter().zip(0..).map(distance).collect())
+        let distance = |((group, document), index): ((i64, i64), u64)| {
+            let occurrence = *occurrences.entry(document).and_modify(|count| *count += 1).or_insert(0u64);
+            index - *starts.entry((group, occurrence)).or_insert(index)
+        };
+        Ok(self.group_ids()?.into_iter().zip(self.document_ids()).zip(0..).map(distance).collect())
     }
 }

@@ -32,6 +32,10 @@ pub struct SaveOptions {
 
 pub fn save(documents: &Documents, root: &Location, tokenizer: &TokenizerFiles, options: &SaveOptions) -> Result<()> {
     let &SaveOptions { unit_bytes, overwrite, .. } = options;
+    if documents.count() == 0 {
+        let text = format!("there are no documents to save, so {root} is left as it is. Check the filters");
+        return Err(Error::store(Reason::NoDocuments, text).about(root));
+    }
     let vocabulary = documents.vocabulary.clone();
     let highest = documents.visit(|highest: &mut (u32, usize), index, _, contents| {
         *highest = (*highest).max((contents.ids.iter().copied().max().unwrap_or(0), index));

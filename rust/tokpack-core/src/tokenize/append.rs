@@ -105,7 +105,8 @@ impl<'a> Append<'a> {
             }
         }
         if !changes.is_empty() {
-            let fix = "Put new records in a new file and leave this one out, or pass overwrite=True (--overwrite) in place of append";
+            let fix =
+                "Put only the new records in a file, under a name that the store has not had, and leave this one out";
             let what = "cannot take a file that it has in another form";
             return Err(Folder::mismatch_with_fix(&self.job.output, Reason::Changed, what, &changes, fix));
         }
@@ -137,11 +138,11 @@ impl<'a> Append<'a> {
         let is_a_stream =
             |units: &[Receipt]| units.iter().flat_map(|unit| &unit.parts).all(|part| part.stamp.is_none());
         let input = |units: &[Receipt]| units.iter().map(|unit| unit.input).collect::<Digest>();
-        let mut streams: Vec<_> =
+        // A stream has no name to be known by, so it is compared only once it has been read.
+        let mut comparable: Vec<_> =
             (0..=self.base.appends.len()).map(|number| self.base.units_of_revision(number)).collect();
-        streams.retain(|units| is_a_stream(&added.units) && is_a_stream(&self.base.units[units.clone()]));
-        // A stream has no name to be known by, so this shows only once it has been read.
-        if streams.iter().any(|units| input(&self.base.units[units.clone()]) == input(&added.units)) {
+        comparable.retain(|units| is_a_stream(&added.units) || is_a_stream(&self.base.units[units.clone()]));
+        if comparable.iter().any(|units| input(&self.base.units[units.clone()]) == input(&added.units)) {
             folder.discard(&added.recipe)?;
             let mut outcome = Outcome::of(&self.base);
             outcome.warnings.push("the store has exactly these records already, so nothing is appended".into());
@@ -152,7 +153,7 @@ impl<'a> Append<'a> {
         unify_types(&mut manifest, self.base.units.len(), folder)?;
         let mut outcome = Outcome::of(&manifest);
         outcome.warnings.extend_from_slice(&self.warnings);
-        for units in streams {
+        for units in comparable {
             outcome.warnings.extend(self.repeated_start(&added, units)?);
         }
         folder.finish_append(&self.base, &manifest)?;

@@ -152,12 +152,13 @@ impl Job {
         match self.write(&mut input, &recipe, &writing, append.as_ref()) {
             // A twin of this run may have finished the job first.
             Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Store) && folder.was_taken() => {
-                let manifest = Manifest::read(&self.output)?.ok_or(folder.taken())?;
+                let taken = || if append.is_some() { folder.taken_from_an_append() } else { folder.taken() };
+                let manifest = Manifest::read(&self.output)?.ok_or_else(taken)?;
                 match &input {
-                    Input::Stream(_) => Err(folder.taken()),
+                    Input::Stream(_) => Err(taken()),
                     Input::Units(units) if append.is_some() => {
                         let has_them = |unit: &Vec<Part>| manifest.units.iter().any(|receipt| receipt.parts == *unit);
-                        units.iter().all(has_them).then(|| Outcome::of(&manifest)).ok_or(folder.taken())
+                        units.iter().all(has_them).then(|| Outcome::of(&manifest)).ok_or_else(taken)
                     }
                     Input::Units(_) => {
                         let hasher = Hasher { budget: &Budget::new(usize::MAX), ..hasher };

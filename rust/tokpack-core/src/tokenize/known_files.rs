@@ -1,6 +1,6 @@
 //! Tells the files that a store has already from new ones, by their paths or else by their contents.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use parking_lot::Mutex;
 
@@ -28,10 +28,26 @@ struct KnownFile<'a> {
     parts: Vec<(&'a Receipt, usize)>,
 }
 
+impl KnownFile<'_> {
+    /// The digest of all its lines, if that is known and it has any.
+    fn digest(&self) -> Option<Digest> {
+        // A file that was among the inputs twice starts again.
+        let once = self.parts.chunk_by(|_, &(unit, at)| unit.parts[at].start > 0).next()?;
+        once.iter().map(|&(unit, at)| unit.input_of(at)).collect::<Option<Digest>>().filter(|digest| digest.items() > 0)
+    }
+}
+
+/// A file's name without the extension of a compression.
+fn plain_name(path: &Location) -> &str {
+    let name = path.name();
+    [".gz", ".zst", ".zstd"].iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(name)
+}
+
 pub(super) struct KnownFiles<'a> {
     files: Vec<KnownFile<'a>>,
     by_path: HashMap<&'a Location, usize>,
     by_size: HashMap<u64, Vec<usize>>,
+    by_plain_name: HashMap<&'a str, Vec<usize>>,
     hasher: &'a Hasher<'a>,
     /// For units that can only be compared whole: whether they are unchanged, by their name and their files' folder.
     whole_units: Mutex<HashMap<(&'a str, Location), Option<bool>>>,
@@ -43,6 +59,7 @@ impl<'a> KnownFiles<'a> {
             files: Vec::new(),
             by_path: HashMap::new(),
             by_size: HashMap::new(),
+            by_plain_name: HashMap::new(),
             hasher,
             whole_units: Mutex::default(),
         };
@@ -53,6 +70,7 @@ impl<'a> KnownFiles<'a> {
                 if number == known.files.len() {
                     known.files.push(KnownFile { path: &part.path, stamp, parts: Vec::new() });
                     known.by_size.entry(stamp.size).or_default().push(number);
+                    known.by_plain_name.entry(plain_name(&part.path)).or_default().push(number);
                 }
                 known.files[number].parts.push((unit, at));
             }
@@ -60,7 +78,7 @@ impl<'a> KnownFiles<'a> {
         known
     }
 
-    /// `file` is a whole file as it is now. It is read only if the store has one of its size with another stamp.
+    /// `file` is a whole file as it is now. It is read only if the store has one of its size or name, with another stamp.
     pub fn judge(&self, file: &Part) -> Result<Verdict<'a>> {
         let path = &file.path;
         let mut digests = HashMap::new();
@@ -95,7 +113,34 @@ impl<'a> KnownFiles<'a> {
                 Some(false) | None => {}
             }
         }
-        Ok(verdict)
+        Ok(self.judge_by_name(file)?.unwrap_or(verdict))
+    }
+
+    /// Looks for the lines of each old file of that name, in a file that may since have been compressed, or have grown.
+    fn judge_by_name(&self, file: &Part) -> Result<Option<Verdict<'a>>> {
+        let namesakes = self.by_plain_name.get(plain_name(&file.path)).into_iter().flatten();
+        let namesakes = namesakes.map(|&number| &self.files[number]);
+        let mut by_length: BTreeMap<u64, Vec<_>> = BTreeMap::new();
+        for (digest, path) in namesakes.filter_map(|known| Some((known.digest()?, known.path))) {
+            by_length.entry(digest.items()).or_default().push((digest, path));
+        }
+        let Some(&longest) = by_length.keys().next_back() else { return Ok(None) };
+
+        // The longest old file that it begins with, and that one's number of lines.
+        let mut start = None;
+        let mut reader = FileReader::new(vec![file.clone()], self.hasher.reading.clone());
+        let read = self.hasher.each_prefix(&mut reader, longest + 1, |digest| {
+            let equal = by_length.get(&digest.items()).into_iter().flatten().find(|(known, _)| *known == digest);
+            start = equal.map(|&(_, path)| (path, digest.items())).or(start);
+        });
+        let lines = match read {
+            Err(error) if error.is_about_an_input_file() => return Ok(None),
+            read => read?,
+        };
+        Ok(start.map(|(old, old_lines)| match old_lines == lines {
+            true => Verdict::Known,
+            false => Verdict::Changed(format!("{} has all the records of {old}, and then more", file.path)),
+        }))
     }
 
     /// None if that cannot be told. `digests` keeps those of the ranges of `file` that have been read.

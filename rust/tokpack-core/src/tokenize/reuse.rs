@@ -41,18 +41,37 @@ impl Hasher<'_> {
         hashed.input.items() < max_lines
     }
 
+    /// Shows `take` the digest so far after each line, for up to `max_lines`. Returns how many there were.
+    pub fn each_prefix(&self, reader: &mut dyn Reader, max_lines: u64, mut take: impl FnMut(Digest)) -> Result<u64> {
+        let mut digest = Digest::default();
+        self.for_each_block(reader, |block| {
+            for record in block.records().take((max_lines - digest.items()) as usize) {
+                self.options.hash_record(record, &mut digest);
+                take(digest);
+            }
+            digest.items() < max_lines
+        })?;
+        Ok(digest.items())
+    }
+
     pub fn hash(&self, reader: &mut dyn Reader, max_lines: u64) -> Result<Hashed> {
         let mut hashed = Hashed::default();
+        self.for_each_block(reader, |block| self.add(&mut hashed, block, max_lines))?;
+        Ok(hashed)
+    }
+
+    /// Reads for as long as `take` returns true.
+    fn for_each_block(&self, reader: &mut dyn Reader, mut take: impl FnMut(&Block) -> bool) -> Result<()> {
         let mut block = Block::default();
         loop {
             let lease = self.budget.lease();
             block.clear();
             if !reader.next(&mut block, &lease)? {
-                return Ok(hashed);
+                return Ok(());
             }
             block.load(&lease)?;
-            if !self.add(&mut hashed, &block, max_lines) {
-                return Ok(hashed);
+            if !take(&block) {
+                return Ok(());
             }
         }
     }
