@@ -62,7 +62,8 @@ def append(files: list[Path], scratch: Path) -> None:
     line = write_records(scratch / "line.jsonl", [{"text": "A"}])
 
     def seconds(inputs: list[Path], output: str) -> float:
-        options = {"tokenizer": GPT2, "unit_bytes": size // SHARDS + 1, "append": True}
+        # A unit within one huge record gives no shard, so there are a few more.
+        options = {"tokenizer": GPT2, "unit_bytes": size // (SHARDS + 20), "append": True}
         return seconds_of(lambda: tokpack.tokenize(inputs, scratch / "growing" / output, **options))
 
     def times() -> list[float]:
@@ -70,10 +71,11 @@ def append(files: list[Path], scratch: Path) -> None:
         return [seconds([line], "line"), seconds([old], "store"), seconds([old, new], "store")]
 
     start_up, first, appended = map(statistics.median, zip(*(times() for _ in range(5)), strict=True))
-    check(len(tokpack.open(scratch / "growing/store").revisions[0].prefixes) == SHARDS, "the shards")
+    shards = len(tokpack.open(scratch / "growing/store").revisions[0].prefixes)
+    check(shards >= SHARDS, "the shards")
     share = (appended - start_up) / (first - start_up)
     figures = [*(f"{each:.3f} s" for each in (start_up, first, appended)), f"{share:.1%}"]
-    print_table(["Start-up", f"First job, {SHARDS:,} shards", "Appending 1%", "Share, start-up aside"], [figures])
+    print_table(["Start-up", f"First job, {shards:,} shards", "Appending 1%", "Share, start-up aside"], [figures])
 
 
 def private_bytes() -> int:

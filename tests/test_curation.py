@@ -158,6 +158,7 @@ def test_duplicates_are_found_across_types_of_ids_and_judge_whole_groups(run, tm
     narrow = TokenStore.from_tokens([[5, 6]]).save(tmp_path / "narrow")
     wide = TokenStore.from_tokens([[70_000], [5, 6]]).save(tmp_path / "wide")
     assert TokenStore.concat([narrow, wide, TokenStore.from_tokens([[70_000]])]).duplicates().tolist() == [0, 0, 1, 1]
+    assert not TokenStore.from_tokens([[1, 1], [2**16 + 1]]).duplicates().any()
     store = run(chat("a", 2, "same"), chat("b", 2, "same"), chat("a", 2, "same"), split_turns=True)
     assert store.duplicates().tolist() == [0, 0, 0, 0, 1, 1]
     assert store.select([5, 0, 2, 1, 4, 3]).duplicates().tolist() == [0, 1, 0, 1, 0, 0]

@@ -75,11 +75,15 @@ impl TryFrom<String> for Digest {
     }
 }
 
-/// A mask that trains everything hashes like no mask.
 #[inline]
 pub fn hash_document(ids: &[u32], mask: Option<&[u8]>) -> u128 {
-    let seed = mask.filter(|mask| mask.contains(&0)).map_or(0, xxh3_64);
-    xxh3_128_with_seed(bytemuck::cast_slice(ids), seed)
+    xxh3_128_with_seed(bytemuck::cast_slice(ids), seed_of_mask(mask))
+}
+
+/// A mask that trains everything hashes like no mask.
+#[inline]
+pub fn seed_of_mask(mask: Option<&[u8]>) -> u64 {
+    mask.filter(|mask| mask.contains(&0)).map_or(0, xxh3_64)
 }
 
 /// 32 hexadecimal digits that stand for `bytes`.

@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
-use super::watch::{Meter, Watch};
-use crate::digest::hash_document;
+use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
+
+use super::watch::Watch;
+use crate::digest::{hash_document, seed_of_mask};
 use crate::memory::{self, Scratch};
-use crate::store::{Contents, Documents};
+use crate::store::{Contents, Document, Documents};
 use crate::{Error, Result, parallel};
 
 /// An entry is the top 88 bits of a hash, above an index of this many bits.
@@ -31,33 +33,60 @@ impl Items<'_> {
         self.offsets.map_or(item..item + 1, |offsets| offsets[item] as usize..offsets[item + 1] as usize)
     }
 
-    /// The sum of its documents' hashes, so that their order makes no difference.
-    #[inline]
-    fn hash(&self, item: usize, with_masks: bool, contents: &mut Contents, meter: &mut Meter) -> Result<u128> {
-        let mut whole = 0u128;
-        for index in self.documents_of(item) {
-            contents.load(&self.documents.get(index)?)?;
-            meter.count_document(contents.ids.len())?;
-            whole = whole.wrapping_add(hash_document(&contents.ids, contents.mask().filter(|_| with_masks)));
-        }
-        Ok(whole)
-    }
-
     /// Sets each of `results` from its item's hash and index.
+    /// A group has the sum of its documents' hashes, so that their order makes no difference.
     fn fill<T: Send>(
         &self,
         results: &mut [T],
-        with_masks: bool,
         watch: &Watch,
+        hash: impl Fn(&mut Hasher, &Document) -> Result<u128> + Sync,
         result: impl Fn(u128, usize) -> T + Sync,
     ) -> Result<()> {
         watch.fill(results, |items, results, meter| {
-            let mut contents = Contents::default();
+            let mut hasher = Hasher::default();
             for (item, own) in items.zip(results) {
-                *own = result(self.hash(item, with_masks, &mut contents, meter)?, item);
+                let mut sum = 0u128;
+                for index in self.documents_of(item) {
+                    let document = self.documents.get(index)?;
+                    sum = sum.wrapping_add(hash(&mut hasher, &document)?);
+                    meter.count_document(document.length())?;
+                }
+                *own = result(sum, item);
             }
             Ok(())
         })
+    }
+}
+
+/// One thread's buffers. Neither hash depends on the type that the ids are stored in.
+#[derive(Default)]
+struct Hasher {
+    contents: Contents,
+    narrow: Vec<u16>,
+}
+
+impl Hasher {
+    fn ids(&mut self, document: &Document) -> Result<u128> {
+        self.contents.load(document)?;
+        Ok(hash_document(&self.contents.ids, None))
+    }
+
+    /// Ids that fit in 16 bits are hashed so, which for most small vocabularies takes no copy.
+    #[inline]
+    fn ids_and_mask(&mut self, document: &Document) -> Result<u128> {
+        if let Some(bytes) = document.plain_16_bit_ids()? {
+            return Ok(xxh3_128(&bytes));
+        }
+        self.contents.load(document)?;
+        let ids = &self.contents.ids;
+        let seed = seed_of_mask(self.contents.mask());
+        if ids.iter().fold(0, |bits, id| bits | id) > u16::MAX.into() {
+            // With another seed, since these bytes could also be read as 16-bit ids.
+            return Ok(xxh3_128_with_seed(bytemuck::cast_slice(ids), !seed));
+        }
+        self.narrow.clear();
+        self.narrow.extend(ids.iter().map(|&id| id as u16));
+        Ok(xxh3_128_with_seed(bytemuck::cast_slice(&self.narrow), seed))
     }
 }
 
@@ -65,7 +94,7 @@ impl Items<'_> {
 pub fn content_hashes(documents: &Documents, offsets: Option<&[i64]>, watch: &Watch) -> Result<Vec<u64>> {
     let items = Items { documents, offsets };
     let mut hashes = memory::zeroed(items.count())?;
-    items.fill(&mut hashes, false, watch, |hash, _| hash as u64)?;
+    items.fill(&mut hashes, watch, Hasher::ids, |hash, _| hash as u64)?;
     Ok(hashes)
 }
 
@@ -83,7 +112,7 @@ pub fn duplicates(
     let mut is_duplicate = memory::zeroed(items.count())?;
     let mut scratch = Scratch::new(items.count(), items.count() > max_in_memory)?;
     let entries: &mut [u128] = scratch.items();
-    items.fill(entries, true, watch, |hash, item| hash & !INDEX_MASK | item as u128)?;
+    items.fill(entries, watch, Hasher::ids_and_mask, |hash, item| hash & !INDEX_MASK | item as u128)?;
     sort(entries, watch)?;
     for pair in entries.windows(2).filter(|pair| pair[0] >> INDEX_BITS == pair[1] >> INDEX_BITS) {
         is_duplicate[(pair[1] & INDEX_MASK) as usize] = true;

@@ -154,6 +154,13 @@ impl<'a> Document<'a> {
         self.shard.masks.as_ref().map(|masks| masks.bytes(self.within(range)?)).transpose()
     }
 
+    /// Its ids as they are stored, if that is in 16 bits and with no mask.
+    #[inline]
+    pub fn plain_16_bit_ids(&self) -> Result<Option<Cow<'a, [u8]>>> {
+        let is_plain = self.shard.tokens.dtype == Dtype::Uint16 && self.shard.masks.is_none();
+        is_plain.then(|| self.shard.tokens.bytes(self.span.clone())).transpose()
+    }
+
     /// The file and the line, counted from 1.
     pub fn origin(&self) -> Result<Option<(&'a Location, u64)>> {
         self.shard
