@@ -148,6 +148,7 @@ def test_duplicates_are_the_documents_that_equal_an_earlier_one(tokens):
 @pytest.mark.parametrize("max_in_memory", [0, 2**28])
 def test_millions_of_documents_are_sorted_alike_in_memory_and_on_disk(max_in_memory):
     ids = np.random.default_rng(0).integers(0, 2_000_000, 2_500_000)
+    ids[::3] = 7
     store = TokenStore.from_tokens(ids, offsets=np.arange(len(ids) + 1))
     expected = np.ones(len(ids), bool)
     expected[np.unique(ids, return_index=True)[1]] = False

@@ -15,8 +15,8 @@ const INDEX_BITS: u32 = 40;
 const INDEX_MASK: u128 = (1 << INDEX_BITS) - 1;
 /// More entries than this, which take 4 GiB, are sorted in a temporary file.
 pub const MAX_IN_MEMORY: usize = 1 << 28;
-/// A thread sorts up to this many entries in one go.
-const SORT_TASK: usize = 1 << 20;
+/// Up to this many are sorted by comparing them.
+const FEW_ENTRIES: usize = 256;
 
 /// Documents that are judged one by one or, with offsets, in groups of neighbours.
 struct Items<'a> {
@@ -113,25 +113,45 @@ pub fn duplicates(
     let mut scratch = Scratch::new(items.count(), items.count() > max_in_memory)?;
     let entries: &mut [u128] = scratch.items();
     items.fill(entries, watch, Hasher::ids_and_mask, |hash, item| hash & !INDEX_MASK | item as u128)?;
-    sort(entries, watch)?;
+    sort(entries, size_of::<u128>() - 1, parallel::available_threads(), watch)?;
     for pair in entries.windows(2).filter(|pair| pair[0] >> INDEX_BITS == pair[1] >> INDEX_BITS) {
         is_duplicate[(pair[1] & INDEX_MASK) as usize] = true;
     }
     Ok(is_duplicate)
 }
 
-/// Halves the entries about their median until the parts are small, and then sorts those, all on every core.
-fn sort(entries: &mut [u128], watch: &Watch) -> Result<()> {
-    let threads = parallel::available_threads();
-    let mut parts = vec![entries];
-    while parts[0].len() > SORT_TASK {
-        let halves = parallel::try_map(parts.into_iter(), threads, |part| {
-            watch.check()?;
-            let middle = part.len() / 2;
-            part.select_nth_unstable(middle);
-            Ok::<_, Error>(<[_; 2]>::from(part.split_at_mut(middle)))
-        })?;
-        parts = halves.into_iter().flatten().collect();
+/// A radix sort in place, from `byte` down. Hashes are spread evenly, so it takes few passes.
+fn sort(entries: &mut [u128], byte: usize, threads: usize, watch: &Watch) -> Result<()> {
+    if entries.len() <= FEW_ENTRIES {
+        entries.sort_unstable();
+        return Ok(());
     }
-    parallel::try_map(parts.into_iter(), threads, |part| watch.check().map(|()| part.sort_unstable())).map(drop)
+    let buckets = deal_by_byte(entries, byte, watch)?;
+    let Some(next) = byte.checked_sub(1) else { return Ok(()) };
+    parallel::try_map(buckets.into_iter(), threads, |bucket| sort(bucket, next, 1, watch)).map(drop)
+}
+
+/// Orders the entries by one of their bytes, and returns those of each value.
+fn deal_by_byte<'a>(mut entries: &'a mut [u128], byte: usize, watch: &Watch) -> Result<Vec<&'a mut [u128]>> {
+    let bucket_of = |entry: &u128| usize::from(bytemuck::bytes_of(entry)[byte]);
+    let mut sizes = [0; 256];
+    entries.iter().for_each(|entry| sizes[bucket_of(entry)] += 1);
+    let mut next = [0; 256];
+    for bucket in 1..256 {
+        next[bucket] = next[bucket - 1] + sizes[bucket - 1];
+    }
+    let ends: [usize; 256] = std::array::from_fn(|bucket| next[bucket] + sizes[bucket]);
+
+    // Each swap puts one entry in its place. None depends on the one before, so the processor overlaps them.
+    while next != ends {
+        for bucket in 0..256 {
+            watch.check()?;
+            for at in next[bucket]..ends[bucket] {
+                let home = &mut next[bucket_of(&entries[at])];
+                entries.swap(at, *home);
+                *home += 1;
+            }
+        }
+    }
+    Ok(sizes.into_iter().filter_map(|size| entries.split_off_mut(..size)).collect())
 }
