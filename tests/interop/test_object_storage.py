@@ -229,6 +229,11 @@ def test_an_append_with_columns_gives_a_local_runs_bytes(server, connect, tokeni
     assert store.column("id").tolist() == list(range(900))
     assert opened_before.verify()["documents"] == len(store.revisions[0]) == 600
 
+    flags = "--tokenizer", local.tokenizer_path, "--keep", "id", "--unit-bytes", 40_000, "--overwrite", "--json"
+    done = json.loads(run_cli("tokenize", *paths, "--output", "s3://data/growing", *flags).stdout)
+    assert done["units_written"] == 0 < done["units_reused"]
+    assert tokpack.open("s3://data/growing").column("id").tolist() == [*range(600, 900), *range(600)]
+
 
 def test_s14_a_refusal_names_the_setting_for_a_public_bucket(server, connect, inputs, tokenize, monkeypatch):
     connect()

@@ -45,6 +45,16 @@ impl Access {
     pub fn on_disk(mmap: bool) -> Self {
         Self { mmap, ..Self::default() }
     }
+
+    /// Runs `read`, which goes through documents in order. Without a cache, each would cost several requests.
+    pub(crate) fn for_one_pass<T>(root: &Location, read: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        const CACHE_BYTES: u64 = 256 << 20;
+        if root.on_disk().is_some() {
+            return read(&Self::on_disk(true));
+        }
+        let folder = tempfile::tempdir().doing("write in", std::env::temp_dir())?;
+        read(&Self { mmap: false, cache: BlockCache::new(folder.path().into(), CACHE_BYTES).into() })
+    }
 }
 
 impl Blob {

@@ -115,11 +115,12 @@ impl Receipt {
 
     /// Whether all of the unit's files have their checksums. It reads every byte.
     pub fn is_intact(&self, root: &Location, dtype: Dtype) -> bool {
-        let verify_tokens = || {
-            let shard = super::open::shard(root, self, Vec::new(), dtype, &Access::on_disk(true));
+        let verify_tokens = |access: &Access| {
+            let shard = super::open::shard(root, self, Vec::new(), dtype, access);
             verify(&Documents::new(vec![shard.into()], Vocabulary::default()), None)
         };
-        self.verify_side_files(root).is_ok() && (self.counts.documents == 0 || verify_tokens().is_ok())
+        self.verify_side_files(root).is_ok()
+            && (self.counts.documents == 0 || Access::for_one_pass(root, verify_tokens).is_ok())
     }
 }
 

@@ -167,9 +167,11 @@ impl<'a> Append<'a> {
         if count > added.counts.documents {
             return Ok(None);
         }
-        let documents = documents_of(&self.job.output, added, &Access::on_disk(true));
-        let start = documents.select(&(0..count as i64).collect::<Vec<_>>())?;
-        Ok((start.fingerprint()? == earlier.fingerprint()).then(|| {
+        let indices: Vec<_> = (0..count as i64).collect();
+        let root = &self.job.output;
+        let start =
+            Access::for_one_pass(root, |access| documents_of(root, added, access).select(&indices)?.fingerprint())?;
+        Ok((start == earlier.fingerprint()).then(|| {
             format!(
                 "the first {count} appended documents are in the store already, and now twice. \
                  A stream is appended whole, so pass only its new records"
