@@ -2,7 +2,7 @@
 #![no_main]
 
 use tokpack_core::pack::{Plan, RowBuffers, RowBuilder, RowOptions};
-use tokpack_core::store::{Documents, Dtype, Vocabulary};
+use tokpack_core::store::{Documents, Dtype, Grouping, Vocabulary};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(plan) = Plan::from_bytes(bytes) else { return };
@@ -12,7 +12,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     let vocabulary = Vocabulary { eos_id: Some(0), ..Vocabulary::default() };
     let documents =
-        Documents::in_memory(vec![7; 20], Dtype::Uint8, vec![0, 3, 3, 20], Some(vec![1; 20]), vocabulary).unwrap();
+        Documents::in_memory(vec![7; 20], Dtype::Uint8, vec![0, 3, 3, 20], Some(vec![1; 20]), Grouping::None, vocabulary).unwrap();
     let _ = plan.check(&documents);
     let rows = RowBuilder::new(documents.into(), plan.into(), RowOptions { pad_id: 0, separate_documents: true }).unwrap();
     let [mut input_ids, mut labels, mut position_ids] = [(); 3].map(|()| vec![0; seq_len]);

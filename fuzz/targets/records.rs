@@ -32,7 +32,8 @@ fn check_fields(bytes: &[u8]) {
         let row = chat::Row { members, bytes: bytes.len() };
         let notes = &mut Default::default();
         let _ = (row.is_trained(notes), row.messages("messages", notes));
-        let _ = (row.prompt_and_completion(notes), row.alpaca(notes));
+        let _ = (row.prompt_and_completion("prompt", notes), row.alpaca(notes));
+        let _ = (row.pair("prompt", notes), row.margin(), row.labelled_answer("prompt", notes), row.label());
     }
     let _ = tokens::read(record, "input_ids", 1000, 200, &mut Default::default());
     for (path, pointer) in [("text", "/text"), ("a.b", "/a/b")] {

@@ -24,7 +24,7 @@ MAX_LENGTH = 2**31 - 1
 """The most tokens in a document or a row, and the highest id."""
 MAX_SEED = 2**64 - 1
 
-Shape = Literal["text", "messages", "sharegpt", "prompt-completion", "alpaca", "tokens"]
+Shape = Literal["text", "messages", "sharegpt", "prompt-completion", "alpaca", "tokens", "preference", "unpaired"]
 OnError = Literal["raise", "skip"]
 SpecialTokens = Literal["match", "text"]
 TrainOn = Literal["assistant", "last", "all"]
@@ -38,6 +38,7 @@ ShortPack = Literal["pad", "padding", "error"]
 LongPack = Literal["truncate", "error"]
 RowFormat = Literal["hf", "shifted", "megatron", "olmo", "maxtext"]
 ReturnTensors = Literal["np", "pt"]
+TreeMask = Literal["dense", "flex"]
 ContextLayout = Literal["contiguous", "zigzag", "zigzag-documents"]
 LossWeighting = Literal["token", "sample", "sqrt"]
 ExportFormat = Literal["megatron", "olmo", "datatrove", "parquet", "bridge"]
@@ -83,7 +84,12 @@ class ReadOptions(TypedDict, total=False):
     """Which part of a record becomes a document, and which records are left out."""
 
     field: Annotated[
-        str | None, Option(None, "Dots reach into objects. By default `text` or a chat's fields, by the first record")
+        str | None,
+        Option(
+            None,
+            "Dots reach into objects. By default `text` or a chat's fields, by the first record. "
+            "For `preference`, it names the prompt",
+        ),
     ]
     shape: Annotated[Shape | None, Option(None, "By default, that of the first record. `tokens` needs no tokenizer")]
     eos: Annotated[
@@ -241,6 +247,10 @@ class LayoutOptions(TypedDict, total=False):
         int, Option(1, "Each piece starts at a multiple of this, which must divide a row's length", minimum=1)
     ]
     window: Annotated[int | None, Option(None, "Packs this many documents at a time", minimum=1)]
+    share_prefix: Annotated[
+        bool,
+        Option(False, "Stores the common start of a pair, or of a chat's turns, once. Rows then need their 4D mask"),
+    ]
 
 
 class PackOptions(LayoutOptions, total=False):

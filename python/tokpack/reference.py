@@ -5,15 +5,17 @@ They take the same arguments as the fast ones and give identical results, so the
 
 import bisect
 import itertools
+import json
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from . import _native
 from ._pack.formats import IGNORED, Item, formatted
-from ._pack.packing import pack_settings, packing_for_rows
+from ._pack.packing import check_rows_of_groups, pack_settings, packing_for_rows
+from ._pack.reference_trees import Groups, Masks, Piece, mask_of
 from ._pack.stats import PackStats, warn_of_loss
 from ._store.store import TokenStore
 from ._util.arrays import Int64Array, int64, integers, mix
@@ -28,9 +30,6 @@ if TYPE_CHECKING:
 __all__ = ["Plan", "pack", "pack_tokens", "scan_boundaries"]
 
 T = TypeVar("T")
-Piece = tuple[int, int, int]
-"""A document, a start and an end."""
-Masks = Sequence[NDArray[np.bool_]] | None
 
 _GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _SHUFFLE_PIECES = 0
@@ -66,6 +65,7 @@ class _Options(NamedTuple):
     max_documents: int | None
     align: int
     window: int | None
+    share_prefix: bool
 
     def size(self, piece: Piece) -> int:
         """Returns the room that a piece takes, in steps of `align`."""
@@ -89,12 +89,13 @@ def scan_boundaries(tokens: Any, eos_id: int, bos_id: int | None = None) -> Int6
 @takes(PackOptions)
 def pack(documents: Any, seq_len: int, **options: "Unpack[PackOptions]") -> Plan:
     """Returns the packs that `tokpack.pack` does, and raises the same errors. It has every strategy but `tight`."""
-    masks = None
-    if isinstance(documents, TokenStore):
-        masks = list(map(documents.loss_mask, range(len(documents)))) if documents.has_loss_masks else None
-        documents = documents.lengths
-    settings = _Options(**pack_settings(seq_len, masks is not None, options))
-    return _pack(int64("lengths", documents).tolist(), masks, settings)
+    if not isinstance(documents, TokenStore):
+        settings = _Options(**pack_settings(seq_len, False, options))
+        return _pack(int64("lengths", documents).tolist(), None, settings, _groups([], None, None, False, settings))
+    masks = list(map(documents.loss_mask, range(len(documents)))) if documents.has_loss_masks else None
+    settings = _Options(**pack_settings(seq_len, masks is not None or documents.has_pairs, options))
+    groups = _groups(documents, masks, documents.groups, documents.has_pairs, settings)
+    return _pack(documents.lengths.tolist(), masks, settings, groups)
 
 
 @takes(DatasetOptions)
@@ -105,6 +106,8 @@ def pack_tokens(
     offsets: Any = None,
     loss_masks: Any = None,
     eos_id: int | None = None,
+    groups: Any = None,
+    pairs: bool = False,
     **options: "Unpack[DatasetOptions]",
 ) -> Item:
     """Returns the rows that `tokpack.pack_tokens` does, and raises the same errors."""
@@ -119,10 +122,12 @@ def pack_tokens(
     row_options = resolved(RowOptions, options)
     separate_documents = row_options["separate_documents"]
     pad_id = (eos_id or 0) if row_options["pad_id"] is None else row_options["pad_id"]
-    checked = _Options(**pack_settings(seq_len, masks is not None, packing_for_rows(options)))
+    check_rows_of_groups(pairs, options.get("share_prefix", False), row_options)
+    checked = _Options(**pack_settings(seq_len, masks is not None or pairs, packing_for_rows(options)))
     if checked.overflow == "terminate" and eos_id is None:
         raise ArgumentError('overflow="terminate" needs an EOS token. Pass eos_id with the documents')
-    plan = _pack(list(map(len, documents)), masks, checked)
+    grouped = _groups(documents, masks, groups, pairs, checked)
+    plan = _pack(list(map(len, documents)), masks, checked, grouped)
 
     arrays = np.empty((3, len(plan), seq_len), np.int64)
     input_ids, labels, position_ids = arrays
@@ -137,7 +142,7 @@ def pack_tokens(
             here = slice(at, at + end - start)
             input_ids[row, here] = documents[document][start:end]
             is_token[row, here] = True
-            is_cut = end == seq_len < len(documents[document])
+            is_cut = end < len(documents[document]) and (end == seq_len or pairs)
             if checked.overflow == "terminate" and is_cut and (masks is None or masks[document][end - 1]):
                 input_ids[row, here.stop - 1] = eos_id or 0
             labels[row, here] = input_ids[row, here]
@@ -146,17 +151,55 @@ def pack_tokens(
             if separate_documents or at == 0:
                 labels[row, at] = IGNORED
             room = checked.size((document, start, end)) * checked.align
-            position_ids[row, at : at + room] = counting[:room]
+            position_ids[row, at : at + room] = counting[:room] + (start if checked.share_prefix else 0)
             at += room
         position_ids[row, at:] = in_padding[: seq_len - at]
     if not separate_documents:
         position_ids[:] = counting
-    return formatted(row_options["format"], arrays, lambda: is_token)
+    rows = formatted(row_options["format"], arrays, lambda: is_token)
+    if checked.share_prefix:
+        row_masks = [mask_of(plan[row], position_ids[row]) for row in range(len(plan))]
+        rows["attention_mask"] = np.array(row_masks, np.float32).reshape(-1, 1, seq_len, seq_len)
+    return rows
 
 
-def _pack(lengths: list[int], masks: Masks, options: _Options) -> Plan:
+def _groups(documents: Any, masks: Masks, offsets: Any, are_pairs: bool, options: _Options) -> Groups | None:
+    """Returns the groups, if they must stay whole."""
+    _native.check_for_groups(json.dumps(options._asdict()), are_pairs, are_pairs or offsets is not None)
+    if not are_pairs and not options.share_prefix:
+        return None
+    if are_pairs and len(documents) % 2:
+        raise ArgumentError(f"pairs need an even number of sequences, not {len(documents)}")
+    offsets = range(0, len(documents) + 1, 2) if are_pairs else int64("groups", offsets).tolist()
+    layout = options.seq_len, options.overflow, options.align, options.share_prefix
+    return Groups(list(documents), masks, offsets, are_pairs, *layout)
+
+
+def _pack(lengths: list[int], masks: Masks, options: _Options, groups: Groups | None) -> Plan:
     if options.strategy == "tight":
         raise ArgumentError("the reference has every strategy but tight")
+    plan = _pack_documents(lengths, masks, options) if groups is None else _pack_groups(lengths, groups, options)
+    if not len(plan) and any(lengths):
+        raise PlanError(
+            "nothing is left to train on. Raise seq_len, or choose another overflow", reason="nothing_to_learn"
+        )
+    warn_of_loss(plan.stats)
+    return plan
+
+
+def _pack_groups(lengths: list[int], groups: Groups, options: _Options) -> Plan:
+    """Packs each tree as if its first document had the size of it all."""
+    kept = groups.pair_ends() if groups.are_pairs else [_kept(*each, options) for each in enumerate(lengths)]
+    trees = {tree[0][0]: tree for tree in groups.trees(kept)}
+    sizes = [groups.size(trees.get(document, [])) for document in range(len(lengths))]
+    max_trees = options.max_documents and options.max_documents // 2
+    of_trees = _pack_documents(sizes, None, options._replace(max_documents=max_trees, share_prefix=False))
+    packs = [[piece for root, _, _ in of_trees[at] for piece in trees[root]] for at in range(len(of_trees))]
+    stats = _accounts(np.array(lengths, np.int64), np.array(kept), packs, packs, options)
+    return Plan(packs, options.seq_len, PackStats({**stats, "lower_bound": of_trees.stats.lower_bound}))
+
+
+def _pack_documents(lengths: list[int], masks: Masks, options: _Options) -> Plan:
     kept = [_kept(document, length, options) for document, length in enumerate(lengths)]
 
     def has_target(piece: Piece) -> bool:
@@ -177,13 +220,7 @@ def _pack(lengths: list[int], masks: Masks, options: _Options) -> Plan:
     else:
         strategy = _best_fit if options.strategy == "best-fit" else _next_fit
         joined = packs = [pack for number, pieces in windows for pack in strategy(pieces, number, options)]
-    if not packs and any(lengths):
-        raise PlanError(
-            "nothing is left to train on. Raise seq_len, or choose another overflow", reason="nothing_to_learn"
-        )
-    plan = Plan(packs, options.seq_len, _accounts(np.array(lengths, np.int64), np.array(kept), joined, packs, options))
-    warn_of_loss(plan.stats)
-    return plan
+    return Plan(packs, options.seq_len, _accounts(np.array(lengths, np.int64), np.array(kept), joined, packs, options))
 
 
 def _kept(document: int, length: int, options: _Options) -> int:
@@ -284,15 +321,17 @@ def _accounts(
     if options.strategy == "concat":
         is_split = np.bincount([piece[0] for pack in joined for piece in pack], minlength=len(lengths)) > 1
     tokens = int((ends - starts).sum())
+    saved = int(starts.sum()) if options.share_prefix else 0
     room = len(packs) * options.seq_len
     values = {
         "documents": len(lengths),
         "packs": len(packs),
         "tokens_in": int(lengths.sum()),
         "tokens_packed": tokens,
-        "tokens_dropped": int(lengths.sum()) - tokens,
-        "tokens_untrained": int(kept.sum()) - tokens,
+        "tokens_dropped": int(lengths.sum()) - tokens - saved,
+        "tokens_untrained": int(kept.sum()) - tokens - saved,
         "tokens_repeated": 0,
+        "tokens_saved": saved,
         "padding": room - tokens,
         "documents_split": int((is_packed & is_split).sum()),
         "documents_truncated": int((is_packed & (kept < lengths)).sum()),

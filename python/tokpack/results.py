@@ -19,7 +19,7 @@ class Counts(_Totals, total=False):
 
     trained_tokens: int
     further_turns: int
-    """The documents beyond one for each record, from `split_turns` or from a packed row of tokens."""
+    """The documents beyond one for each record, from a pair, from `split_turns` or from a packed row of tokens."""
     replaced_surrogates: int
     removed_padding: int
 
@@ -39,6 +39,7 @@ class Counts(_Totals, total=False):
     labelled_bad: int
     unapplied_weights: int
     unread_preferences: int
+    unequal_prompts: int
     unread_keys: dict[str, int]
     chats_without_a_reply: int
     kept_inline_reasoning: int
@@ -56,6 +57,8 @@ class Counts(_Totals, total=False):
 
     tokens_dropped: int
     """Of a stream: the tokens that are in no row."""
+    tokens_saved: int
+    """Of a stream: the tokens that `share_prefix` stores once for several documents."""
     documents_dropped: int
     documents_truncated: int
     """These two are of a stream too, and count the documents that were longer than a row."""

@@ -1,6 +1,5 @@
 """Documents and packed rows as Arrow tables."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,14 +11,13 @@ from .._pack.dataset import PackedDataset
 from .._pack.formats import IGNORED
 from .._pack.packing import pack_settings, quiet_pack
 from .._pack.stats import warn_of_loss
+from .._store.columns import read_column
 from .._store.store import TokenStore
 from .._util.arguments import require
 from .._util.arrays import Int64Array
-from .._util.drafts import published
 from .._util.notices import warn
-from .._util.storage import on_disk
 from ..errors import ArgumentError, TokenLossWarning
-from ..options import MAX_LENGTH, StrPath
+from ..options import MAX_LENGTH
 
 BATCH_TOKENS = 1 << 22
 # Megatron-Bridge loads a whole row group to read one row.
@@ -42,6 +40,8 @@ def list_array(values: NDArray[Any], lengths: NDArray[Any], dtype: Any) -> Any:
 
 
 def ragged_rows(dataset: PackedDataset) -> Iterator[RaggedRows]:
+    if dataset.share_prefix:
+        raise ArgumentError("a table has no place for the mask that share_prefix needs. Pack without it")
     plan = dataset.plan
     align = plan.options["align"]
     step = BATCH_TOKENS // dataset.seq_len + 1
@@ -61,12 +61,13 @@ def ragged_rows(dataset: PackedDataset) -> Iterator[RaggedRows]:
 
 def kept_columns(store: TokenStore, documents: Int64Array) -> dict[str, Any]:
     """Returns those documents' kept fields as Arrow arrays."""
-    if taken := sorted({"input_ids", "labels", "seq_lengths"}.intersection(store.columns)):
+    written = ("chosen_ids", "rejected_ids") if store.has_pairs else ("input_ids", "labels", "seq_lengths")
+    if taken := sorted({*written}.intersection(store.columns)):
         raise ArgumentError(f"the column {taken[0]!r} has the name of one that the export writes. Keep other fields")
     pyarrow = require("pyarrow", "hf")
     arrays = {}
     for name in store.columns:
-        values = store.select(documents).column(name)
+        values = read_column(store._native.select(np.ascontiguousarray(documents)), name)
         kind = pyarrow.string() if values.dtype == object else None
         arrays[name] = pyarrow.array(values.data, kind, mask=np.ma.getmaskarray(values))
     return arrays
@@ -114,6 +115,23 @@ def document_batches(store: TokenStore) -> Iterator[Any]:
         yield require("pyarrow", "hf").record_batch(columns)
 
 
+def pair_batches(store: TokenStore) -> Iterator[Any]:
+    """Yields a row for each pair, in the columns of TRL's `RewardTrainer`."""
+    pyarrow = require("pyarrow", "hf")
+    for stretch in stretches(store.lengths.reshape(-1, 2).sum(axis=1), BATCH_TOKENS):
+        chosen = 2 * np.arange(stretch.start, stretch.stop)
+        columns = {}
+        for name, documents in ("chosen_ids", chosen), ("rejected_ids", chosen + 1):
+            lengths = store.lengths[documents]
+            ids, _ = _native.gather(store._native, _pieces(documents, 0 * lengths, lengths), "split", MAX_LENGTH)
+            columns[name] = list_array(ids, lengths, np.int32)
+        columns |= kept_columns(store, chosen)
+        if "margin" in columns:
+            # TRL takes no nulls, and a margin of 0 changes no loss.
+            columns["margin"] = columns["margin"].fill_null(0.0)
+        yield pyarrow.record_batch(columns)
+
+
 def bridge_batches(store: TokenStore, seq_len: int, options: Mapping[str, Any]) -> Iterator[Any]:
     """Yields Megatron-Bridge's rows.
 
@@ -154,30 +172,3 @@ def bridge_batches(store: TokenStore, seq_len: int, options: Mapping[str, Any]) 
 
 def _pieces(documents: NDArray[Any], starts: NDArray[Any], lengths: NDArray[Any]) -> Int64Array:
     return np.stack([documents, starts, lengths], axis=1).astype(np.int64).ravel()
-
-
-def to_datasets(dataset: PackedDataset, path: StrPath | None) -> Any:
-    datasets = require("datasets", "hf")
-    pyarrow = require("pyarrow", "hf")
-    if not len(dataset):
-        raise ArgumentError("the dataset has no rows")
-    if path is None:
-        batches = list(packed_batches(dataset))
-        # Left to find a fingerprint itself, `datasets` pickles the table, and holds five times its size meanwhile.
-        return datasets.Dataset(pyarrow.Table.from_batches(batches), fingerprint=_fingerprint(batches))
-    file = on_disk("an Arrow file", path)
-    schema = pyarrow.schema(dict.fromkeys(("input_ids", "labels", "seq_lengths"), pyarrow.list_(pyarrow.int32())))
-    with published(file) as draft, pyarrow.ipc.new_stream(str(draft), schema) as writer:
-        for batch in packed_batches(dataset):
-            writer.write_batch(batch)
-    return datasets.Dataset.from_file(str(file))
-
-
-def _fingerprint(batches: list[Any]) -> str:
-    """Returns a hash of all that the record batches hold, since `datasets` names its caches by it."""
-    digest = hashlib.sha256()
-    for batch in batches:
-        for column in batch.columns:
-            digest.update(column.offsets.to_numpy())
-            digest.update(column.values.to_numpy())
-    return digest.hexdigest()[:16]

@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import _native
 from .._pack.dataset import PackedDataset
+from .._store.pairs import bad_answers
 from .._store.store import TokenStore
 from .._util.arguments import choice, require, unicode_text
 from .._util.arrays import Int64Array, dtype_of
@@ -42,11 +43,28 @@ def export(store: TokenStore, path: Path, format: str, overwrite: bool, options:
     options = {name: value for name, value in options.items() if value is not None or name in writer.takes}
     if unused := [name for name in options if name not in writer.takes]:
         raise ArgumentTypeError(f"the format {format} takes no {', '.join(unused)}. Leave it out")
+    _refuse_preferences(store, format, options)
     if not store.counts["tokens"]:
         raise StoreError("there are no tokens to export", path=store.path, reason="no_documents")
     for target in _pair(path) if format == "megatron" else [path]:
         _check_free(target, overwrite, writer.writes_a_folder)
     return [str(file) for file in writer.write(store, path, options)]
+
+
+def _refuse_preferences(store: TokenStore, format: str, options: Options) -> None:
+    """Raises `ValueError` if a reader of the export could not tell the bad answers from the good ones."""
+    if store.has_pairs:
+        raise ArgumentError(
+            f"the format {format} would part the pairs, and its reader would train on the rejected sides. "
+            "For a table with a pair in each row, use store.to_hf()"
+        )
+    if format != "parquet" and bad_answers(store._native):
+        raise ArgumentError(
+            f"the format {format} has no labels, so its reader would train on the bad answers. "
+            'Export to parquet, or only the good ones: store.filter(store.column("label"))'
+        )
+    if options.get("share_prefix"):
+        raise ArgumentError(f"the format {format} has no place for the mask that share_prefix needs. Leave it out")
 
 
 def _check_free(path: Path, overwrite: bool, is_folder: bool) -> None:

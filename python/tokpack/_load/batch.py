@@ -7,6 +7,7 @@ import numpy as np
 
 from .._pack.formats import IGNORED, KEYS, Mask, shift_left
 from .._pack.segments import Segments
+from .._pack.trees import block_mask, dense_mask, subtree_ends
 from .._store.columns import Column
 from .._util.arguments import choice, integer
 from .._util.arrays import Int64Array
@@ -25,9 +26,11 @@ WEIGHT_POWERS = {"token": 0.0, "sample": 1.0, "sqrt": 0.5}
 class Batch(dict[str, Any]):
     """One rank's rows for one step, as a dict to pass to the model. Get one from a `Loader`.
 
-    In the `hf` format it has the four fields that keep flash attention within documents.
+    In the `hf` format it has the four fields that keep flash attention within documents. Under `share_prefix` it has
+    a 4D `attention_mask` in their place.
 
-    A segment is one piece of one document in a row. They are numbered from 0 through the batch.
+    A segment is one piece of one document in a row. They are numbered from 0 through the batch. A shared prefix is
+    part of the first segment that has it.
 
     >>> store = tokpack.TokenStore.from_tokens([[5, 6, 7], [8, 9]])
     >>> batch = next(iter(tokpack.Loader(tokpack.PackedDataset(store, 6), global_batch_size=1)))
@@ -56,6 +59,15 @@ class Batch(dict[str, Any]):
         fields = batch._shown_rows().fields(style, batch._is_token)
         batch.update(as_tensors(fields) if style.return_tensors == "pt" else fields)
         return batch
+
+    def _with_tree_mask(self) -> "Batch":
+        """Adds the mask that trees need, and returns this batch. It is large, so it is built as late as can be."""
+        position_ids = self._rows.arrays[2]
+        if self._style.tree_mask == "dense":
+            self["attention_mask"] = self._like_the_ids(dense_mask(position_ids))
+        elif self._style.tree_mask == "flex":
+            self["attention_mask"] = block_mask(subtree_ends(position_ids))
+        return self
 
     def _with_fields(self, fields: Mapping[str, Any]) -> "Batch":
         """Returns a batch of these same rows that has other fields, such as these on another device."""
@@ -87,6 +99,27 @@ class Batch(dict[str, Any]):
         It counts the labels as the loader made them.
         """
         return self._accounts.targets
+
+    @property
+    def global_segments(self) -> int:
+        """The segments of this step, on all ranks together."""
+        return len(self._accounts.segment_targets)
+
+    @property
+    def pairs(self) -> Any:
+        """The segment numbers of each pair, as `[n, 2]` with the chosen first. Raises `ValueError` for other data."""
+        self._require_pairs()
+        return self._like_the_ids(np.arange(len(self._segments().rows)).reshape(-1, 2))
+
+    @property
+    def global_pairs(self) -> int:
+        """The pairs of this step, on all ranks together. Raises `ValueError` for other data."""
+        self._require_pairs()
+        return self.global_segments // 2
+
+    def _require_pairs(self) -> None:
+        if not self._accounts.has_pairs:
+            raise ArgumentError('these documents are not pairs. Tokenize them with shape="preference"')
 
     @property
     def segment_ids(self) -> Any:
@@ -136,6 +169,18 @@ class Batch(dict[str, Any]):
                 "Losses against labels[:, 1:] need a first column of zeros"
             )
         return sums_by_group(values, is_trained, segment_ids, len(self._segments().rows))
+
+    def last_by_segment(self, values: Any) -> Any:
+        """Returns `values` at each segment's last token, where a reward model scores it. A tensor keeps its gradients.
+
+        Raises `ValueError` unless the first two axes of `values` are those of the ids.
+        """
+        segment_ids = self._segment_ids()
+        if tuple(np.shape(values))[:2] != segment_ids.shape:
+            raise ArgumentError(
+                f"values must be shaped like the ids, {segment_ids.shape}, not {tuple(np.shape(values))}"
+            )
+        return values[like(values, (segment_ids >= 0) & (segment_ids != shift_left(segment_ids, -1)))]
 
     @takes()
     def loss_weights(self, by: LossWeighting = "token") -> Any:
@@ -230,6 +275,8 @@ class Batch(dict[str, Any]):
 
         Raises `ValueError` if a row or a field cannot be cut into equal parts.
         """
+        if self._style.tree_mask:
+            raise ArgumentError("context_slice would part replies from their shared prefix. Pack without share_prefix")
         size = integer("size", size, minimum=1)
         rank = integer("rank", rank, maximum=size - 1)
         choice("layout", layout, ContextLayout)

@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from .. import _native
 from .._pack.dataset import PackedDataset
+from .._pack.formats import FLAT_FORMATS
+from .._pack.trees import check_dense_size
 from .._store.columns import rows_of
 from .._store.joining import joined
 from .._util.arguments import boolean, choice, integer, random_seed, require
@@ -18,11 +20,11 @@ from .._util.notices import warn
 from .._util.ranks import data_parallel
 from .._util.stateful import Stateful
 from ..errors import ArgumentError, ArgumentIndexError, ArgumentTypeError
-from ..options import MAX_LENGTH, ReturnTensors
+from ..options import MAX_LENGTH, ReturnTensors, TreeMask
 from ..results import LoaderState, TracedPiece
 from .batch import Batch
 from .in_order import RowsInOrder
-from .rows import FLAT_FORMATS, BatchRows, BatchStyle
+from .rows import BatchRows, BatchStyle
 from .schedule import UNNAMED, Schedule, whole_weights
 from .step import Step
 
@@ -50,6 +52,7 @@ class Loader:
         drop_last: False keeps the run's last, short step, and fills it with rows that have nothing to train.
         padding_free: Join the rows into one of `[1, tokens]`, without their padding.
         seq_idx: Add `seq_idx`, from which models with convolutions or recurrent layers take the boundaries.
+        mask: Under `share_prefix`: `"dense"` for additive floats of up to 1 GiB, or `"flex"` for a `BlockMask`.
         return_tensors: `"np"` for NumPy's arrays, or `"pt"` for PyTorch's tensors.
         prefetch: How many batches threads build ahead.
 
@@ -76,6 +79,7 @@ class Loader:
         drop_last: bool = True,
         padding_free: bool = False,
         seq_idx: bool = False,
+        mask: TreeMask = "dense",
         return_tensors: ReturnTensors = "np",
         prefetch: int = 2,
     ) -> None:
@@ -92,13 +96,7 @@ class Loader:
         self._seq_len = first.seq_len
         if self._rank_rows * first.seq_len > MAX_LENGTH:
             raise ArgumentError("one rank's batch must have fewer than 2^31 tokens. Lower global_batch_size")
-        if padding_free and first.format not in FLAT_FORMATS:
-            raise ArgumentError(f"the format {first.format!r} has rows of one length, so it cannot be padding_free")
-        if boolean("seq_idx", seq_idx) and first.format not in FLAT_FORMATS:
-            raise ArgumentError(f"seq_idx is for the formats hf and shifted, not {first.format!r}")
-        if choice("return_tensors", return_tensors, ReturnTensors) == "pt":
-            require("torch", "torch")
-        self._style = BatchStyle(first.format, boolean("padding_free", padding_free), seq_idx, return_tensors)
+        self._style = _batch_style(first, padding_free, seq_idx, mask, return_tensors)
 
         sizes = {name: len(dataset) for name, dataset in self.datasets.items()}
         shares = _shares(weights, sizes)
@@ -132,6 +130,7 @@ class Loader:
         dp_world_size: int | None = None,
         padding_free: bool = False,
         seq_idx: bool = False,
+        mask: TreeMask = "dense",
         return_tensors: ReturnTensors = "np",
         prefetch: int = 2,
     ) -> "Loader":
@@ -149,6 +148,7 @@ class Loader:
             drop_last=False,
             padding_free=padding_free,
             seq_idx=seq_idx,
+            mask=mask,
             return_tensors=return_tensors,
             prefetch=prefetch,
         )
@@ -178,6 +178,13 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         """Yields batches, from the first that has not been consumed."""
+        if self._style.tree_mask == "dense":
+            check_dense_size(self._rank_rows, self._seq_len)
+        batches = self._without_tree_masks()
+        return (batch._with_tree_mask() for batch in batches) if self._style.tree_mask else batches
+
+    def _without_tree_masks(self) -> Iterator[Batch]:
+        """Yields batches, for a trainer that needs masks only for its micro-batches."""
         self._check_the_reader()
         if self._restarts:
             self.seek(0)
@@ -355,6 +362,25 @@ class Loader:
         return pieces
 
 
+def _batch_style(
+    dataset: PackedDataset, padding_free: bool, seq_idx: bool, mask: TreeMask, return_tensors: ReturnTensors
+) -> BatchStyle:
+    """Returns the form of the batches. Raises `ValueError` if the dataset's rows cannot take it."""
+    if boolean("padding_free", padding_free) and dataset.format not in FLAT_FORMATS:
+        raise ArgumentError(f"the format {dataset.format!r} has rows of one length, so it cannot be padding_free")
+    if boolean("seq_idx", seq_idx) and dataset.format not in FLAT_FORMATS:
+        raise ArgumentError(f"seq_idx is for the formats hf and shifted, not {dataset.format!r}")
+    if choice("mask", mask, TreeMask) == "flex" and not dataset.share_prefix:
+        raise ArgumentError('mask="flex" is for rows that are packed with share_prefix=True. Others need no mask')
+    if dataset.share_prefix and (padding_free or seq_idx):
+        raise ArgumentError("padding_free and seq_idx are for kernels that take no mask, and share_prefix needs one")
+    if dataset.share_prefix and mask == "dense":
+        check_dense_size(1, dataset.seq_len)
+    if choice("return_tensors", return_tensors, ReturnTensors) == "pt" or mask == "flex":
+        require("torch", "torch")
+    return BatchStyle(dataset.format, padding_free, seq_idx, return_tensors, mask if dataset.share_prefix else None)
+
+
 def _shares(weights: Mapping[str, float] | None, sizes: dict[str, int]) -> dict[str, int]:
     """Returns each source's weight as an integer. Without `weights`, they follow from the sources' sizes."""
     if weights is None:
@@ -379,7 +405,9 @@ def _sources(data: PackedDataset | Mapping[str, PackedDataset]) -> dict[str, Pac
     forms = {(dataset.seq_len, dataset.format) for dataset in datasets.values()}
     if len(forms) > 1:
         raise ArgumentError(f"the datasets of a blend must have one seq_len and format, not {sorted(forms)}")
-    # Refuses stores of different tokenizers.
+    if len({dataset.share_prefix for dataset in datasets.values()}) > 1:
+        raise ArgumentError("either all datasets of a blend have share_prefix, or none has")
+    # Refuses stores of different tokenizers, and preference data beside other data.
     joined([dataset.documents.select([]) for dataset in datasets.values()], list(datasets))
     if empty := [name for name, dataset in datasets.items() if not len(dataset)]:
         raise ArgumentError(f"the dataset {empty[0]!r} has no rows")

@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._pack.formats import IGNORED, Mask, formatted
+from .._pack.formats import FLAT_FORMATS, IGNORED, Mask, formatted
 from .._util.arrays import Int64Array
-from ..options import ReturnTensors, RowFormat
+from ..options import ReturnTensors, RowFormat, TreeMask
 
-# The formats whose batches have flash attention's fields, and can go without padding.
-FLAT_FORMATS = ("hf", "shifted")
 # The fields, of any format, that say where the segments of attention are.
 BOUNDARY_FIELDS = frozenset(
     ["cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "doc_lens", "max_doc_lens"]
@@ -25,6 +23,8 @@ class BatchStyle(NamedTuple):
     padding_free: bool
     seq_idx: bool
     return_tensors: ReturnTensors
+    tree_mask: TreeMask | None = None
+    """None where the rows share no prefixes."""
 
 
 class BatchRows(NamedTuple):
@@ -78,7 +78,7 @@ class BatchRows(NamedTuple):
     def fields(self, style: BatchStyle, find_tokens: Callable[[], Mask]) -> dict[str, Any]:
         """Returns the arrays and numbers that a model takes. `find_tokens` is as for `formatted`."""
         fields: dict[str, Any] = formatted(style.format, self.arrays, find_tokens)
-        if style.format in FLAT_FORMATS:
+        if style.format in FLAT_FORMATS and not style.tree_mask:
             fields |= attention_fields(self.bounds)
         elif style.format == "olmo":
             fields["max_doc_lens"] = fields["doc_lens"].max(axis=1).tolist()

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any, Final
 
+import numpy as np
+
 from .. import _native
 from .._pack.dataset import PackedDataset
 from .._pack.identity import differences, packing_identity
@@ -76,7 +78,7 @@ def identity(dataset: PackedDataset) -> SourceIdentity:
         "tokens": plan.stats.tokens_in,
         "content": store._native.known_fingerprint,
         "selection": store._native.selection_fingerprint,
-        "sample": store.select(sampled).fingerprint,
+        "sample": store._native.select(np.array(sampled, np.int64)).fingerprint(),
         "packing": {**packing_identity(plan.options), "separate_documents": dataset.separate_documents},
         "plan": plan.fingerprint,
     }

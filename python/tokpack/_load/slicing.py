@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._pack.trees import block_mask, is_block_mask
 from .._util.arrays import Int64Array
 from .._util.tensors import as_array, extended, like
 from ..errors import ArgumentError
@@ -49,6 +50,10 @@ def refuse_changed_boundaries(fields: Mapping[str, Any], built: Mapping[str, Any
 def part_of(name: str, value: Any, sizes: Sizes, part: Part) -> Any:
     """Returns a micro-batch's share of one field. A single value, such as a flag, goes to all."""
     shape = shape_of(value)
+    if is_block_mask(value):
+        if not hasattr(value, "subtree_ends"):
+            raise ArgumentError(f"{name!r} is not the loader's own BlockMask. Add it to each micro-batch instead")
+        return block_mask(value.subtree_ends[part.rows], value.kv_indices.device)
     if not shape and not isinstance(value, Mapping):
         return value
     if shape[:2] == sizes.tokens:

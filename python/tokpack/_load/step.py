@@ -31,6 +31,10 @@ class Step:
         return list(self._stores)
 
     @cached_property
+    def has_pairs(self) -> bool:
+        return all(store.preference_shape == "preference" for store in self._stores.values())
+
+    @cached_property
     def _column_names(self) -> list[str]:
         return list(dict.fromkeys(name for store in self._stores.values() for name in store.column_names))
 
@@ -79,5 +83,5 @@ class Step:
         """Works everything out, since the data stays behind."""
         for name in self._column_names:
             self.own_column(name)
-        kept = "source_names", "own_segments", "targets", "segment_targets", "_column_names", "_columns"
+        kept = "source_names", "has_pairs", "own_segments", "targets", "segment_targets", "_column_names", "_columns"
         return {name: getattr(self, name) for name in kept}

@@ -9,19 +9,21 @@ import numpy as np
 
 from .. import _native
 from .._store import opening
+from .._store.pairs import refuse_plain_loss
 from .._store.store import TokenStore
 from .._util.arguments import integer, position
 from .._util.arrays import Int64Array, int64
 from .._util.definitions import picked, resolved
-from .._util.frameworks import warn_if_accelerate_repeats_rows
+from .._util.frameworks import is_read_by_plain_trainer, warn_if_accelerate_repeats_rows
 from .._util.keywords import takes
 from ..errors import ArgumentError, ArgumentTypeError, MismatchError
 from ..options import DatasetOptions, PackOptions, RowFormat, RowOptions, StrPath
 from .formats import Item, Mask, formatted
-from .packing import packing_for_rows, quiet_pack
+from .packing import check_rows_of_groups, packing_for_rows, quiet_pack
 from .plan import PackPlan
 from .segments import Segments
 from .stats import warn_of_loss
+from .trees import dense_mask
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -32,6 +34,9 @@ class PackedDataset:
 
     In the `hf` format a row has `input_ids`, `labels` and `position_ids`. Labels are not shifted, and are -100 on each
     piece's first token, on untrained tokens and on padding. Positions restart at each piece.
+
+    A pair lies in one row, with the chosen side first. Under `share_prefix`, positions count along each document's
+    path, and a row also has an additive `attention_mask` of `[1, seq_len, seq_len]`.
 
     >>> store = tokpack.TokenStore.from_tokens([[5, 6, 7], [8, 9]])
     >>> row = tokpack.PackedDataset(store, 6)[0]
@@ -69,6 +74,8 @@ class PackedDataset:
         candidates = row_options["pad_id"], self.documents.pad_id, self.documents.eos_id, 0
         self.pad_id: int = next(id for id in candidates if id is not None)
 
+        check_rows_of_groups(self.documents.has_pairs, options.get("share_prefix", False), row_options)
+
         self._pack_options: dict[str, Any] | None = None
         if plan is None:
             self._pack_options = packing_for_rows(options)
@@ -78,6 +85,12 @@ class PackedDataset:
             raise ArgumentError(f"a plan is already packed, so {', '.join(unused)} would have no effect")
         else:
             self._bind(plan if isinstance(plan, PackPlan) else PackPlan.load(plan))
+            check_rows_of_groups(self.documents.has_pairs, self.share_prefix, row_options)
+
+    @property
+    def share_prefix(self) -> bool:
+        """Whether the rows hold trees, which need their mask."""
+        return "share_prefix" in self.plan.options
 
     def _bind(self, plan: PackPlan) -> None:
         if plan.seq_len != self.seq_len:
@@ -115,13 +128,15 @@ class PackedDataset:
 
     def __len__(self) -> int:
         warn_if_accelerate_repeats_rows(self.plan.stats.packs, is_stream=False)
+        if is_read_by_plain_trainer():
+            refuse_plain_loss(self.documents._native)
         return self.plan.stats.packs
 
     def __getitem__(self, index: int) -> Item:
         row = np.empty((3, self.seq_len), np.int64)
         pack = position(index, self.plan.stats.packs, "row")
         self._native.fill(pack, row)
-        return formatted(self.format, row, lambda: self._is_token(np.array([pack]))[0])
+        return self._with_mask(formatted(self.format, row, lambda: self._is_token(np.array([pack]))[0]))
 
     def __iter__(self) -> Iterator[Item]:
         return map(self.__getitem__, range(len(self)))
@@ -136,11 +151,11 @@ class PackedDataset:
         """Returns the rows as a `datasets.Dataset` for TRL: `input_ids`, `labels` and `seq_lengths`, with no padding.
 
         It is held in memory or, with `path`, written to that Arrow file and mapped.
-        Raises `FileError` if `path` cannot be written.
+        Raises `FileError` if `path` cannot be written, and `ValueError` for preference data or a shared prefix.
         """
-        from .._export.arrow import to_datasets
+        from .._export.datasets import of_rows
 
-        return to_datasets(self, path)
+        return of_rows(self, path)
 
     def rows(self, indices: Any) -> Item:
         """Returns the rows at `indices`, built in one call, as arrays with a row along the first axis.
@@ -149,7 +164,12 @@ class PackedDataset:
         """
         packs = int64("indices", indices)
         packs = np.where(packs < 0, packs + len(self), packs)
-        return formatted(self.format, self._hf_rows(packs), lambda: self._is_token(packs))
+        return self._with_mask(formatted(self.format, self._hf_rows(packs), lambda: self._is_token(packs)))
+
+    def _with_mask(self, item: Item) -> Item:
+        if self.share_prefix:
+            item["attention_mask"] = dense_mask(item["position_ids"])
+        return item
 
     def _hf_rows(self, packs: Int64Array) -> Int64Array:
         rows: Int64Array = np.empty((3, len(packs), self.seq_len), np.int64)
@@ -169,6 +189,8 @@ def pack_tokens(
     offsets: Any = None,
     loss_masks: Any = None,
     eos_id: int | None = None,
+    groups: Any = None,
+    pairs: bool = False,
     plan: PackPlan | StrPath | None = None,
     **options: "Unpack[DatasetOptions]",
 ) -> Item:
@@ -179,6 +201,8 @@ def pack_tokens(
     >>> tokpack.pack_tokens([[5, 6, 7], [8, 9]], 6, pad_id=1)["input_ids"].tolist()
     [[5, 6, 7, 8, 9, 1]]
     """
-    store = TokenStore.from_tokens(sequences, offsets=offsets, loss_masks=loss_masks, eos_id=eos_id)
+    store = TokenStore.from_tokens(
+        sequences, offsets=offsets, loss_masks=loss_masks, eos_id=eos_id, groups=groups, pairs=pairs
+    )
     dataset = PackedDataset(store, seq_len, plan=plan, **options)
     return dataset.rows(np.arange(len(dataset)))

@@ -10,6 +10,8 @@ from .._util.arrays import Int64Array
 from ..options import RowFormat
 
 IGNORED = -100
+# The formats whose batches have flash attention's fields or a tree's mask, and can go without padding.
+FLAT_FORMATS = ("hf", "shifted")
 
 Item = dict[str, NDArray[Any]]
 Mask = NDArray[np.bool_]

@@ -12,7 +12,10 @@ PACKING_KEYS = ("seq_len", "strategy", "overflow", "seed", "max_documents", "ali
 
 def packing_identity(options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the options of `pack` that decide a plan."""
-    return {key: options[key] for key in PACKING_KEYS}
+    identity = {key: options[key] for key in PACKING_KEYS}
+    if options.get("share_prefix"):
+        identity["share_prefix"] = True
+    return identity
 
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any], show: Callable[[Any], str] = str) -> list[str]:

@@ -14,6 +14,7 @@ from .._util.keywords import takes
 from .._util.storage import on_disk
 from ..errors import ArgumentError
 from ..options import MAX_LENGTH, FillOptions, PackOptions, StrPath
+from .formats import FLAT_FORMATS
 from .plan import PackPlan, lengths_of
 from .stats import warn_of_loss
 
@@ -57,7 +58,7 @@ def quiet_pack(documents: Any, seq_len: int, options: Mapping[str, Any]) -> Pack
 def pack_settings(seq_len: int, has_masks: bool, options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `seq_len` and every one of the `PackOptions`, checked, and with `overflow` decided."""
     settings = {"seq_len": integer("seq_len", seq_len, 1, MAX_LENGTH), **resolved(PackOptions, options)}
-    settings["overflow"] = decided_overflow(settings["overflow"], has_masks)
+    settings["overflow"] = decided_overflow(settings["overflow"], has_masks or settings["share_prefix"])
     if settings["seq_len"] % settings["align"]:
         raise ArgumentError(f"align {settings['align']} must divide seq_len {seq_len}")
     if settings["strategy"] == "concat" and settings["max_documents"] is not None:
@@ -80,6 +81,14 @@ def packing_for_rows(options: Mapping[str, Any]) -> dict[str, Any]:
     return {"strategy": "concat", **given}
 
 
+def check_rows_of_groups(has_pairs: bool, share_prefix: bool, row_options: Mapping[str, Any]) -> None:
+    """Raises `ValueError` for `RowOptions` under which pairs or trees would come out wrong."""
+    if (has_pairs or share_prefix) and not row_options["separate_documents"]:
+        raise ArgumentError("separate_documents=False would let the replies of a pair or a tree see each other")
+    if share_prefix and row_options["format"] not in FLAT_FORMATS:
+        raise ArgumentError(f"the format {row_options['format']!r} has no place for the mask that share_prefix needs")
+
+
 def _pack_to_file(documents: Any, seq_len: int, options: Mapping[str, Any], path: Path) -> PackPlan:
     source = documents._native if isinstance(documents, TokenStore) else int64("lengths", documents)
     _native.Plan.pack_to_file(source, _settings(documents, seq_len, options), path)
@@ -87,5 +96,5 @@ def _pack_to_file(documents: Any, seq_len: int, options: Mapping[str, Any], path
 
 
 def _settings(documents: Any, seq_len: int, options: Mapping[str, Any]) -> str:
-    has_masks = isinstance(documents, TokenStore) and documents.has_loss_masks
+    has_masks = isinstance(documents, TokenStore) and (documents.has_loss_masks or documents.has_pairs)
     return json.dumps(pack_settings(seq_len, has_masks, options))

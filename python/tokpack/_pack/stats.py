@@ -10,7 +10,8 @@ from ..errors import TokenLossWarning
 class PackStats(Mapping[str, Any]):
     """A plan's accounts, by attribute or by key.
 
-    `tokens_in + tokens_repeated = tokens_packed + tokens_dropped`, and `tokens_packed + padding` fills the packs.
+    `tokens_in + tokens_repeated = tokens_packed + tokens_dropped + tokens_saved`, and `tokens_packed + padding`
+    fills the packs.
     """
 
     documents: int
@@ -22,6 +23,8 @@ class PackStats(Mapping[str, Any]):
     """Those of the dropped that are in pieces with nothing to learn."""
     tokens_repeated: int
     """Only packs made elsewhere can hold a token twice."""
+    tokens_saved: int
+    """Those that `share_prefix` stores once for several documents, and so need no room of their own."""
     padding: int
     documents_split: int
     documents_truncated: int
@@ -36,6 +39,7 @@ class PackStats(Mapping[str, Any]):
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         vars(self).update(values)
+        vars(self).setdefault("tokens_saved", 0)
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]

@@ -57,7 +57,9 @@ def write_report(store: TokenStore, path: Path, seq_lens: Sequence[int] | None) 
     results = compare(store, chosen, {})
     warnings = findings.warnings(store, survey)
     overflow = OVERFLOW_WORDS[decided_overflow("auto", store.has_loss_masks)]
-    sampled = np.unique(np.linspace(0, len(store) - 1, SAMPLE_DOCUMENTS).astype(int)).tolist()
+    too_long = (
+        "Pairs longer than a row are dropped" if store.has_pairs else f"Documents longer than a row are {overflow}"
+    )
     quantiles = np.quantile(store.lengths, [0, 0.5, 0.9, 0.99, 1], method="lower")
     body = [
         _accounts(store, survey["trained_tokens"]),
@@ -66,12 +68,12 @@ def write_report(store: TokenStore, path: Path, seq_lens: Sequence[int] | None) 
         "<h2>Lengths</h2>",
         charts.lengths(store.lengths),
         table(["shortest", "median", "90%", "99%", "longest"], [[f"{length:,}" for length in quantiles]]),
-        f"<h2>Packing</h2><p>Documents longer than a row are {overflow}.</p>",
+        f"<h2>Packing</h2><p>{too_long}.</p>",
         charts.packing(results),
         table(HEADER, map(cells, results)),
         "<h2>Documents</h2><p><mark>Trained</mark> tokens are underlined and green;",
         '<span class="plain">untrained</span> ones are grey.</p>',
-        *(_document(store, index) for index in sampled),
+        *_samples(store),
         *_rows(store, chosen[len(chosen) // 2]),
     ]
     style = resources.files(__package__).joinpath("page.css").read_text()
@@ -82,8 +84,9 @@ def write_report(store: TokenStore, path: Path, seq_lens: Sequence[int] | None) 
 
 
 def _suitable_seq_lens(store: TokenStore) -> list[int]:
-    """Returns powers of two around the first that holds 90% of the documents."""
-    length = max(float(np.quantile(store.lengths, 0.9)), 1)
+    """Returns powers of two around the first that holds 90% of the documents, or of the pairs."""
+    lengths = store.lengths.reshape(-1, 2).sum(axis=1) if store.has_pairs else store.lengths
+    length = max(float(np.quantile(lengths, 0.9)), 1)
     exponent = int(np.clip(np.ceil(np.log2(length)), 8, 15))
     return [2 ** (exponent + step) for step in (-1, 0, 1, 2)]
 
@@ -119,13 +122,31 @@ def _gap(tokens: int, what: str) -> str:
     return f'<span class="gap">{tokens:,} {what}</span>' if tokens > 0 else ""
 
 
+def _samples(store: TokenStore) -> Iterable[str]:
+    size = 2 if store.has_pairs else 1
+    for first in size * np.unique(np.linspace(0, len(store) // size - 1, SAMPLE_DOCUMENTS).astype(int)):
+        yield from (_document(store, index) for index in range(first, first + size))
+
+
+def _name(store: TokenStore, index: int) -> str:
+    """Returns a document's number, and how its answer is judged."""
+    if store.has_pairs:
+        return f"{index:,} ({'rejected' if index % 2 else 'chosen'})"
+    if store._native.preference_shape:
+        return f"{index:,} ({'good' if store.select([index]).column('label')[0] else 'bad'})"
+    return f"{index:,}"
+
+
 def _document(store: TokenStore, index: int) -> str:
     ids = store[index]
+    mask = store.loss_mask(index)
     origin = store.origin(index)
     source = "" if origin is None else ", from {}, line {}".format(*origin)
-    shown = _runs(store, ids[:SAMPLE_TOKENS], store.loss_mask(index)[:SAMPLE_TOKENS])
-    shown += _gap(len(ids) - SAMPLE_TOKENS, "more tokens")
-    caption = f"Document {index:,}: {len(ids):,} tokens{text(source)}"
+    # A long prompt must not hide the answers that are judged.
+    start = max(int(mask.argmax()) - SAMPLE_TOKENS // 2, 0) if store._native.preference_shape and len(ids) else 0
+    end = start + SAMPLE_TOKENS
+    shown = _gap(start, "tokens") + _runs(store, ids[start:end], mask[start:end]) + _gap(len(ids) - end, "more tokens")
+    caption = f"Document {_name(store, index)}: {len(ids):,} tokens{text(source)}"
     return f"<figure><figcaption>{caption}</figcaption><pre>{shown}</pre></figure>"
 
 
@@ -152,7 +173,7 @@ def _row(dataset: PackedDataset, index: int) -> str:
         tail = max(len(ids) - EDGE_TOKENS, EDGE_TOKENS)
         shown = _runs(store, ids[:EDGE_TOKENS], mask[:EDGE_TOKENS]) + _gap(tail - EDGE_TOKENS, "tokens")
         shown += _runs(store, ids[tail:], mask[tail:])
-        caption = f"document {document:,}, tokens {start:,} to {end:,}"
+        caption = f"document {_name(store, document)}, tokens {start:,} to {end:,}"
         boxes.append(f'<pre class="piece"><small>{caption}</small>{shown}</pre>')
     padding = dataset.seq_len - sum(end - start for _, start, end in pieces)
     rest = _gap(len(pieces) - MAX_PIECES, "more pieces") + _gap(padding, "tokens of padding")

@@ -9,14 +9,6 @@ from .. import _native
 from .._util.arrays import Int64Array
 
 
-def offsets_of_groups(documents: _native.Documents) -> Int64Array | None:
-    """Returns where each run of documents from one record starts, and where the last ends."""
-    if not documents.has_groups:
-        return None
-    groups = documents.group_ids()
-    return _offsets(len(groups), (np.diff(groups) != 0) | (np.diff(documents.document_ids()) == 0))
-
-
 def _offsets(count: int, starts_anew: NDArray[np.bool_]) -> Int64Array:
     """`starts_anew` has a value for each of `count` items but the first."""
     return np.concatenate([[0], np.flatnonzero(starts_anew) + 1, [count] * (count > 0)]).astype(np.int64)

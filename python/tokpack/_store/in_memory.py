@@ -7,13 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from .._util.arguments import optional_integer
+from .._util.arguments import boolean, optional_integer
 from .._util.arrays import Int64Array, flatten, int64, integers
 from ..errors import ArgumentError
 from ..options import MAX_LENGTH
 
 
-def documents_in_memory(sequences: Any, offsets: Any, loss_masks: Any, eos_id: int | None) -> _native.Documents:
+def documents_in_memory(
+    sequences: Any, offsets: Any, loss_masks: Any, eos_id: int | None, groups: Any, pairs: bool
+) -> _native.Documents:
     """Checks and copies the arguments of `TokenStore.from_tokens`."""
     if offsets is None:
         flat, bounds = flatten("sequences", sequences)
@@ -25,7 +27,12 @@ def documents_in_memory(sequences: Any, offsets: Any, loss_masks: Any, eos_id: i
         raise ArgumentError(f"sequences hold the negative id {ids.min()}. For untrained tokens, pass loss_masks")
     masks = None if loss_masks is None else _mask_bytes(loss_masks, bounds, is_flat=offsets is not None)
     vocabulary = json.dumps({"eos_id": optional_integer("eos_id", eos_id, maximum=MAX_LENGTH)})
-    return _native.Documents.in_memory(ids.view(np.uint8), ids.dtype.name, bounds, masks, vocabulary)
+    if boolean("pairs", pairs) and groups is not None:
+        raise ArgumentError("each pair is a group already, so pairs=True takes no groups")
+    group_offsets = None if groups is None else int64("groups", groups)
+    return _native.Documents.in_memory(
+        ids.view(np.uint8), ids.dtype.name, bounds, masks, group_offsets, pairs, vocabulary
+    )
 
 
 def _mask_bytes(loss_masks: Any, bounds: Int64Array, is_flat: bool) -> NDArray[np.uint8]:

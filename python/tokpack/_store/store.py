@@ -23,13 +23,12 @@ from .._util.storage import Location, Url, locate, on_disk
 from ..errors import ArgumentTypeError, MismatchError, StoreError
 from ..options import MAX_LENGTH, ExportFormat, ExportOptions, JobOptions, StrPath
 from ..results import Counts, Verification
-from . import accounts, comparing, splitting
+from . import accounts, comparing, pairs, splitting
 from .against_transformers import compare_with_transformers
 from .columns import Column, read_column
-from .groups import offsets_of_groups
 from .in_memory import documents_in_memory
 from .joining import joined
-from .views import Remake, Selectable, checked_mask, checked_shares
+from .views import Remake, Selectable, checked_mask, checked_shares, sampled
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -88,16 +87,24 @@ class TokenStore(Selectable["TokenStore"]):
     @classmethod
     @takes()
     def from_tokens(
-        cls, sequences: Any, *, offsets: Any = None, loss_masks: Any = None, eos_id: int | None = None
+        cls,
+        sequences: Any,
+        *,
+        offsets: Any = None,
+        loss_masks: Any = None,
+        eos_id: int | None = None,
+        groups: Any = None,
+        pairs: bool = False,
     ) -> "TokenStore":
         """Returns documents with the ids in `sequences`, which are copied and get no EOS added.
 
         `sequences` has one sequence for each document or, with `offsets` from 0 to its length, is flat.
-        `loss_masks` has the same form, and is true where a token is trained.
+        `loss_masks` has the same form, and is true where a token is trained. `pairs=True` takes the sequences two
+        by two, as chosen and rejected. Else `groups` may have the offsets of those that can share a prefix.
 
         Raises `ValueError` for a negative id, or for masks or offsets that do not fit the ids.
         """
-        return TokenStore(documents_in_memory(sequences, offsets, loss_masks, eos_id), None)
+        return TokenStore(documents_in_memory(sequences, offsets, loss_masks, eos_id, groups, pairs), None)
 
     @classmethod
     def concat(cls, stores: Iterable["TokenStore"]) -> "TokenStore":
@@ -126,12 +133,14 @@ class TokenStore(Selectable["TokenStore"]):
     def __repr__(self) -> str:
         path = f"{str(self.path)!r}, " if self.path else ""
         masks = ", with loss masks" if self.has_loss_masks else ""
-        return f"<TokenStore {path}{len(self):,} documents, {self.counts['tokens']:,} tokens{masks}>"
+        in_pairs = f" in {len(self) // 2:,} pairs" if self.has_pairs else ""
+        return f"<TokenStore {path}{len(self):,} documents{in_pairs}, {self.counts['tokens']:,} tokens{masks}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._remake is None:
             masks = list(map(self.loss_mask, range(len(self)))) if self.has_loss_masks else None
-            return _from_pickled_tokens, (list(self), masks, self.eos_id)
+            groups = None if self.has_pairs else self.groups
+            return _from_pickled_tokens, (list(self), masks, self.eos_id, groups, self.has_pairs)
         return _reopen, (*self._remake, len(self), self._native.known_fingerprint)
 
     @functools.cached_property
@@ -183,8 +192,13 @@ class TokenStore(Selectable["TokenStore"]):
 
     @property
     def groups(self) -> Int64Array | None:
-        """The offsets of the runs of documents that came from one record under `split_turns`, or None."""
-        return offsets_of_groups(self._native)
+        """The offsets of the runs of documents that came from one record, as a pair or under `split_turns`, or None."""
+        return self._native.group_offsets() if self._native.has_groups else None
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether each document with an even index is a chosen one, and the next its rejected one."""
+        return self._native.preference_shape == "preference"
 
     @property
     def revisions(self) -> list["TokenStore"]:
@@ -295,16 +309,29 @@ class TokenStore(Selectable["TokenStore"]):
         return self._native.skipped(2**63 if limit is None else integer("limit", limit))
 
     def _view(self, indices: Int64Array, remake: Remake) -> "TokenStore":
-        return TokenStore(self._native.select(indices), remake, tokenizer=self._loaded_tokenizer)
+        view = self._native.select(indices)
+        if self.has_pairs:
+            pairs.check_selection(indices, len(self))
+        return TokenStore(view, remake, tokenizer=self._loaded_tokenizer)
+
+    @takes()
+    def sample(self, ratio: float, seed: int = 0) -> "TokenStore":
+        """Returns a view of `ratio` times as many documents, or pairs: whole copies, then a random part of one."""
+        if not self.has_pairs:
+            return super().sample(ratio, seed)
+        indices = pairs.documents_of(sampled(len(self) // 2, ratio, seed))
+        return self._view(indices, (TokenStore.sample, (self, ratio, seed)))
 
     @takes()
     def filter(self, mask: Any, reason: str | None = None) -> "TokenStore":
         """Returns a view of the documents where `mask` is true. A masked value, as from a null, counts as false.
 
         With a `reason`, the view keeps this one's accounts and counts the rest under it in `dropped`, also when saved.
-        Raises `ValueError` unless `mask` has a boolean for each document.
+        Raises `ValueError` unless `mask` has a boolean for each document, and the same for both of a pair.
         """
         kept = checked_mask(mask, len(self))
+        if self.has_pairs:
+            pairs.check_mask(kept)
         view = self._view(np.flatnonzero(kept), (TokenStore.filter, (self, kept, reason)))
         if reason is not None:
             view._accounts = accounts.after_filter(self.counts, view.counts, reason)
@@ -408,6 +435,20 @@ class TokenStore(Selectable["TokenStore"]):
         return export(self, on_disk("an export", path), format, boolean("overwrite", overwrite), options)
 
     @takes()
+    def to_hf(self, path: StrPath | None = None) -> Any:
+        """Returns the documents as a `datasets.Dataset`, with their columns.
+
+        A pair is one row of `chosen_ids` and `rejected_ids`, as TRL's `RewardTrainer` takes them. Any other document
+        has `input_ids` and, with a loss mask, `labels`.
+
+        It is held in memory or, with `path`, written to that Arrow file and mapped.
+        Raises `FileError` if `path` cannot be written.
+        """
+        from .._export.datasets import of_store
+
+        return of_store(self, path)
+
+    @takes()
     def report(self, path: StrPath, seq_lens: Sequence[int] | None = None) -> list[str]:
         """Writes one self-contained HTML page about these documents, and returns its warnings.
 
@@ -442,8 +483,10 @@ class TokenStore(Selectable["TokenStore"]):
         return report
 
 
-def _from_pickled_tokens(sequences: Any, loss_masks: Any, eos_id: int | None) -> TokenStore:
-    return TokenStore.from_tokens(sequences, loss_masks=loss_masks, eos_id=eos_id)
+def _from_pickled_tokens(
+    sequences: Any, loss_masks: Any, eos_id: int | None, groups: Any = None, pairs: bool = False
+) -> TokenStore:
+    return TokenStore.from_tokens(sequences, loss_masks=loss_masks, eos_id=eos_id, groups=groups, pairs=pairs)
 
 
 def _reopen(

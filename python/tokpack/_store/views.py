@@ -40,13 +40,7 @@ class Selectable(ABC, Generic[View]):
     @takes()
     def sample(self, ratio: float, seed: int = 0) -> View:
         """Returns a view of `ratio` times as many items: whole copies, then a random part of one, in their order."""
-        if not 0 <= ratio < math.inf:
-            raise ArgumentError(f"ratio must be a number from 0 up, not {ratio!r}")
-        copies, rest = divmod(round(len(self) * ratio), max(len(self), 1))
-        chosen = np.concatenate(
-            [np.tile(np.arange(len(self)), copies), np.sort(permutation(len(self), seed, 0)[:rest])]
-        )
-        return self._view(chosen, (Selectable.sample, (self, ratio, seed)))
+        return self._view(sampled(len(self), ratio, seed), (Selectable.sample, (self, ratio, seed)))
 
     @takes()
     def split(self, fractions: Sequence[float], seed: int = 0) -> list[View]:
@@ -54,6 +48,14 @@ class Selectable(ABC, Generic[View]):
         shares = checked_shares(fractions)
         parts = random_parts(len(self), shares, seed)
         return [self._view(part, (_part_of_split, (self, shares, seed, at))) for at, part in enumerate(parts)]
+
+
+def sampled(count: int, ratio: float, seed: int) -> Int64Array:
+    """Returns `ratio` times the numbers below `count`: whole copies, then a random part of one."""
+    if not 0 <= ratio < math.inf:
+        raise ArgumentError(f"ratio must be a number from 0 up, not {ratio!r}")
+    copies, rest = divmod(round(count * ratio), max(count, 1))
+    return np.concatenate([np.tile(np.arange(count), copies), np.sort(permutation(count, seed, 0)[:rest])])
 
 
 def checked_mask(mask: Any, count: int) -> NDArray[np.bool_]:

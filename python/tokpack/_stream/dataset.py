@@ -11,7 +11,8 @@ from .. import _native
 from .._pack.dataset import PackedDataset
 from .._pack.formats import Item
 from .._pack.identity import differences, packing_identity
-from .._pack.packing import pack_settings, packing_for_rows, quiet_pack
+from .._pack.packing import check_rows_of_groups, pack_settings, packing_for_rows, quiet_pack
+from .._store.pairs import refuse_plain_loss
 from .._store.store import TokenStore
 from .._store.views import permutation
 from .._tokenize.files import find_data_files
@@ -19,7 +20,13 @@ from .._tokenize.losses import warn_of_losses
 from .._tokenize.records import encoding_of, tokenizer_for, wall_clock_seconds
 from .._util.arguments import integer, optional_integer, random_seed
 from .._util.definitions import picked, resolved
-from .._util.frameworks import WorkerMark, refuse_second_split, torch_worker, warn_if_accelerate_repeats_rows
+from .._util.frameworks import (
+    WorkerMark,
+    is_read_by_plain_trainer,
+    refuse_second_split,
+    torch_worker,
+    warn_if_accelerate_repeats_rows,
+)
 from .._util.keywords import takes
 from .._util.notices import warn
 from .._util.ranks import data_parallel
@@ -100,8 +107,12 @@ class StreamingDataset:
         self._date = wall_clock_seconds(options.get("date"))
 
         encoder = self._encoder()
+        if encoder.preference_shape == "unpaired":
+            raise ArgumentError("a stream's rows have no labels. For unpaired data, use a store or a JsonlDataset")
+        has_pairs = encoder.preference_shape == "preference"
+        check_rows_of_groups(has_pairs, options.get("share_prefix", False), self._row_options)
         self._packing = pack_settings(seq_len, encoder.has_masks, packing_for_rows(options))
-        encoder.check_overflow(self._packing["overflow"])
+        encoder.check_packing(json.dumps(self._packing))
         self._guards = {
             "dp_rank": self.dp_rank,
             "dp_world_size": self.dp_world_size,
@@ -278,7 +289,7 @@ class StreamingDataset:
         window = {
             "documents": max(self._buffer, self._packing["window"] or 0) or WINDOW_DOCUMENTS,
             "whole_rows": self._packing["strategy"] == "concat",
-            **{name: self._packing[name] for name in ("seq_len", "align", "overflow")},
+            **{name: self._packing[name] for name in ("seq_len", "align", "overflow", "share_prefix")},
         }
         return _native.Cursor(encoder, own, json.dumps(window), json.dumps(progress["position"]))
 
@@ -291,13 +302,20 @@ class StreamingDataset:
     def _packed(self, store: TokenStore, seed: int | None) -> PackedDataset | None:
         """Packs one window, and counts its losses. Returns None if nothing in it has a target."""
         seq_len = self._packing["seq_len"]
+        if is_read_by_plain_trainer():
+            refuse_plain_loss(store._native)
+        # The cursor has already dealt with the documents that are too long, unless they are in pairs.
+        overflow = "split" if store.groups is None else self._packing["overflow"]
         try:
-            # The cursor has already dealt with the documents that are too long.
-            plan = quiet_pack(store, seq_len, self._packing | {"overflow": "split", "seed": seed})
+            plan = quiet_pack(store, seq_len, self._packing | {"overflow": overflow, "seed": seed})
         except PlanError:
-            self._counts["tokens_dropped"] += store.counts["tokens"]
+            self._counts += {
+                "tokens_dropped": store.counts["tokens"],
+                "documents_dropped": store.has_pairs * len(store),
+            }
             return None
-        self._counts += {"tokens_dropped": plan.stats.tokens_dropped}
+        of_pairs = ("documents_dropped", "documents_truncated") if store.has_pairs else ()
+        self._counts += {name: plan.stats[name] for name in ("tokens_dropped", "tokens_saved", *of_pairs)}
         return PackedDataset(store, seq_len, plan=plan, **self._row_options)
 
     def _open_window(self, progress: StreamProgress, number: int, position: dict[str, Any] | None) -> None:

@@ -21,11 +21,15 @@ NOTICES = {
         'and other messages are trained only with train_on="all"'
     ),
     "unread_preferences": (
-        "records also have chosen or rejected answers, which are not read. Their own chats are trained"
+        "records also have chosen or rejected answers, which are not read. Their own chats are trained. "
+        'For the pairs, pass shape="preference"'
     ),
 }
 # Nothing is lost by these: they follow from the user's own template and options.
 REMARKS = {
+    "unequal_prompts": (
+        "pairs differ before their replies begin. They are kept, but DPO takes both replies to answer one prompt"
+    ),
     "kept_inline_reasoning": (
         "replies have reasoning in <think> tags within their text, which reasoning_content leaves as it is. "
         'Move it to the key "reasoning_content" first'
@@ -68,6 +72,11 @@ def _messages(counts: Mapping[str, Any]) -> Iterator[str]:
 def _causes_of_drops(counts: Mapping[str, Any]) -> Iterator[str]:
     if "labelled_bad" in counts:
         yield f"{counts['labelled_bad']:,} are labelled as bad answers by `label` or `kto_tag`"
+        yield 'For KTO, shape="unpaired" keeps them'
+    if "equal_pair" in counts["dropped"]:
+        yield "In an equal pair, both answers give the same tokens"
+    if "preference_data" in counts["dropped"]:
+        yield 'To read preference data, pass shape="preference"'
     if "chats_without_a_reply" in counts:
         yield f"{counts['chats_without_a_reply']:,} chats have no reply"
     if "discarded" in counts["dropped"]:

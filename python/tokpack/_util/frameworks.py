@@ -58,6 +58,11 @@ def is_read_by_lightning() -> bool:
     return any(_caller(module, "_PrefetchDataFetcher") is not None for module in LIGHTNING_FETCHERS)
 
 
+def is_read_by_plain_trainer() -> bool:
+    """Returns whether the caller is transformers' `Trainer` itself, with no other loss than the model's."""
+    return getattr(_caller("transformers.trainer", "Trainer"), "compute_loss_func", True) is None
+
+
 def accelerate_deals_out_to() -> int | None:
     """Returns the number of processes, if Accelerate is reading on one of them and cutting up the batches for all."""
     dispatcher = _caller(ACCELERATE_LOADERS, "DataLoaderDispatcher")

@@ -16,7 +16,8 @@ TOO_MANY_PREFIXES = 32_767
 
 def data_path(store: "TokenStore", weight: float | None) -> list[str] | None:
     """Returns the prefixes, each after its share of `weight` if that is given."""
-    prefixes = store._native.prefixes
+    # Megatron would train on the bad answers of preference data.
+    prefixes = None if store._native.preference_shape else store._native.prefixes
     if not prefixes or weight is None:
         return prefixes
     if not 0 < weight < float("inf"):
@@ -31,7 +32,7 @@ def data_path(store: "TokenStore", weight: float | None) -> list[str] | None:
 
 def warnings(store: "TokenStore", path: str, weight: float | None) -> list[str]:
     """Returns what would go wrong if Megatron read the store's own prefixes, each with its cure."""
-    if not store._native.prefixes:
+    if not data_path(store, None):
         return []
     documents = [own for own, _ in store._native.prefix_sizes]
     export = f"export it as one prefix: tokpack export {shlex.quote(path)} --format megatron --output PREFIX"

@@ -32,6 +32,7 @@ def run(arguments: Namespace) -> None:
     options = given_options(arguments, PackOptions)
     plan = pack(open_store(arguments), arguments.seq_len[0], output=arguments.output, **options)
     stats = {**plan.stats, "efficiency": f"{plan.stats.efficiency:.3%}", "tokens_repeated": None}
+    stats["tokens_saved"] = plan.stats.tokens_saved if "share_prefix" in plan.options else None
     rows = [*((name, plan.options[name]) for name in ("seq_len", "strategy", "overflow")), *stats.items()]
     result = {**plan.options, **plan.stats, "fingerprint": plan.fingerprint, "output": arguments.output}
     report(arguments, result, [*rows, ("plan", arguments.output)])

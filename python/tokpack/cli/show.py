@@ -4,16 +4,20 @@ examples:
   tokpack show out/web 0
   tokpack show out/chat -1 --json
 
-Trained tokens stand between ⟦ and ⟧, and are green in a terminal.
+Trained tokens stand between ⟦ and ⟧, and are green in a terminal. Of a pair, both sides are printed.
 """
 
 import json
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING, Any
 
 from .flags import add_store, open_store
-from .output import printable, report
+from .output import Row, printable, report
+
+if TYPE_CHECKING:
+    from .._store.store import TokenStore
 
 GREEN = "\x1b[32m"
 DIM = "\x1b[2m"
@@ -26,25 +30,48 @@ def add(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    store = open_store(arguments)
+    result = _described(store, arguments.index)
+    origin = result["origin"]
+    shown = {"": result}
+    if store.has_pairs:
+        chosen = arguments.index % len(store) // 2 * 2
+        shown = {"chosen": _described(store, chosen), "rejected": _described(store, chosen + 1)}
+        result = result | {"side": list(shown)[arguments.index % 2], "pair": shown}
+
+    rows: list[Row] = [("origin", origin and "{}, line {}".format(*origin))]
+    rows += [(f"{side} tokens".strip(), len(document["ids"])) for side, document in shown.items()]
+    if store.columns:
+        rows.append(("columns", json.dumps(result["columns"], ensure_ascii=False)))
+    if store.has_loss_masks:
+        rows += [(f"{side} trained".strip(), sum(document["loss_mask"])) for side, document in shown.items()]
+    report(arguments, result, rows)
+    if arguments.json or arguments.quiet:
+        return
+    for side, document in shown.items():
+        print(f"\n{side}, document {document['index']:,}:" if side else "")
+        if store.has_loss_masks:
+            print("".join(_marked(span["text"], span["trained"]) for span in document["spans"]))
+        else:
+            print(printable("".join(span["text"] for span in document["spans"])))
+
+
+def _described(store: "TokenStore", index: int) -> dict[str, Any]:
     from .._store.columns import rows_of
 
-    store = open_store(arguments)
-    index = arguments.index
-    ids = store[index].tolist()
-    mask = store.loss_mask(index).tolist()
-    origin = store.origin(index)
-    runs = store._decode_runs(store[index], store.loss_mask(index))
-    spans = [{"trained": trained, "text": text} for trained, text in runs]
-    text = store.decode(index) if store.tokenizer_path else None
-    result = {"index": index, "origin": origin, "ids": ids, "loss_mask": mask, "text": text, "spans": spans}
-    rows = [("origin", origin and "{}, line {}".format(*origin)), ("tokens", len(ids))]
+    ids = store[index]
+    mask = store.loss_mask(index)
+    document = {
+        "index": index,
+        "origin": store.origin(index),
+        "ids": ids.tolist(),
+        "loss_mask": mask.tolist(),
+        "text": store.decode(index) if store.tokenizer_path else None,
+        "spans": [{"trained": trained, "text": text} for trained, text in store._decode_runs(ids, mask)],
+    }
     if store.columns:
-        [result["columns"]] = rows_of(store._native, [index])
-        rows.append(("columns", json.dumps(result["columns"], ensure_ascii=False)))
-    report(arguments, result, [*rows, ("trained", sum(mask) if store.has_loss_masks else None)])
-    if not arguments.json and not arguments.quiet:
-        shown = (_marked(text, trained) for trained, text in runs)
-        print("\n" + ("".join(shown) if store.has_loss_masks else printable("".join(text for _, text in runs))))
+        [document["columns"]] = rows_of(store._native, [index])
+    return document
 
 
 def _marked(text: str, is_trained: bool) -> str:

@@ -3,10 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 from .collator import Collator
+from .scores import log_probs, rewards
 from .separation import check_separation
 
 # Without Trainer, so that `import *` does not import transformers.
-__all__ = ["Collator", "check_separation"]
+__all__ = ["Collator", "check_separation", "log_probs", "rewards"]
 
 if TYPE_CHECKING:
     from .trainer import Trainer as Trainer

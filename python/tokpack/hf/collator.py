@@ -7,6 +7,7 @@ import numpy as np
 
 from .._load.rows import BatchRows, attention_fields, bounds_of, seq_idx_of
 from .._pack.formats import IGNORED
+from .._pack.trees import dense_mask, starts_a_branch
 from .._util.arguments import boolean, choice
 from .._util.arrays import Int64Array
 from .._util.frameworks import accelerate_deals_out_to
@@ -22,7 +23,8 @@ class Collator:
     """Stacks rows in the `hf` format, and adds the four fields that keep flash attention within documents.
 
     It derives them from `position_ids`, since `Trainer` removes other keys from the rows before a collator sees them.
-    It adds no `attention_mask`, which would let attention cross documents.
+    It adds no `attention_mask`, which would let attention cross documents. Rows with a shared prefix bring their own,
+    which takes the place of those fields.
 
     >>> rows = tokpack.PackedDataset(tokpack.TokenStore.from_tokens([[5, 6, 7], [8]]), 4)
     >>> tokpack.hf.Collator("np")([rows[0]])["cu_seq_lens_q"].tolist()
@@ -63,6 +65,8 @@ class Collator:
                 "accelerator_config={'dispatch_batches': False}"
             )
         fields = {name: np.stack([row[name] for row in rows]) for name in ROW_FIELDS}
+        if starts_a_branch(fields["position_ids"]).any() or np.ndim(rows[0].get("attention_mask")) == 3:
+            return self._trees(fields)
         if self.padding_free:
             fields = dict(zip(ROW_FIELDS, _without_padding(np.stack(list(fields.values()))), strict=True))
         bounds = bounds_of(fields["position_ids"])
@@ -71,6 +75,14 @@ class Collator:
             fields["seq_idx"] = seq_idx_of(bounds, len(fields["input_ids"]))
         batch = as_tensors(fields) if self.return_tensors == "pt" else fields
         return _BatchWithWholeBounds(batch) if processes else batch
+
+    def _trees(self, fields: dict[str, Any]) -> dict[str, Any]:
+        if self.padding_free or self.seq_idx:
+            raise ArgumentError(
+                "padding_free and seq_idx are for kernels that take no mask, and share_prefix needs one"
+            )
+        fields["attention_mask"] = dense_mask(fields["position_ids"])
+        return as_tensors(fields) if self.return_tensors == "pt" else fields
 
 
 def _without_padding(arrays: Int64Array) -> Int64Array:

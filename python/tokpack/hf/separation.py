@@ -1,7 +1,6 @@
 """Proves, with the user's own model and kernels, that packed documents cannot see each other."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,17 +9,21 @@ import numpy as np
 from .._load.batch import Batch
 from .._load.rows import bounds_of
 from .._pack.formats import IGNORED, Mask
+from .._pack.trees import starts_a_branch
 from .._util.arguments import require
 from .._util.arrays import Int64Array
 from .._util.keywords import takes
 from .._util.notices import warn
-from .._util.tensors import as_array, as_tensors, is_tensor, like
+from .._util.tensors import as_array, like
 from ..errors import ArgumentError, MismatchError
+from . import models, sharing
 
 # Whatever leaks into a document shows at its start, where nothing of its own dilutes it.
 WATCHED_TOKENS = 8
 # How far a document's outputs may move, as a share of how far those of the changed documents do.
 TOLERANCE = 1e-5
+# How far a branch's outputs may be from those that it has alone, as a share of their spread.
+BRANCH_TOLERANCE = 1e-4
 # Experts and quantized layers round a token differently beside other tokens. Nothing comes before a row's first
 # document, so its change is that rounding, and the others may change by a few times as much.
 ROUNDING_FACTOR = 4
@@ -37,6 +40,9 @@ def check_separation(model: Any, batch: Mapping[str, Any]) -> None:
     other way round. That takes three forward passes, with `use_cache=False` unless the batch says otherwise. The
     model's weights, gradients, mode and random state are left as they were.
 
+    With shared prefixes it also checks that replies come out as they do alone, which takes five more passes. It refuses
+    recurrent layers, and a sliding window that is shorter than a row.
+
     Args:
         model: A PyTorch model that takes the batch's fields as keywords, and returns logits or hidden states.
         batch: From a `Loader` or a `Collator`, with all that you add before the model gets it.
@@ -47,44 +53,47 @@ def check_separation(model: Any, batch: Mapping[str, Any]) -> None:
     """
     if not isinstance(batch, Mapping) or "input_ids" not in batch:
         raise ArgumentError("batch must be a dict with input_ids, from a Loader or a Collator in the hf format")
-    documents = _document_numbers(batch)
-    if documents.max() < 1:
-        raise ArgumentError("this batch has fewer than two documents, so it can prove nothing. Pass another")
-    device = next(model.parameters()).device
-    inputs = {
-        name: value.to(device) if is_tensor(value) else value
-        for name, value in as_tensors(batch).items()
-        if name not in ("labels", "shift_labels")
-    }
-    config = _config_of(model)
-    without_cache = {"use_cache": False, **inputs} if config is not None and accepts(model, "use_cache") else inputs
-
-    with _undisturbed(model, device):
-        leak, rounding = _leak(model, without_cache, documents)
-        rounds_by_batch = any(getattr(config, name, None) for name in (*EXPERT_COUNTS, "quantization_config"))
-        if leak > TOLERANCE + rounds_by_batch * min(ROUNDING_FACTOR * rounding, MAX_ROUNDING):
-            raise _mismatch(
-                f"changing some documents moved the outputs of the others, by {leak:.2%} of their own change",
-                _likely_cause(model, batch, documents),
-            )
-    if getattr(config, "use_cache", False) and without_cache is not inputs and "use_cache" not in batch:
+    inputs = models.inputs_for(model, batch)
+    has_branches = "position_ids" in batch and starts_a_branch(as_array(batch["position_ids"])).any()
+    if has_branches or (isinstance(batch, Batch) and hasattr(batch, "step") and batch._style.tree_mask):
+        sharing.refuse_unfit_model(model, inputs["input_ids"].shape[1], sharing.mask_kind(batch))
+    with _undisturbed(model, inputs["input_ids"].device):
+        if has_branches:
+            _check_trees(model, inputs)
+        else:
+            _check_documents(model, batch, inputs, _document_numbers(batch))
+    if getattr(models.config_of(model), "use_cache", False) and "use_cache" in inputs.keys() - batch.keys():
         warn(
             "the documents are kept apart with use_cache=False, but this model's default is True, under which they "
             "may not be. Pass use_cache=False in each call, or set model.config.use_cache = False"
         )
 
 
-def accepts(model: Any, keyword: str) -> bool:
-    """Returns whether the model's `forward`, under any wrapper such as DDP, takes that keyword."""
-    while hasattr(model, "module"):
-        model = model.module
-    parameters = inspect.signature(model.forward).parameters
-    return keyword in parameters or any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+def _check_documents(model: Any, batch: Mapping[str, Any], inputs: dict[str, Any], documents: Int64Array) -> None:
+    if documents.max() < 1:
+        raise ArgumentError("this batch has fewer than two documents, so it can prove nothing. Pass another")
+    leak, rounding = _leak(model, inputs, documents)
+    config = models.config_of(model)
+    rounds_by_batch = any(getattr(config, name, None) for name in (*EXPERT_COUNTS, "quantization_config"))
+    if leak > TOLERANCE + rounds_by_batch * min(ROUNDING_FACTOR * rounding, MAX_ROUNDING):
+        raise _mismatch(
+            f"changing some documents moved the outputs of the others, by {leak:.2%} of their own change",
+            _likely_cause(model, batch, documents),
+        )
 
 
-def has_convolutions(model: Any) -> bool:
-    """Returns whether the model mixes neighbouring tokens outside attention, as all recurrent hybrids do."""
-    return any(isinstance(module, require("torch", "torch").nn.Conv1d) for module in model.modules())
+def _check_trees(model: Any, inputs: dict[str, Any]) -> None:
+    """Checks that the mask keeps documents apart, and that branches come out as they do alone."""
+    branches = sharing.some_branches(inputs)
+    error, rounding = sharing.errors(model, inputs, branches)
+    if not error <= BRANCH_TOLERANCE + min(ROUNDING_FACTOR * rounding, MAX_ROUNDING):
+        raise sharing.refusal(
+            f"a reply's outputs are {error:.2%} off those that it has alone. Some layer goes by a token's place in "
+            f"the row, as ALiBi does, and not by position_ids and the mask. {sharing.WITHOUT_SHARING}"
+        )
+    # A leak would have passed for rounding above.
+    control = branches[0].behind_others
+    _check_documents(model, control, control, _document_numbers(control))
 
 
 def _document_numbers(batch: Mapping[str, Any]) -> Int64Array:
@@ -157,7 +166,7 @@ def _first_tokens(documents: Int64Array) -> Mask:
 def _outputs(model: Any, inputs: dict[str, Any], is_watched: Mask) -> Any:
     """Returns the logits or hidden states of the watched tokens."""
     try:
-        result = model(**inputs)
+        outputs = models.token_outputs(model, inputs)
     except (TypeError, ValueError) as error:
         if "packed sequences" in str(error):
             raise _mismatch(f"it says: {error}", f"Install those kernels and use a GPU, or {ONE_IN_A_ROW}") from error
@@ -165,23 +174,12 @@ def _outputs(model: Any, inputs: dict[str, Any], is_watched: Mask) -> Any:
             cure = f"A model that does not take the boundaries cannot keep to them, so {ONE_IN_A_ROW}"
             raise _mismatch(str(error), cure) from error
         raise
-    outputs = result if is_tensor(result) else result["logits"] if "logits" in _keys(result) else result[0]
-    if tuple(outputs.shape[:2]) != is_watched.shape or outputs.ndim != 3:
-        raise ArgumentError(f"the model must return logits or hidden states for each token, not {tuple(outputs.shape)}")
     return outputs[like(outputs, is_watched)].float()
 
 
-def _keys(result: Any) -> list[str]:
-    return list(result) if isinstance(result, Mapping) else []
-
-
-def _config_of(model: Any) -> Any:
-    """Returns the configuration of a transformers model's text part, under any wrappers, or None."""
-    configs: Iterator[Any] = (getattr(module, "config", None) for module in model.modules())
-    return next((config.get_text_config() for config in configs if hasattr(config, "get_text_config")), None)
-
-
 def _likely_cause(model: Any, batch: Mapping[str, Any], documents: Int64Array) -> str:
+    if sharing.mask_kind(batch):
+        return f"Some layer does not keep to the 4D attention_mask. {sharing.WITHOUT_SHARING}"
     if batch.get("attention_mask") is not None:
         return "The batch has an attention_mask, and transformers then ignores the boundaries. Leave it out"
     if batch.get("use_cache"):
@@ -190,12 +188,12 @@ def _likely_cause(model: Any, batch: Mapping[str, Any], documents: Int64Array) -
         return "The batch has no position_ids, which is where transformers finds the boundaries. Keep them"
     if (as_array(batch["position_ids"]) == 0).sum() <= documents.max():
         return "The positions do not restart at each document. Pack with separate_documents=True"
-    if has_convolutions(model) and "seq_idx" not in batch:
+    if models.has_convolutions(model) and "seq_idx" not in batch:
         return (
             "Its convolutions or recurrent layers take the boundaries from seq_idx, and need their CUDA kernels for "
             f"that. Pass seq_idx=True and padding_free=True to the Loader or the Collator, or {ONE_IN_A_ROW}"
         )
-    if has_convolutions(model):
+    if models.has_convolutions(model):
         return f"Its convolutions or recurrent layers ignore seq_idx here. Install their kernels, or {ONE_IN_A_ROW}"
     return (
         "Some layer takes no boundaries from position_ids, as in Bloom, MPT and recurrent models. "

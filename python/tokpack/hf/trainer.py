@@ -7,12 +7,14 @@ from typing import Any
 from .._load.batch import Batch
 from .._load.loader import Loader
 from .._pack.formats import IGNORED
+from .._pack.trees import is_block_mask
+from .._store.pairs import refuse_plain_loss
 from .._util.arguments import boolean, require
 from .._util.frameworks import base_class
 from .._util.notices import warn
 from ..errors import ArgumentError, ArgumentTypeError
 from ..results import LoaderState
-from . import checkpoints, separation, settings
+from . import checkpoints, models, separation, settings
 from .collator import Collator
 from .feed import Feed
 
@@ -27,7 +29,8 @@ class Trainer(_Trainer):  # type: ignore[misc]
     processes. A model with convolutions or recurrent layers gets `seq_idx`, in one flat row.
 
     A subclass's `compute_loss` gets a `Batch`, with its segments and `loss_weights`. As in transformers, it returns the
-    micro-batch's share of the step's loss times the number of ranks, and not its own mean.
+    micro-batch's share of the step's loss times the number of ranks, and not its own mean. `share_of_step` gives that.
+    Preference data needs such a subclass.
 
     Args:
         train_dataset: A `Loader` whose ranks are the trainer's. It ends the run, unless `max_steps` does.
@@ -61,7 +64,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
         args = settings.fitted(args or require("transformers", "trainer").TrainingArguments(), train_dataset)
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, *arguments, **keywords)
         if data_collator is None:
-            is_hybrid = separation.has_convolutions(self.model)
+            is_hybrid = models.has_convolutions(self.model)
             self.data_collator = Collator(seq_idx=is_hybrid, padding_free=is_hybrid)
 
         self._must_check_separation = boolean("check_separation", check_separation)
@@ -71,6 +74,8 @@ class Trainer(_Trainer):  # type: ignore[misc]
         self._step_offset = 0
         self._evaluated: list[tuple[Any, int]] = []
         self._evaluated_feed: Feed | None = None
+        # What the last loss was a mean over, if `share_of_step` made it.
+        self._loss_count: int | None = None
         self._training_feed = None if train_dataset is None else self.get_train_dataloader()
         # Mistakes show now, and not at the first evaluation.
         for each in eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]:
@@ -82,6 +87,9 @@ class Trainer(_Trainer):  # type: ignore[misc]
             raise ArgumentError("this trainer has no context parallelism. Use Batch.context_slice in your own loop")
         tensor_ranks = self.get_tp_size()
         settings.check_ranks(loader, self.args.process_index // tensor_ranks, self.args.world_size // tensor_ranks)
+        if type(self).compute_loss is Trainer.compute_loss and not self.compute_loss_func:
+            for dataset in loader.datasets.values():
+                refuse_plain_loss(dataset.documents._native)
         return Feed(loader, self.model, micro_batch_size)
 
     def get_train_dataloader(self) -> Feed:
@@ -151,7 +159,10 @@ class Trainer(_Trainer):  # type: ignore[misc]
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         if isinstance(inputs, Batch):
-            return inputs._with_fields(super()._prepare_inputs(dict(inputs)))
+            fields = super()._prepare_inputs(dict(inputs))
+            if is_block_mask(fields.get("attention_mask")):
+                fields["attention_mask"] = fields["attention_mask"].to(self.args.device)
+            return inputs._with_fields(fields)
         return super()._prepare_inputs(inputs)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
@@ -169,11 +180,29 @@ class Trainer(_Trainer):  # type: ignore[misc]
         # Some models ignore `num_items_in_batch`, or add a further loss whole, so each is asked for its own mean.
         own_targets = int((inputs["labels"] != IGNORED).sum())
         mean, outputs = super().compute_loss(model, inputs, True, num_items_in_batch=None if own_targets else 1)
-        averaged = self.args.world_size // self.get_tp_size()
-        if model.training and not self.model_accepts_loss_kwargs:
-            averaged *= self.current_gradient_accumulation_steps
-        loss = mean * (averaged * own_targets / _divisor(inputs)) if own_targets else mean.nan_to_num() * 0
+        loss = (
+            mean * (self._averaged_over(model) * own_targets / _divisor(inputs))
+            if own_targets
+            else mean.nan_to_num() * 0
+        )
         return (loss, outputs) if return_outputs else loss
+
+    def share_of_step(self, losses: Any, global_count: int) -> Any:
+        """Returns what `compute_loss` must, for a step's loss to be the mean over all ranks and micro-batches.
+
+        Args:
+            losses: This micro-batch's, such as one for each pair. It may have none.
+            global_count: How many the whole step has, such as `batch.global_pairs` or `batch.global_segments`.
+        """
+        self._loss_count = global_count
+        return losses.sum() * (self._averaged_over(self.model) / max(global_count, 1))
+
+    def _averaged_over(self, model: Any) -> int:
+        """Returns what DDP and transformers will divide a loss by."""
+        count: int = self.args.world_size // self.get_tp_size()
+        if model.training and not self.model_accepts_loss_kwargs and not self.compute_loss_func:
+            count *= self.current_gradient_accumulation_steps
+        return count
 
     def _evaluation_feed(self, loader: Loader) -> Feed:
         if not loader._restarts:
@@ -187,6 +216,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
             global_batch_size=size * loader.dp_world_size,
             dp_rank=loader.dp_rank,
             dp_world_size=loader.dp_world_size,
+            mask=loader._style.tree_mask or "dense",
         )
         in_order._style = loader._style
         return self._feed(in_order, size)
@@ -207,13 +237,16 @@ class Trainer(_Trainer):  # type: ignore[misc]
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         """Evaluates one micro-batch, and notes its summed loss."""
         self._check_separation(model, self._evaluated_feed)
+        self._loss_count = None
         loss, logits, labels = super().prediction_step(model, inputs, *arguments, **keywords)
         if isinstance(inputs, Batch) and loss is not None:
-            self._evaluated.append((loss.float() * _divisor(inputs), inputs.global_targets))
+            usual_count = inputs.global_pairs if inputs._accounts.has_pairs else inputs.global_targets
+            count = usual_count if self._loss_count is None else self._loss_count
+            self._evaluated.append((loss.float() * max(count, 1), count))
         return loss, logits, labels
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
-        """Evaluates as transformers does, but a loader's loss is the mean over its targets, and not over batches."""
+        """Evaluates as transformers does, but a loader's loss is the mean over its targets or pairs."""
         self._evaluated = []
         self._evaluated_feed = dataloader if isinstance(dataloader, Feed) else None
         output = super().evaluation_loop(dataloader, *arguments, **keywords)

@@ -11,6 +11,7 @@ from .._load.loader import Loader
 from .._load.schedule import UNNAMED
 from .._pack.dataset import PackedDataset
 from .._pack.formats import IGNORED, shift_left
+from .._store.pairs import refuse_plain_loss
 from .._store.store import TokenStore
 from .._util.arguments import require
 from .._util.frameworks import base_class
@@ -91,6 +92,9 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
         if not isinstance(source, PackedDataset):
             options: dict[str, Any] = {"max_documents": limit} if limit else {}
             source = PackedDataset(source, seq_len, **{**options, **packing})
+        refuse_plain_loss(source.documents._native)
+        if source.share_prefix:
+            raise ArgumentError("torchtitan makes its own masks, so it cannot take rows with share_prefix")
         if source.seq_len != seq_len:
             raise ArgumentError(f"a dataset has seq_len {source.seq_len}, but max_context_length is {seq_len}")
         if limit and source.separate_documents and np.diff(source.plan.offsets).max(initial=0) > limit:

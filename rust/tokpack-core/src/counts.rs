@@ -59,12 +59,13 @@ impl Counts {
         let has = |reason: &str| self.dropped.0.contains_key(reason);
         let fix = match self.notes.0.get("emptied_replies") {
             _ if is_true_of_all("labelled_bad") => {
-                "They are labelled as bad answers. If `label` means something else, rename it"
+                "They are labelled as bad answers, which shape=\"unpaired\" keeps. If `label` means something else, rename it"
             }
             Some(_) => "The chat template discards their replies or calls. Use one that writes them",
             _ if has("discarded") => {
                 "To see what the chat template discards, pass on_discard=\"error\" and not on_error=\"skip\""
             }
+            _ if has("equal_pair") => "Their chosen and rejected answers give the same tokens. Check the data",
             _ if has("nothing_to_learn") => "Check their loss flags, and `train_on`",
             _ if ["empty", "too_short", "too_long"].into_iter().any(has) => {
                 "Check the data, `field` and the length limits"

@@ -28,9 +28,9 @@ mod _native {
     #[pymodule_export]
     use crate::load::{Batches, Blend, Prefetcher};
     #[pymodule_export]
-    use crate::pack::Plan;
+    use crate::pack::{Plan, check_for_groups};
     #[pymodule_export]
-    use crate::rows::RowBuilder;
+    use crate::rows::{RowBuilder, subtree_ends};
     #[pymodule_export]
     use crate::storage::{DraftFolder, list_objects, read_object};
     #[pymodule_export]

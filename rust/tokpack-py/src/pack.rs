@@ -17,6 +17,12 @@ pub struct Plan(pub Arc<pack::Plan>);
 type Array<'py, T> = Bound<'py, PyArray1<T>>;
 type Arrays<'py> = (Array<'py, i64>, Array<'py, i64>, Array<'py, i32>, Array<'py, i32>);
 
+/// Fails for options that would part a pair, or have no meaning for a tree.
+#[pyfunction]
+pub fn check_for_groups(options: &str, has_pairs: bool, has_groups: bool) -> PyResult<()> {
+    from_json::<pack::Options>(options)?.check_for_groups(has_pairs, has_groups).map_err(exception)
+}
+
 #[pymethods]
 impl Plan {
     #[staticmethod]

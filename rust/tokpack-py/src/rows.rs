@@ -1,5 +1,6 @@
 //! The rows of a plan.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1, PyReadwriteArrayDyn};
@@ -18,6 +19,23 @@ pub struct RowBuilder(pub Arc<pack::RowBuilder>);
 fn buffers<'a>(array: &'a mut PyReadwriteArrayDyn<i64>, tokens: usize) -> PyResult<RowBuffers<'a>> {
     let whole = Some(array.as_slice_mut()?).filter(|whole| whole.len() == 3 * tokens);
     whole.map(RowBuffers::thirds).ok_or_else(|| PyValueError::new_err("the array does not have the size of the rows"))
+}
+
+/// `positions` has rows of `seq_len`, back to back.
+#[pyfunction]
+pub fn subtree_ends<'py>(
+    positions: PyReadonlyArray1<'py, i64>,
+    seq_len: NonZeroUsize,
+) -> PyResult<Bound<'py, PyArray1<i32>>> {
+    let py = positions.py();
+    let positions = positions.as_slice()?;
+    let mut ends = vec![0; positions.len()];
+    py.detach(|| {
+        for (positions, ends) in positions.chunks(seq_len.get()).zip(ends.chunks_mut(seq_len.get())) {
+            pack::subtree_ends(positions, ends);
+        }
+    });
+    Ok(ends.into_pyarray(py))
 }
 
 #[pymethods]

@@ -11,7 +11,7 @@ use tokpack_core::columns::ColumnType;
 use tokpack_core::storage::Location;
 use tokpack_core::storage::remote::BlockCache;
 use tokpack_core::store::foreign::{self, ArrayFile, TokenFile};
-use tokpack_core::store::{self, Access, Dtype, Manifest, TokenizerFiles};
+use tokpack_core::store::{self, Access, Dtype, Grouping, Manifest, TokenizerFiles};
 use tokpack_core::{Error, memory, tokenize, with_integer};
 
 use crate::convert::{detached, exception, from_json, location_text, named, reading, skipped_list, to_json};
@@ -55,15 +55,23 @@ impl Documents {
         detached(py, || foreign::open(&files, vocabulary, scan, mmap)).map(Into::into)
     }
 
+    /// `groups` has their offsets.
     #[staticmethod]
     fn in_memory(
-        py: Python,
         tokens: PyReadonlyArray1<u8>,
         dtype: &str,
         offsets: PyReadonlyArray1<i64>,
         masks: Option<PyReadonlyArray1<u8>>,
+        groups: Option<PyReadonlyArray1<i64>>,
+        pairs: bool,
         vocabulary: &str,
     ) -> PyResult<Self> {
+        let py = tokens.py();
+        let grouping = match groups {
+            _ if pairs => Grouping::Pairs,
+            Some(offsets) => Grouping::Offsets(bytemuck::cast_slice(offsets.as_slice()?).to_vec()),
+            None => Grouping::None,
+        };
         let dtype = named(dtype)?;
         let vocabulary = from_json(vocabulary)?;
         let masks = masks.map(|masks| masks.as_slice().map(Vec::from)).transpose()?;
@@ -72,7 +80,7 @@ impl Documents {
         detached(py, || {
             let mut bytes = memory::zeroed(tokens.len())?;
             bytes.copy_from_slice(tokens);
-            store::Documents::in_memory(bytes, dtype, offsets, masks, vocabulary).map(Into::into)
+            store::Documents::in_memory(bytes, dtype, offsets, masks, grouping, vocabulary).map(Into::into)
         })
     }
 
@@ -249,6 +257,17 @@ impl Documents {
     #[getter]
     fn has_groups(&self) -> bool {
         self.inner.has_groups()
+    }
+
+    /// The `shape` of preference data, or None for any other.
+    #[getter]
+    fn preference_shape(&self) -> Option<&'static str> {
+        self.inner.feedback().shape()
+    }
+
+    fn group_offsets<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
+        let offsets = detached(py, || self.inner.group_offsets())?;
+        Ok(PyArray1::from_iter(py, offsets.into_iter().map(|offset| offset as i64)))
     }
 
     #[getter]

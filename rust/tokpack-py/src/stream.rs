@@ -6,13 +6,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tokpack_core::input::plan_units;
-use tokpack_core::pack::Overflow;
+use tokpack_core::pack;
 use tokpack_core::storage::Location;
-use tokpack_core::store::Vocabulary;
+use tokpack_core::store::{Feedback, Vocabulary};
 use tokpack_core::stream::{self, Share};
 use tokpack_core::tokenize::RecordEncoder;
 
-use crate::convert::{detached, exception, from_json, named, skipped_list, to_json};
+use crate::convert::{detached, exception, from_json, skipped_list, to_json};
 use crate::jsonl::Accounted;
 use crate::tokenizer::Encoding;
 
@@ -48,9 +48,18 @@ impl Encoder {
         self.records.has_masks()
     }
 
-    /// Fails now if a cursor would refuse this policy.
-    fn check_overflow(&self, overflow: &str) -> PyResult<()> {
-        named::<Overflow>(overflow)?.terminator(self.vocabulary.eos_id).map(drop).map_err(exception)
+    /// The `shape` of preference data, or None for any other.
+    #[getter]
+    fn preference_shape(&self) -> Option<&'static str> {
+        self.records.shape.feedback().shape()
+    }
+
+    /// Fails now if a cursor or the packer would refuse these options.
+    fn check_packing(&self, options: &str) -> PyResult<()> {
+        let options: pack::Options = from_json(options)?;
+        let has_pairs = self.records.shape.feedback() == Feedback::Pairs;
+        options.check_for_groups(has_pairs, has_pairs || self.records.has_groups()).map_err(exception)?;
+        options.overflow.terminator(self.vocabulary.eos_id).map(drop).map_err(exception)
     }
 }
 

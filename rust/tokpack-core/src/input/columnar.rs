@@ -116,6 +116,7 @@ fn is_wanted(column: &str, options: &ReadOptions) -> bool {
     is_among(column, &options.fields)
         || is_among(column, &options.kept_fields)
         || !is_text && is_among(column, &options.later_fields)
+        || !is_text && options.has_pairs.get() != Some(&false) && is_among(column, &options.pair_fields)
 }
 
 struct Table {
@@ -182,6 +183,7 @@ impl TableCursor {
         if let (0, Some(field)) = (self.next, options.fields.first()) {
             let text = text_column(batch, field).map_err(unsupported)?;
             options.is_text.get_or_init(|| options.may_be_text && text.as_ref().is_some_and(|text| text.is_valid(0)));
+            options.has_pairs.get_or_init(|| batch.column_by_name("chosen").is_some());
             let is_alone = batch.fields().iter().filter(|column| is_wanted(column.name(), options)).count() == 1;
             self.text = text.filter(|_| {
                 is_alone && !batch.fields().iter().any(|column| is_among(column.name(), &options.kept_fields))

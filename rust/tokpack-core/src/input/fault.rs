@@ -31,6 +31,8 @@ pub enum Fault {
     BadChat(String),
     /// It has chosen and rejected answers, and none of its own.
     Preference,
+    /// It has a chosen and a rejected answer, and no prompt, unless that is in this field.
+    NoPrompt(Option<&'static str>),
     /// Its ids, labels or masks do not fit together, for this reason.
     BadTokens(String),
     /// A field that `keep` names cannot go in its column, for this reason.
@@ -50,7 +52,7 @@ impl Fault {
             Self::Null => "null",
             Self::NotText(_) => "not_text",
             Self::Unencodable(_) => "unencodable",
-            Self::BadChat(_) => "bad_chat",
+            Self::BadChat(_) | Self::NoPrompt(_) => "bad_chat",
             Self::Refused(Refusal::Template(_)) => "template_error",
             Self::Refused(Refusal::Uncertain(_)) => "uncertain_mask",
             Self::Refused(Refusal::WrongMask(_)) => "wrong_mask",
@@ -105,7 +107,13 @@ impl Fault {
             ),
             Self::Refused(Refusal::Unsupported(cause)) => format!("{cause}, {SKIP}"),
             Self::Preference => format!(
-                "this is preference data, with chosen and rejected answers, which tokpack does not read. To fine-tune on the chosen ones, put each at the end of its chat in \"messages\", or pass field=\"chosen\" if that is the whole chat, {SKIP}"
+                "this is preference data, with chosen and rejected answers. Pass shape=\"preference\" for the pairs. To fine-tune on the chosen ones, put each at the end of its chat in \"messages\", or pass field=\"chosen\" if that is the whole chat, {SKIP}"
+            ),
+            Self::NoPrompt(Some(name)) => format!(
+                "the pair's prompt seems to be in {name:?}, which is not read. Pass shape=\"preference\" and field={name:?}, {SKIP}"
+            ),
+            Self::NoPrompt(None) => format!(
+                "the pair has no \"prompt\", and its sides have no common start. Pass shape=\"preference\" and name the prompt with `field`, or set \"prompt\" to \"\" if there is none, {SKIP}"
             ),
             Self::MissingKey(key) => format!("the key {key:?} is missing or null. Fix the record, {SKIP}"),
             Self::Null => format!("the field {field:?} is null. Fix the record, {SKIP}"),

@@ -38,6 +38,9 @@ pub struct ReadOptions {
     pub fields: Vec<String>,
     /// Further fields, which are not taken from a table of text. Its rows are hashed, and must stay as they were.
     pub later_fields: Vec<String>,
+    /// Fields that are taken only from a table of pairs, for the same reason.
+    pub pair_fields: Vec<String>,
+    has_pairs: OnceLock<bool>,
     /// The fields that `keep` names.
     pub kept_fields: Vec<String>,
     /// Whether the input is text if its first row has text in the first field.
@@ -56,6 +59,8 @@ impl ReadOptions {
         Self {
             fields,
             later_fields: Vec::new(),
+            pair_fields: Vec::new(),
+            has_pairs: OnceLock::new(),
             kept_fields: Vec::new(),
             may_be_text: false,
             is_text: OnceLock::new(),
@@ -68,7 +73,7 @@ impl ReadOptions {
 
     /// Gives a table's rows the bytes that the first release hashed. They are not fit to be tokenized.
     pub fn as_first_release(self) -> Self {
-        Self { later_fields: Vec::new(), arrow_values: None, ..self }
+        Self { later_fields: Vec::new(), pair_fields: Vec::new(), arrow_values: None, ..self }
     }
 
     /// Whether a table has had a column that the first release read as other text.

@@ -107,14 +107,14 @@ pub fn open_documents(
         let masks = records.has_masks().then(|| array("masks.npy", Dtype::Uint8)).transpose()?;
         let columns = summary.columns.map(|columns| {
             let blob = Blob::expected(folder.join(COLUMNS).as_path().into(), columns.file.size, &Access::on_disk(true));
-            ColumnFile::new(blob, records.options.keep.clone().into(), columns.types, summary.content.items())
+            ColumnFile::new(blob, records.columns.clone().into(), columns.types, summary.content.items())
         });
         let groups = if records.has_groups() { Groups::ByOrigin } else { Groups::None };
         parts.push(Documents::made_on_demand(
             Box::new(maker),
             array("token_offsets.npy", Dtype::Uint64)?,
             masks,
-            Metadata { columns, groups, is_appended: false },
+            Metadata { columns, groups, feedback: records.shape.feedback(), is_appended: false },
             summary.content,
         )?);
         counts.add(&summary.counts);
@@ -147,7 +147,7 @@ fn build(index: &LineIndex, folder: &Path, records: &RecordEncoder, check: &dyn 
     let mut long_tokens = writer("<u4")?;
     let mut masks = writer("|b1")?;
     let mut summary = Summary::default();
-    let mut table = Table::new(&records.options.keep);
+    let mut table = Table::new(&records.columns);
     let mut lines = 0;
     let spare = Mutex::new(Vec::new());
     offsets.extend(&[0u64])?;

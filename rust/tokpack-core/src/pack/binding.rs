@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::pieces::PieceStart;
+use super::trees::{Branch, Trees};
 use super::{Plan, Strategy};
 use crate::digest::fingerprint;
 use crate::store::Documents;
@@ -25,6 +26,11 @@ pub struct Binding {
     /// For documents with loss masks, the rules for chats of the release that made the plan. The first wrote none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     chat_rules: Option<u64>,
+    /// For a plan that keeps groups whole, a hash of how they lie in rows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    trees: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_pairs: bool,
 }
 
 fn block_size(documents: usize) -> usize {
@@ -42,11 +48,24 @@ impl Binding {
             untrained: fingerprint(bytemuck::cast_slice(&untrained)),
             content: documents.and_then(Documents::known_fingerprint),
             chat_rules: documents.filter(|documents| documents.has_masks()).map(|_| CHAT_RULES),
+            trees: None,
+            has_pairs: documents.is_some_and(Documents::has_pairs),
         }
     }
 
-    pub(super) fn identity(&self) -> (&[u64], &str) {
-        (&self.lengths, &self.untrained)
+    pub(super) fn of_trees(lengths: &[i64], documents: &Documents, branches: &[Branch]) -> Self {
+        Self { trees: Some(fingerprint(bytemuck::cast_slice(branches))), ..Self::new(lengths, Some(documents), &[]) }
+    }
+
+    pub(super) fn has_trees(&self) -> bool {
+        self.trees.is_some()
+    }
+
+    pub(super) fn identity(&self) -> serde_json::Value {
+        match &self.trees {
+            None => serde_json::json!([self.lengths, self.untrained]),
+            Some(trees) => serde_json::json!([self.lengths, self.untrained, trees]),
+        }
     }
 }
 
@@ -54,6 +73,14 @@ impl Plan {
     /// Fails, with what differs, unless the plan was made for these boundaries.
     pub fn check(&self, documents: &Documents) -> Result<()> {
         let super::Header { binding, stats, options, .. } = &self.header;
+        if binding.has_pairs != documents.has_pairs() {
+            let fault = if binding.has_pairs {
+                "the plan was made for pairs, and these documents are none"
+            } else {
+                "the plan was not made for pairs, and would part them"
+            };
+            return Err(Error::mismatch(Reason::OtherData, format!("{fault}. Pack these documents themselves")));
+        }
         if binding.content.is_some() && binding.content == documents.known_fingerprint() {
             return Ok(());
         }
@@ -86,6 +113,11 @@ impl Plan {
                 format!("documents {first} to {}", first + size - 1)
             };
             return refuse(format!("the totals agree, but the lengths differ, first at {stretch}"));
+        }
+        if binding.has_trees() {
+            let found = Binding::of_trees(&[], documents, &Trees::of(documents, *options)?.branches);
+            let fault = "the lengths agree, but the groups, their common starts or their loss masks differ";
+            return if found.trees == binding.trees { Ok(()) } else { refuse(fault.into()) };
         }
         let untrained = match options.strategy {
             Strategy::Imported => return Ok(()),

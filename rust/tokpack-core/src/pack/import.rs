@@ -28,9 +28,21 @@ pub fn import(
     seq_len: u32,
     misfit: Misfit,
 ) -> Result<Plan> {
+    if documents.is_some_and(Documents::has_pairs) {
+        return Err(Error::argument("packs that were made elsewhere may part pairs. Make the plan with tokpack.pack"));
+    }
     let strategy = Strategy::Imported;
     let overflow = Overflow::Split;
-    let options = Options { seq_len, strategy, overflow, seed: None, max_documents: None, align: 1, window: None };
+    let options = Options {
+        seq_len,
+        strategy,
+        overflow,
+        seed: None,
+        max_documents: None,
+        align: 1,
+        window: None,
+        share_prefix: false,
+    };
     options.check()?;
     let surveyed = super::Cutter::new(lengths, None, options)?.stats;
     let Packs { offsets, pieces } = packs;

@@ -2,12 +2,14 @@
 //!
 //! `pieces` cuts documents to fit. `best_fit` and `tight` see only the `histogram` of the pieces' sizes, and
 //! return patterns, to which `deal` assigns the pieces. `in_order` holds the strategies that need no sorting.
+//! Pairs and shared prefixes become `trees` first, which `groups` has packed by those same strategies.
 
 mod best_fit;
 mod binding;
 mod builder;
 mod deal;
 mod file;
+mod groups;
 mod histogram;
 mod import;
 mod in_order;
@@ -17,6 +19,7 @@ mod plan;
 mod rows;
 mod spool;
 mod tight;
+mod trees;
 
 use std::path::Path;
 
@@ -31,6 +34,8 @@ use self::pieces::Cutter;
 pub use self::plan::{Arrays, Header, Plan, Stats};
 pub use self::rows::{IGNORED, RowBuffers, RowBuilder, RowOptions, Segment};
 use self::spool::{Scratch, Spool};
+pub use self::trees::subtree_ends;
+pub(crate) use self::trees::{Member, Pair, common_length};
 use crate::store::Documents;
 use crate::{Error, Reason, Result, storage};
 
@@ -58,14 +63,16 @@ pub struct Options {
     pub max_documents: Option<u32>,
     pub align: u32,
     pub window: Option<u64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub share_prefix: bool,
 }
 
 impl Options {
     /// What a plan's fingerprint has of its options. Loaders' states hold that fingerprint, so these keys and their
     /// order never change, and a later option is added only where it differs from the default that it first had.
     fn identity(&self) -> serde_json::Value {
-        let Self { seq_len, strategy, overflow, seed, max_documents, align, window } = self;
-        serde_json::json!({
+        let Self { seq_len, strategy, overflow, seed, max_documents, align, window, share_prefix } = self;
+        let mut identity = serde_json::json!({
             "seq_len": seq_len,
             "strategy": strategy,
             "overflow": overflow,
@@ -73,7 +80,11 @@ impl Options {
             "max_documents": max_documents,
             "align": align,
             "window": window,
-        })
+        });
+        if *share_prefix {
+            identity["share_prefix"] = true.into();
+        }
+        identity
     }
 
     fn check(&self) -> Result<()> {
@@ -135,6 +146,11 @@ pub fn pack_to_file(source: Packable, options: Options, path: &Path, check: &dyn
 
 fn pack_in(scratch: Option<Scratch>, lengths: &[i64], documents: Option<&Documents>, options: Options) -> Result<Plan> {
     options.check()?;
+    let has_pairs = documents.is_some_and(Documents::has_pairs);
+    options.check_for_groups(has_pairs, documents.is_some_and(Documents::has_groups))?;
+    if let Some(documents) = documents.filter(|_| has_pairs || options.share_prefix) {
+        return groups::pack(scratch, lengths, documents, options);
+    }
     let masked = documents.filter(|documents| documents.has_masks());
     let cutter = Cutter::new(lengths, masked, options)?;
     let window = options.window.map_or(lengths.len().max(1), |window| window as usize);

@@ -23,6 +23,9 @@ pub struct Stats {
     pub tokens_untrained: u64,
     /// Only packs made elsewhere can hold a token twice.
     pub tokens_repeated: u64,
+    /// Those that a row has only once for several documents, under `share_prefix`.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub tokens_saved: u64,
     pub padding: u64,
     pub documents_split: u64,
     pub documents_truncated: u64,
@@ -31,6 +34,10 @@ pub struct Stats {
     pub documents_untrained: u64,
     pub lower_bound: u64,
     pub efficiency: f64,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -147,7 +154,7 @@ impl Plan {
         }
         stats.packs = arrays.packs() as u64;
         let room = stats.packs * u64::from(options.seq_len);
-        stats.tokens_dropped = stats.tokens_in + stats.tokens_repeated - stats.tokens_packed;
+        stats.tokens_dropped = stats.tokens_in + stats.tokens_repeated - stats.tokens_packed - stats.tokens_saved;
         stats.padding = room - stats.tokens_packed;
         stats.efficiency = if room == 0 { 1.0 } else { stats.tokens_packed as f64 / room as f64 };
         stats.lower_bound = lower_bound(&tally.histogram(), options.bin());

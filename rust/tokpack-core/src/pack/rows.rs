@@ -122,6 +122,7 @@ impl RowBuilder {
     fn fill_portable(&self, pack: usize, row: RowBuffers) -> Result<usize> {
         let align = self.plan.header.options.align as usize;
         let separate = self.options.separate_documents;
+        let share_prefix = self.plan.header.options.share_prefix;
         let mut at = 0;
         for (index, piece) in self.plan.pack(pack)? {
             let document = self.documents.get(index)?;
@@ -131,7 +132,7 @@ impl RowBuilder {
             document.read(piece.start, ids)?;
             let mask = document.mask(piece.clone())?;
             if let Some(terminator) = self.terminator
-                && is_cut(piece.end, document.length(), self.seq_len())
+                && self.is_cut(piece.end, document.length())
             {
                 terminator.of(&self.documents, index).end(ids, mask.as_deref().unwrap_or_default());
             }
@@ -151,7 +152,12 @@ impl RowBuilder {
             let aligned = if align == 1 { end } else { end.next_multiple_of(align) };
             row.input_ids[end..aligned].fill(self.options.pad_id);
             row.labels[end..aligned].fill(IGNORED);
-            count_up(&mut row.position_ids[at..aligned], if separate { 0 } else { at });
+            let first_position = match (share_prefix, separate) {
+                (true, _) => piece.start,
+                (false, true) => 0,
+                (false, false) => at,
+            };
+            count_up(&mut row.position_ids[at..aligned], first_position);
             at = aligned;
         }
         let rest = RowBuffers {
@@ -161,6 +167,12 @@ impl RowBuilder {
         };
         self.pad(rest, at);
         Ok(at)
+    }
+
+    /// The two sides of a pair are cut to fit one row together, so either may end anywhere.
+    #[inline]
+    fn is_cut(&self, end: usize, length: usize) -> bool {
+        if self.plan.header.binding.has_trees() { end < length } else { is_cut(end, length, self.seq_len()) }
     }
 
     /// Fills what follows the first `at` tokens of a row with padding.

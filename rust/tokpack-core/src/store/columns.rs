@@ -7,6 +7,7 @@ use super::{Access, Documents, Folder, Manifest, documents_of};
 use crate::columns::{ColumnType, Scalar, Values};
 use crate::error::RecordPosition;
 use crate::input::Fault;
+use crate::input::chat::preference::MARGIN;
 use crate::storage::Location;
 use crate::{Error, Reason, Result, parallel};
 
@@ -34,13 +35,15 @@ impl Documents {
                 names.push(name.clone());
             }
         }
+        // Every store of pairs has a place for margins.
+        names.retain(|name| !(self.has_pairs() && name == MARGIN && self.joined_type(name) == Ok(ColumnType::Null)));
         names
     }
 
     /// The files that hold exactly these documents' columns, in order, if there are such.
     pub fn column_files(&self) -> Option<Vec<&Location>> {
         let files = self.shards.iter().map(|shard| shard.metadata.columns.as_ref().map(ColumnFile::path));
-        files.collect::<Option<_>>().filter(|_| !self.is_view())
+        files.collect::<Option<_>>().filter(|_| !self.is_view() && !self.column_names().is_empty())
     }
 
     /// The type that holds a column's values in all shards. An error has the first shard that does not fit in.

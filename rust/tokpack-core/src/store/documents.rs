@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use super::blob::Blob;
 use super::origins::Origins;
 use super::shard::{Array, Bounds, Contents, Document, Metadata, Shard, TokenMaker};
-use super::{Dtype, Vocabulary};
+use super::{Dtype, Grouping, Vocabulary};
 use crate::digest::Digest;
 use crate::storage::Location;
 use crate::{Error, Reason, Result, memory, parallel};
@@ -41,6 +41,7 @@ impl Documents {
         dtype: Dtype,
         offsets: Vec<u64>,
         masks: Option<Vec<u8>>,
+        grouping: Grouping,
         vocabulary: Vocabulary,
     ) -> Result<Self> {
         let tokens = Array::bare(Blob::memory(bytes), dtype);
@@ -52,13 +53,14 @@ impl Documents {
             return Err(Error::argument(format!("loss_masks has {} entries for {count} tokens", masks.len())));
         }
         let masks = masks.map(|masks| Array::bare(Blob::memory(masks), Dtype::Uint8));
+        let metadata = grouping.metadata(offsets.len() as u64 - 1)?;
         let shard = Shard {
             maker: None,
             tokens,
             bounds: Bounds::Offsets(offsets),
             masks,
             origins: Origins::Unknown,
-            metadata: Metadata::default(),
+            metadata,
             content: None,
             prefix: None,
         };
@@ -238,6 +240,16 @@ impl Documents {
                 )),
                 None => Ok(first),
             }
+        }
+        let kinds = || parts.iter().filter(|part| !part.shards.is_empty()).map(|part| part.feedback());
+        if let Some(shape) = kinds().find_map(|kind| kind.shape())
+            && kinds().any(|kind| kind.shape() != Some(shape))
+        {
+            let text = format!(
+                "data of the shape {shape:?} cannot be joined or blended with other data, since each needs its own loss. \
+                 Give each a Loader of its own"
+            );
+            return Err(Error::mismatch(Reason::OtherData, text));
         }
         let known = || parts.iter().map(|part| &part.vocabulary);
         let vocabulary = Vocabulary {

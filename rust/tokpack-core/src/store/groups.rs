@@ -1,11 +1,11 @@
-//! Which documents came from one record, such as the turns of a chat under `split_turns`.
+//! Which documents came from one record, such as a preference pair, or the turns of a chat under `split_turns`.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Documents;
 use super::blob::Blob;
-use super::shard::Shard;
+use super::shard::{Metadata, Shard};
 use crate::{Error, Result};
 
 #[derive(Default)]
@@ -20,9 +20,61 @@ pub enum Groups {
     ByOrigin,
 }
 
+/// How a shard's answers are judged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Feedback {
+    #[default]
+    None,
+    /// Each document with an even number is a chosen one, and the next is its rejected one. The two are a group.
+    Pairs,
+    /// The column `label` says whether a document's answer is good.
+    Labels,
+}
+
+impl Feedback {
+    /// The `shape` that gives it.
+    pub fn shape(self) -> Option<&'static str> {
+        match self {
+            Self::None => None,
+            Self::Pairs => Some("preference"),
+            Self::Labels => Some("unpaired"),
+        }
+    }
+}
+
+/// How documents in memory belong together.
+pub enum Grouping {
+    None,
+    Pairs,
+    /// Where each group starts, and where the last ends.
+    Offsets(Vec<u64>),
+}
+
+impl Grouping {
+    pub(super) fn metadata(self, documents: u64) -> Result<Metadata> {
+        match self {
+            Self::None => Ok(Metadata::default()),
+            Self::Pairs if documents.is_multiple_of(2) => {
+                Ok(Metadata { feedback: Feedback::Pairs, ..Metadata::default() })
+            }
+            Self::Pairs => Err(Error::argument(format!("pairs need an even number of sequences, not {documents}"))),
+            Self::Offsets(offsets) => {
+                if offsets.first() != Some(&0) || offsets.last() != Some(&documents) || !offsets.is_sorted() {
+                    let text = format!("groups must rise from 0 to the number of sequences, {documents}");
+                    return Err(Error::argument(text));
+                }
+                let distances = offsets.windows(2).flat_map(|ends| 0..ends[1] - ends[0]);
+                let groups = Groups::Stored(Blob::memory(distances.flat_map(u64::to_le_bytes).collect()));
+                Ok(Metadata { groups, ..Metadata::default() })
+            }
+        }
+    }
+}
+
 impl Shard {
     fn distance_to_group_start(&self, number: u64) -> Result<u64> {
         match &self.metadata.groups {
+            _ if self.metadata.feedback == Feedback::Pairs => Ok(number % 2),
             Groups::None => Ok(0),
             Groups::Stored(blob) => blob.array(8 * number).map(u64::from_le_bytes),
             Groups::ByOrigin => {
@@ -38,8 +90,17 @@ impl Shard {
 }
 
 impl Documents {
+    /// All shards agree in this.
+    pub fn feedback(&self) -> Feedback {
+        self.shards.first().map_or(Feedback::None, |shard| shard.metadata.feedback)
+    }
+
+    pub fn has_pairs(&self) -> bool {
+        self.feedback() == Feedback::Pairs
+    }
+
     pub fn has_groups(&self) -> bool {
-        self.shards.iter().any(|shard| !matches!(shard.metadata.groups, Groups::None))
+        self.has_pairs() || self.shards.iter().any(|shard| !matches!(shard.metadata.groups, Groups::None))
     }
 
     /// Whether `split` parted some of these groups in an earlier release, and so must go on doing it.
@@ -84,6 +145,18 @@ impl Documents {
             *id = (*id as u64).checked_sub(distance).ok_or_else(damaged)? as i64;
         }
         Ok(ids)
+    }
+
+    /// Where each run of documents from one record starts, and where the last ends. A repeat starts a new run.
+    pub fn group_offsets(&self) -> Result<Vec<usize>> {
+        let count = self.count();
+        if self.has_pairs() {
+            return Ok((0..=count).step_by(2).collect());
+        }
+        let groups = self.group_ids()?;
+        let ids = self.document_ids();
+        let starts_anew = |&at: &usize| at == 0 || groups[at] != groups[at - 1] || ids[at] == ids[at - 1];
+        Ok((0..count).filter(starts_anew).chain([count]).collect())
     }
 
     /// What [`Groups::Stored`] holds for a store of these documents. A group that is repeated becomes several.

@@ -33,6 +33,7 @@ pub use self::documents::Documents;
 pub use self::dtype::Dtype;
 pub use self::folder::{Folder, TokenizerFiles, Unfinished, unfinished};
 pub(crate) use self::groups::Groups;
+pub use self::groups::{Feedback, Grouping};
 pub use self::manifest::{Manifest, Receipt, Vocabulary};
 pub use self::open::{SkippedRecord, open, skipped_records};
 pub(crate) use self::open::{documents_of, first_lines};

@@ -46,7 +46,7 @@ pub fn documents_of(root: &Location, manifest: &Manifest, access: &Access) -> Do
             None => Groups::None,
         };
         let is_appended = index >= manifest.units_of_revision(0).end;
-        let metadata = Metadata { columns, groups, is_appended };
+        let metadata = Metadata { columns, groups, feedback: manifest.recipe.feedback(), is_appended };
         shards.push(Shard { metadata, ..shard(root, unit, parts, manifest.dtype, access) }.into());
     }
     let mut documents = Documents::new(shards, manifest.vocabulary.clone());

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Feedback;
 use crate::digest::fingerprint;
 
 /// Everything but the input that decides a store's bytes, by name. A name that is absent counts as null.
@@ -16,6 +17,8 @@ impl Recipe {
     pub const KEEP: &str = "keep";
     /// The type that each column's first value has, from which other records may not differ.
     pub const KEEP_TYPES: &str = "keep_types";
+    /// In a store that was saved from preference data, the shape of the records that it came from.
+    pub const SAVED_SHAPE: &str = "saved_shape";
 
     /// Whether `earlier` is the first release's, and for chats, while this one is for chats under later rules.
     pub fn has_later_rules_than(&self, earlier: &Self) -> bool {
@@ -48,6 +51,11 @@ impl Recipe {
 
     pub fn splits_turns(&self) -> bool {
         self.get("split_turns") == true
+    }
+
+    pub fn feedback(&self) -> Feedback {
+        let shape = self.get("shape").as_str().or(self.get(Self::SAVED_SHAPE).as_str());
+        [Feedback::Pairs, Feedback::Labels].into_iter().find(|kind| kind.shape() == shape).unwrap_or_default()
     }
 
     pub fn key(&self) -> String {

@@ -49,7 +49,8 @@ pub fn save(documents: &Documents, root: &Location, tokenizer: &TokenizerFiles, 
     }
     let dtype = Dtype::for_vocabulary(vocabulary.size.unwrap_or(0).max(highest + 1));
     let names = documents.column_names();
-    let groups = documents.has_groups().then(|| documents.distances_to_group_starts()).transpose()?;
+    let must_store_groups = documents.has_groups() && !documents.has_pairs();
+    let groups = must_store_groups.then(|| documents.distances_to_group_starts()).transpose()?;
     let recipe = recipe(documents, groups.as_deref(), options)?;
     // Earlier releases saved no groups.
     let is_the_same = |earlier: &Recipe| {
@@ -68,7 +69,7 @@ pub fn save(documents: &Documents, root: &Location, tokenizer: &TokenizerFiles, 
         _ => {}
     }
     let folder = Folder::begin(root, &recipe, &[], overwrite, 0)?;
-    let units = cut(&documents.lengths()?, unit_bytes / dtype.width())?;
+    let units = cut(&documents.lengths()?, unit_bytes / dtype.width(), documents.has_pairs())?;
     let layout = ShardLayout { dtype, has_masks: documents.has_masks(), has_groups: groups.is_some(), columns: &names };
     let mut receipts =
         parallel::try_map(units.into_iter().enumerate(), parallel::available_threads(), |(index, range)| {
@@ -120,6 +121,7 @@ fn recipe(documents: &Documents, groups: Option<&[u64]>, options: &SaveOptions) 
     recipe.extend(tokenizer_config.as_ref().map(|changes| ("tokenizer_config", json!(changes))));
     recipe.extend(accounts.as_ref().map(|accounts| ("accounts", json!(accounts))));
     recipe.extend(groups.map(|groups| (GROUPS, json!(fingerprint(bytemuck::cast_slice(groups))))));
+    recipe.extend(documents.feedback().shape().map(|shape| (Recipe::SAVED_SHAPE, json!(shape))));
     let names = documents.column_names();
     if !names.is_empty() {
         let values = names.iter().map(|name| fingerprint_of_column(documents, name)).collect::<Result<Vec<_>>>()?;
@@ -136,7 +138,7 @@ fn fingerprint_of_column(documents: &Documents, name: &str) -> Result<String> {
     Ok(digest.fingerprint())
 }
 
-fn cut(lengths: &[i64], unit_tokens: u64) -> Result<Vec<Range<usize>>> {
+fn cut(lengths: &[i64], unit_tokens: u64, has_pairs: bool) -> Result<Vec<Range<usize>>> {
     let mut units = Vec::new();
     let mut start = 0;
     let mut tokens = 0;
@@ -148,7 +150,8 @@ fn cut(lengths: &[i64], unit_tokens: u64) -> Result<Vec<Range<usize>>> {
             ));
         }
         tokens += length as u64;
-        if tokens >= unit_tokens || index + 1 == lengths.len() {
+        let is_within_a_pair = has_pairs && index % 2 == 0;
+        if tokens >= unit_tokens && !is_within_a_pair || index + 1 == lengths.len() {
             units.push(start..index + 1);
             start = index + 1;
             tokens = 0;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::blob::Blob;
 use super::index::Index;
 use super::origins::Origins;
-use super::{ColumnFile, Dtype, Groups};
+use super::{ColumnFile, Dtype, Feedback, Groups};
 use crate::digest::Digest;
 use crate::storage::Location;
 use crate::{Error, Reason, Result};
@@ -54,6 +54,7 @@ impl Array {
 pub struct Metadata {
     pub columns: Option<ColumnFile>,
     pub groups: Groups,
+    pub feedback: Feedback,
     /// Whether an append added it to its store.
     pub is_appended: bool,
 }

@@ -9,9 +9,9 @@ use crate::counts::Counts;
 use crate::input::{
     Block, Budget, FileReader, Part, ReadOptions, Reader, is_plain_lines, lines_before, plan_units, position_of,
 };
-use crate::pack::{Overflow, Terminator};
+use crate::pack::{Member, Overflow, Pair, Terminator, common_length};
 use crate::storage::Location;
-use crate::store::{Documents, Dtype, SkippedRecord, Vocabulary};
+use crate::store::{Documents, Dtype, Feedback, Grouping, SkippedRecord, Vocabulary};
 use crate::tokenize::{Made, OnError, RecordEncoder, Scratch};
 use crate::{Error, Reason, Result};
 
@@ -47,6 +47,7 @@ pub struct WindowOptions {
     pub overflow: Overflow,
     /// End each window where its tokens fill whole rows, so that `concat` leaves nothing over.
     pub whole_rows: bool,
+    pub share_prefix: bool,
 }
 
 #[derive(Default)]
@@ -126,20 +127,26 @@ impl Cursor {
 
     /// It has no documents at the end.
     pub fn next_window(&mut self) -> Result<Window> {
-        let WindowOptions { documents: min_documents, seq_len, align, whole_rows, .. } = self.options;
+        let WindowOptions { documents: min_documents, seq_len, align, whole_rows, share_prefix, .. } = self.options;
+        let has_pairs = self.has_pairs();
+        let whole_records = has_pairs || share_prefix;
         let mut window = Window::default();
         let mut ids = Vec::<u32>::new();
         let mut masks = Vec::new();
         let mut offsets = vec![0];
         let mut room = 0;
-        while offsets.len() <= min_documents || whole_rows && room % seq_len != 0 {
+        let mut record_offsets = vec![0];
+        while offsets.len() <= min_documents
+            || whole_rows && room % seq_len != 0
+            || whole_records && !self.pending.is_empty()
+        {
             if self.pending.is_empty() && !self.read_record(&mut window)? {
                 break;
             }
             let Some(document) = self.pending.front_mut() else { continue };
             let rest = document.position.token..document.ids.len();
-            let taken =
-                if offsets.len() <= min_documents { rest.len() } else { rest.len().min(seq_len - room % seq_len) };
+            let is_taken_whole = offsets.len() <= min_documents || whole_records;
+            let taken = if is_taken_whole { rest.len() } else { rest.len().min(seq_len - room % seq_len) };
             let taken = rest.start..rest.start + taken;
             ids.extend_from_slice(&document.ids[taken.clone()]);
             masks.extend_from_slice(document.mask.get(taken.clone()).unwrap_or_default());
@@ -149,16 +156,29 @@ impl Cursor {
             if taken.end == rest.end {
                 self.pending.pop_front();
             }
+            if self.pending.is_empty() {
+                record_offsets.push(offsets.len() as u64 - 1);
+            }
         }
+        let grouping = match (has_pairs, share_prefix) {
+            (true, _) => Grouping::Pairs,
+            (false, true) => Grouping::Offsets(record_offsets),
+            (false, false) => Grouping::None,
+        };
         let masks = self.records.has_masks().then_some(masks);
         window.documents = Documents::in_memory(
             bytemuck::cast_slice(&ids).into(),
             Dtype::Uint32,
             offsets,
             masks,
+            grouping,
             self.vocabulary.clone(),
         )?;
         Ok(window)
+    }
+
+    fn has_pairs(&self) -> bool {
+        self.records.shape.feedback() == Feedback::Pairs
     }
 
     fn open_share(&self, Share { path, index, of }: &Share) -> Result<OpenShare> {
@@ -237,10 +257,17 @@ impl Cursor {
                     return Err(fault.error(record, self.records.shape.field()).at_record(record_position()?));
                 }
             }
+            let has_pairs = self.has_pairs();
+            if let (true, [chosen, rejected]) = (has_pairs, &made[..])
+                && let Err(error) = refuse_a_long_pair([chosen, rejected], &self.options)
+            {
+                return Err(error.at_record(record_position()?));
+            }
             for (turn, (ids, mask)) in made.into_iter().enumerate().skip(at.turn) {
                 let position = Position { turn, token: if turn == at.turn { at.token } else { 0 }, ..at };
                 let mut document = Pending { position, ids, mask };
-                if let Err(error) = document.fit(&self.options, self.terminator, &mut counts) {
+                // A pair is cut to fit as a whole, when it is packed.
+                if !has_pairs && let Err(error) = document.fit(&self.options, self.terminator, &mut counts) {
                     return Err(error.at_record(record_position()?));
                 }
                 if position.token < document.ids.len() {
@@ -253,6 +280,18 @@ impl Cursor {
             }
         }
         Ok(true)
+    }
+}
+
+/// Fails here if `overflow` says so, since the packer does not know a record's line. Each side has ids and a mask.
+fn refuse_a_long_pair(sides: [&(Vec<u32>, Vec<u8>); 2], options: &WindowOptions) -> Result<()> {
+    let &WindowOptions { seq_len, align, overflow, share_prefix, .. } = options;
+    let common = common_length(&sides[0].0, &sides[1].0);
+    let sides = sides.map(|(ids, mask)| Member::new(ids.len(), Some(mask)));
+    let size = Pair { sides, common, share_prefix, align }.size();
+    match overflow.kept(size, seq_len) {
+        Some(_) => Ok(()),
+        None => Err(Error::input(Reason::TooLong, Overflow::refusal("the pair", size, seq_len))),
     }
 }
 

@@ -38,7 +38,11 @@ impl Counts {
 impl Session<'_> {
     pub(super) fn add_chat_row(&mut self, row: &Row, counts: &mut Counts) -> Encoded {
         let mut notes = Notes::default();
-        let outcome = self.add_chat_documents(row, &mut notes);
+        let outcome = match &self.records.shape {
+            Shape::Preference(field) => self.add_pair(row, field, &mut notes),
+            Shape::Unpaired(field) => self.add_labelled_answer(row, field, &mut notes),
+            _ => self.add_chat_documents(row, &mut notes),
+        };
         self.scratch.has_used_later_rules |= match &outcome {
             Ok(()) => {
                 notes.needs_later_rules
@@ -58,7 +62,7 @@ impl Session<'_> {
         }
         let exchange = match &self.records.shape {
             Shape::Alpaca => Exchange::Chat(row.alpaca(notes)?),
-            Shape::PromptCompletion => row.prompt_and_completion(notes)?,
+            Shape::PromptCompletion => row.prompt_and_completion("prompt", notes)?,
             shape => Exchange::Chat(row.messages(shape.field(), notes)?),
         };
         match exchange {
@@ -71,7 +75,7 @@ impl Session<'_> {
         }
     }
 
-    fn add_chat(&mut self, chat: Conversation, notes: &mut Notes) -> Encoded {
+    pub(super) fn add_chat(&mut self, chat: Conversation, notes: &mut Notes) -> Encoded {
         notes.add_if(!chat.messages.iter().any(Message::is_reply), "chats_without_a_reply");
         if chat.messages.is_empty() {
             return Ok(());

@@ -13,9 +13,10 @@ use super::writing::Writing;
 use super::{Encoding, Progress, Shape};
 use crate::columns::ColumnType;
 use crate::counts::Counts;
+use crate::input::chat::preference::MARGIN;
 use crate::input::{Budget, Feed, Part, Stream, plan_units};
 use crate::storage::Location;
-use crate::store::{Dtype, Folder, Manifest, Receipt, Recipe, unify_types};
+use crate::store::{Dtype, Feedback, Folder, Manifest, Receipt, Recipe, unify_types};
 use crate::{ErrorKind, Result};
 
 /// What a job reads.
@@ -67,7 +68,9 @@ impl Outcome {
             let mut files = manifest.units.iter().filter_map(|unit| unit.columns.as_ref());
             files.any(|file| file.types[column] != ColumnType::Null)
         };
-        let empty = manifest.column_names().into_iter().enumerate().filter(|(column, _)| !has_values(*column));
+        let is_optional = |name: &str| name == MARGIN && manifest.recipe.feedback() == Feedback::Pairs;
+        let names = manifest.column_names().into_iter().enumerate();
+        let empty = names.filter(|(column, name)| !has_values(*column) && !is_optional(name));
         let warnings = empty.map(|(_, name)| format!("no record has the kept field {name:?}. Check its spelling"));
         Self {
             counts: manifest.counts.clone(),
@@ -117,7 +120,7 @@ impl Job {
         };
         let mut column_types = match &mut input {
             Input::Units(units) => types_in_files(units.concat(), options, &shape),
-            Input::Stream(stream) => types_in_stream(stream, options, &progress.budget),
+            Input::Stream(stream) => types_in_stream(stream, options, &shape, &progress.budget),
         };
         let mut recipe = self.recipe(&shape, &column_types);
         let mut date = self.encoding.date();

@@ -31,15 +31,18 @@ impl KeptRow {
 }
 
 /// Looks through blocks for each column's first value.
-struct Search<'a> {
-    options: &'a RecordOptions,
+struct Search {
+    options: RecordOptions,
     types: Vec<ColumnType>,
     bytes: usize,
 }
 
-impl<'a> Search<'a> {
-    fn new(options: &'a RecordOptions) -> Self {
-        Self { options, types: vec![ColumnType::Null; options.keep.len()], bytes: 0 }
+impl Search {
+    fn new(options: &RecordOptions, shape: &Shape) -> Self {
+        let options = options.for_shape(shape);
+        let mut types = vec![ColumnType::Null; options.keep.len()];
+        types.extend(shape.own_column().map(|(_, kind)| kind));
+        Self { options, types, bytes: 0 }
     }
 
     fn goes_on(&self) -> bool {
@@ -55,7 +58,7 @@ impl<'a> Search<'a> {
             }
             self.bytes += record.bytes().len() + 1;
             let (Record::Line(bytes) | Record::Json(bytes)) = record else { continue };
-            if row.read(str::from_utf8(bytes).ok(), self.options, &self.types).is_ok() {
+            if row.read(str::from_utf8(bytes).ok(), &self.options, &self.types).is_ok() {
                 for (kind, value) in self.types.iter_mut().zip(row.values.iter()) {
                     *kind = if *kind == ColumnType::Null { value.kind() } else { *kind };
                 }
@@ -68,7 +71,7 @@ impl<'a> Search<'a> {
 /// The type of each column's first value, or null where none comes soon.
 pub fn types_in_files(parts: Vec<Part>, options: &RecordOptions, shape: &Shape) -> Vec<ColumnType> {
     let mut reader = FileReader::new(parts, Arc::new(options.reading(std::slice::from_ref(shape), 1 << 16)));
-    let mut search = Search::new(options);
+    let mut search = Search::new(options, shape);
     let mut block = Block::default();
     let budget = Budget::new(usize::MAX);
     let lease = budget.lease();
@@ -81,8 +84,13 @@ pub fn types_in_files(parts: Vec<Part>, options: &RecordOptions, shape: &Shape) 
 }
 
 /// Like [`types_in_files`]. The stream keeps what it has shown.
-pub(super) fn types_in_stream(stream: &mut Stream, options: &RecordOptions, budget: &Budget) -> Vec<ColumnType> {
-    let mut search = Search::new(options);
+pub(super) fn types_in_stream(
+    stream: &mut Stream,
+    options: &RecordOptions,
+    shape: &Shape,
+    budget: &Budget,
+) -> Vec<ColumnType> {
+    let mut search = Search::new(options, shape);
     if search.goes_on() {
         stream.look_ahead(budget, |block| search.look(block));
     }

@@ -13,6 +13,7 @@ mod job;
 mod keep;
 mod known_files;
 mod options;
+mod preference;
 mod progress;
 mod recipe;
 mod records;

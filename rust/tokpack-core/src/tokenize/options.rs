@@ -6,6 +6,7 @@ use tokpack_encode::chat::{ChatOptions, TrainOn};
 
 use super::shape::{Shape, ShapeName};
 use crate::digest::Digest;
+use crate::input::chat::preference::{MARGIN, QUESTION_FIELDS};
 use crate::input::{ReadOptions, Record};
 use crate::{Error, Reason, Result};
 
@@ -43,6 +44,20 @@ pub enum OnError {
 }
 
 impl RecordOptions {
+    /// These options without the column that the shape fills itself, should `keep` name that too.
+    pub(super) fn for_shape(&self, shape: &Shape) -> Self {
+        let mut options = self.clone();
+        options.keep.retain(|name| shape.own_column().is_none_or(|(own, _)| own != name));
+        options
+    }
+
+    /// The names of the columns: the kept fields, and then any that the shape has itself.
+    pub(super) fn columns(&self, shape: &Shape) -> Vec<String> {
+        let mut names = self.for_shape(shape).keep;
+        names.extend(shape.own_column().map(|(name, _)| name.into()));
+        names
+    }
+
     /// How to read input of one of these shapes.
     pub fn reading(&self, shapes: &[Shape], unit_bytes: u64) -> ReadOptions {
         // Of several shapes, the ones that the first release knew decide which columns a table of text is hashed by.
@@ -52,6 +67,9 @@ impl RecordOptions {
         let of_late_shapes = shapes.iter().filter(|shape| !is_early(shape)).map(Shape::field);
         reading.later_fields =
             shapes.iter().flat_map(Shape::later_fields).chain(of_late_shapes).map(Into::into).collect();
+        if self.shape.is_none() && self.field.is_none() && shapes.len() > 1 {
+            reading.pair_fields = QUESTION_FIELDS.into_iter().chain([MARGIN]).map(Into::into).collect();
+        }
         reading.kept_fields = self.keep.clone();
         reading.may_be_text = matches!(shapes.first(), Some(Shape::Text(_)));
         reading
@@ -91,7 +109,13 @@ impl RecordOptions {
         if shape.is_chat() && self.strip_newlines {
             return Err(Error::argument("options such as strip_newlines are for text, and the records are chats"));
         }
-        if self.eos && eos_id.is_none() && matches!(shape, Shape::Text(_) | Shape::PromptCompletion) {
+        if shape.judges_answers() && (self.chat.split_turns || self.chat.train_on == TrainOn::All) {
+            let option = if self.chat.split_turns { "split_turns" } else { "train_on=\"all\"" };
+            let text = format!("{option} cannot go with preference data, of which only the judged answers are trained");
+            return Err(Error::argument(text));
+        }
+        let may_be_plain = shape.judges_answers() || matches!(shape, Shape::Text(_) | Shape::PromptCompletion);
+        if self.eos && eos_id.is_none() && may_be_plain {
             let fix = "Name one with eos=\"TOKEN\" (--eos TOKEN), or pass eos=False (--no-eos)";
             return Err(Error::tokenizer(
                 Reason::NeedsOption,

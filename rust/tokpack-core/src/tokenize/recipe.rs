@@ -41,7 +41,8 @@ impl Encoding {
 
 fn add_record_options(recipe: &mut Recipe, options: &RecordOptions, shape: &Shape) {
     let RecordOptions {
-        // What these three come to depends on the shape that was found.
+        // What these four come to depends on the shape that was found.
+        keep: _,
         field: _,
         shape: _,
         special_tokens: _,
@@ -52,7 +53,6 @@ fn add_record_options(recipe: &mut Recipe, options: &RecordOptions, shape: &Shap
         strip_newlines,
         max_record_bytes,
         max_depth,
-        keep,
         sequences,
         chat,
         special_tokens_given: _,
@@ -73,8 +73,9 @@ fn add_record_options(recipe: &mut Recipe, options: &RecordOptions, shape: &Shap
     if let Shape::Tokens { has_masks, .. } = shape {
         recipe.extend([("has_masks", json!(has_masks))]);
     }
-    if !keep.is_empty() {
-        recipe.extend([(Recipe::KEEP, json!(keep))]);
+    let columns = options.columns(shape);
+    if !columns.is_empty() {
+        recipe.extend([(Recipe::KEEP, json!(columns))]);
     }
     if let Some(sequences) = sequences {
         recipe.extend([("sequences", sequence_options(sequences))]);

@@ -17,6 +17,8 @@ use crate::{Error, Result};
 pub struct RecordEncoder {
     pub options: RecordOptions,
     pub shape: Shape,
+    /// The names of the columns: the kept fields, and then any that the shape has itself.
+    pub columns: Vec<String>,
     /// The type that each kept field must fit, as far as it is known beforehand.
     pub column_types: Vec<ColumnType>,
     /// Records that are already tokenized need none.
@@ -33,8 +35,8 @@ pub struct RecordEncoder {
 pub struct Scratch {
     text: json::Text,
     pub(super) ids: Vec<u32>,
-    mask: Vec<u8>,
-    kept: KeptRow,
+    pub(super) mask: Vec<u8>,
+    pub(super) kept: KeptRow,
     /// Each of a record's documents in `ids`, and how many of its tokens the length limits count.
     pub(super) documents: Vec<(Range<usize>, usize)>,
     /// The reason under which a record is counted if it has no documents.
@@ -72,7 +74,8 @@ pub struct Session<'a> {
 
 impl RecordEncoder {
     pub(super) fn new(encoding: &Encoding, shape: Shape, date: i64, threads: usize) -> Result<Self> {
-        let options = encoding.settings.records.clone();
+        let options = encoding.settings.records.for_shape(&shape);
+        let columns = options.columns(&shape);
         let tokenizer = encoding.tokenizer.as_ref();
         let mut suffix = tokenizer.map_or(Vec::new(), |tokenizer| tokenizer.suffix().to_vec());
         suffix.extend(encoding.settings.vocabulary.eos_id.filter(|eos| options.eos && suffix.last() != Some(eos)));
@@ -87,13 +90,15 @@ impl RecordEncoder {
             return Err(options.unusable_template(cause));
         }
         let pool = tokenizer.map(|tokenizer| EncoderPool::new(tokenizer.clone(), threads));
-        Ok(Self { pool, vocab_size: encoding.vocab_size(), options, shape, column_types: Vec::new(), suffix, renderer })
+        let vocab_size = encoding.vocab_size();
+        Ok(Self { pool, vocab_size, options, shape, columns, column_types: Vec::new(), suffix, renderer })
     }
 
     pub fn has_masks(&self) -> bool {
         self.shape.has_masks()
     }
 
+    /// Whether a record gives any number of documents, so that their groups must be stored.
     pub fn has_groups(&self) -> bool {
         self.options.chat.split_turns && self.shape.takes_a_template()
     }
@@ -149,6 +154,7 @@ impl Session<'_> {
         self.scratch.ids.clear();
         self.scratch.mask.clear();
         self.scratch.documents.clear();
+        self.scratch.kept.values.clear();
         self.scratch.why_no_document = "nothing_to_learn";
         let checked = |bytes| simdutf8::basic::from_utf8(bytes).map_err(|_| Fault::InvalidUtf8);
         let json = match record {
@@ -257,20 +263,21 @@ impl Session<'_> {
     /// Like [`Self::add_text`], for a text that is trained from byte `start` on.
     pub(super) fn add_completion(&mut self, text: String, start: usize) -> Encoded {
         let RecordEncoder { options, shape, suffix, .. } = self.records;
-        let prefix = self.records.tokenizer().prefix();
-        self.scratch.ids.extend_from_slice(prefix);
-        self.scratch.mask.resize(prefix.len(), 0);
+        let first = self.scratch.ids.len();
+        self.scratch.ids.extend_from_slice(self.records.tokenizer().prefix());
+        let text_start = self.scratch.ids.len();
+        self.scratch.mask.resize(text_start, 0);
         let trained = start..text.len();
         let rendered = Rendered { text, trained: vec![trained], plain: Vec::new() };
         self.encode_masked(&rendered, options.special_tokens_for(shape)).map_err(unencodable)?;
         let Scratch { ids, mask, documents, .. } = &mut *self.scratch;
-        let length = ids.len() - prefix.len();
+        let length = ids.len() - text_start;
         // A completion may bring its own EOS.
-        if !ids[prefix.len()..].ends_with(suffix) {
+        if !ids[text_start..].ends_with(suffix) {
             ids.extend_from_slice(suffix);
         }
         mask.resize(ids.len(), 1);
-        documents.push((0..ids.len(), length));
+        documents.push((first..ids.len(), length));
         Ok(())
     }
 

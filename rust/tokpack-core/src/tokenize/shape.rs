@@ -4,9 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::RecordOptions;
 use super::drop_ins::SequenceOptions;
-use crate::input::chat::{self, PREFERENCE_FIELDS, SIDE_FIELDS};
+use crate::columns::ColumnType;
+use crate::input::chat::preference::{CHAT_FIELDS, MARGIN, PROMPT, QUESTION_FIELDS};
+use crate::input::chat::{self, Row, SIDE_FIELDS};
 use crate::input::{Fault, Record, json, offer_fields, tokens};
-use crate::store::Recipe;
+use crate::store::{Feedback, Recipe};
 use crate::{Error, Reason, Result};
 
 /// The choices for the option `shape`.
@@ -19,6 +21,8 @@ pub enum ShapeName {
     PromptCompletion,
     Alpaca,
     Tokens,
+    Preference,
+    Unpaired,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,6 +38,10 @@ pub enum Shape {
         has_masks: bool,
     },
     Sequences(SequenceOptions),
+    /// A chosen and a rejected answer. The prompt is in this field, or else in one of the usual places.
+    Preference(String),
+    /// An answer with a label. The prompt or the chat is in this field, or else in one of the usual places.
+    Unpaired(String),
 }
 
 impl Shape {
@@ -59,6 +67,7 @@ impl Shape {
     pub fn field(&self) -> &str {
         match self {
             Self::Text(field) | Self::Messages(field) | Self::Tokens { field, .. } => field,
+            Self::Preference(field) | Self::Unpaired(field) => field,
             Self::PromptCompletion => "prompt",
             Self::Alpaca => "instruction",
             Self::Sequences(options) => options.keys.first().map_or("", String::as_str),
@@ -72,11 +81,34 @@ impl Shape {
             Self::PromptCompletion => ShapeName::PromptCompletion,
             Self::Alpaca => ShapeName::Alpaca,
             Self::Tokens { .. } => ShapeName::Tokens,
+            Self::Preference(_) => ShapeName::Preference,
+            Self::Unpaired(_) => ShapeName::Unpaired,
         }
     }
 
     pub fn is_chat(&self) -> bool {
-        matches!(self, Self::Messages(_) | Self::PromptCompletion | Self::Alpaca)
+        matches!(self, Self::Messages(_) | Self::PromptCompletion | Self::Alpaca) || self.judges_answers()
+    }
+
+    pub fn feedback(&self) -> Feedback {
+        match self {
+            Self::Preference(_) => Feedback::Pairs,
+            Self::Unpaired(_) => Feedback::Labels,
+            _ => Feedback::None,
+        }
+    }
+
+    pub fn judges_answers(&self) -> bool {
+        self.feedback() != Feedback::None
+    }
+
+    /// The column that the shape fills without being asked to.
+    pub fn own_column(&self) -> Option<(&'static str, ColumnType)> {
+        match self.feedback() {
+            Feedback::Pairs => Some((MARGIN, ColumnType::Float)),
+            Feedback::Labels => Some(("label", ColumnType::Boolean)),
+            Feedback::None => None,
+        }
     }
 
     pub fn takes_a_template(&self) -> bool {
@@ -94,6 +126,8 @@ impl Shape {
             Self::Sequences(_) => (&[], &["tools"]),
             Self::PromptCompletion => (&["completion"], &["label"]),
             Self::Alpaca => (&["output"], &["input", "history"]),
+            Self::Preference(_) => (&[], &["chosen", "rejected", "instruction", MARGIN]),
+            Self::Unpaired(_) => (&[], &["completion", "instruction", "input", "output"]),
         }
     }
 
@@ -101,9 +135,11 @@ impl Shape {
         let (required, optional) = self.other_fields();
         let sides = if self.is_chat() { &SIDE_FIELDS[..] } else { &[] };
         let keys = if let Self::Sequences(options) = self { &options.keys[..] } else { &[] };
+        let chats = if self.judges_answers() { &CHAT_FIELDS[..] } else { &[] };
+        let questions = if self.feedback() == Feedback::Pairs { &QUESTION_FIELDS[..] } else { &[] };
         std::iter::once(self.field())
             .chain(keys.iter().map(String::as_str))
-            .chain(required.iter().chain(optional).chain(sides).copied())
+            .chain(required.iter().chain(optional).chain(sides).chain(chats).chain(questions).copied())
     }
 
     /// The fields beyond [`Self::fields`], which the first release did not read.
@@ -125,6 +161,8 @@ impl Shape {
             (Some(ShapeName::PromptCompletion), _) => vec![Self::PromptCompletion],
             (Some(ShapeName::Alpaca), _) => vec![Self::Alpaca],
             (Some(ShapeName::Tokens), _) => vec![Self::Tokens { field: field("input_ids"), has_masks: false }],
+            (Some(ShapeName::Preference), _) => vec![Self::Preference(field(PROMPT))],
+            (Some(ShapeName::Unpaired), _) => vec![Self::Unpaired(field(PROMPT))],
         }
     }
 
@@ -137,6 +175,8 @@ impl Shape {
             ShapeName::PromptCompletion => Self::PromptCompletion,
             ShapeName::Alpaca => Self::Alpaca,
             ShapeName::Tokens => Self::Tokens { field, has_masks: recipe.get("has_masks") == true },
+            ShapeName::Preference => Self::Preference(field),
+            ShapeName::Unpaired => Self::Unpaired(field),
         })
     }
 
@@ -185,11 +225,13 @@ impl Shape {
             return None;
         }
         candidates.retain(is_filled);
-        let has = |field: &str| members.iter().any(|(name, value)| name == field && *value != "null");
+        let is_only_a_pair = |chat| {
+            let members = json::read_values(record, options.max_depth, |_| true, &mut json::Text::default());
+            members.is_ok_and(|members| Row { members, bytes: record.len() }.is_only_a_pair(chat))
+        };
         Some(match &candidates[..] {
-            [] if PREFERENCE_FIELDS[..2].iter().all(|field| has(field)) => {
-                Err(Fault::Preference.error(Record::Json(bytes), "text"))
-            }
+            [] if is_only_a_pair(None) => Ok(Self::Preference(PROMPT.into())),
+            [Self::Messages(field), ..] if is_only_a_pair(Some(field)) => Ok(Self::Preference(PROMPT.into())),
             [] => Err(Error::input(
                 Reason::Record("missing_field"),
                 format!(

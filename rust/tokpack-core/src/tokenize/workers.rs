@@ -71,7 +71,7 @@ impl<'a> Workers<'a> {
             dtype: self.dtype,
             has_masks: records.has_masks(),
             has_groups: records.has_groups(),
-            columns: &records.options.keep,
+            columns: &records.columns,
         }
     }
 

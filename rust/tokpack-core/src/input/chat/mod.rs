@@ -1,12 +1,13 @@
 //! The shapes in which data sets hold chats, each turned into one [`Conversation`].
 //!
 //! Nothing here depends on the template. This file reads a record's fields, `messages` each message and its role,
-//! `parts` its content, `calls` its tool calls, and `flags` whether it is trained.
+//! `parts` its content, `calls` its tool calls, and `flags` whether it is trained. `preference` reads pairs and labels.
 
 mod calls;
 mod flags;
 mod messages;
 mod parts;
+pub mod preference;
 
 use tokpack_encode::chat::values::{entry, function_of, items, pairs, with_function, with_key_renamed};
 use tokpack_encode::chat::{Conversation, LOSS_KEYS, Message, Notes, Refusal, Value, ValueKind};
@@ -40,6 +41,7 @@ const FOREIGN_FIELDS: [&str; 12] = [
 const ANSWER_FIELDS: [&str; 4] = ["completion", "response", "output", "answer"];
 /// These are reported beside a question and its answer.
 const CONTEXT_FIELDS: [&str; 4] = ["context", "reasoning", "reasoning_content", "thinking"];
+const PLAIN_SYSTEM: &str = "a plain prompt has no place for the field \"system\"; make the prompt a list of messages";
 
 /// The further fields of any shape, which the first release did not read.
 pub fn later_fields<'a>() -> impl Iterator<Item = &'a str> {
@@ -198,14 +200,15 @@ impl Row {
         Ok(Conversation { messages, tools: tools.map(Value::from), variables: Vec::new(), bytes: self.bytes })
     }
 
-    pub fn prompt_and_completion(&self, notes: &mut Notes) -> Result<Exchange> {
-        let prompt = self.required("prompt")?;
+    /// `field` is where the prompt is.
+    pub fn prompt_and_completion(&self, field: &str, notes: &mut Notes) -> Result<Exchange> {
+        let prompt = self.required(field)?;
         let completion = self.required("completion")?;
         self.check_preference(true, notes)?;
         self.note_unread(&CONTEXT_FIELDS, notes);
         if prompt.as_str().is_some() && completion.as_str().is_some() {
             if self.optional("system").is_some() {
-                return bad("a plain prompt has no place for the field \"system\"; make the prompt a list of messages");
+                return bad(PLAIN_SYSTEM);
             }
             return Ok(Exchange::Plain(prompt, completion));
         }
@@ -213,7 +216,7 @@ impl Row {
             Some(_) => Ok(vec![Message::new(role, value)]),
             None => messages::read(value, name, notes),
         };
-        let mut all = listed(prompt, "prompt", "user")?;
+        let mut all = listed(prompt, field, "user")?;
         for reply in all.iter_mut().filter(|message| message.is_reply()) {
             reply.is_trained = false;
         }
@@ -222,6 +225,15 @@ impl Row {
     }
 
     pub fn alpaca(&self, notes: &mut Notes) -> Result<Conversation> {
+        let mut all = self.alpaca_prompt()?;
+        all.push(Message::new("assistant", self.text("output")?));
+        self.check_preference(true, notes)?;
+        self.note_unread(&CONTEXT_FIELDS, notes);
+        self.conversation(numbered(all), notes)
+    }
+
+    /// The history, and then the question.
+    fn alpaca_prompt(&self) -> Result<Vec<Message>> {
         let mut all = Vec::new();
         let history = self.optional("history").map(|history| list(history, "history")).transpose()?;
         for pair in history.into_iter().flatten() {
@@ -239,10 +251,8 @@ impl Row {
             Some(number) => format!("{instruction}\n{number}").into(),
             None => instruction,
         };
-        all.extend([Message::new("user", question), Message::new("assistant", self.text("output")?)]);
-        self.check_preference(true, notes)?;
-        self.note_unread(&CONTEXT_FIELDS, notes);
-        self.conversation(numbered(all), notes)
+        all.push(Message::new("user", question));
+        Ok(all)
     }
 
     fn conversation(&self, mut messages: Vec<Message>, notes: &mut Notes) -> Result<Conversation> {

@@ -1,0 +1,56 @@
+"""Stores and packed rows as objects of the `datasets` library."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from .._pack.dataset import PackedDataset
+from .._store.pairs import bad_answers
+from .._store.store import TokenStore
+from .._util.arguments import require
+from .._util.drafts import published
+from .._util.storage import on_disk
+from ..errors import ArgumentError
+from ..options import StrPath
+from . import arrow
+
+
+def of_rows(dataset: PackedDataset, path: StrPath | None) -> Any:
+    if not len(dataset):
+        raise ArgumentError("the dataset has no rows")
+    if bad := bad_answers(dataset.documents._native):
+        raise ArgumentError(
+            f"these rows are for SFTTrainer, which would train on {bad}. "
+            "Use a Loader with tokpack.hf.Trainer, or store.to_hf() for RewardTrainer"
+        )
+    return _dataset(arrow.packed_batches(dataset), path)
+
+
+def of_store(store: TokenStore, path: StrPath | None) -> Any:
+    if not len(store):
+        raise ArgumentError("there are no documents")
+    return _dataset(arrow.pair_batches(store) if store.has_pairs else arrow.document_batches(store), path)
+
+
+def _dataset(batches: Iterator[Any], path: StrPath | None) -> Any:
+    datasets = require("datasets", "hf")
+    pyarrow = require("pyarrow", "hf")
+    if path is None:
+        held = list(batches)
+        # Left to find a fingerprint itself, `datasets` pickles the table, and holds five times its size meanwhile.
+        return datasets.Dataset(pyarrow.Table.from_batches(held), fingerprint=_fingerprint(held))
+    file = on_disk("an Arrow file", path)
+    first = next(batches)
+    with published(file) as draft, pyarrow.ipc.new_stream(str(draft), first.schema) as writer:
+        for batch in itertools.chain([first], batches):
+            writer.write_batch(batch)
+    return datasets.Dataset.from_file(str(file))
+
+
+def _fingerprint(batches: list[Any]) -> str:
+    """Returns a hash of all that the record batches hold, since `datasets` names its caches by it."""
+    digest = hashlib.sha256(str(batches[0].schema).encode())
+    for batch in batches:
+        digest.update(batch.serialize())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,71 @@
+"""What a transformers model is made of, and how to run it on a batch, under any wrapper such as DDP."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .._util.arguments import require
+from .._util.tensors import as_tensors, is_tensor
+from ..errors import ArgumentError
+
+
+def accepts(model: Any, keyword: str) -> bool:
+    """Returns whether the model's `forward` takes that keyword."""
+    while hasattr(model, "module"):
+        model = model.module
+    parameters = inspect.signature(model.forward).parameters
+    return keyword in parameters or any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+
+
+def has_convolutions(model: Any) -> bool:
+    """Returns whether the model mixes neighbouring tokens outside attention, as all recurrent hybrids do."""
+    return any(isinstance(module, require("torch", "torch").nn.Conv1d) for module in model.modules())
+
+
+def config_of(model: Any) -> Any:
+    """Returns the configuration of a transformers model's text part, or None."""
+    configs: Iterator[Any] = (getattr(module, "config", None) for module in model.modules())
+    return next((config.get_text_config() for config in configs if hasattr(config, "get_text_config")), None)
+
+
+def inputs_for(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the batch on the model's device and without its labels. It asks for no cache, unless the batch does."""
+    weight = next(model.parameters())
+    inputs = {
+        name: value.to(weight.device) if hasattr(value, "to") else value
+        for name, value in as_tensors(batch).items()
+        if name not in ("labels", "shift_labels")
+    }
+    if config_of(model) is not None and accepts(model, "use_cache"):
+        inputs.setdefault("use_cache", False)
+    return with_mask_in_type_of(model, inputs)
+
+
+def with_mask_in_type_of(model: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """Gives an additive mask the type of the model's weights, which attention kernels insist on."""
+    mask = fields.get("attention_mask")
+    if mask is None or not is_tensor(mask) or not mask.is_floating_point():
+        return fields
+    dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
+    return fields | {"attention_mask": mask.to(dtype)}
+
+
+def token_outputs(model: Any, inputs: Mapping[str, Any]) -> Any:
+    """Runs the model, and returns its logits, scores or hidden states for each token.
+
+    A sequence classifier returns only one score for a row, so the others are taken from its head as it runs.
+    """
+    classifiers = (each for each in model.modules() if type(each).__name__.endswith("ForSequenceClassification"))
+    head = next((each.score for each in classifiers if hasattr(each, "score")), None)
+    if head is None:
+        result = model(**inputs)
+        has_logits = isinstance(result, Mapping) and "logits" in result
+        outputs = result if is_tensor(result) else result["logits"] if has_logits else result[0]
+    else:
+        scores = []
+        with head.register_forward_hook(lambda module, arguments, output: scores.append(output)):
+            model(**inputs)
+        [outputs] = scores
+    if outputs.ndim != 3 or outputs.shape[:2] != inputs["input_ids"].shape:
+        raise ArgumentError(f"the model must return logits or hidden states for each token, not {tuple(outputs.shape)}")
+    return outputs

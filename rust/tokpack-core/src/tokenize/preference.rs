@@ -1,0 +1,102 @@
+//! A preference record to the two documents of a pair, and an unpaired one to a document with its label.
+
+use std::ops::Range;
+
+use tokpack_encode::chat::Notes;
+
+use super::records::{Encoded, Scratch, Session, unencodable};
+use crate::columns::Scalar;
+use crate::input::chat::preference::Pair;
+use crate::input::chat::{Exchange, Row};
+use crate::pack::common_length;
+
+impl Session<'_> {
+    /// Adds the chosen document and then the rejected one, or neither. `field` is where the prompt is.
+    pub(super) fn add_pair(&mut self, row: &Row, field: &str, notes: &mut Notes) -> Encoded {
+        if !row.is_trained_whatever_its_label(notes)? {
+            return Ok(());
+        }
+        self.scratch.kept.values.push(row.margin()?.map_or(Scalar::Null, Scalar::Float));
+        let mut fork_at_replies = false;
+        match row.pair(field, notes)? {
+            Pair::Plain { prompt, replies } => self.add_plain_replies(&prompt, &replies)?,
+            Pair::Chats { sides, fork_at_replies: are_replies } => {
+                fork_at_replies = are_replies;
+                sides.into_iter().try_for_each(|side| self.add_chat(side, notes))?;
+            }
+        }
+        if let Some(reason) = self.reason_to_drop_pair() {
+            self.scratch.documents.clear();
+            self.scratch.why_no_document = reason;
+            return Ok(());
+        }
+        self.scratch.line_up_the_sides(fork_at_replies, notes);
+        Ok(())
+    }
+
+    pub(super) fn add_labelled_answer(&mut self, row: &Row, field: &str, notes: &mut Notes) -> Encoded {
+        if !row.is_trained_whatever_its_label(notes)? {
+            return Ok(());
+        }
+        let exchange = row.labelled_answer(field, notes)?;
+        self.scratch.kept.values.push(Scalar::Boolean(row.label()?));
+        match exchange {
+            Exchange::Chat(chat) => self.add_chat(chat, notes),
+            Exchange::Plain(prompt, reply) => self.add_plain_replies(&prompt.to_string(), &[reply.to_string()]),
+        }
+    }
+
+    /// Adds a document for each reply. A token may span the prompt's end, and differently in each. So, as in TRL,
+    /// all are trained from the first token at which any of them leaves the prompt's own.
+    fn add_plain_replies(&mut self, prompt: &str, replies: &[String]) -> Encoded {
+        let special = self.records.options.special_tokens_for(&self.records.shape);
+        self.scratch.ids.extend_from_slice(self.records.tokenizer().prefix());
+        self.encode_text(prompt, special).map_err(unencodable)?;
+        let prompt_length = self.scratch.ids.len();
+        self.scratch.mask.resize(prompt_length, 0);
+        for reply in replies {
+            self.add_completion(format!("{prompt}{reply}"), 0)?;
+        }
+
+        let Scratch { ids, mask, documents, .. } = &mut *self.scratch;
+        let common = documents.iter().map(|(range, _)| common_length(&ids[..prompt_length], &ids[range.clone()]));
+        let untrained = common.min().unwrap_or(0);
+        for (range, _) in documents {
+            mask[range.start..range.start + untrained].fill(0);
+        }
+        Ok(())
+    }
+
+    fn reason_to_drop_pair(&self) -> Option<&'static str> {
+        let Scratch { ids, documents, why_no_document, .. } = &*self.scratch;
+        let [(chosen, _), (rejected, _)] = &documents[..] else { return Some(why_no_document) };
+        let reason_of_side = |(range, length): &(Range<usize>, usize)| {
+            let has_no_target = self.scratch.first_trained(range).is_none();
+            self.records.options.reason_to_drop(*length).or(has_no_target.then_some("nothing_to_learn"))
+        };
+        let are_equal = ids[chosen.clone()] == ids[rejected.clone()];
+        documents.iter().find_map(reason_of_side).or(are_equal.then_some("equal_pair"))
+    }
+}
+
+impl Scratch {
+    /// How many tokens of a document come before its first trained one.
+    fn first_trained(&self, document: &Range<usize>) -> Option<usize> {
+        self.mask[document.clone()].iter().position(|&trained| trained != 0)
+    }
+
+    /// Makes both replies start at one token, as they would not if only one were joined with the end of its header.
+    fn line_up_the_sides(&mut self, fork_at_replies: bool, notes: &mut Notes) {
+        let sides = [0, 1].map(|side| self.documents[side].0.clone());
+        let firsts = sides.each_ref().map(|side| self.first_trained(side).unwrap_or(0));
+        let start = firsts[0].min(firsts[1]);
+        let [chosen, rejected] = sides.clone().map(|side| &self.ids[side]);
+        if common_length(chosen, rejected) < start {
+            notes.add("unequal_prompts");
+        } else if fork_at_replies {
+            for (side, first) in sides.iter().zip(firsts) {
+                self.mask[side.start + start..side.start + first].fill(1);
+            }
+        }
+    }
+}
