@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import released
 import released_growing
+import released_pairs
 import tokpack
 from support import tree, write
 
@@ -112,3 +113,19 @@ def test_a_released_store_with_columns_groups_and_an_append_opens_whole_and_grow
     loader = released.loader(grown.revisions[1])
     loader.load_state_dict(expected["loader"]["state"])
     assert released.fingerprint(loader) == expected["loader"]["rest"]
+
+
+def test_released_pairs_and_labels_open_whole_and_their_runs_resume():
+    samples = Path(__file__).parent / "data/format-1/pairs"
+    expected = json.loads((samples / "expected.json").read_text())
+    for name in ("store", "saved", "unpaired"):
+        store = tokpack.open(samples / name)
+        assert store.verify()["documents"] == len(store)
+        assert released_pairs.described(store) == expected[name]
+    runs = {
+        "loader": released_pairs.loader(samples),
+        "stream": released_pairs.stream(samples, released_pairs.TOKENIZER),
+    }
+    for name, run in runs.items():
+        run.load_state_dict(expected[name]["state"])
+        assert released.fingerprint(run) == expected[name]["rest"]

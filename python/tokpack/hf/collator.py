@@ -65,7 +65,7 @@ class Collator:
                 "accelerator_config={'dispatch_batches': False}"
             )
         fields = {name: np.stack([row[name] for row in rows]) for name in ROW_FIELDS}
-        if starts_a_branch(fields["position_ids"]).any() or np.ndim(rows[0].get("attention_mask")) == 3:
+        if starts_a_branch(fields["position_ids"]).any() or np.ndim(rows[0].get("attention_mask", 0)) == 3:
             return self._trees(fields)
         if self.padding_free:
             fields = dict(zip(ROW_FIELDS, _without_padding(np.stack(list(fields.values()))), strict=True))

@@ -1,0 +1,122 @@
+"""Preference pairs beside TRL's `DPOTrainer`: preparing the data, the tokens computed, and an epoch on CPU."""
+
+import argparse
+import copy
+import itertools
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import datasets
+import tokpack
+import transformers
+import trl
+from measure import BENCHES, check, median_seconds, print_table
+
+sys.path.insert(0, str(BENCHES.parent / "examples"))
+from tiny_model import tiny_llama
+from train_dpo import DpoTrainer
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEQ_LEN = 2048
+PAIRS_IN_A_STEP = 8
+QUIET = {"use_cpu": True, "bf16": False, "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
+
+
+def write_pairs(prose: str, path: Path) -> Path:
+    """Cuts prose into pairs. Replies have 100 to 700 characters, and a prompt twice the mean of its two."""
+    lengths = itertools.cycle(range(100, 701, 37))
+    at = 0
+    with path.open("w") as out:
+        while at + 2800 < len(prose):
+            chosen, rejected = next(lengths), next(itertools.islice(lengths, 3, None))
+            record = {}
+            for name, length in ("prompt", chosen + rejected), ("chosen", chosen), ("rejected", rejected):
+                record[name] = [
+                    {"role": "user" if name == "prompt" else "assistant", "content": prose[at : at + length]}
+                ]
+                at += length
+            print(json.dumps(record), file=out)
+    return path
+
+
+def ours(path: Path, tokenizer: str) -> tokpack.PackedDataset:
+    shutil.rmtree(path.parent / "out", ignore_errors=True)
+    store = tokpack.tokenize(path, path.parent / "out", tokenizer=tokenizer)
+    return tokpack.PackedDataset(store, SEQ_LEN, share_prefix=True)
+
+
+def theirs(path: Path, tokenizer: str, vocab_size: int = 8) -> trl.DPOTrainer:
+    """Returns the trainer, whose constructor has prepared the data."""
+    shutil.rmtree(path.parent / "cache", ignore_errors=True)
+    dataset = datasets.load_dataset("json", data_files=str(path), split="train", cache_dir=str(path.parent / "cache"))
+    settings = {"dataset_num_proc": os.cpu_count(), "per_device_train_batch_size": PAIRS_IN_A_STEP, "max_length": None}
+    config = trl.DPOConfig(path.parent / "run", num_train_epochs=1, gradient_checkpointing=False, **settings, **QUIET)
+    models = tiny_llama(vocab_size), tiny_llama(vocab_size)
+    loaded = transformers.AutoTokenizer.from_pretrained(tokenizer)
+    return trl.DPOTrainer(*models, config, train_dataset=dataset, processing_class=loaded)
+
+
+def preparation(path: Path) -> None:
+    last = {}
+    sides = {side: lambda side=side: last.update({side: side(path, SMOLLM2)}) for side in (ours, theirs)}
+    seconds = median_seconds(sides)
+    store = last[ours].documents
+    check(len(store) == 2 * len(last[theirs].train_dataset), "the number of pairs")
+    for number, row in enumerate(last[theirs].train_dataset):
+        for document, side in enumerate([row["chosen_ids"], row["rejected_ids"]], start=2 * number):
+            check(store[document].tolist() == row["prompt_ids"] + side, f"the ids of pair {number}")
+    times = f"{seconds[ours]:.2f} s", f"{seconds[theirs]:.1f} s", f"{seconds[theirs] / seconds[ours]:.1f}x"
+    print_table(["Pairs", "tokpack", "TRL", "Ratio"], [[f"{len(store) // 2:,}", *times]])
+
+    trained = store.counts["trained_tokens"]
+    print(f"\nA prompt has {(store.counts['tokens'] - trained) / trained:.2f} times the tokens of a reply.")
+    tokens = {
+        "TRL's padded batches": sum(batch["input_ids"].numel() for batch in last[theirs].get_train_dataloader()),
+        "Packed": len(tokpack.pack(store, SEQ_LEN)) * SEQ_LEN,
+        "Packed, with `share_prefix`": len(last[ours]) * SEQ_LEN,
+    }
+    fewest = min(tokens.values())
+    rows = ([name, f"{count:,}", f"{count / fewest:.2f}x"] for name, count in tokens.items())
+    print_table(["Layout", "Tokens computed, with padding", "Ratio"], rows)
+
+
+def our_epoch(store: tokpack.TokenStore, folder: Path, seq_len: int, share_prefix: bool) -> Callable[[], object]:
+    rows = tokpack.PackedDataset(store, seq_len, share_prefix=share_prefix)
+    check(rows.plan.stats.tokens_dropped == 0, "the tokens in the rows")
+    batch_size = round(PAIRS_IN_A_STEP * len(rows) / (len(store) // 2))
+    loader = tokpack.Loader(rows, global_batch_size=batch_size, drop_last=False)
+    args = transformers.TrainingArguments(folder / "run", per_device_train_batch_size=batch_size, **QUIET)
+    model = tiny_llama(store.vocab_size)
+    return DpoTrainer(model, copy.deepcopy(model), args=args, train_dataset=loader).train
+
+
+def epochs(path: Path) -> None:
+    store = ours(path, SMOLLM2).documents
+    seq_len = SEQ_LEN // 2
+    while seq_len < store.lengths.reshape(-1, 2).sum(axis=1).max():
+        seq_len += 128
+    seconds = median_seconds(
+        {
+            "TRL's padded batches": theirs(path, SMOLLM2, store.vocab_size).train,
+            "Packed": our_epoch(store, path.parent, seq_len, False),
+            "Packed, with `share_prefix`": our_epoch(store, path.parent, seq_len, True),
+        }
+    )
+    fastest = min(seconds.values())
+    rows = ([name, f"{time:.1f} s", f"{time / fastest:.2f}x"] for name, time in seconds.items())
+    print_table(["Layout", f"An epoch of {len(store) // 2} pairs, in rows of {seq_len:,}", "Ratio"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="JSONL of prose, from which the pairs are cut")
+    datasets.disable_progress_bars()
+    with parser.parse_args().file.open() as lines, tempfile.TemporaryDirectory() as folder:
+        text = "".join(json.loads(line)["text"] for line in lines)
+        preparation(write_pairs(text[:32_000_000], Path(folder, "pairs.jsonl")))
+        epochs(write_pairs(text[:100_000], Path(folder, "few.jsonl")))

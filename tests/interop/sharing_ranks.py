@@ -1,0 +1,54 @@
+"""One step over all of a store, in each layout. Each rank saves what came of it: sharing_ranks.py PAIRS TURNS OUTPUT"""
+
+import itertools
+import sys
+from pathlib import Path
+
+from launching import EXAMPLES
+
+sys.path[:0] = [str(EXAMPLES), str(Path(__file__).parents[1])]
+
+import tokpack  # noqa: E402
+import torch  # noqa: E402
+import transformers  # noqa: E402
+from preferences import SEQ_LEN, perturbed, sharpened  # noqa: E402
+from tiny_models import tiny  # noqa: E402
+from train_dpo import DpoTrainer  # noqa: E402
+
+pairs, turns, output = sys.argv[1:]
+
+
+class KeepGradients(transformers.TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, model, **unused):
+        self.gradients = [weight.grad.clone() for weight in model.parameters()]
+
+
+def one_step(store, share_prefix, attention):
+    settings = {"per_device_train_batch_size": 2, "max_grad_norm": 0, "save_strategy": "no", "disable_tqdm": True}
+    args = transformers.TrainingArguments(output, use_cpu=True, **settings)
+    dataset = tokpack.PackedDataset(store, SEQ_LEN, share_prefix=share_prefix)
+    ranks = {"dp_rank": args.process_index, "dp_world_size": args.world_size}
+    rows = len(dataset) + -len(dataset) % 4
+    loader = tokpack.Loader(dataset, global_batch_size=rows, drop_last=False, **ranks)
+    model = sharpened(tiny("llama"))
+    model.set_attn_implementation(attention)
+
+    batch = next(iter(tokpack.Loader.for_evaluation(dataset, global_batch_size=rows, **ranks)))
+    log_probs = dict(zip(batch.documents.tolist(), tokpack.hf.log_probs(model, batch).tolist(), strict=True))
+    kept = KeepGradients()
+    keywords = {"args": args, "train_dataset": loader, "callbacks": [kept]}
+    trainer = (
+        DpoTrainer(model, perturbed(model), **keywords) if store.has_pairs else tokpack.hf.Trainer(model, **keywords)
+    )
+    evaluated = trainer.evaluate(tokpack.Loader.for_evaluation(dataset, global_batch_size=4, **ranks))["eval_loss"]
+    losses = [trainer.train().training_loss, evaluated]
+    return {"log_probs": log_probs, "losses": losses, "gradients": kept.gradients}
+
+
+# With one pair, the second rank has none.
+STORES = {"pairs": tokpack.open(pairs), "one pair": tokpack.open(pairs).select([0, 1]), "turns": tokpack.open(turns)}
+results = {
+    (name, share_prefix, attention): one_step(STORES[name], share_prefix, attention)
+    for name, share_prefix, attention in itertools.product(STORES, [False, True], ["eager", "sdpa"])
+}
+torch.save(results, Path(output, f"{transformers.TrainingArguments(output, use_cpu=True).process_index}.pt"))

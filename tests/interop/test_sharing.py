@@ -1,0 +1,205 @@
+"""Packed and shared-prefix rows compute what their documents do alone, or the model is refused."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokpack
+import torch
+import transformers
+import trl
+from launching import torchrun
+from preferences import (
+    SEQ_LEN,
+    counting_pairs,
+    dpo_loss_alone,
+    gradients,
+    log_probs_alone,
+    perturbed,
+    reasoning_chats,
+    sharpened,
+)
+from tiny_model import tiny_reward_model
+from tiny_models import tiny
+from tokpack.hf import check_separation, log_probs
+from torch.nn.attention.flex_attention import create_block_mask, create_mask
+from train_dpo import DpoTrainer
+
+QWEN3 = Path(trl.__file__).parent / "chat_templates/qwen3.jinja"
+EXACT = {"rtol": 0, "atol": 1e-4}
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory, byte_tokenizer):
+    folder = tmp_path_factory.mktemp("stores")
+    pairs = counting_pairs(folder, byte_tokenizer)
+    return {
+        "pairs": pairs,
+        "one pair": pairs.select([0, 1]),
+        "turns": reasoning_chats(folder, qwen_like(folder), QWEN3),
+    }
+
+
+def qwen_like(folder):
+    """Returns a tokenizer with an id for each ASCII character, and Qwen's markers."""
+    import tokenizers
+
+    model = tokenizers.models.BPE({chr(id): id for id in range(128)}, [])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(model))
+    tokenizer.backend_tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "additional_special_tokens": ["<|im_start|>"]})
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save_pretrained(folder / "tokenizer")
+    return folder / "tokenizer"
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["1 rank", "2 ranks"])
+def ranks(request, tmp_path_factory, stores):
+    folder = tmp_path_factory.mktemp("ranks")
+    script = Path(__file__).with_name("sharing_ranks.py")
+    run = torchrun(request.param, script, stores["pairs"].path, stores["turns"].path, folder)
+    run.communicate(timeout=300)
+    assert run.returncode == 0
+    return [torch.load(folder / f"{rank}.pt") for rank in range(request.param)]
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("share_prefix", [False, True], ids=["packed", "shared"])
+@pytest.mark.parametrize("name", ["pairs", "one pair", "turns"])
+def test_log_probabilities_losses_and_gradients_are_those_of_unpacked_documents(
+    stores, ranks, name, share_prefix, attention
+):
+    store = stores[name]
+    model = sharpened(tiny("llama"))
+    alone = log_probs_alone(model, store)
+    if store.has_pairs:
+        loss = dpo_loss_alone(model, perturbed(model), store)
+    else:
+        loss = -alone.sum() / store.counts["trained_tokens"]
+    expected = gradients(model, loss)
+    assert max(gradient.abs().max() for gradient in expected) > 0.01
+
+    results = [rank[name, share_prefix, attention] for rank in ranks]
+    found = sorted(item for result in results for item in result["log_probs"].items())
+    assert [document for document, _ in found] == list(range(len(store)))
+    found = torch.tensor([value for _, value in found])
+    off = max(
+        float((ours - theirs).abs().max()) for ours, theirs in zip(results[0]["gradients"], expected, strict=True)
+    )
+    print(f"largest differences: log-probability {(found - alone).abs().max():.1e}, gradient {off:.1e}")
+    torch.testing.assert_close(found, alone, **EXACT)
+    for result in results:
+        assert result["losses"] == pytest.approx([loss.item()] * 2, abs=1e-5)
+        torch.testing.assert_close(result["gradients"], expected, rtol=0, atol=1e-5)
+
+
+def whole_batch(store, seq_len=SEQ_LEN, share_prefix=True, **options):
+    dataset = tokpack.PackedDataset(store, seq_len, share_prefix=share_prefix)
+    return next(iter(tokpack.Loader(dataset, global_batch_size=len(dataset), return_tensors="pt", **options)))
+
+
+def test_reasoning_turns_are_trees_that_branch_at_several_depths(stores):
+    turns = stores["turns"]
+    assert [turns.decode(turn).count("hm\n</think>") for turn in range(len(turns))] == [1] * len(turns)
+    plan = tokpack.pack(turns, SEQ_LEN, share_prefix=True)
+    assert plan.stats.tokens_saved > plan.stats.tokens_in / 4 and len(set(plan.starts.tolist())) > 3
+
+
+@pytest.mark.parametrize("name", ["pairs", "turns"])
+@pytest.mark.parametrize("seq_len", [200, 256, 700])
+def test_the_block_mask_equals_the_dense_mask(stores, name, seq_len):
+    dense, flex = (whole_batch(stores[name], seq_len, mask=mask) for mask in ("dense", "flex"))
+    for whole, in_blocks in [(dense, flex), *zip(dense.micro_batches(1), flex.micro_batches(1), strict=True)]:
+        assert_same_mask(in_blocks["attention_mask"], whole["attention_mask"] == 0)
+
+
+def test_full_blocks_are_found_behind_a_long_prompt():
+    prompt = [1] * 500
+    masks = [[0] * 500 + [1] * 300] * 2
+    store = tokpack.TokenStore.from_tokens([prompt + [2] * 300, prompt + [3] * 300], loss_masks=masks, pairs=True)
+    mask = whole_batch(store, 1200, mask="flex")["attention_mask"]
+    assert mask.full_kv_num_blocks.sum() > 10
+    assert_same_mask(mask, whole_batch(store, 1200)["attention_mask"] == 0)
+
+
+def assert_same_mask(mask, is_seen):
+    rows, _, seq_len, _ = is_seen.shape
+    sizes = rows, 1, seq_len, seq_len, "cpu"
+    assert torch.equal(create_mask(mask.mask_mod, *sizes), is_seen)
+    theirs = create_block_mask(lambda row, head, query, key: is_seen[row, 0, query, key], *sizes)
+    assert torch.equal(mask.to_dense(), theirs.to_dense())
+    assert torch.equal(mask.full_kv_num_blocks, theirs.full_kv_num_blocks)
+
+
+@torch.no_grad()
+def test_a_model_under_flex_attention_computes_the_same(stores):
+    model = sharpened(tiny("llama"))
+    alone = log_probs_alone(model, stores["pairs"])
+    model.set_attn_implementation("flex_attention")
+    batch = whole_batch(stores["pairs"], mask="flex")
+    with torch.compiler.set_stance("force_eager"):
+        torch.testing.assert_close(log_probs(model, batch), alone[batch.documents], **EXACT)
+        check_separation(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "share_prefix"),
+    [("gemma3_text", {}, False), ("gemma3_text", {"sliding_window": SEQ_LEN}, True), ("mixtral", {}, True)],
+)
+def test_a_model_that_is_accepted_is_exact(stores, kind, changes, share_prefix):
+    model = sharpened(tiny(kind, **changes))
+    batch = whole_batch(stores["pairs"], share_prefix=share_prefix)
+    check_separation(model, batch)
+    alone = log_probs_alone(model, stores["pairs"])
+    torch.testing.assert_close(log_probs(model, batch), alone[batch.documents], **EXACT)
+
+
+@pytest.mark.parametrize("name", ["pairs", "turns"])
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("gemma3_text", "sliding window of 8"),
+        ("lfm2", "convolutions or recurrent"),
+        ("qwen3_5_text", "convolutions or recurrent"),
+        ("minimax", "without share_prefix"),
+        ("bloom", "without share_prefix"),
+        ("mpt", "without share_prefix"),
+    ],
+)
+def test_a_model_that_would_be_wrong_is_refused(stores, tmp_path, name, kind, cause):
+    model = tiny(kind)
+    with pytest.raises(tokpack.MismatchError, match=f"(?i){cause}"):
+        check_separation(model, whole_batch(stores[name]))
+    loader = tokpack.Loader(tokpack.PackedDataset(stores[name], SEQ_LEN, share_prefix=True), global_batch_size=2)
+    args = transformers.TrainingArguments(tmp_path, per_device_train_batch_size=2, use_cpu=True)
+    keywords = {"args": args, "train_dataset": loader}
+    with pytest.raises(tokpack.MismatchError, match=f"(?i){cause}"):
+        (DpoTrainer(model, model, **keywords) if name == "pairs" else tokpack.hf.Trainer(model, **keywords)).train()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_check_passes_a_llama_and_notices_a_lost_mask(stores, dtype):
+    model = tiny("llama").to(dtype)
+    batch = whole_batch(stores["pairs"])
+    check_separation(model, batch)
+    del batch["attention_mask"]
+    with pytest.raises(tokpack.MismatchError, match="lost its 4D attention_mask"):
+        check_separation(model, batch)
+
+
+def test_transformers_own_trainer_takes_turns_with_their_mask(stores, tmp_path):
+    model = sharpened(tiny("llama"))
+    turns = stores["turns"]
+    rows = tokpack.PackedDataset(turns, SEQ_LEN, share_prefix=True)
+    args = transformers.TrainingArguments(tmp_path, per_device_eval_batch_size=len(rows), use_cpu=True)
+    loss = transformers.Trainer(model, args, tokpack.hf.Collator()).evaluate(rows)["eval_loss"]
+    assert loss == pytest.approx(-log_probs_alone(model, turns).sum().item() / turns.counts["trained_tokens"], abs=1e-5)
+
+
+@pytest.mark.parametrize("share_prefix", [False, True])
+def test_rewards_are_those_of_unpacked_documents(stores, share_prefix):
+    pairs = stores["pairs"]
+    model = sharpened(tiny_reward_model(pairs.vocab_size))
+    batch = whole_batch(pairs, share_prefix=share_prefix)
+    alone = np.array([model(torch.from_numpy(ids)[None]).logits.item() for ids in pairs])
+    assert tokpack.hf.rewards(model, batch).tolist() == pytest.approx(alone[batch.documents], abs=1e-6)
