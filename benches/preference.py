@@ -15,13 +15,13 @@ import datasets
 import tokpack
 import transformers
 import trl
-from measure import BENCHES, check, median_seconds, print_table
+from measure import BENCHES, SMOLLM3, check, median_seconds, print_table
 
 sys.path.insert(0, str(BENCHES.parent / "examples"))
 from tiny_model import tiny_llama
 from train_dpo import DpoTrainer
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = Path(trl.__file__).parent / "chat_templates/qwen2_5.jinja"
 SEQ_LEN = 2048
 PAIRS_IN_A_STEP = 8
 QUIET = {"use_cpu": True, "bf16": False, "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
@@ -44,26 +44,27 @@ def write_pairs(prose: str, path: Path) -> Path:
     return path
 
 
-def ours(path: Path, tokenizer: str) -> tokpack.PackedDataset:
+def ours(path: Path) -> tokpack.PackedDataset:
     shutil.rmtree(path.parent / "out", ignore_errors=True)
-    store = tokpack.tokenize(path, path.parent / "out", tokenizer=tokenizer)
+    store = tokpack.tokenize(path, path.parent / "out", tokenizer=SMOLLM3, chat_template=TEMPLATE)
     return tokpack.PackedDataset(store, SEQ_LEN, share_prefix=True)
 
 
-def theirs(path: Path, tokenizer: str, vocab_size: int = 8) -> trl.DPOTrainer:
+def theirs(path: Path, vocab_size: int = 8) -> trl.DPOTrainer:
     """Returns the trainer, whose constructor has prepared the data."""
     shutil.rmtree(path.parent / "cache", ignore_errors=True)
     dataset = datasets.load_dataset("json", data_files=str(path), split="train", cache_dir=str(path.parent / "cache"))
     settings = {"dataset_num_proc": os.cpu_count(), "per_device_train_batch_size": PAIRS_IN_A_STEP, "max_length": None}
     config = trl.DPOConfig(path.parent / "run", num_train_epochs=1, gradient_checkpointing=False, **settings, **QUIET)
     models = tiny_llama(vocab_size), tiny_llama(vocab_size)
-    loaded = transformers.AutoTokenizer.from_pretrained(tokenizer)
+    loaded = transformers.AutoTokenizer.from_pretrained(SMOLLM3)
+    loaded.chat_template = TEMPLATE.read_text()
     return trl.DPOTrainer(*models, config, train_dataset=dataset, processing_class=loaded)
 
 
 def preparation(path: Path) -> None:
     last = {}
-    sides = {side: lambda side=side: last.update({side: side(path, SMOLLM2)}) for side in (ours, theirs)}
+    sides = {side: lambda side=side: last.update({side: side(path)}) for side in (ours, theirs)}
     seconds = median_seconds(sides)
     store = last[ours].documents
     check(len(store) == 2 * len(last[theirs].train_dataset), "the number of pairs")
@@ -96,13 +97,13 @@ def our_epoch(store: tokpack.TokenStore, folder: Path, seq_len: int, share_prefi
 
 
 def epochs(path: Path) -> None:
-    store = ours(path, SMOLLM2).documents
+    store = ours(path).documents
     seq_len = SEQ_LEN // 2
     while seq_len < store.lengths.reshape(-1, 2).sum(axis=1).max():
         seq_len += 128
     seconds = median_seconds(
         {
-            "TRL's padded batches": theirs(path, SMOLLM2, store.vocab_size).train,
+            "TRL's padded batches": theirs(path, store.vocab_size).train,
             "Packed": our_epoch(store, path.parent, seq_len, False),
             "Packed, with `share_prefix`": our_epoch(store, path.parent, seq_len, True),
         }

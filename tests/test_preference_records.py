@@ -10,8 +10,6 @@ from small_chats import PLAIN, chat, marked
 from support import documents, run_cli, write
 from tokpack import InputError, TokenLossWarning
 
-pytestmark = pytest.mark.filterwarnings("error::tokpack.TokenLossWarning")
-
 
 def messages(*texts):
     return chat(*texts)["messages"]
@@ -87,10 +85,10 @@ def test_each_layout_gives_its_pair_from_every_kind_of_input(tokenize, tmp_path,
     [
         ({**PAIR, "rejected": PAIR["chosen"]}, "equal_pair", {}),
         ({"chosen": "the same", "rejected": "the same"}, "equal_pair", {}),
-        ({**PAIR, "rejected": reply("long" * 20)}, "too_long", {"max_length": 60}),
-        ({**PAIR, "chosen": reply("long" * 20)}, "too_long", {"max_length": 60}),
+        ({**PAIR, "rejected": reply("long" * 20)}, "too_long", {"drop_longer_than": 60}),
+        ({**PAIR, "chosen": reply("long" * 20)}, "too_long", {"drop_longer_than": 60}),
         ({**PAIR, "rejected": [{**reply("bad")[0], "train": False}]}, "nothing_to_learn", {}),
-        ({**PAIR, "rejected": None}, "bad_chat", {"on_error": "skip"}),
+        ({**PAIR, "rejected": None}, "missing_field", {"on_error": "skip"}),
         ({**PAIR, "rejected": [{"role": "Bot", "content": "bad"}]}, "bad_chat", {"on_error": "skip"}),
         ({**PAIR, "margin": "wide"}, "bad_chat", {"on_error": "skip"}),
     ],

@@ -24,7 +24,7 @@ class KeepGradients(transformers.TrainerCallback):
 
 
 def one_step(store, share_prefix, attention):
-    settings = {"per_device_train_batch_size": 2, "max_grad_norm": 0, "save_strategy": "no", "disable_tqdm": True}
+    settings = {"per_device_train_batch_size": 2, "max_grad_norm": 0, "save_strategy": "no", "logging_steps": 1}
     args = transformers.TrainingArguments(output, use_cpu=True, **settings)
     dataset = tokpack.PackedDataset(store, SEQ_LEN, share_prefix=share_prefix)
     ranks = {"dp_rank": args.process_index, "dp_world_size": args.world_size}
@@ -40,6 +40,7 @@ def one_step(store, share_prefix, attention):
     trainer = (
         DpoTrainer(model, perturbed(model), **keywords) if store.has_pairs else tokpack.hf.Trainer(model, **keywords)
     )
+    # It comes first, since transformers' own Trainer then leaves out DDP.
     evaluated = trainer.evaluate(tokpack.Loader.for_evaluation(dataset, global_batch_size=4, **ranks))["eval_loss"]
     losses = [trainer.train().training_loss, evaluated]
     return {"log_probs": log_probs, "losses": losses, "gradients": kept.gradients}

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 import tokpack
 import torch
 import transformers
@@ -42,8 +43,6 @@ def stores(tmp_path_factory, byte_tokenizer):
 
 def qwen_like(folder):
     """Returns a tokenizer with an id for each ASCII character, and Qwen's markers."""
-    import tokenizers
-
     model = tokenizers.models.BPE({chr(id): id for id in range(128)}, [])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(model))
     tokenizer.backend_tokenizer.decoder = tokenizers.decoders.Fuse()
@@ -203,3 +202,17 @@ def test_rewards_are_those_of_unpacked_documents(stores, share_prefix):
     batch = whole_batch(pairs, share_prefix=share_prefix)
     alone = np.array([model(torch.from_numpy(ids)[None]).logits.item() for ids in pairs])
     assert tokpack.hf.rewards(model, batch).tolist() == pytest.approx(alone[batch.documents], abs=1e-6)
+
+
+def test_log_probs_takes_any_module_that_gives_logits_but_no_model_without_a_head(stores):
+    batch = whole_batch(stores["pairs"], share_prefix=False)
+
+    class Bigrams(torch.nn.Embedding):
+        def forward(self, input_ids, **unused):
+            return super().forward(input_ids)
+
+    bigrams = Bigrams(257, 257)
+    by_token = bigrams.weight.log_softmax(dim=1)[batch["input_ids"].roll(1, dims=1), batch["input_ids"]]
+    torch.testing.assert_close(log_probs(bigrams, batch), batch.sum_by_segment(by_token))
+    with pytest.raises(ValueError, match="AutoModelForCausalLM"):
+        log_probs(tiny_reward_model(257), batch)

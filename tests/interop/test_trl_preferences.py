@@ -64,7 +64,7 @@ def test_ids_are_trls_and_masks_lack_only_what_follows_the_end_marker(
     if template:
         tokenizer.chat_template = (TEMPLATES / f"{template}.jinja").read_text()
         records = [{**record, "tools": [WEATHER]} for record in records]
-    store = tokenize(records, tokenizer=name, **({"chat_template": tokenizer.chat_template} if template else {}))
+    store = tokenize(records, tokenizer=tokenizer)
     theirs = trls("DPO", records, tokenizer, tmp_path, tiny_llama(9), tiny_llama(9)).train_dataset
     assert len(store) == 2 * len(theirs) == 2 * len(records)
     for number, row in enumerate(theirs):
@@ -113,14 +113,15 @@ def test_the_kto_loss_is_trls(run, tokenizer, tmp_path):
     records = [
         {"prompt": pair["prompt"], "completion": pair["chosen"], "label": at % 3 > 0} for at, pair in enumerate(pairs)
     ]
-    store = run(*records, shape="unpaired")
     reference = sharpened(tiny_llama(257))
     model = perturbed(reference)
     losses = []
     # The reference point is clamped at 0, so it counts in only one of the two.
     for models in (model, reference), (reference, model):
-        losses.append(our_loss(KtoTrainer, store, tmp_path, *models, strategy="next-fit", seed=None))
         theirs = trls("KTO", records, tokenizer, tmp_path, *models, per_device_train_batch_size=len(records))
+        # The order decides which prompt gets which other reply, and TRL has shuffled.
+        store = run(*theirs.train_dataset.select_columns(list(records[0])), shape="unpaired")
+        losses.append(our_loss(KtoTrainer, store, tmp_path, *models, strategy="next-fit", seed=None))
         assert losses[-1] == pytest.approx(trls_loss(theirs), abs=1e-5)
     assert abs(sum(losses) - 1) > 1e-3
 

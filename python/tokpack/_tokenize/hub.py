@@ -76,19 +76,15 @@ def _files_on_hub(name: str, revision: str | None) -> list[str]:
 
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
-
-    class Silent(tqdm):
-        def __init__(self, *args: object, **kwargs: object) -> None:
-            super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
+    from huggingface_hub import hf_hub_download
 
     try:
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=Silent))
+        folder = Path(hf_hub_download(name, files[0], revision=revision)).parent
+        # The folder is named after its commit, so all files are of that one, even if the branch moves meanwhile.
+        for file in files[1:]:
+            hf_hub_download(name, file, revision=folder.name)
     except Exception as error:  # As above.
         raise _unavailable(name, revision, error) from error
-    if missing := [file for file in files if not (folder / file).exists()]:
-        raise _unavailable(name, revision, FileNotFoundError(f"{', '.join(missing)} did not arrive"))
     return folder
 
 

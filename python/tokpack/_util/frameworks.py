@@ -60,7 +60,9 @@ def is_read_by_lightning() -> bool:
 
 def is_read_by_plain_trainer() -> bool:
     """Returns whether the caller is transformers' `Trainer` itself, with no other loss than the model's."""
-    return getattr(_caller("transformers.trainer", "Trainer"), "compute_loss_func", True) is None
+    trainer = _caller("transformers.trainer", "Trainer")
+    # tokpack's own has the same name, and checks its loaders itself.
+    return type(trainer).__module__ == "transformers.trainer" and trainer.compute_loss_func is None
 
 
 def accelerate_deals_out_to() -> int | None:

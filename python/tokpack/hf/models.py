@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from .._pack.formats import Mask
 from .._util.arguments import require
-from .._util.tensors import as_tensors, is_tensor
+from .._util.tensors import as_tensors, is_tensor, like
 from ..errors import ArgumentError
 
 
@@ -58,9 +59,7 @@ def token_outputs(model: Any, inputs: Mapping[str, Any]) -> Any:
     classifiers = (each for each in model.modules() if type(each).__name__.endswith("ForSequenceClassification"))
     head = next((each.score for each in classifiers if hasattr(each, "score")), None)
     if head is None:
-        result = model(**inputs)
-        has_logits = isinstance(result, Mapping) and "logits" in result
-        outputs = result if is_tensor(result) else result["logits"] if has_logits else result[0]
+        outputs = _main_output(model(**inputs))
     else:
         scores = []
         with head.register_forward_hook(lambda module, arguments, output: scores.append(output)):
@@ -69,3 +68,32 @@ def token_outputs(model: Any, inputs: Mapping[str, Any]) -> Any:
     if outputs.ndim != 3 or outputs.shape[:2] != inputs["input_ids"].shape:
         raise ArgumentError(f"the model must return logits or hidden states for each token, not {tuple(outputs.shape)}")
     return outputs
+
+
+def logits_at(model: Any, inputs: Mapping[str, Any], is_wanted: Mask) -> Any:
+    """Runs a language model, and returns the logits of the wanted tokens, as `[tokens, vocabulary]`.
+
+    A transformers model's head gets only those tokens, since the others' logits would take most of the memory.
+    """
+    heads = (each.get_output_embeddings() for each in model.modules() if hasattr(each, "get_output_embeddings"))
+    head = next((head for head in heads if head is not None), None)
+    if head is None and config_of(model) is not None:
+        raise ArgumentError("this model has no language-model head. Load it with AutoModelForCausalLM")
+    if head is None:
+        outputs = token_outputs(model, inputs)
+        return outputs[like(outputs, is_wanted)]
+
+    def select(module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        states, *others = arguments
+        return states[like(states, is_wanted)][None], *others
+
+    with head.register_forward_pre_hook(select):
+        logits = _main_output(model(**inputs))
+    # Some models use the head's weights without calling it.
+    return logits[like(logits, is_wanted)] if logits.shape[:2] == is_wanted.shape else logits[0]
+
+
+def _main_output(result: Any) -> Any:
+    if is_tensor(result):
+        return result
+    return result["logits"] if isinstance(result, Mapping) and "logits" in result else result[0]

@@ -120,7 +120,17 @@ class Trainer(_Trainer):  # type: ignore[misc]
         elif loader.step:
             warn(f"training begins at the loader's step {loader.step:,}. For all of its batches, call loader.seek(0)")
         self._step_offset = loader.step - self._trained_steps
+        self._undo_preparation_for_evaluation()
         return super().train(checkpoint or resume_from_checkpoint, *arguments, **keywords)
+
+    def _undo_preparation_for_evaluation(self) -> None:
+        """Lets Accelerate wrap the model in DDP. After `evaluate` it would not, and each rank would train alone."""
+        ddp = require("torch", "trainer").nn.parallel.DistributedDataParallel
+        is_wrapped = any(isinstance(module, ddp) for module in self.model_wrapped.modules())
+        if self.accelerator.distributed_type.startswith("MULTI_") and not is_wrapped:
+            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model_wrapped = self.model
 
     def set_initial_training_values(self, args: Any, dataloader: Feed) -> tuple[int, ...]:
         """Returns the run's epochs, steps and rows, in the order in which transformers takes them."""
