@@ -119,7 +119,7 @@ def test_c3_an_answer_that_is_labelled_bad_is_dropped(tokenize, record, key, bad
     for source in (records, pa.Table.from_pylist(records)):
         with pytest.warns(TokenLossWarning, match="1 are labelled as bad") as caught:
             store = tokenize(source, chat_template=PLAIN, train_on="all")
-        assert (len(store), store.origin(0)[1]) == (1, 2) and "shape" not in str(caught[0].message)
+        assert (len(store), store.origin(0)[1]) == (1, 2) and 'shape="unpaired"' in str(caught[0].message)
 
 
 def turns(*values, speakers=("human", "gpt")):
@@ -137,11 +137,16 @@ ANSWERS = {"chosen": {"from": "gpt", "value": "4"}, "rejected": {"from": "gpt", 
         {"instruction": "2+2?", "input": "", "chosen": "4", "rejected": "5"},
     ],
 )
-def test_c4_preference_data_is_refused_by_name(tokenize, record):
+def test_c4_preference_data_is_recognised(tokenize, record):
     for source in ([record], pa.Table.from_pylist([record])):
-        with pytest.raises(InputError, match="this is preference data") as caught:
-            tokenize(source, chat_template=PLAIN)
-        assert caught.value.reason == "preference_data"
+        chosen, rejected = marked(tokenize(source, chat_template=PLAIN))
+        assert chosen.endswith("[4<eos>]") and rejected.endswith("[5<eos>]") and chosen.count("[") == 1
+
+
+def test_c4_preference_data_among_chats_is_refused_by_name(run):
+    with pytest.raises(InputError, match=r'this is preference data.*shape="preference"') as caught:
+        run({"conversations": turns("q", "good")}, {"conversations": turns("Hi", "Hello.", "2+2?"), **ANSWERS})
+    assert caught.value.reason == "preference_data"
 
 
 def test_c4_a_whole_chat_beside_preferences_is_trained(run):
@@ -268,11 +273,6 @@ LAYOUTS = {
     # XTuner, dataset_format.md
     "XTuner": ({"conversation": [{"system": "s", "input": "q", "output": "good"}]}, SYSTEM_TEXT),
     "human and assistant": ({"conversation": [{"human": "q", "assistant": "good"}]}, GOOD_TEXT),
-    # LLaMA-Factory, data/README.md
-    "LLaMA-Factory, DPO": (
-        {"conversations": turns("q"), **ANSWERS},
-        InputError("preference data.*put each at the end"),
-    ),
     # Vertex AI, "Prepare supervised fine-tuning data for Gemini models"
     "Gemini": (
         {"contents": [{"role": "user", "parts": [{"text": "q"}]}, {"role": "model", "parts": [{"text": "good"}]}]},
@@ -287,10 +287,6 @@ LAYOUTS = {
     "trl-lib/kto-mix-14k": (
         {"prompt": GOOD["messages"][:1], "completion": GOOD["messages"][1:], "label": True},
         GOOD_TEXT,
-    ),
-    "Anthropic/hh-rlhf": (
-        {"chosen": "\n\nHuman: q\n\nAssistant: good", "rejected": "\n\nHuman: q\n\nAssistant: bad"},
-        InputError("preference data"),
     ),
     "Salesforce/xlam-function-calling-60k": (
         {"query": "q", "tools": "[]", "answers": '[{"name": "f", "arguments": {}}]'},

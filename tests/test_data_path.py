@@ -37,7 +37,9 @@ def test_l9_a_list_without_weights_and_loss_masks_are_warned_of(tmp_path):
 
 def test_l9_too_many_shards_are_warned_of():
     def warnings(shards):
-        native = SimpleNamespace(prefixes=["shard"] * shards, prefix_sizes=[(1000, 2000)] * shards)
+        native = SimpleNamespace(
+            prefixes=["shard"] * shards, prefix_sizes=[(1000, 2000)] * shards, preference_shape=None
+        )
         return data_path.warnings(SimpleNamespace(_native=native, has_loss_masks=False), "out/web", 1.0)
 
     assert warnings(32_766) == []

@@ -43,6 +43,8 @@ class Trainer(_Trainer):  # type: ignore[misc]
         MismatchError: From `train`: the model lets documents see each other, or the checkpoint is from other data.
     """
 
+    model_wrapped: Any
+
     def __init__(
         self,
         model: Any = None,
@@ -129,7 +131,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
         is_wrapped = any(isinstance(module, ddp) for module in self.model_wrapped.modules())
         if self.accelerator.distributed_type.startswith("MULTI_") and not is_wrapped:
             self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
-            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model._is_accelerate_prepared = False
             self.model_wrapped = self.model
 
     def set_initial_training_values(self, args: Any, dataloader: Feed) -> tuple[int, ...]:
