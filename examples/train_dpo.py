@@ -20,15 +20,18 @@ class DpoTrainer(tokpack.hf.Trainer):
         self.beta = beta
 
     def compute_loss(self, model, batch, return_outputs=False, num_items_in_batch=None):
-        with torch.no_grad():
+        # Under mixed precision, the reference must round as the model does.
+        with torch.no_grad(), self.accelerator.autocast():
             reference_log_probs = tokpack.hf.log_probs(self.reference, batch)
         rewards = self.beta * (tokpack.hf.log_probs(model, batch) - reference_log_probs)
         chosen, rejected = rewards[batch.pairs].unbind(dim=1)
         loss = self.share_of_step(-logsigmoid(chosen - rejected), batch.global_pairs)
-        return (loss, {}) if return_outputs else loss
+        return (loss, {"leads": chosen - rejected}) if return_outputs else loss
 
 
 if __name__ == "__main__":
     store = tokpack.open(sys.argv[1])
     model = tiny_llama(store.vocab_size)
-    DpoTrainer(model, copy.deepcopy(model), **tiny_run(store, share_prefix=True)).train()
+    trainer = DpoTrainer(model, copy.deepcopy(model), **tiny_run(store, share_prefix=True))
+    trainer.train()
+    trainer.accelerator.end_training()

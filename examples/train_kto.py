@@ -41,7 +41,8 @@ class KtoTrainer(tokpack.hf.Trainer):
         self.bad_weight = bad_weight
 
     def log_ratios(self, model, batch):
-        with torch.no_grad():
+        # Under mixed precision, the reference must round as the model does.
+        with torch.no_grad(), self.accelerator.autocast():
             reference_log_probs = tokpack.hf.log_probs(self.reference, batch)
         return tokpack.hf.log_probs(model, batch) - reference_log_probs
 
@@ -68,4 +69,6 @@ class KtoTrainer(tokpack.hf.Trainer):
 if __name__ == "__main__":
     store = tokpack.open(sys.argv[1])
     model = tiny_llama(store.vocab_size)
-    KtoTrainer(model, copy.deepcopy(model), **tiny_run(store)).train()
+    trainer = KtoTrainer(model, copy.deepcopy(model), **tiny_run(store))
+    trainer.train()
+    trainer.accelerator.end_training()

@@ -23,10 +23,12 @@ class RewardTrainer(tokpack.hf.Trainer):
             # Both sides of a pair have its margin.
             leads = leads - leads.new_tensor(batch.column("margin").filled(0)[::2])
         loss = self.share_of_step(-logsigmoid(leads), batch.global_pairs)
-        return (loss, {}) if return_outputs else loss
+        return (loss, {"leads": leads}) if return_outputs else loss
 
 
 if __name__ == "__main__":
     store = tokpack.open(sys.argv[1])
     model = tiny_reward_model(store.vocab_size)
-    RewardTrainer(model, use_margins="margin" in store.columns, **tiny_run(store, share_prefix=True)).train()
+    trainer = RewardTrainer(model, use_margins="margin" in store.columns, **tiny_run(store, share_prefix=True))
+    trainer.train()
+    trainer.accelerator.end_training()

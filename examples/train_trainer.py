@@ -33,3 +33,4 @@ loader = tiny_blend(store, dp_rank=args.process_index, dp_world_size=args.world_
 trainer = tokpack.hf.Trainer(tiny_llama(store.vocab_size), args, train_dataset=loader, callbacks=[PrintLoss()])
 os.makedirs(args.output_dir, exist_ok=True)
 trainer.train(resume_from_checkpoint=get_last_checkpoint(args.output_dir))
+trainer.accelerator.end_training()

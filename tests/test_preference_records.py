@@ -1,12 +1,13 @@
 """Preference records in each layout, and the pairs and labels that they give."""
 
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tokpack
-from small_chats import PLAIN, chat, marked
+from small_chats import PLAIN, call, chat, marked
 from support import documents, run_cli, write
 from tokpack import InputError, TokenLossWarning
 
@@ -28,6 +29,9 @@ WHOLE = {"chosen": messages("q", "good"), "rejected": messages("q", "bad")}
 CHATS = ["<user>q<eos><assistant>[good<eos>]", "<user>q<eos><assistant>[bad<eos>]"]
 LATER_TURN = ["<user>a<eos><assistant>b<eos>" + text for text in CHATS]
 NAMED = {"shape": "preference"}
+WITHOUT_CALLS = PLAIN.replace("m.tool_calls[0].function | tojson if m.tool_calls", "''").replace(
+    "m.content", "m.content or ''"
+)
 
 LAYOUTS = {
     "TRL, explicit chats": (PAIR, {}, CHATS),
@@ -61,6 +65,11 @@ LAYOUTS = {
     "ms-swift, messages": (chat("q", "good", rejected_messages=WHOLE["rejected"]), NAMED, CHATS),
     "a prompt in another field": ({**PAIR, "prompt": None, "ask": messages("q")}, {**NAMED, "field": "ask"}, CHATS),
     "messages as JSON": ({name: json.dumps(value) for name, value in PAIR.items()}, {}, CHATS),
+    "Orca": (
+        {"system": "s", "question": "q", "chosen": "good", "rejected": "bad"},
+        {**NAMED, "field": "question", "as_chat": True},
+        ["<system>s<eos>" + text for text in CHATS],
+    ),
     "a system prompt": ({**PAIR, "system": "s"}, {}, ["<system>s<eos>" + text for text in CHATS]),
 }
 
@@ -124,6 +133,65 @@ def test_answers_whose_prompt_is_not_found_are_refused(run, record, cure):
 def test_sides_that_answer_different_prompts_are_kept_with_a_warning(run):
     with pytest.warns(UserWarning, match="1 pairs differ before their replies"):
         assert len(run({"chosen": messages("q", "good"), "rejected": messages("other", "bad")})) == 2
+
+
+@pytest.mark.parametrize(
+    ("record", "warning"),
+    [
+        ({"Question": "2+2?", "chosen": "It is 4", "rejected": "It is 5"}, "only a few words in common"),
+        ({"prompt": None, "chosen": "It is 4", "rejected": "It is 5"}, "only a few words in common"),
+        ({**PAIR, "input": "more"}, "reads these keys: {'input': 1}"),
+        ({"prompt": "q", "chosen": "4", "rejected": "5"}, "joined without the chat template.*as_chat=True"),
+    ],
+)
+def test_what_may_be_left_out_of_a_prompt_is_warned_of(run, record, warning):
+    with pytest.warns(UserWarning) as caught:
+        run(record)
+    assert re.search(warning, " ".join(str(each.message) for each in caught))
+
+
+@pytest.mark.parametrize("prompt", [messages("q "), [{"role": "system", "content": "s"}, *messages("q")]])
+def test_a_prompt_that_nearly_repeats_the_sides_question_is_refused(run, prompt):
+    with pytest.raises(InputError, match="Keep the prompt in one place"):
+        run({"prompt": prompt, **WHOLE})
+
+
+@pytest.mark.parametrize("longer", ["chosen", "rejected"])
+@pytest.mark.parametrize(
+    ("first", "options"),
+    [({}, {"train_on": "last"}), ({"weight": 0}, {}), (call({}), {"chat_template": WITHOUT_CALLS})],
+)
+@pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")
+def test_a_side_whose_trained_reply_comes_later_trains_nothing_before_it(run, longer, first, options):
+    answers = [reply("which?")[0] | first, *messages("this", "that")]
+    sides = marked(run({**PAIR, longer: answers}, **options))
+    assert re.findall(r"\[(.*?)\]", sides[longer == "rejected"]) == ["that<eos>"]
+
+
+def test_as_chat_serves_completions_and_labels_too_and_is_in_the_recipe(run, tokenize):
+    record = {"prompt": "q", "completion": "good", "label": True}
+    assert marked(run(record, as_chat=True, shape="unpaired")) == CHATS[:1]
+    store = run(record, as_chat=True)
+    assert marked(store) == CHATS[:1]
+    with pytest.raises(tokpack.MismatchError, match="as_chat"):
+        tokenize([record], store.path, chat_template=PLAIN)
+
+
+def test_an_answer_with_the_other_label_is_no_duplicate(run):
+    store = run(*(UNPAIRED["TRL"]("a", label) for label in (True, False, False, True)), shape="unpaired")
+    assert store.duplicates().tolist() == [False, False, True, True]
+    assert store.select([0]).duplicates().tolist() == [False]
+
+
+def test_views_count_a_pair_as_one_record(run, tmp_path):
+    store = run(PAIR, PAIR, PAIR, {**PAIR, "prompt": messages("other")})
+    unique = store.filter(~store.duplicates(), reason="duplicate")
+    views = [store.sample(0.5), unique, tokpack.TokenStore.concat([unique, store])]
+    expected = [(2, 4, {}), (4, 4, {"duplicate": 2}), (8, 12, {"duplicate": 2})]
+    for number, view in enumerate(views):
+        for counts in view.counts, view.save(tmp_path / str(number)).counts:
+            assert (counts["records"], counts["documents"], counts["dropped"]) == expected[number]
+            assert counts["further_turns"] == counts["documents"] // 2
 
 
 @pytest.mark.parametrize("options", [{"split_turns": True}, {"train_on": "all"}])

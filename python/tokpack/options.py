@@ -133,6 +133,10 @@ class ChatOptions(TypedDict, total=False):
     template_vars: Annotated[
         Mapping[str, Any] | None, Option(None, "Variables for the template, such as `enable_thinking`")
     ]
+    as_chat: Annotated[
+        bool,
+        Option(False, "Has the template write a `prompt` and its answers that are strings, in place of joining them"),
+    ]
     train_on: Annotated[
         TrainOn,
         Option("assistant", "Every reply, the last reply, or every token. A loss flag such as `weight: 0` wins"),

@@ -40,6 +40,8 @@ class Counts(_Totals, total=False):
     unapplied_weights: int
     unread_preferences: int
     unequal_prompts: int
+    short_prompts: int
+    untemplated: int
     unread_keys: dict[str, int]
     chats_without_a_reply: int
     kept_inline_reasoning: int

@@ -42,6 +42,12 @@ def recorded_run(records, processes, example, *arguments, batch_size=8, kill_aft
     return step_losses, dict(zip(step_losses, steps, strict=True))
 
 
+def exit_at_once():
+    """Ends a rank that has done its work. Now and then PyTorch's threads abort while the interpreter shuts down."""
+    sys.stdout.flush()
+    os._exit(0)
+
+
 def run_example(records, fatal_row, example, arguments):
     sys.path.insert(0, str(EXAMPLES))
     import tiny_model
@@ -66,6 +72,7 @@ def run_example(records, fatal_row, example, arguments):
     tiny_model.tiny_llama = recording_model
     sys.argv = [example, *arguments]
     runpy.run_path(example, run_name="__main__")
+    exit_at_once()
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import itertools
 import sys
 from pathlib import Path
 
-from launching import EXAMPLES
+from launching import EXAMPLES, exit_at_once
 
 sys.path[:0] = [str(EXAMPLES), str(Path(__file__).parents[1])]
 
@@ -41,9 +41,10 @@ def one_step(store, share_prefix, attention):
         DpoTrainer(model, perturbed(model), **keywords) if store.has_pairs else tokpack.hf.Trainer(model, **keywords)
     )
     # It comes first, since transformers' own Trainer then leaves out DDP.
-    evaluated = trainer.evaluate(tokpack.Loader.for_evaluation(dataset, global_batch_size=4, **ranks))["eval_loss"]
-    losses = [trainer.train().training_loss, evaluated]
-    return {"log_probs": log_probs, "losses": losses, "gradients": kept.gradients}
+    predicted = trainer.predict(tokpack.Loader.for_evaluation(dataset, global_batch_size=4, **ranks))
+    losses = [trainer.train().training_loss, predicted.metrics["test_loss"]]
+    leads = predicted.predictions.tolist() if store.has_pairs else None
+    return {"leads": leads, "log_probs": log_probs, "losses": losses, "gradients": kept.gradients}
 
 
 # With one pair, the second rank has none.
@@ -53,3 +54,4 @@ results = {
     for name, share_prefix, attention in itertools.product(STORES, [False, True], ["eager", "sdpa"])
 }
 torch.save(results, Path(output, f"{transformers.TrainingArguments(output, use_cpu=True).process_index}.pt"))
+exit_at_once()

@@ -90,6 +90,9 @@ def test_log_probabilities_losses_and_gradients_are_those_of_unpacked_documents(
     for result in results:
         assert result["losses"] == pytest.approx([loss.item()] * 2, abs=1e-5)
         torch.testing.assert_close(result["gradients"], expected, rtol=0, atol=1e-5)
+        if store.has_pairs:
+            assert len(result["leads"]) == len(store) // 2
+            assert np.log1p(np.exp(-np.array(result["leads"]))).mean() == pytest.approx(loss.item(), abs=1e-5)
 
 
 def whole_batch(store, seq_len=SEQ_LEN, share_prefix=True, **options):
@@ -169,6 +172,8 @@ def test_a_model_that_would_be_wrong_is_refused(stores, tmp_path, name, kind, ca
     model = tiny(kind)
     with pytest.raises(tokpack.MismatchError, match=f"(?i){cause}"):
         check_separation(model, whole_batch(stores[name]))
+    with pytest.raises(tokpack.MismatchError, match=f"(?i){cause}"):
+        log_probs(model, whole_batch(stores[name]))
     loader = tokpack.Loader(tokpack.PackedDataset(stores[name], SEQ_LEN, share_prefix=True), global_batch_size=2)
     args = transformers.TrainingArguments(tmp_path, per_device_train_batch_size=2, use_cpu=True)
     keywords = {"args": args, "train_dataset": loader}
@@ -196,12 +201,52 @@ def test_transformers_own_trainer_takes_turns_with_their_mask(stores, tmp_path):
 
 
 @pytest.mark.parametrize("share_prefix", [False, True])
-def test_rewards_are_those_of_unpacked_documents(stores, share_prefix):
+@pytest.mark.parametrize("pad_id", [0, 256, None], ids=["a pad id", "EOS as the pad id", "no pad id"])
+def test_rewards_are_those_of_unpacked_documents(stores, share_prefix, pad_id):
     pairs = stores["pairs"]
     model = sharpened(tiny_reward_model(pairs.vocab_size))
+    model.config.pad_token_id = pad_id
     batch = whole_batch(pairs, share_prefix=share_prefix)
     alone = np.array([model(torch.from_numpy(ids)[None]).logits.item() for ids in pairs])
     assert tokpack.hf.rewards(model, batch).tolist() == pytest.approx(alone[batch.documents], abs=1e-6)
+    assert model.config.pad_token_id == pad_id
+
+
+def test_rewards_takes_a_head_of_zeros_and_refuses_an_encoder(stores):
+    model = tiny_reward_model(257)
+    model.score.weight.data.zero_()
+    assert tokpack.hf.rewards(model, whole_batch(stores["pairs"])).tolist() == [0] * len(stores["pairs"])
+    config = transformers.BertConfig(vocab_size=257, hidden_size=12, num_hidden_layers=1, num_labels=1)
+    with pytest.raises(ValueError, match="only a decoder"):
+        tokpack.hf.rewards(transformers.BertForSequenceClassification(config), whole_batch(stores["pairs"]))
+
+
+def test_log_probs_refuses_a_reference_that_lets_the_sides_see_each_other(stores):
+    batch = whole_batch(stores["pairs"], share_prefix=False)
+    model = tiny("mpt")
+    with pytest.raises(tokpack.MismatchError, match="Pairs cannot be packed for it"):
+        log_probs(model, batch)
+    assert len(log_probs(model, batch, check_separation=False)) == len(stores["pairs"])
+
+
+@pytest.mark.parametrize("packing", [{}, {"align": 8}, {"share_prefix": True}])
+def test_log_probs_takes_a_collators_batch(stores, packing):
+    model = sharpened(tiny("llama"))
+    rows = tokpack.PackedDataset(stores["pairs"], SEQ_LEN, **packing)
+    found = log_probs(model, tokpack.hf.Collator()(list(rows)))
+    torch.testing.assert_close(found, log_probs_alone(model, stores["pairs"])[rows.plan.documents.tolist()], **EXACT)
+
+
+def test_a_mask_that_is_narrower_than_the_model_is_warned_of(stores):
+    with pytest.warns(UserWarning, match="float64 weights"):
+        check_separation(tiny("llama").double(), whole_batch(stores["pairs"]))
+
+
+def test_under_mixed_precision_a_model_has_no_lead_over_its_own_copy(stores, tmp_path):
+    loader = tokpack.Loader(tokpack.PackedDataset(stores["pairs"], SEQ_LEN, share_prefix=True), global_batch_size=2)
+    args = transformers.TrainingArguments(tmp_path, per_device_train_batch_size=2, max_steps=1, bf16=True, use_cpu=True)
+    trainer = DpoTrainer(sharpened(tiny("llama")), sharpened(tiny("llama")), beta=10, args=args, train_dataset=loader)
+    assert trainer.train().training_loss == pytest.approx(np.log(2), abs=1e-6)
 
 
 def test_log_probs_takes_any_module_that_gives_logits_but_no_model_without_a_head(stores):

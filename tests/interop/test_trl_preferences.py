@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import datasets
+import launching
 import numpy as np
 import pytest
 import tokpack
@@ -154,6 +155,8 @@ def test_a_plain_loss_refuses_preference_data(tmp_path, byte_tokenizer):
 )
 def test_each_example_learns_on_two_ranks(tokenize, tmp_path, example, data, options):
     store = tokenize(EXAMPLES / f"{data}.jsonl", chat_template=PLAIN, **options)
-    run = torchrun(2, EXAMPLES / f"train_{example}.py", store.path, tmp_path / "out", 12)
+    run = torchrun(
+        2, launching.__file__, tmp_path, -1, EXAMPLES / f"train_{example}.py", store.path, tmp_path / "out", 12
+    )
     losses = list(map(float, re.findall(r"'loss': '?([\d.]+)", run.communicate(timeout=300)[0])))
     assert run.returncode == 0 and losses[-1] < 0.95 * losses[0]

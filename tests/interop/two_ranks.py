@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration
-from launching import EXAMPLES
+from launching import EXAMPLES, exit_at_once
 from torch.utils.data import DataLoader, IterableDataset
 
 sys.path.insert(0, str(EXAMPLES))
@@ -134,3 +134,4 @@ for name, set_up in SET_UPS.items():
             results[name] = {"error": str(error)}
     results[name]["warnings"] = " ".join(str(each.message) for each in caught)
 torch.save(results, Path(output, f"{RANKS['dp_rank']}.pt"))
+exit_at_once()

@@ -22,7 +22,7 @@ def of_rows(dataset: PackedDataset, path: StrPath | None) -> Any:
     if bad := bad_answers(dataset.documents._native):
         raise ArgumentError(
             f"these rows are for SFTTrainer, which would train on {bad}. "
-            "Use a Loader with tokpack.hf.Trainer, or store.to_hf() for RewardTrainer"
+            "Use a Loader with tokpack.hf.Trainer, or store.to_hf() for a table that tells them apart"
         )
     return _dataset(arrow.packed_batches(dataset), path)
 

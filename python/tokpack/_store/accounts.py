@@ -7,12 +7,24 @@ from ..errors import ArgumentTypeError
 from ..results import Counts
 
 
-def after_filter(before: Counts, kept: Counts, reason: str) -> Counts:
+def of_view(documents: int, tokens: int, has_pairs: bool) -> Counts:
+    """Returns the accounts of documents from which nothing was left out. A pair counts as one record."""
+    accounts = Counts(records=documents, documents=documents, tokens=tokens, dropped={})
+    if has_pairs:
+        accounts["records"] = accounts["further_turns"] = documents // 2
+    return accounts
+
+
+def after_filter(before: Counts, kept: Counts, reason: str, has_pairs: bool) -> Counts:
     """Returns the accounts of the documents that were `kept`, with the rest of those `before` dropped for `reason`."""
     if not isinstance(reason, str) or not reason:
         raise ArgumentTypeError(f'reason must be a name such as "duplicate", not {reason!r}')
     accounts = added([before])
-    accounts["dropped"] = dict(Counter(before["dropped"]) + Counter({reason: before["documents"] - kept["documents"]}))
+    dropped = before["documents"] - kept["documents"]
+    if has_pairs:
+        dropped //= 2
+        accounts["further_turns"] = kept["further_turns"]
+    accounts["dropped"] = dict(Counter(before["dropped"]) + Counter({reason: dropped}))
     accounts["documents"] = kept["documents"]
     accounts["tokens"] = kept["tokens"]
     return accounts

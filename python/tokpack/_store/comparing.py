@@ -12,6 +12,7 @@ from .. import _native
 from .._util.notices import warn
 from .._util.progress import ProgressDisplay
 from ..errors import ArgumentError, ArgumentTypeError
+from .columns import read_column
 from .groups import Grouped
 
 if TYPE_CHECKING:
@@ -27,6 +28,16 @@ def _display(label: str, total: int, enabled: bool | None) -> Iterator[Callable[
 
 
 def duplicates(documents: _native.Documents, progress: bool | None) -> NDArray[np.bool_]:
+    if documents.preference_shape != "unpaired":
+        return _repeats(documents, progress)
+    labels = read_column(documents, "label").data
+    is_duplicate = np.zeros(len(documents), bool)
+    for alike in np.flatnonzero(labels), np.flatnonzero(~labels):
+        is_duplicate[alike] = _repeats(documents.select(alike), progress)
+    return is_duplicate
+
+
+def _repeats(documents: _native.Documents, progress: bool | None) -> NDArray[np.bool_]:
     grouped = Grouped.of(documents)
     with _display("finding duplicates", len(documents), progress) as show:
         return grouped.for_each_document(_native.duplicates(grouped.documents, grouped.offsets, show))

@@ -161,7 +161,10 @@ class TokenStore(Selectable["TokenStore"]):
         if summary := json.loads(self._native.summary):
             counts: Counts = summary["counts"]
             return counts
-        return {"records": len(self), "documents": len(self), "tokens": int(self.lengths.sum()), "dropped": {}}
+        return self._own_accounts()
+
+    def _own_accounts(self) -> Counts:
+        return accounts.of_view(len(self), int(self.lengths.sum()), self.has_pairs)
 
     def _kept_accounts(self) -> Counts | None:
         """Returns the accounts, if a filter's reasons are among them."""
@@ -334,7 +337,7 @@ class TokenStore(Selectable["TokenStore"]):
             pairs.check_mask(kept)
         view = self._view(np.flatnonzero(kept), (TokenStore.filter, (self, kept, reason)))
         if reason is not None:
-            view._accounts = accounts.after_filter(self.counts, view.counts, reason)
+            view._accounts = accounts.after_filter(self.counts, view._own_accounts(), reason, self.has_pairs)
         return view
 
     @takes()
@@ -363,6 +366,8 @@ class TokenStore(Selectable["TokenStore"]):
     @takes()
     def duplicates(self, *, progress: bool | None = None) -> NDArray[np.bool_]:
         """Returns a mask of the documents whose ids and loss mask equal an earlier one's. Groups are judged whole.
+
+        An unpaired answer is a duplicate only of one with the same label.
 
         >>> store = tokpack.TokenStore.from_tokens([[5, 6], [7], [5, 6]])
         >>> store.filter(~store.duplicates(), reason="duplicate").counts
@@ -409,7 +414,7 @@ class TokenStore(Selectable["TokenStore"]):
         options = {
             "unit_bytes": integer("unit_bytes", unit_bytes, minimum=1),
             "overwrite": boolean("overwrite", overwrite),
-            "accounts": self._kept_accounts(),
+            "accounts": self._kept_accounts() or (self._own_accounts() if self.has_pairs else None),
         }
         self._native.save(locate(path), files, json.dumps(options))
         return open(path)

@@ -28,7 +28,16 @@ NOTICES = {
 # Nothing is lost by these: they follow from the user's own template and options.
 REMARKS = {
     "unequal_prompts": (
-        "pairs differ before their replies begin. They are kept, but DPO takes both replies to answer one prompt"
+        "pairs differ before their replies begin, in tokens that are not trained. They are kept, but DPO takes both "
+        "replies to answer one prompt"
+    ),
+    "short_prompts": (
+        "pairs have no prompt beside them, and only a few words in common. If their prompt is in another field, "
+        'pass shape="preference" and name it with `field`'
+    ),
+    "untemplated": (
+        "records are plain strings, which were joined without the chat template. "
+        "For the template, they need a prompt of their own and as_chat=True (--as-chat)"
     ),
     "kept_inline_reasoning": (
         "replies have reasoning in <think> tags within their text, which reasoning_content leaves as it is. "
@@ -81,7 +90,8 @@ def _causes_of_drops(counts: Mapping[str, Any]) -> Iterator[str]:
         yield f"{counts['chats_without_a_reply']:,} chats have no reply"
     if "discarded" in counts["dropped"]:
         yield 'To see what the template discards, pass on_discard="error"'
-    yield "`skipped` lists the bad ones"
+    if counts["dropped"].keys() - {*FILTERS, "equal_pair"}:
+        yield "`skipped` lists the bad ones"
 
 
 def _advice_on_discards(counts: Mapping[str, Any]) -> Iterator[str]:

@@ -58,6 +58,7 @@ def encoding_of(
 
     eos = records["eos"]
     date = chat.pop("date")
+    records["as_chat"] = chat.pop("as_chat")
     records["eos"] = eos is not False
     if tokenizer is None:
         chat |= {"chat_template": {}, "template_vars": {}}

@@ -32,6 +32,8 @@ def data_path(store: "TokenStore", weight: float | None) -> list[str] | None:
 
 def warnings(store: "TokenStore", path: str, weight: float | None) -> list[str]:
     """Returns what would go wrong if Megatron read the store's own prefixes, each with its cure."""
+    if store._native.preference_shape and weight is not None:
+        return ["Megatron would train on the bad answers of preference data, so there is no --data-path"]
     if not data_path(store, None):
         return []
     documents = [own for own, _ in store._native.prefix_sizes]

@@ -8,19 +8,11 @@ import numpy as np
 from .._load.batch import Batch
 from .._load.loader import Loader
 from .._load.rows import BOUNDARY_FIELDS
-from .._pack.dataset import PackedDataset
 from .._pack.trees import check_dense_size
-from .._store.store import TokenStore
 from .._util.tensors import as_tensors
 from ..errors import ArgumentError
-from . import sharing
+from . import probe, sharing
 from .models import accepts, has_convolutions, with_mask_in_type_of
-
-# The documents of the batch that proves the separation, which fill two rows.
-PROBE_LENGTHS = (29, 21, 14, 33, 19, 12)
-PROBE_SEQ_LEN = 64
-# For trees, they are taken two by two, and each two begin with this many tokens in common.
-PROBE_PREFIX = 6
 
 
 class Feed:
@@ -75,21 +67,4 @@ class Feed:
     def probe(self) -> Batch:
         """Returns a small batch of the run's form and ids, which is sure to have several documents in a row."""
         own_ids = next(iter(self.loader.datasets.values()))._hf_rows(np.zeros(1, np.int64))[0]
-        ids = np.resize(np.unique(own_ids), sum(PROBE_LENGTHS))
-        sequences = np.split(ids, np.cumsum(PROBE_LENGTHS[:-1]))
-        tree_mask = self.loader._style.tree_mask
-        if tree_mask:
-            for first, second in zip(sequences[::2], sequences[1::2], strict=True):
-                second[:PROBE_PREFIX] = first[:PROBE_PREFIX]
-        masks = [np.arange(length) >= PROBE_PREFIX for length in PROBE_LENGTHS]
-        store = TokenStore.from_tokens(sequences, loss_masks=masks, pairs=bool(tree_mask))
-        loader = Loader.for_evaluation(
-            PackedDataset(store, PROBE_SEQ_LEN, strategy="next-fit", seed=None, share_prefix=bool(tree_mask)),
-            global_batch_size=min(self.batch_size, 2),
-            dp_rank=0,
-            dp_world_size=1,
-            padding_free=self.loader._style.padding_free,
-            seq_idx=self.loader._style.seq_idx,
-            mask=tree_mask or "dense",
-        )
-        return self._for_model(next(iter(loader)))
+        return self._for_model(probe.batch_of(own_ids, self.loader._style, self.batch_size))

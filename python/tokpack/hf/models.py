@@ -1,5 +1,6 @@
 """What a transformers model is made of, and how to run it on a batch, under any wrapper such as DDP."""
 
+import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -51,23 +52,48 @@ def with_mask_in_type_of(model: Any, fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {"attention_mask": mask.to(dtype)}
 
 
-def token_outputs(model: Any, inputs: Mapping[str, Any]) -> Any:
-    """Runs the model, and returns its logits, scores or hidden states for each token.
+def without_ddp(model: Any) -> Any:
+    is_wrapped = isinstance(model, require("torch", "torch").nn.parallel.DistributedDataParallel)
+    return model.module if is_wrapped else model
 
-    A sequence classifier returns only one score for a row, so the others are taken from its head as it runs.
-    """
-    classifiers = (each for each in model.modules() if type(each).__name__.endswith("ForSequenceClassification"))
-    head = next((each.score for each in classifiers if hasattr(each, "score")), None)
-    if head is None:
-        outputs = _main_output(model(**inputs))
-    else:
-        scores = []
-        with head.register_forward_hook(lambda module, arguments, output: scores.append(output)):
+
+def token_outputs(model: Any, inputs: Mapping[str, Any]) -> Any:
+    """Runs the model, and returns its logits for each token, or else its hidden states."""
+    return _around_the_score_head(model, inputs)[0]
+
+
+def token_scores(model: Any, inputs: Mapping[str, Any]) -> Any:
+    """Runs a sequence classifier, and returns a score for each token, where it would give one for each row."""
+    return _around_the_score_head(model, inputs)[1]
+
+
+def _around_the_score_head(model: Any, inputs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Returns what goes into a sequence classifier's head and what comes out, or any other model's output twice."""
+    classifiers = [each for each in model.modules() if type(each).__name__.endswith("ForSequenceClassification")]
+    if not classifiers:
+        states = scores = _main_output(model(**inputs))
+    elif hasattr(classifiers[-1], "score"):
+        seen = []
+        hook = classifiers[-1].score.register_forward_hook(lambda head, given, made: seen.append((given[0], made)))
+        with hook, _with_a_pad_id(config_of(model)):
             model(**inputs)
-        [outputs] = scores
-    if outputs.ndim != 3 or outputs.shape[:2] != inputs["input_ids"].shape:
-        raise ArgumentError(f"the model must return logits or hidden states for each token, not {tuple(outputs.shape)}")
-    return outputs
+        [(states, scores)] = seen
+    else:
+        raise ArgumentError("only a decoder with a `score` head can score packed rows. For others, use store.to_hf()")
+    if states.ndim != 3 or states.shape[:2] != inputs["input_ids"].shape:
+        raise ArgumentError(f"the model must return logits or hidden states for each token, not {tuple(states.shape)}")
+    return states, scores
+
+
+@contextlib.contextmanager
+def _with_a_pad_id(config: Any) -> Iterator[None]:
+    """Without one, a classifier refuses several rows, for the sake of a result that is not used here."""
+    own = config.pad_token_id
+    config.pad_token_id = -1 if own is None else own
+    try:
+        yield
+    finally:
+        config.pad_token_id = own
 
 
 def logits_at(model: Any, inputs: Mapping[str, Any], is_wanted: Mask) -> Any:

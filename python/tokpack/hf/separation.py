@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from .._load.batch import Batch
-from .._load.rows import bounds_of
 from .._pack.formats import IGNORED, Mask
 from .._pack.trees import starts_a_branch
 from .._util.arguments import require
@@ -29,7 +28,7 @@ BRANCH_TOLERANCE = 1e-4
 ROUNDING_FACTOR = 4
 MAX_ROUNDING = 0.05
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-ONE_IN_A_ROW = "pack one document in each row, with max_documents=1"
+ONE_IN_A_ROW = "pack one document in each row, with max_documents=1. Pairs cannot be packed for it at all"
 
 
 @takes()
@@ -61,7 +60,10 @@ def check_separation(model: Any, batch: Mapping[str, Any]) -> None:
         if has_branches:
             _check_trees(model, inputs)
         else:
-            _check_documents(model, batch, inputs, _document_numbers(batch))
+            _check_documents(model, batch, inputs, segment_numbers(batch))
+    mask_types = [str(getattr(each.get("attention_mask"), "dtype", "")) for each in (batch, inputs)]
+    if mask_types[0].endswith("float32") and mask_types[1].endswith("float64"):
+        warn("the model has float64 weights, with which SDPA misreads a float32 attention_mask. Convert the mask too")
     if getattr(models.config_of(model), "use_cache", False) and "use_cache" in inputs.keys() - batch.keys():
         warn(
             "the documents are kept apart with use_cache=False, but this model's default is True, under which they "
@@ -88,23 +90,23 @@ def _check_trees(model: Any, inputs: dict[str, Any]) -> None:
     error, rounding = sharing.errors(model, inputs, branches)
     if not error <= BRANCH_TOLERANCE + min(ROUNDING_FACTOR * rounding, MAX_ROUNDING):
         raise sharing.refusal(
-            f"a reply's outputs are {error:.2%} off those that it has alone. Some layer goes by a token's place in "
-            f"the row, as ALiBi does, and not by position_ids and the mask. {sharing.WITHOUT_SHARING}"
+            f"a reply's outputs are {error:.2%} off those that it has alone. Some layer does not go by "
+            f"position_ids and the mask alone, as with ALiBi or attention that is not causal. {sharing.WITHOUT_SHARING}"
         )
     # A leak would have passed for rounding above.
     control = branches[0].behind_others
-    _check_documents(model, control, control, _document_numbers(control))
+    _check_documents(model, control, control, segment_numbers(control))
 
 
-def _document_numbers(batch: Mapping[str, Any]) -> Int64Array:
-    """Returns the number of each token's document, from 0, and -1 for padding."""
+def segment_numbers(batch: Mapping[str, Any]) -> Int64Array:
+    """Returns the number of each token's segment, from 0, and -1 for padding."""
     if isinstance(batch, Batch) and hasattr(batch, "step"):
         return as_array(batch.segment_ids)
     if "position_ids" not in batch:
         raise ArgumentError("the batch has no position_ids, so nothing says where its documents are")
     position_ids = as_array(batch["position_ids"])
-    segments = (position_ids == 0).cumsum() - 1
-    is_document = np.ones(len(bounds_of(position_ids)) - 1, bool)
+    segments = ((position_ids == 0) | starts_a_branch(position_ids)).cumsum() - 1
+    is_document = np.ones(segments[-1] + 1, bool)
     if "labels" in batch:
         # Padding trains nothing, so what it sees does not matter.
         is_document = np.bincount(segments, as_array(batch["labels"]).ravel() != IGNORED) > 0

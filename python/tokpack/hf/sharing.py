@@ -1,11 +1,13 @@
 """Whether a model computes a document that shares a prefix as it would compute that document alone."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._pack.trees import block_mask, dense_mask, is_block_mask, starts_a_branch, subtree_ends
+from .._util.arguments import require
 from .._util.arrays import Int64Array
 from .._util.tensors import as_array, is_tensor, like
 from ..errors import MismatchError
@@ -14,6 +16,8 @@ from . import models
 
 WINDOW_SIZES = ("sliding_window", "attention_chunk_size", "window_size")
 CHECKED_BRANCHES = 2
+# As a share of the type's epsilon.
+LEAST_ROUNDING = 1 / 8
 WITHOUT_SHARING = "Pack without share_prefix"
 
 
@@ -97,6 +101,23 @@ def _branch(inputs: dict[str, Any], positions: Int64Array, row: int, start: int)
     return Branch(row, slice(start, end), row_of(path, np.arange(len(path))), behind_others)
 
 
+@contextlib.contextmanager
+def _resolutions(model: Any) -> Iterator[list[float]]:
+    """Collects the epsilon of each type in which the model computes. Under autocast, its weights do not show that."""
+    torch = require("torch", "torch")
+    found: list[float] = []
+
+    def note(module: Any, arguments: Any, output: Any) -> None:
+        if is_tensor(output):
+            found.append(torch.finfo(output.dtype).eps)
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, torch.nn.Linear):
+                hooks.enter_context(module.register_forward_hook(note))
+        yield found
+
+
 def errors(model: Any, inputs: dict[str, Any], branches: list[Branch]) -> tuple[float, float]:
     """Returns how far the branches' outputs are from those that they have alone: in their trees, and behind others.
 
@@ -104,10 +125,13 @@ def errors(model: Any, inputs: dict[str, Any], branches: list[Branch]) -> tuple[
     """
     alone = [models.token_outputs(model, branch.alone)[0].float() for branch in branches]
     try:
-        in_trees = models.token_outputs(model, inputs)
+        with _resolutions(model) as resolutions:
+            in_trees = models.token_outputs(model, inputs)
     except (ValueError, RuntimeError, IndexError) as error:
         raise refusal(f"given the 4D mask, it says: {str(error).rstrip('.')}. {WITHOUT_SHARING}") from error
-    in_tree = rounding = 0.0
+    in_tree = 0.0
+    # In 16 bits, one run may by chance round just as the branch alone does, and the next not.
+    rounding = max(resolutions, default=0.0) * LEAST_ROUNDING
     for branch, whole in zip(branches, alone, strict=True):
         count = branch.own.stop - branch.own.start
         spread = (whole - whole.mean(dim=0)).abs().mean()

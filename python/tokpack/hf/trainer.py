@@ -1,5 +1,6 @@
 """transformers' `Trainer`, fed by a `Loader`."""
 
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ from .._util.frameworks import base_class
 from .._util.notices import warn
 from ..errors import ArgumentError, ArgumentTypeError
 from ..results import LoaderState
-from . import checkpoints, models, separation, settings
+from . import checkpoints, models, probe, settings
 from .collator import Collator
 from .feed import Feed
+from .gathering import gather_uneven
 
 _Trainer: Any = base_class("transformers.trainer", "Trainer", extra="trainer")
 
@@ -165,9 +167,8 @@ class Trainer(_Trainer):  # type: ignore[misc]
 
     def _check_separation(self, model: Any, feed: Feed | None) -> None:
         """Checks the separation, if those batches need it and that has not been done."""
-        if self._must_check_separation and feed is not None and feed.needs_separation:
-            separation.check_separation(model, feed.probe())
-            self._must_check_separation = False
+        if feed is not None and feed.needs_separation:
+            probe.check_once(model, feed.loader._style.tree_mask, feed.probe if self._must_check_separation else None)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         if isinstance(inputs, Batch):
@@ -261,6 +262,9 @@ class Trainer(_Trainer):  # type: ignore[misc]
         """Evaluates as transformers does, but a loader's loss is the mean over its targets or pairs."""
         self._evaluated = []
         self._evaluated_feed = dataloader if isinstance(dataloader, Feed) else None
+        if self._evaluated_feed is not None and not self.args.eval_use_gather_object:
+            # transformers puts its own back at the end of the loop.
+            self.gather_function = functools.partial(gather_uneven, self.accelerator)
         output = super().evaluation_loop(dataloader, *arguments, **keywords)
         if self._evaluated:
             losses, targets = zip(*self._evaluated, strict=True)

@@ -3,7 +3,7 @@
 use tokpack_encode::chat::{Conversation, Message, Notes, OnDiscard, Refusal, TrainOn};
 
 use super::Shape;
-use super::records::{Encoded, Session, unencodable};
+use super::records::{Encoded, RecordEncoder, Session, unencodable};
 use crate::counts::Counts;
 use crate::input::Fault;
 use crate::input::chat::{Exchange, Row};
@@ -38,7 +38,11 @@ impl Counts {
 impl Session<'_> {
     pub(super) fn add_chat_row(&mut self, row: &Row, counts: &mut Counts) -> Encoded {
         let mut notes = Notes::default();
-        let outcome = match &self.records.shape {
+        let RecordEncoder { options, shape, .. } = self.records;
+        let may_be_plain = shape.judges_answers() || *shape == Shape::PromptCompletion;
+        let as_chat = (options.as_chat && may_be_plain).then(|| row.with_prompt_as_message(shape.field())).flatten();
+        let row = as_chat.as_ref().unwrap_or(row);
+        let outcome = match shape {
             Shape::Preference(field) => self.add_pair(row, field, &mut notes),
             Shape::Unpaired(field) => self.add_labelled_answer(row, field, &mut notes),
             _ => self.add_chat_documents(row, &mut notes),

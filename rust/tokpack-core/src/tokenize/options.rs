@@ -30,6 +30,8 @@ pub struct RecordOptions {
     /// Set only by the drop-ins for Megatron and ModelOpt.
     pub sequences: Option<super::drop_ins::SequenceOptions>,
     pub chat: ChatOptions,
+    /// Whether a prompt that is a string becomes a user's message.
+    pub as_chat: bool,
     /// Whether `special_tokens` is the caller's own choice, and not the tokenizer's default.
     pub special_tokens_given: bool,
     /// The chat options that the caller has set, which would do nothing to text.

@@ -17,20 +17,16 @@ impl Session<'_> {
             return Ok(());
         }
         self.scratch.kept.values.push(row.margin()?.map_or(Scalar::Null, Scalar::Float));
-        let mut fork_at_replies = false;
         match row.pair(field, notes)? {
-            Pair::Plain { prompt, replies } => self.add_plain_replies(&prompt, &replies)?,
-            Pair::Chats { sides, fork_at_replies: are_replies } => {
-                fork_at_replies = are_replies;
-                sides.into_iter().try_for_each(|side| self.add_chat(side, notes))?;
-            }
+            Pair::Plain { prompt, replies } => self.add_plain_replies(&prompt, &replies, notes)?,
+            Pair::Chats(sides) => sides.into_iter().try_for_each(|side| self.add_chat(side, notes))?,
         }
         if let Some(reason) = self.reason_to_drop_pair() {
             self.scratch.documents.clear();
             self.scratch.why_no_document = reason;
             return Ok(());
         }
-        self.scratch.line_up_the_sides(fork_at_replies, notes);
+        self.line_up_the_sides(notes);
         Ok(())
     }
 
@@ -42,13 +38,15 @@ impl Session<'_> {
         self.scratch.kept.values.push(Scalar::Boolean(row.label()?));
         match exchange {
             Exchange::Chat(chat) => self.add_chat(chat, notes),
-            Exchange::Plain(prompt, reply) => self.add_plain_replies(&prompt.to_string(), &[reply.to_string()]),
+            Exchange::Plain(prompt, reply) => self.add_plain_replies(&prompt.to_string(), &[reply.to_string()], notes),
         }
     }
 
     /// Adds a document for each reply. A token may span the prompt's end, and differently in each. So, as in TRL,
     /// all are trained from the first token at which any of them leaves the prompt's own.
-    fn add_plain_replies(&mut self, prompt: &str, replies: &[String]) -> Encoded {
+    fn add_plain_replies(&mut self, prompt: &str, replies: &[String], notes: &mut Notes) -> Encoded {
+        let mut given = self.records.options.chat_options_given.iter();
+        notes.add_if(given.any(|name| name == "chat_template" || name == "as_chat"), "untemplated");
         let special = self.records.options.special_tokens_for(&self.records.shape);
         self.scratch.ids.extend_from_slice(self.records.tokenizer().prefix());
         self.encode_text(prompt, special).map_err(unencodable)?;
@@ -67,6 +65,27 @@ impl Session<'_> {
         Ok(())
     }
 
+    /// Makes both replies start at one token, as they would not if only one were joined with the end of its header.
+    fn line_up_the_sides(&mut self, notes: &mut Notes) {
+        let scratch = &mut *self.scratch;
+        let mut sides = [0, 1].map(|side| scratch.documents[side].0.clone());
+        sides.sort_by_key(|side| scratch.first_trained(side));
+        let [start, later_start] = sides.each_ref().map(|side| scratch.first_trained(side).unwrap_or(0));
+        let [earlier, later] = sides.clone().map(|side| &scratch.ids[side]);
+        if common_length(earlier, later) < start {
+            notes.add("unequal_prompts");
+        } else if start < later_start {
+            // Only the part of the header that the other side's first trained token has may become trained.
+            let texts =
+                [&earlier[start..=start], &later[start..later_start]].map(|ids| self.records.tokenizer().decode(ids));
+            if let [Ok(joined), Ok(header)] = texts
+                && joined.starts_with(&header)
+            {
+                scratch.mask[sides[1].start..][start..later_start].fill(1);
+            }
+        }
+    }
+
     fn reason_to_drop_pair(&self) -> Option<&'static str> {
         let Scratch { ids, documents, why_no_document, .. } = &*self.scratch;
         let [(chosen, _), (rejected, _)] = &documents[..] else { return Some(why_no_document) };
@@ -83,20 +102,5 @@ impl Scratch {
     /// How many tokens of a document come before its first trained one.
     fn first_trained(&self, document: &Range<usize>) -> Option<usize> {
         self.mask[document.clone()].iter().position(|&trained| trained != 0)
-    }
-
-    /// Makes both replies start at one token, as they would not if only one were joined with the end of its header.
-    fn line_up_the_sides(&mut self, fork_at_replies: bool, notes: &mut Notes) {
-        let sides = [0, 1].map(|side| self.documents[side].0.clone());
-        let firsts = sides.each_ref().map(|side| self.first_trained(side).unwrap_or(0));
-        let start = firsts[0].min(firsts[1]);
-        let [chosen, rejected] = sides.clone().map(|side| &self.ids[side]);
-        if common_length(chosen, rejected) < start {
-            notes.add("unequal_prompts");
-        } else if fork_at_replies {
-            for (side, first) in sides.iter().zip(firsts) {
-                self.mask[side.start + start..side.start + first].fill(1);
-            }
-        }
     }
 }

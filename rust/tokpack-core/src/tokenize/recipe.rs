@@ -55,6 +55,7 @@ fn add_record_options(recipe: &mut Recipe, options: &RecordOptions, shape: &Shap
         max_depth,
         sequences,
         chat,
+        as_chat,
         special_tokens_given: _,
         chat_options_given: _,
     } = options;
@@ -82,6 +83,7 @@ fn add_record_options(recipe: &mut Recipe, options: &RecordOptions, shape: &Shap
     }
     if shape.takes_a_template() {
         add_chat_options(recipe, chat);
+        recipe.extend(as_chat.then(|| ("as_chat", json!(true))));
     }
     if shape.is_chat() {
         recipe.extend([(Recipe::CHAT_RULES, json!(CHAT_RULES))]);

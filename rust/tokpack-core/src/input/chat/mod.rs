@@ -41,7 +41,7 @@ const FOREIGN_FIELDS: [&str; 12] = [
 const ANSWER_FIELDS: [&str; 4] = ["completion", "response", "output", "answer"];
 /// These are reported beside a question and its answer.
 const CONTEXT_FIELDS: [&str; 4] = ["context", "reasoning", "reasoning_content", "thinking"];
-const PLAIN_SYSTEM: &str = "a plain prompt has no place for the field \"system\"; make the prompt a list of messages";
+const PLAIN_SYSTEM: &str = "a plain prompt has no place for the field \"system\"; pass as_chat=True (--as-chat)";
 
 /// The further fields of any shape, which the first release did not read.
 pub fn later_fields<'a>() -> impl Iterator<Item = &'a str> {

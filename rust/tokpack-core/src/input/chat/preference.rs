@@ -1,6 +1,6 @@
 //! Preference data in its many layouts: a chosen and a rejected answer to one prompt, or one answer with a label.
 
-use tokpack_encode::chat::values::{entry, items};
+use tokpack_encode::chat::values::{entry, items, pairs};
 use tokpack_encode::chat::{Conversation, Message, Notes, Value, ValueKind};
 
 use super::{
@@ -16,17 +16,15 @@ pub const CHAT_FIELDS: [&str; 3] = ["messages", "conversations", "conversation"]
 /// Data sets have their prompts here too, each in its own way, so they are read only if `field` names one.
 pub const QUESTION_FIELDS: [&str; 4] = ["question", "query", "problem", "input"];
 pub const MARGIN: &str = "margin";
+/// Two mere answers often begin alike, but seldom for this many bytes.
+const SHORT_PROMPT_BYTES: usize = 32;
 
 /// The chosen side, and then the rejected one.
 pub enum Pair {
     /// Strings, which no template touches.
     Plain { prompt: String, replies: [String; 2] },
     /// Whole chats, in which the messages that they share are not trained.
-    Chats {
-        sides: [Conversation; 2],
-        /// Whether the first message in which they differ is a trained reply in both.
-        fork_at_replies: bool,
-    },
+    Chats([Conversation; 2]),
 }
 
 /// A prompt or an answer, as a record has it.
@@ -43,6 +41,18 @@ impl Given {
             (None, ValueKind::Map) => messages::read(vec![value].into(), field, notes).map(Self::Messages),
             (None, ValueKind::Seq) => messages::read(value, field, notes).map(Self::Messages),
             _ => bad(format!("the field {field:?} is neither text nor messages")),
+        }
+    }
+
+    /// Whether `question` is a part of it, as far as can be told.
+    fn contains(&self, question: &Value) -> bool {
+        let Some(question) = question.as_str().map(str::trim) else { return false };
+        match self {
+            Self::Text(text) => text.contains(question),
+            Self::Messages(messages) => {
+                let mut contents = messages.iter().filter_map(|message| message.get("content"));
+                contents.any(|content| content.as_str().is_none_or(|text| text.contains(question)))
+            }
         }
     }
 
@@ -115,6 +125,15 @@ impl Row {
         self.has_no_flag_against_it(notes)
     }
 
+    /// This record with a user's message in place of the string in `field`, if it has one there.
+    pub fn with_prompt_as_message(&self, field: &str) -> Option<Self> {
+        let text = self.get(field).filter(|prompt| prompt.as_str().is_some() && json_messages(prompt).is_none())?;
+        let message = Value::from_pairs([("role", Value::from("user")), ("content", text)]);
+        let others = pairs(&self.members).filter(|(key, _)| key.as_str() != Some(field));
+        let members = Value::from_pairs(others.chain([(Value::from(field), Value::from(vec![message]))]));
+        Some(Self { members, bytes: self.bytes })
+    }
+
     pub fn margin(&self) -> Result<Option<f64>> {
         let Some(margin) = self.optional(MARGIN) else { return Ok(None) };
         match flags::number_of(&margin).filter(|number| number.is_finite() && margin.kind() != ValueKind::Bool) {
@@ -173,6 +192,7 @@ impl Row {
             (None, [Given::Text(chosen), Given::Text(rejected)]) => {
                 let (prompt, reply) = chosen.split_at(common_start(&chosen, &rejected));
                 self.check_implicit_prompt(prompt)?;
+                notes.add_if(prompt.len() < SHORT_PROMPT_BYTES, "short_prompts");
                 self.plain_pair(prompt.into(), [reply.into(), rejected[prompt.len()..].into()])
             }
             (prompt, sides) => self.pair_after(prompt, sides.map(|side| side.into_messages("assistant")), notes),
@@ -196,7 +216,11 @@ impl Row {
         let is_news = |value: &Value| value.is_true() && self.get("chosen").as_ref() != Some(value);
         let others = CHAT_FIELDS.into_iter().chain(["history"]).filter(|other| *other != name);
         notes.unread_keys.extend(others.filter(|other| self.get(other).as_ref().is_some_and(is_news)).map(Into::into));
-        Given::read(value, name, notes).map(|prompt| Some((name, prompt)))
+        let prompt = Given::read(value, name, notes)?;
+        let is_left_out = |other: &&str| self.optional(other).is_some_and(|question| !prompt.contains(&question));
+        let questions = QUESTION_FIELDS.into_iter().filter(|other| *other != name);
+        notes.unread_keys.extend(questions.filter(is_left_out).map(Into::into));
+        Ok(Some((name, prompt)))
     }
 
     /// Fails if two sides that have no prompt beside them seem to be mere answers.
@@ -227,7 +251,7 @@ impl Row {
                 rejected.extend(Given::read(answer, "rejected_response", notes)?.into_messages("assistant"));
                 numbered(rejected)
             }
-            (None, None) => return Err(Fault::MissingKey("rejected_response".into())),
+            (None, None) => return Ok(None),
         };
         Ok(Some([chosen, rejected]))
     }
@@ -253,6 +277,13 @@ impl Row {
             notes.unread_keys.extend((!is_repeated).then(|| name.into()));
             return self.pair_of_chats(sides, 0, notes);
         }
+        let is_question = |message: &Message| message.role() == "user";
+        if are_whole && prompt.last().is_some_and(is_question) && sides.iter().flatten().any(is_question) {
+            return bad(format!(
+                "{name:?} ends in a question, and the sides are whole chats that do not have it word for word. \
+                 Keep the prompt in one place"
+            ));
+        }
         // A chat that is meant for fine-tuning too ends in the chosen answer.
         prompt.pop_if(|last| last.is_reply() && sides[0].first().is_some_and(|first| say_the_same(first, last)));
         let sides = sides.map(|side| numbered([prompt.clone(), side].concat()));
@@ -265,13 +296,10 @@ impl Row {
         let shared = chosen.iter().zip(rejected).take_while(|(one, other)| are_equal(one, other)).count();
         // As in TRL, a side that the other only goes on from keeps its last message.
         let fork = shared.min(chosen.len().min(rejected.len()).saturating_sub(1)).max(prompt);
-        let is_trained_reply = |message: &Message| message.is_reply() && message.is_trained;
-        let fork_at_replies = sides.iter().all(|side| side.get(fork).is_some_and(is_trained_reply));
         for side in &mut sides {
             leave_untrained(&mut side[..fork]);
         }
         let [chosen, rejected] = sides;
-        let sides = [self.conversation(chosen, notes)?, self.conversation(rejected, &mut Notes::default())?];
-        Ok(Pair::Chats { sides, fork_at_replies })
+        Ok(Pair::Chats([self.conversation(chosen, notes)?, self.conversation(rejected, &mut Notes::default())?]))
     }
 }
