@@ -18,7 +18,7 @@ from .._util.frameworks import is_read_by_plain_trainer, warn_if_accelerate_repe
 from .._util.keywords import takes
 from ..errors import ArgumentError, ArgumentTypeError, MismatchError
 from ..options import DatasetOptions, PackOptions, RowFormat, RowOptions, StrPath
-from .formats import Item, Mask, formatted
+from .formats import FROM_ARRAYS_ALONE, Item, Mask, formatted
 from .packing import check_rows_of_groups, packing_for_rows, quiet_pack
 from .plan import PackPlan
 from .segments import Segments
@@ -133,10 +133,13 @@ class PackedDataset:
         return self.plan.stats.packs
 
     def __getitem__(self, index: int) -> Item:
-        row = np.empty((3, self.seq_len), np.int64)
         pack = position(index, self.plan.stats.packs, "row")
+        if self.format not in FROM_ARRAYS_ALONE or self.share_prefix:
+            return {name: values[0] for name, values in self._rows(np.array([pack], np.int64)).items()}
+        # A plain row takes only a few microseconds, so each further Python call would show.
+        row = np.empty((3, self.seq_len), np.int64)
         self._native.fill(pack, row)
-        return self._with_mask(formatted(self.format, row, lambda: self._is_token(np.array([pack]))[0]))
+        return FROM_ARRAYS_ALONE[self.format](row[0], row[1], row[2])
 
     def __iter__(self) -> Iterator[Item]:
         return map(self.__getitem__, range(len(self)))
@@ -163,10 +166,10 @@ class PackedDataset:
         Raises `ValueError` if an index is out of range.
         """
         packs = int64("indices", indices)
-        packs = np.where(packs < 0, packs + len(self), packs)
-        return self._with_mask(formatted(self.format, self._hf_rows(packs), lambda: self._is_token(packs)))
+        return self._rows(np.where(packs < 0, packs + len(self), packs))
 
-    def _with_mask(self, item: Item) -> Item:
+    def _rows(self, packs: Int64Array) -> Item:
+        item = formatted(self.format, self._hf_rows(packs), lambda: self._is_token(packs))
         if self.share_prefix:
             item["attention_mask"] = dense_mask(item["position_ids"])
         return item

@@ -80,7 +80,7 @@ def _maxtext(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Array
     return {name: values.astype(np.int32) for name, values in fields.items()}
 
 
-_FROM_ARRAYS_ALONE = {"hf": _hf, "shifted": _shifted, "megatron": _megatron, "olmo": _olmo}
+FROM_ARRAYS_ALONE = {"hf": _hf, "shifted": _shifted, "megatron": _megatron, "olmo": _olmo}
 
 
 def formatted(format: RowFormat, arrays: Int64Array, find_tokens: Callable[[], Mask]) -> Item:
@@ -91,7 +91,7 @@ def formatted(format: RowFormat, arrays: Int64Array, find_tokens: Callable[[], M
     input_ids, labels, position_ids = arrays[0], arrays[1], arrays[2]
     if format == "maxtext":
         return _maxtext(input_ids, labels, position_ids, find_tokens())
-    return _FROM_ARRAYS_ALONE[format](input_ids, labels, position_ids)
+    return FROM_ARRAYS_ALONE[format](input_ids, labels, position_ids)
 
 
 class FormatKeys(NamedTuple):
