@@ -87,11 +87,6 @@ class PackedDataset:
             self._bind(plan if isinstance(plan, PackPlan) else PackPlan.load(plan))
             check_rows_of_groups(self.documents.has_pairs, self.share_prefix, row_options)
 
-    @property
-    def share_prefix(self) -> bool:
-        """Whether the rows hold trees, which need their mask."""
-        return "share_prefix" in self.plan.options
-
     def _bind(self, plan: PackPlan) -> None:
         if plan.seq_len != self.seq_len:
             raise MismatchError(
@@ -105,6 +100,7 @@ class PackedDataset:
             except MismatchError as error:
                 raise MismatchError(str(error), path=plan._path, reason=error.reason) from None
         self.plan = plan
+        self.share_prefix: bool = "share_prefix" in plan.options
         options = {"pad_id": self.pad_id, "separate_documents": self.separate_documents}
         self._native = _native.RowBuilder(self.documents._native, plan._native, json.dumps(options))
 
