@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import multiprocessing
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -233,6 +234,63 @@ def test_an_append_with_columns_gives_a_local_runs_bytes(server, connect, tokeni
     done = json.loads(run_cli("tokenize", *paths, "--output", "s3://data/growing", *flags).stdout)
     assert done["units_written"] == 0 < done["units_reused"]
     assert tokpack.open("s3://data/growing").column("id").tolist() == [*range(600, 900), *range(600)]
+
+
+def numbered(name):
+    return jsonl([f"{name} {number}" for number in range(30)])
+
+
+def interrupt_once(proxy, command, name, interruption):
+    """Holds the first such request back until `interruption` has run. Returns a list that then has its result."""
+    is_first, results = threading.Lock(), []
+
+    def hold(request):
+        if request.command == command and request.path.endswith(name) and is_first.acquire(blocking=False):
+            results.append(interruption())
+
+    proxy.before_reply = hold
+    return results
+
+
+def test_an_append_that_is_overtaken_as_it_publishes_is_refused(connect, tokenize, tmp_path):
+    proxy, output = connect(), "s3://data/overtaken"
+    first, slow, fast = (write(tmp_path / f"{name}.jsonl", numbered(name)) for name in ("first", "slow", "fast"))
+    tokenize(first, output)
+    overtaking = interrupt_once(proxy, "PUT", "manifest.json", lambda: tokenize(fast, output, append=True))
+    with pytest.raises(tokpack.MismatchError, match="Run this append again"):
+        tokenize(slow, output, append=True)
+    assert overtaking[0].verify()["documents"] == len(tokpack.open(output)) == 60
+    assert tokenize(slow, output, append=True).fingerprint == tokenize([first, fast, slow]).fingerprint
+
+
+def test_an_append_whose_manifest_arrives_twice_succeeds(server, connect, tokenize, tmp_path):
+    proxy, output = connect(), "s3://data/twice"
+    paths = [write(tmp_path / f"{name}.jsonl", numbered(name)) for name in "ab"]
+    for each in (output, tmp_path / "local"):
+        tokenize(paths[0], each)
+    local = tokenize(paths, tmp_path / "local", append=True)
+    upload = {"Bucket": "data", "Key": "twice/manifest.json", "Body": (local.path / "manifest.json").read_bytes()}
+    earlier_uploads = interrupt_once(proxy, "PUT", "manifest.json", lambda: server[1].put_object(**upload))
+    tokenize(paths, output, append=True)
+    assert earlier_uploads and objects(server[1], "twice/") == tree(local.path)
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+@pytest.mark.parametrize("append", [False, True])
+def test_a_rerun_that_notes_new_stamps_does_not_undo_an_append(server, connect, tokenize, tmp_path, in_bucket, append):
+    proxy, name = connect(), f"rerun-{in_bucket}-{append}"
+    output = f"s3://data/{name}/store" if in_bucket else tmp_path / "store"
+    touched, moved, new = (write(tmp_path / f"{file}.jsonl", numbered(file)) for file in ("touched", "moved", "new"))
+    tokenize([touched, moved], output)
+    os.utime(touched, (0, 0))
+    server[1].put_object(Bucket="data", Key=f"{name}/moved.jsonl", Body=moved.read_bytes())
+    moved.unlink()
+    appended = interrupt_once(proxy, "GET", "moved.jsonl", lambda: tokenize(new, output, append=True))
+    tokenize([touched, f"s3://data/{name}/moved.jsonl"], output, append=append)
+    assert tokpack.open(output).fingerprint == appended[0].fingerprint
+    assert tokpack.open(output).verify()["documents"] == 90
+    left = objects(server[1], f"{name}/store/") if in_bucket else tree(output)
+    assert not [path for path in left if path.startswith("unfinished")]
 
 
 def test_s14_a_refusal_names_the_setting_for_a_public_bucket(server, connect, inputs, tokenize, monkeypatch):

@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use object_store::PutMode;
 use tempfile::{NamedTempFile, TempDir};
 
 use super::{Location, folder_of, remote};
@@ -59,7 +60,7 @@ impl Draft {
             Location::Disk(path) => {
                 self.file.as_file().sync_all().and_then(|()| Ok(self.file.persist(path).map(drop)?))
             }
-            Location::Remote(url) => remote::upload(self.file.as_file(), url, false),
+            Location::Remote(url) => remote::upload(self.file.as_file(), url, PutMode::Overwrite),
         };
         published.doing("write", target)
     }
@@ -70,12 +71,40 @@ impl Draft {
             Location::Disk(path) => {
                 self.file.as_file().sync_all().and_then(|()| Ok(self.file.persist_noclobber(path).map(drop)?))
             }
-            Location::Remote(url) => remote::upload(self.file.as_file(), url, true),
+            Location::Remote(url) => remote::upload(self.file.as_file(), url, PutMode::Create),
         };
-        match published {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
-            result => result.map(|()| true).doing("write", target),
-        }
+        unless_taken(published).doing("write", target)
+    }
+
+    /// Like [`Self::publish`], but returns false, and changes nothing, unless the file that is there `is_expected`.
+    ///
+    /// Object storage makes sure that it is still that file. A disk cannot, so there a rival must remove this draft.
+    pub fn publish_over(self, target: &Location, is_expected: impl FnOnce(&[u8]) -> bool) -> Result<bool> {
+        let published = match target {
+            Location::Disk(path) => {
+                self.file.as_file().sync_all().doing("write", target)?;
+                if !is_expected(&target.read()?) {
+                    return Ok(false);
+                }
+                self.file.persist(path).map(drop).map_err(io::Error::from)
+            }
+            Location::Remote(url) => {
+                let (bytes, version) = remote::read_with_version(url).doing("read", target)?;
+                if !is_expected(&bytes) {
+                    return Ok(false);
+                }
+                remote::upload(self.file.as_file(), url, PutMode::Update(version))
+            }
+        };
+        unless_taken(published).doing("write", target)
+    }
+}
+
+/// Whether a file was published, where another run may have come first.
+fn unless_taken(published: io::Result<()>) -> io::Result<bool> {
+    match published {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        result => result.map(|()| true),
     }
 }
 

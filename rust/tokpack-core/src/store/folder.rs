@@ -215,37 +215,47 @@ impl Folder {
 
     /// Publishes the manifest, which finishes the store.
     pub fn finish(&self, manifest: &Manifest) -> Result<()> {
-        manifest.check_files(&self.root)?;
-        // In object storage, a draft does not vanish with the job's folder.
-        if self.was_taken() {
-            return Err(Error::store(Reason::Changed, "the job is gone").about(&self.root));
-        }
-        let draft = manifest_draft(&self.job, manifest)?;
+        let draft = self.manifest_draft(manifest)?;
         let path = self.root.join(MANIFEST);
         if self.overwrite {
             draft.publish(&path)?;
         } else {
             draft.publish_new(&path)?;
         }
-        self.root.sync_folder()?;
-        let published = Self::tidy(&self.root, &manifest.recipe)?;
-        if published
-            .is_none_or(|found| (&found.fingerprint, &found.recipe) != (&manifest.fingerprint, &manifest.recipe))
-        {
-            return Err(self.taken());
-        }
-        Ok(())
+        if self.tidy_and_confirm(manifest)? { Ok(()) } else { Err(self.taken()) }
     }
 
-    /// Publishes the manifest of an append in place of `base`, unless another run has replaced that meanwhile.
-    pub fn finish_append(&self, base: &Manifest, manifest: &Manifest) -> Result<()> {
-        let is_base = |found: Manifest| (&found.fingerprint, &found.appends) == (&base.fingerprint, &base.appends);
-        if !Manifest::read(&self.root)?.is_some_and(is_base) {
-            return Err(self.taken_from_an_append());
+    /// Publishes `manifest` in place of `base`, unless another run has replaced that meanwhile.
+    pub fn finish_over(&self, base: &Manifest, manifest: &Manifest) -> Result<()> {
+        // The draft is made before `base` is looked for. So on a disk, a run that publishes after that look either
+        // removes this draft with the job's folder, or finds this manifest and is refused itself.
+        let draft = self.manifest_draft(manifest)?;
+        let path = self.root.join(MANIFEST);
+        let is_base = |bytes: &[u8]| Manifest::parse(bytes, &path).is_ok_and(|found| found.is_same_store(base));
+        // An upload whose reply was lost is tried again, and then fails for having succeeded.
+        let is_published = draft.publish_over(&path, is_base)?
+            || Manifest::read(&self.root)?.is_some_and(|found| found.is_same_store(manifest));
+        if is_published && self.tidy_and_confirm(manifest)? { Ok(()) } else { Err(self.taken_from_an_append()) }
+    }
+
+    /// A draft of the manifest. Fails unless its files and this job are still there.
+    fn manifest_draft(&self, manifest: &Manifest) -> Result<Draft> {
+        manifest.check_files(&self.root)?;
+        // In object storage, a draft does not vanish with the job's folder.
+        if self.was_taken() {
+            return Err(Error::store(Reason::Changed, "the job is gone").about(&self.root));
         }
-        let replacing = Self { root: self.root.clone(), job: self.job.clone(), overwrite: true, date: self.date };
-        let finished = replacing.finish(manifest);
-        finished.map_err(|error| if error.kind() == ErrorKind::Mismatch { self.taken_from_an_append() } else { error })
+        Draft::with(&self.job, |out| {
+            serde_json::to_writer(&mut *out, manifest)?;
+            out.write_all(b"\n")
+        })
+    }
+
+    /// Ends the job, and returns whether the store then has the documents and the recipe of `manifest`.
+    fn tidy_and_confirm(&self, manifest: &Manifest) -> Result<bool> {
+        self.root.sync_folder()?;
+        let published = Self::tidy(&self.root, &manifest.recipe)?;
+        Ok(published.is_some_and(|found| found.fingerprint == manifest.fingerprint && found.recipe == manifest.recipe))
     }
 
     /// Ends an append that adds nothing, and removes what it wrote.
@@ -281,9 +291,12 @@ impl Folder {
             return Ok(());
         }
         Self::tidy(root, &manifest.recipe)?;
-        // A read-only store serves as well without the new stamps.
-        if have_moved && let Ok(folder) = Self::begin(root, &manifest.recipe, &[], false, 0) {
-            let _ = Self { overwrite: true, ..folder }.finish(manifest);
+        // A store that is read-only, or that another run has changed meanwhile, serves as well without the new stamps.
+        if have_moved
+            && let Ok(folder) = Self::begin(root, &manifest.recipe, &[], false, 0)
+            && folder.finish_over(manifest, manifest).is_err()
+        {
+            folder.abandon();
         }
         Ok(())
     }
@@ -309,12 +322,6 @@ impl Folder {
         }
         Ok(Some(manifest))
     }
-}
-
-fn manifest_draft(job: &Location, manifest: &Manifest) -> Result<Draft> {
-    Draft::with(job, |out| {
-        serde_json::to_writer(&mut *out, manifest).map_err(Into::into).and_then(|()| out.write_all(b"\n"))
-    })
 }
 
 /// The progress of the job in `root`, if one has begun and not finished.

@@ -229,6 +229,17 @@ impl Manifest {
         serde_json::from_value(self.recipe.get(Recipe::KEEP).clone()).unwrap_or_default()
     }
 
+    /// Whether both have the same recipe, files and appends. The paths and stamps of their inputs may differ.
+    pub fn is_same_store(&self, other: &Self) -> bool {
+        let has_same_files = |(own, other): (&Receipt, &Receipt)| {
+            own.name == other.name && own.columns == other.columns && own.groups == other.groups
+        };
+        self.recipe == other.recipe
+            && self.appends == other.appends
+            && self.units.len() == other.units.len()
+            && self.units.iter().zip(&other.units).all(has_same_files)
+    }
+
     /// The store with `units` after its own.
     pub fn with_appended(&self, recipe: Recipe, units: Vec<Receipt>) -> Self {
         let appends = [&self.appends[..], &[self.units.len()]].concat();

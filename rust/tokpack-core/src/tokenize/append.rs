@@ -156,7 +156,7 @@ impl<'a> Append<'a> {
         for units in comparable {
             outcome.warnings.extend(self.repeated_start(&added, units)?);
         }
-        folder.finish_append(&self.base, &manifest)?;
+        folder.finish_over(&self.base, &manifest)?;
         Ok(outcome)
     }
 

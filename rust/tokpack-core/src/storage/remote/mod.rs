@@ -13,7 +13,7 @@ use std::sync::LazyLock;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
-use object_store::{ObjectMeta, ObjectStoreExt, PutMode, WriteMultipart};
+use object_store::{ObjectMeta, ObjectStoreExt, PutMode, UpdateVersion, WriteMultipart};
 use parking_lot::Mutex;
 
 pub use self::cache::BlockCache;
@@ -65,12 +65,22 @@ pub fn read(url: &Url) -> io::Result<Bytes> {
     connection.run(async { connection.store.get(&connection.key).await?.bytes().await })
 }
 
-/// With `must_be_new`, an object that is already there gives `AlreadyExists`. The file must be a draft that is complete.
-pub fn upload(file: &File, url: &Url, must_be_new: bool) -> io::Result<()> {
+/// An object's bytes, and the version that an upload must name to replace just those.
+pub fn read_with_version(url: &Url) -> io::Result<(Bytes, UpdateVersion)> {
+    let connection = Connection::of(url)?;
+    connection.run(async {
+        let reply = connection.store.get(&connection.key).await?;
+        let version = UpdateVersion { e_tag: reply.meta.e_tag.clone(), version: reply.meta.version.clone() };
+        Ok((reply.bytes().await?, version))
+    })
+}
+
+/// Uploads a draft that is complete. Gives `AlreadyExists` if the condition in `mode` does not hold.
+pub fn upload(file: &File, url: &Url, mode: PutMode) -> io::Result<()> {
     let connection = Connection::of(url)?;
     let size = file.metadata()?.len() as usize;
-    if must_be_new || size <= PART_BYTES {
-        let mode = if must_be_new { PutMode::Create } else { PutMode::Overwrite };
+    // An upload in parts takes no condition.
+    if mode != PutMode::Overwrite || size <= PART_BYTES {
         return connection
             .run(connection.store.put_opts(&connection.key, mapped(file, 0..size)?.into(), mode.into()))
             .map(drop);
