@@ -8,6 +8,7 @@ import random
 import shutil
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -138,6 +139,27 @@ def test_of_two_appends_at_once_the_later_is_refused_and_can_be_run_again(first,
         append(overtaken(), unit_bytes=100_000)
     assert tokpack.open(first.path).verify()["documents"] == 86
     assert len(append(records("slow", 20_000), unit_bytes=100_000)) == 20_086
+
+
+@pytest.mark.parametrize("last_options", [{}, {"on_error": "skip"}])
+def test_racing_appends_are_each_stored_or_refused(first, tokenize, tmp_path, last_options):
+    paths = {name: write(tmp_path / f"{name}.jsonl", records(name)) for name in "abc"}
+
+    def is_stored(name, output):
+        try:
+            tokenize(paths[name], output, append=True, **OPTIONS, **(last_options if name == "c" else {}))
+        except tokpack.MismatchError:
+            return False
+        return True
+
+    for trial in range(40):
+        output = shutil.copytree(first.path, tmp_path / f"trial-{trial}")
+        with ThreadPoolExecutor(len(paths)) as pool:
+            outcomes = {name: pool.submit(is_stored, name, output) for name in paths}
+        stored = ids(*(name for name, outcome in outcomes.items() if outcome.result()))
+        store = tokpack.open(output)
+        assert store.verify()["documents"] == len(store)
+        assert set(stored) <= set(store.column("id").tolist())
 
 
 def test_the_small_files_of_an_earlier_release_are_compared_together(first, append, data):

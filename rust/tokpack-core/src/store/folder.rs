@@ -76,7 +76,17 @@ impl Folder {
     }
 
     /// Starts a job, or joins the unfinished one with that recipe and takes its date.
-    pub fn begin(
+    pub fn begin(root: &Location, recipe: &Recipe, units: &[Vec<Part>], overwrite: bool, date: i64) -> Result<Self> {
+        Self::start_or_join(root, recipe, units, overwrite, date).map_err(|error| {
+            if !is_caused_by_a_rival(&error, root) {
+                return error;
+            }
+            let text = format!("another run was writing to {root} as this one began. Run this one again");
+            Error::mismatch(Reason::Changed, text).about(root)
+        })
+    }
+
+    fn start_or_join(
         root: &Location,
         recipe: &Recipe,
         units: &[Vec<Part>],
@@ -150,8 +160,17 @@ impl Folder {
         &self.job
     }
 
+    /// Whether `error` came of another run taking this job, which a third run may since have begun anew.
+    pub fn was_taken_before(&self, error: &Error) -> bool {
+        match (error.kind(), error.reason()) {
+            (ErrorKind::Store, Reason::Changed) if error.path() == Some(self.job.as_ref()) => true,
+            (ErrorKind::Io | ErrorKind::Store, _) => self.was_taken() || is_caused_by_a_rival(error, &self.root),
+            _ => false,
+        }
+    }
+
     /// Whether another run has finished or replaced this job.
-    pub fn was_taken(&self) -> bool {
+    fn was_taken(&self) -> bool {
         self.job.join(JOB_FILE).size().is_ok_and(|size| size.is_none())
     }
 
@@ -243,7 +262,7 @@ impl Folder {
         manifest.check_files(&self.root)?;
         // In object storage, a draft does not vanish with the job's folder.
         if self.was_taken() {
-            return Err(Error::store(Reason::Changed, "the job is gone").about(&self.root));
+            return Err(Error::store(Reason::Changed, "the job is gone").about(&self.job));
         }
         Draft::with(&self.job, |out| {
             serde_json::to_writer(&mut *out, manifest)?;
@@ -322,6 +341,19 @@ impl Folder {
         }
         Ok(Some(manifest))
     }
+}
+
+/// Whether a folder in `root` vanished as a job filled it, or was filled as a job removed it.
+fn is_caused_by_a_rival(error: &Error, root: &Location) -> bool {
+    let (Some(root), Some(path)) = (root.on_disk(), error.path()) else { return false };
+    let path = Path::new(path);
+    let is_a_clash = match error.errno() {
+        Some(libc::ENOENT | libc::ENOTEMPTY) => true,
+        // Making a folder fails so if it vanishes just then, but also if a file or a link is in the way.
+        Some(libc::EEXIST) => !path.is_file() && !path.is_symlink(),
+        _ => false,
+    };
+    is_a_clash && path.starts_with(root) && root.is_dir()
 }
 
 /// The progress of the job in `root`, if one has begun and not finished.

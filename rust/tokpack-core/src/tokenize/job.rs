@@ -11,13 +11,13 @@ use super::reuse::Hasher;
 use super::workers::Workers;
 use super::writing::Writing;
 use super::{Encoding, Progress, Shape};
+use crate::Result;
 use crate::columns::ColumnType;
 use crate::counts::Counts;
 use crate::input::chat::preference::MARGIN;
 use crate::input::{Budget, Feed, Part, Stream, plan_units};
 use crate::storage::Location;
 use crate::store::{Dtype, Feedback, Folder, Manifest, Receipt, Recipe, unify_types};
-use crate::{ErrorKind, Result};
 
 /// What a job reads.
 pub enum JobInput {
@@ -154,7 +154,7 @@ impl Job {
         };
         match self.write(&mut input, &recipe, &writing, append.as_ref()) {
             // A twin of this run may have finished the job first.
-            Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Store) && folder.was_taken() => {
+            Err(error) if folder.was_taken_before(&error) => {
                 let taken = || if append.is_some() { folder.taken_from_an_append() } else { folder.taken() };
                 let manifest = Manifest::read(&self.output)?.ok_or_else(taken)?;
                 match &input {
