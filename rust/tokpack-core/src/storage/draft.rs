@@ -82,6 +82,7 @@ impl Draft {
     pub fn publish_over(self, target: &Location, is_expected: impl FnOnce(&[u8]) -> bool) -> Result<bool> {
         let published = match target {
             Location::Disk(path) => {
+                // Syncing is slow, so it stays out of the gap between the look and the rename.
                 self.file.as_file().sync_all().doing("write", target)?;
                 if !is_expected(&target.read()?) {
                     return Ok(false);

@@ -163,6 +163,7 @@ impl Folder {
     /// Whether `error` came of another run taking this job, which a third run may since have begun anew.
     pub fn was_taken_before(&self, error: &Error) -> bool {
         match (error.kind(), error.reason()) {
+            // `manifest_draft` found the job gone.
             (ErrorKind::Store, Reason::Changed) if error.path() == Some(self.job.as_ref()) => true,
             (ErrorKind::Io | ErrorKind::Store, _) => self.was_taken() || is_caused_by_a_rival(error, &self.root),
             _ => false,
