@@ -12,6 +12,9 @@ INTRODUCTION = """\
 These are the keyword options that several functions share. `help()` of each function lists them too.
 The command line takes the same names with dashes, and `tokpack COMMAND --help` says which it has.
 
+A count of tokens may be written as `1e9`, `"256M"`, `"900B"` or `"1.5T"`, and one of bytes as `"256MB"`.
+The units are decimal, so `seq_len` takes none.
+
 `tokpack.options` has their types, so a type checker finds a misspelt name or choice. It also types your own settings:
 
 ```python
@@ -37,9 +40,9 @@ SECTIONS: list[tuple[str, Any, str]] = [
     (
         "Packing",
         options.PackOptions,
-        "`pack`, `pack_tokens`, `PackedDataset`, `export` and `StreamingDataset`, which has a `seed` of its own",
+        "`pack`, `pack_tokens`, `PackedDataset` and `export`. `Run` and `StreamingDataset` have a `seed` of their own",
     ),
-    ("Rows", options.RowOptions, "`pack_tokens`, `PackedDataset` and `StreamingDataset`"),
+    ("Rows", options.RowOptions, "`pack_tokens`, `PackedDataset`, `Run` and `StreamingDataset`"),
     (
         "Exports",
         options.WriteOptions,

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from ._pack.packing import pack
     from ._pack.plan import PackPlan
     from ._pack.stats import PackStats
+    from ._run.run import Run
+    from ._run.stage import Stage
     from ._store.opening import open
     from ._store.scan import scan_boundaries
     from ._store.store import TokenStore
@@ -45,6 +47,8 @@ _HOMES = {
     "PackPlan": "_pack.plan",
     "PackStats": "_pack.stats",
     "PackedDataset": "_pack.dataset",
+    "Run": "_run.run",
+    "Stage": "_run.stage",
     "StreamingDataset": "_stream.dataset",
     "TokenStore": "_store.store",
     "open": "_store.opening",
@@ -67,6 +71,8 @@ __all__ = [
     "PackStats",
     "PackedDataset",
     "PlanError",
+    "Run",
+    "Stage",
     "StoreError",
     "StreamingDataset",
     "TokenLossWarning",

@@ -46,6 +46,7 @@ Reason = Literal[
     "no_documents",
     "too_long",
     "nothing_to_learn",
+    "too_many_repeats",
     "function_raised",
     "worker_died",
     "os_error",

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from ._pack.plan import PackPlan
 
 StrPath = str | os.PathLike[str]
+TokenCount = int | float | str
+"""Such as `1e9`, `"256M"`, `"900B"` or `"1.5T"`."""
+ByteCount = int | float | str
+"""Such as `"256MB"` or `"10GB"`."""
 
 MAX_LENGTH = 2**31 - 1
 """The most tokens in a document or a row, and the highest id."""
@@ -51,6 +55,8 @@ class Option(NamedTuple):
     meaning: str
     minimum: int = 0
     maximum: int = 2**63 - 1
+    unit: Literal["tokens", "bytes"] | None = None
+    """What it counts, if it may be written as `900B` or `10GB`."""
 
 
 class JobOptions(TypedDict, total=False):
@@ -67,10 +73,17 @@ class JobOptions(TypedDict, total=False):
         ),
     ]
     append: Annotated[bool, Option(False, "Adds the inputs that the store does not have yet, after its documents")]
-    max_tokens: Annotated[int | None, Option(None, "Stops with the record that reaches this many tokens", minimum=1)]
+    max_tokens: Annotated[
+        TokenCount | None, Option(None, "Stops with the record that reaches this many tokens", minimum=1, unit="tokens")
+    ]
     unit_bytes: Annotated[
-        int,
-        Option(256_000_000, "About how much input goes into one shard, and is lost at most in a kill", minimum=1),
+        ByteCount,
+        Option(
+            256_000_000,
+            "About how much input goes into one shard, and is lost at most in a kill",
+            minimum=1,
+            unit="bytes",
+        ),
     ]
     executor: Annotated[
         Executor, Option("threads", "`ray` runs the units on the Ray cluster in use, or on a local one that it starts")
@@ -100,8 +113,10 @@ class ReadOptions(TypedDict, total=False):
             "May name the token, or in Python give its id",
         ),
     ]
-    drop_shorter_than: Annotated[int, Option(1, "In tokens. For text, the special tokens around it are not counted")]
-    drop_longer_than: Annotated[int | None, Option(None, "In tokens, counted in the same way")]
+    drop_shorter_than: Annotated[
+        TokenCount, Option(1, "In tokens. For text, the special tokens around it are not counted", unit="tokens")
+    ]
+    drop_longer_than: Annotated[TokenCount | None, Option(None, "In tokens, counted in the same way", unit="tokens")]
     on_error: Annotated[
         OnError, Option("raise", "`skip` counts and lists bad records. A cut or corrupt file is still an error")
     ]
@@ -115,7 +130,9 @@ class ReadOptions(TypedDict, total=False):
         ),
     ]
     strip_newlines: Annotated[bool, Option(False, "Turns each newline of a text into a space")]
-    max_record_bytes: Annotated[int, Option(500_000_000, "A larger record is a bad one", minimum=1, maximum=2**62)]
+    max_record_bytes: Annotated[
+        ByteCount, Option(500_000_000, "A larger record is a bad one", minimum=1, maximum=2**62, unit="bytes")
+    ]
     max_depth: Annotated[int, Option(1000, "A record that is nested deeper is a bad one", minimum=1)]
 
 
@@ -225,7 +242,9 @@ class OpenOptions(TokenFileOptions, total=False):
             "By default `$XDG_CACHE_HOME/tokpack/blocks`",
         ),
     ]
-    cache_bytes: Annotated[int, Option(10_000_000_000, "The most that `cache_dir` holds", minimum=1)]
+    cache_bytes: Annotated[
+        ByteCount, Option(10_000_000_000, "The most that `cache_dir` holds", minimum=1, unit="bytes")
+    ]
 
 
 class LayoutOptions(TypedDict, total=False):
@@ -290,6 +309,10 @@ class DatasetOptions(PackOptions, RowOptions, total=False):
     """The options of `PackedDataset` and `pack_tokens`."""
 
 
+class RunOptions(LayoutOptions, RowOptions, total=False):
+    """The options of `Run`."""
+
+
 class StreamOptions(RecordOptions, LayoutOptions, RowOptions, total=False):
     """The options of `StreamingDataset`."""
 
@@ -301,7 +324,9 @@ class WriteOptions(TypedDict, total=False):
         "DTypeLike | None",
         Option(None, "For `megatron`, `olmo` and `datatrove`. By default, what the format's reader expects"),
     ]
-    part_bytes: Annotated[int, Option(1 << 30, "For `olmo` and `datatrove`: the size of a token file", minimum=1)]
+    part_bytes: Annotated[
+        ByteCount, Option(1 << 30, "For `olmo` and `datatrove`: the size of a token file", minimum=1, unit="bytes")
+    ]
     tokenizer_name: Annotated[str | None, Option(None, "For `datatrove`: the tokenizer that nanotron will load")]
     seq_len: Annotated[
         int | None,

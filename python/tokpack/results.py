@@ -72,6 +72,7 @@ class _Piece(TypedDict):
     source: str | None
     """Its dataset's name in a blend."""
     pack: int
+    """Its row in that dataset or, in a `Run`, how many rows its source gave before."""
     document: int
     start: int
     end: int
@@ -122,9 +123,14 @@ class BlendPhase(TypedDict):
     starts: dict[str, int]
 
 
-class LoaderState(TypedDict):
-    """What `Loader.state_dict` returns. `docs/format.md` specifies it."""
+class SkippedRows(TypedDict):
+    """How many rows were passed over just before a step."""
 
+    step: int
+    rows: int
+
+
+class _LoaderPosition(TypedDict):
     format: Literal["tokpack-loader"]
     version: int
     step: int
@@ -133,6 +139,45 @@ class LoaderState(TypedDict):
     sources: dict[str, SourceState]
     batch_sizes: list[BatchSizePhase]
     blends: list[BlendPhase]
+
+
+class LoaderState(_LoaderPosition, total=False):
+    """What `Loader.state_dict` returns for datasets. `docs/format.md` specifies it."""
+
+    skips: list[SkippedRows]
+
+
+class RunState(TypedDict):
+    """What `Loader.state_dict` returns for a `Run`. `docs/format.md` specifies it."""
+
+    format: Literal["tokpack-run"]
+    version: int
+    step: int
+    row: int
+    seed: int
+    stages: str
+    skips: str
+    sources: str
+    checksum: str
+
+
+class ForecastRow(TypedDict):
+    """What one stage takes of one source."""
+
+    stage: int
+    source: str
+    steps: int
+    """The stage's."""
+    tokens: int
+    """The source's real tokens in the stage's rows."""
+    padding: int
+    """The rest of the source's rows."""
+    dropped: int
+    """The tokens that the stage passes over, as too long or in pieces with nothing to learn."""
+    passes: float
+    """The share of the source that this stage uses up."""
+    total_passes: float
+    """The same for this stage and all before it."""
 
 
 class StreamProgress(TypedDict):

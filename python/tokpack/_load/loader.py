@@ -1,19 +1,17 @@
 """Feeds a trainer: order, blend, ranks and resume."""
 
 import itertools
-import logging
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, cast, overload
 
 from .. import _native
 from .._pack.dataset import PackedDataset
 from .._pack.formats import FLAT_FORMATS
 from .._pack.trees import check_dense_size
-from .._store.columns import rows_of
-from .._store.joining import joined
-from .._util.arguments import boolean, choice, integer, random_seed, require
+from .._run.run import Run
+from .._util.arguments import boolean, choice, integer, require
 from .._util.frameworks import accelerate_deals_out_to, is_read_by_lightning, refuse_second_split, torch_worker
 from .._util.keywords import takes
 from .._util.notices import warn
@@ -21,19 +19,39 @@ from .._util.ranks import data_parallel
 from .._util.stateful import Stateful
 from ..errors import ArgumentError, ArgumentIndexError, ArgumentTypeError
 from ..options import MAX_LENGTH, ReturnTensors, TreeMask
-from ..results import LoaderState, TracedPiece
+from ..results import LoaderState, RunState, TracedPiece
+from . import blending
 from .batch import Batch
 from .in_order import RowsInOrder
 from .rows import BatchRows, BatchStyle
-from .schedule import UNNAMED, Schedule, whole_weights
+from .run_schedule import RunSchedule
+from .schedule import Schedule, StepShape
 from .step import Step
+from .tracing import traced_pieces
 
-# The end of a run that has none.
-ENDLESS = 2**63
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    State = TypeVar("State", default=Any)
+else:
+    from typing import TypeVar
+
+    State = TypeVar("State")
+
 MAX_STEP = 2**48
+MAX_SKIP = 2**30
+# The arguments that a `Run` has its own say in, each with its default.
+OF_DATASETS_ALONE = {
+    "global_batch_size": None,
+    "weights": None,
+    "seed": 0,
+    "shuffle": True,
+    "epochs": 1,
+    "drop_last": True,
+}
 
 
-class Loader:
+class Loader(Generic[State]):
     """Gives one rank its batches. A batch depends only on the data, the seed and its position in the run.
 
     >>> store = tokpack.TokenStore.from_tokens([[5, 6, 7, 8]] * 8)
@@ -42,7 +60,7 @@ class Loader:
     [(0, (2, 4), 12), (1, (2, 4), 12)]
 
     Args:
-        data: A `PackedDataset`, or a dict of named ones.
+        data: A `PackedDataset`, a dict of named ones, or a `Run`. A run has its own batch sizes, weights, seed and end.
         global_batch_size: The rows of one step, on all ranks together.
         weights: Each source's share of the rows. By default, its share of the data.
         dp_rank: With `dp_world_size`, this rank's slice of each step. Both are required where several processes run.
@@ -57,16 +75,33 @@ class Loader:
         prefetch: How many batches threads build ahead.
 
     Attributes:
-        repeats: How many times each source is gone through, for one epoch. For the run, multiply by `epochs`.
+        repeats: How many times each source is gone through, for one epoch. For the run, multiply by `epochs`. Of a
+            `Run` it is for all stages, going by token totals.
+        datasets: The datasets by name, or none if it has a `Run`.
+        run: Its `Run`, or None.
 
     Raises:
         ValueError: The ranks do not divide the batch, the datasets differ in their form, or there are too few rows.
         MismatchError: The datasets differ in their tokenizer.
     """
 
-    @takes()
+    @overload
     def __init__(
-        self,
+        self: "Loader[RunState]",
+        data: Run,
+        *,
+        dp_rank: int | None = None,
+        dp_world_size: int | None = None,
+        padding_free: bool = False,
+        seq_idx: bool = False,
+        mask: TreeMask = "dense",
+        return_tensors: ReturnTensors = "np",
+        prefetch: int = 2,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Loader[LoaderState]",
         data: PackedDataset | Mapping[str, PackedDataset],
         *,
         global_batch_size: int,
@@ -82,42 +117,47 @@ class Loader:
         mask: TreeMask = "dense",
         return_tensors: ReturnTensors = "np",
         prefetch: int = 2,
+    ) -> None: ...
+
+    @takes()
+    def __init__(
+        self,
+        data: PackedDataset | Mapping[str, PackedDataset] | Run,
+        *,
+        global_batch_size: int | None = None,
+        weights: Mapping[str, float] | None = None,
+        dp_rank: int | None = None,
+        dp_world_size: int | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        epochs: int | None = 1,
+        drop_last: bool = True,
+        padding_free: bool = False,
+        seq_idx: bool = False,
+        mask: TreeMask = "dense",
+        return_tensors: ReturnTensors = "np",
+        prefetch: int = 2,
     ) -> None:
-        self.datasets = _sources(data)
-        self.dp_rank, self.dp_world_size = data_parallel(dp_rank, dp_world_size)
-        self.global_batch_size = integer("global_batch_size", global_batch_size, minimum=1)
-        self._rank_rows = _slice_size(self.global_batch_size, self.dp_world_size)
+        self.run = data if isinstance(data, Run) else None
+        self.datasets = {} if isinstance(data, Run) else blending.named(data)
+        ranks = data_parallel(dp_rank, dp_world_size)
         self._prefetch = integer("prefetch", prefetch)
-        self._drop_last = boolean("drop_last", drop_last)
         self._generation = 0
+        self._skips = 0
         self._restarts = False
 
-        first = next(iter(self.datasets.values()))
-        self._seq_len = first.seq_len
-        if self._rank_rows * first.seq_len > MAX_LENGTH:
-            raise ArgumentError("one rank's batch must have fewer than 2^31 tokens. Lower global_batch_size")
-        self._style = _batch_style(first, padding_free, seq_idx, mask, return_tensors)
-
-        sizes = {name: len(dataset) for name, dataset in self.datasets.items()}
-        shares = _shares(weights, sizes)
-        order_seed = random_seed(seed) if boolean("shuffle", shuffle) else None
-        self._schedule = Schedule(self.datasets, shares, self.global_batch_size, order_seed)
-
-        epoch_rows = sum(sizes.values())
-        self._epoch_rows = epoch_rows
-        self._is_endless = epochs is None
-        self._end_row = ENDLESS if epochs is None else integer("epochs", epochs, minimum=1) * epoch_rows
-        if self._drop_last and self._end_row < self.global_batch_size:
-            raise ArgumentError(
-                f"the run has {self._end_row} rows, too few for one batch. "
-                "Lower global_batch_size, or pass drop_last=False"
-            )
-
-        all_shares = sum(shares.values())
-        self.repeats = {name: shares[name] * epoch_rows / (all_shares * sizes[name]) for name in sizes}
-        repeated = [f"{name!r} {times:.2f} times" for name, times in self.repeats.items() if times > 1.005]
-        if repeated and self.dp_rank == 0:
-            logging.getLogger("tokpack").warning("each epoch of the blend goes through %s", ", ".join(repeated))
+        given = global_batch_size, weights, seed, shuffle, epochs, drop_last
+        order: dict[str, Any] = dict(zip(OF_DATASETS_ALONE, given, strict=True))
+        self._schedule: Schedule
+        if self.run is None:
+            self._schedule = blending.schedule(self.datasets, **order, logs_repeats=ranks[0] == 0)
+        elif unused := [name for name, default in OF_DATASETS_ALONE.items() if order[name] != default]:
+            raise ArgumentError(f"a Run and its stages decide {', '.join(unused)}, so a Loader of one takes none")
+        else:
+            self._schedule = RunSchedule(self.run, self._prefetch)
+        self.repeats = self._schedule.repeats
+        self._take_ranks(*ranks)
+        self._style = _batch_style(self._schedule, padding_free, seq_idx, mask, return_tensors)
 
     @classmethod
     @takes()
@@ -133,13 +173,15 @@ class Loader:
         mask: TreeMask = "dense",
         return_tensors: ReturnTensors = "np",
         prefetch: int = 2,
-    ) -> "Loader":
+    ) -> "Loader[LoaderState]":
         """Returns a loader that gives every row once, in order, and starts again each time it is iterated.
 
         All ranks get the same number of batches, so the last is filled with rows that have nothing to train.
         The arguments and errors are those of `Loader`.
         """
-        loader = cls(
+        if isinstance(data, Run):
+            raise ArgumentTypeError("a Run has no fixed rows to evaluate on. Pass PackedDataset(store, seq_len)")
+        loader: Loader = cls(
             data,
             global_batch_size=global_batch_size,
             dp_rank=dp_rank,
@@ -160,26 +202,50 @@ class Loader:
         """The number of the next batch, which is how many have been consumed."""
         return self._schedule.step
 
+    @property
+    def global_batch_size(self) -> int:
+        """The rows of the next step, on all ranks together."""
+        return self._schedule.shape_at(self.step).batch_size
+
+    @property
+    def _rank_rows(self) -> int:
+        return self.global_batch_size // self.dp_world_size
+
+    @property
+    def _is_endless(self) -> bool:
+        return self._schedule.steps is None
+
     def _take_ranks(self, dp_rank: int, dp_world_size: int) -> None:
         """Becomes that rank's loader of the same run."""
-        self._rank_rows = _slice_size(self.global_batch_size, dp_world_size)
         self.dp_rank = dp_rank
         self.dp_world_size = dp_world_size
         self._generation += 1
+        # A stage that is over may have had other ranks, so all but the last are checked only once the run goes on.
+        self._check_size(self._schedule.shapes[-1])
+
+    def _check_size(self, shape: StepShape) -> None:
+        if _slice_size(shape.batch_size, self.dp_world_size) * shape.seq_len > MAX_LENGTH:
+            raise ArgumentError("one rank's batch must have fewer than 2^31 tokens. Lower global_batch_size")
+
+    def _shapes_to_come(self) -> list[StepShape]:
+        """Returns the sizes of the next step and of all later stages. Raises `ValueError` if the ranks do not suit."""
+        later = [shape for shape in self._schedule.shapes if shape.first_step > self.step]
+        shapes = [self._schedule.shape_at(self.step), *later]
+        for shape in shapes:
+            self._check_size(shape)
+        return shapes
 
     def __len__(self) -> int:
         """Returns the steps of the whole run, those already taken included. It is the same on every rank."""
-        if self._is_endless:
+        if (steps := self._schedule.steps) is None:
             raise TypeError("a loader with epochs=None has no length")
-        rows_left = max(self._end_row - self._schedule.row, 0)
-        full_steps, rest = divmod(rows_left, self.global_batch_size)
-        short_steps = 1 if rest and not self._drop_last else 0
-        return self.step + full_steps + short_steps
+        return steps
 
     def __iter__(self) -> Iterator[Batch]:
         """Yields batches, from the first that has not been consumed."""
         if self._style.tree_mask == "dense":
-            check_dense_size(self._rank_rows, self._seq_len)
+            for shape in self._shapes_to_come():
+                check_dense_size(shape.batch_size // self.dp_world_size, shape.seq_len)
         batches = self._without_tree_masks()
         return (batch._with_tree_mask() for batch in batches) if self._style.tree_mask else batches
 
@@ -188,7 +254,10 @@ class Loader:
         self._check_the_reader()
         if self._restarts:
             self.seek(0)
-        if not self._is_endless and self.step == len(self):
+        self._shapes_to_come()
+        if self.step == self._schedule.steps and self.run:
+            warn("this loader has come to the end of its run and has no batch left. Add a stage, or call seek(0)")
+        elif self.step == self._schedule.steps:
             warn(
                 "this loader has run its epochs and has no batch left. Raise `epochs`, or call seek(0). "
                 "For validation, use Loader.for_evaluation"
@@ -223,72 +292,68 @@ class Loader:
 
     def _batches(self, generation: int) -> Iterator[Batch]:
         """Yields the rest of the run, and moves the schedule past each batch as it is handed over."""
-        process = None
+        built_for = None
         while True:
             if generation != self._generation:
                 raise RuntimeError("the loader was moved, or iterated anew, while this iterator was in use")
-            # Threads do not survive a fork, so a child process starts its own.
-            if process != os.getpid():
-                process = os.getpid()
+            # Threads do not survive a fork, and what they have built is of no use after a skip.
+            if built_for != (os.getpid(), self._skips):
+                built_for = os.getpid(), self._skips
                 built = self._build_ahead()
-            step = next(built, None)
-            if step is None:
+            batch = next(built, None)
+            if batch is None:
                 return
-            batch, row_count = step
-            self._schedule.advance(row_count)
+            self._schedule.advance()
             yield batch
 
-    def _build_ahead(self) -> Iterator[tuple[Batch, int]]:
-        """Yields each remaining batch with its step's rows on all ranks, while threads build the next ones."""
-        blend, names, blend_start = self._schedule.blend_at(self._schedule.row)
-        batches = _native.Batches(blend, [self.datasets[name]._native for name in names])
-        stores = {name: self.datasets[name].documents._native for name in names}
-        prefetcher = _native.Prefetcher(batches, self._rank_rows)
-        rows_of_lower_ranks = self.dp_rank * self._rank_rows
-        upcoming = self._remaining_steps()
-        requested: deque[tuple[Step, int]] = deque()
+    def _build_ahead(self) -> Iterator[Batch]:
+        """Yields each remaining batch, while threads build the next ones."""
+        schedule = self._schedule
+        order, names = schedule.order()
+        stores = {name: schedule.stores[name]._native for name in names}
+        prefetcher = _native.Prefetcher(order)
+        upcoming = iter(range(self.step, MAX_STEP * 2 if schedule.steps is None else schedule.steps))
+        requested: deque[tuple[range, range, int]] = deque()
         while True:
             # Keep `prefetch` steps requested beyond the one that is taken next.
-            for first_row, row_count in itertools.islice(upcoming, self._prefetch + 1 - len(requested)):
-                in_blend = range(first_row - blend_start, first_row - blend_start + row_count)
-                # A short last step may leave this rank fewer rows, or none.
-                own = in_blend[rows_of_lower_ranks : rows_of_lower_ranks + self._rank_rows]
-                prefetcher.ask(own.start, len(own))
-                requested.append((Step(batches, stores, in_blend, own), row_count))
+            for step in itertools.islice(upcoming, self._prefetch + 1 - len(requested)):
+                positions, own, rank_rows = self._slice_of(step, self.dp_rank, self.dp_world_size)
+                prefetcher.ask((positions.start, len(positions)), (own.start, len(own)), rank_rows)
+                requested.append((positions, own, rank_rows))
             if not requested:
                 return
 
-            accounts, row_count = requested.popleft()
-            flat, bounds, ends = prefetcher.take()
-            rows = BatchRows(flat.reshape(3, self._rank_rows, self._seq_len), bounds, ends)
-            yield Batch._of(rows, self._style, self.step, accounts), row_count
+            positions, own, rank_rows = requested.popleft()
+            flat, bounds, ends, stretch = prefetcher.take()
+            rows = BatchRows(flat.reshape(3, rank_rows, -1), bounds, ends)
+            yield Batch._of(rows, self._style, self.step, Step(stretch, stores, positions, own))
 
-    def _remaining_steps(self) -> Iterator[tuple[int, int]]:
-        """Yields each step's first row in the run, and its number of rows."""
-        size = self.global_batch_size
-        for first_row in range(self._schedule.row, self._end_row, size):
-            row_count = min(size, self._end_row - first_row)
-            if row_count == size or not self._drop_last:
-                yield first_row, row_count
+    def _slice_of(self, step: int, rank: int, world_size: int) -> tuple[range, range, int]:
+        """Returns the positions of a step's rows, those that are a rank's, and the rows of that rank's batch."""
+        positions = self._schedule.rows_at(step)
+        rank_rows = _slice_size(self._schedule.shape_at(step).batch_size, world_size)
+        # A short last step may leave a rank fewer rows, or none.
+        return positions, positions[rank * rank_rows : (rank + 1) * rank_rows], rank_rows
 
-    def state_dict(self) -> LoaderState:
+    def state_dict(self) -> State:
         """Returns where the run stands, as small JSON that is the same on every rank.
 
         It counts the batches consumed, not those built ahead.
         """
-        return self._schedule.state()
+        return cast(State, self._schedule.state())
 
-    def _state_at(self, step: int) -> LoaderState:
+    def _state_at(self, step: int) -> Any:
         """Returns the state from just before an earlier step, for a trainer that has not finished with it."""
         schedule = self._schedule.frozen()
         if step < self.step:
-            schedule.seek(step, schedule.rows_of(step)[0])
+            schedule.seek(step)
         return schedule.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continues that run, under any world size, batch size, weights, epochs and added sources.
+        """Continues that run, on any number of ranks.
 
-        Raises `MismatchError` if the state is damaged, or is from other data, packing or order.
+        Datasets may have another batch size, weights and epochs, and added sources. A `Run` may differ in anything but
+        the rows that have been delivered. Raises `MismatchError` if the state is damaged, or is from another run.
         """
         self._schedule = self._schedule.restored(state)
         self._generation += 1
@@ -297,28 +362,36 @@ class Loader:
         """Returns the object to give to `torch.distributed.checkpoint`, which would cut the state itself short."""
         return Stateful(self.state_dict, self.load_state_dict, key="state")
 
-    def as_dataset(self) -> RowsInOrder:
+    @takes()
+    def as_dataset(self, stages: int | Sequence[int] | None = None) -> RowsInOrder:
         """Returns a map-style dataset whose item `i` is row `i` of the run, on all ranks together.
 
         It is for trainers that keep their own count of the rows consumed, such as Megatron. It has the run's rows,
-        with none to fill a last step, or 2^62 with `epochs=None`. It does not follow a later `load_state_dict`.
+        without skipped ones and with none to fill a last step, or 2^62 with `epochs=None`. It does not follow a later
+        `load_state_dict` or `skip`.
+
+        Of a `Run` it may have only some `stages`, which follow each other. Raises `ValueError` if their lengths differ.
         """
-        rows_left = max(self._end_row - self._schedule.row, 0)
-        dropped = rows_left % self.global_batch_size if self._drop_last else 0
-        row_count = ENDLESS // 2 if self._is_endless else self._schedule.row + rows_left - dropped
-        return RowsInOrder(self.datasets, self._schedule.frozen(), row_count)
+        return RowsInOrder(self._schedule.frozen(), stages)
 
     def seek(self, step: int) -> None:
-        """Makes `step` the next batch, at once. Raises `ValueError` if it is beyond the run's end.
+        """Makes `step` the next batch, and keeps the skips. Raises `ValueError` if it is beyond the run's end.
 
-        From there on the run has this loader's weights and batch size. So a step from before a change of those gives
-        other rows than it did, and `trace` then names the new ones.
+        From there on, datasets have this loader's weights and batch size. So a step from before a change of those
+        gives other rows than it did, and `trace` then names the new ones.
         """
-        step = integer("step", step, maximum=MAX_STEP if self._is_endless else len(self))
-        if step != self.step:
-            first_row, _ = self._schedule.rows_of(step)
-            self._schedule.seek(step, min(first_row, self._end_row))
+        self._schedule.seek(integer("step", step, maximum=MAX_STEP if self._is_endless else len(self)))
         self._generation += 1
+
+    def skip(self, steps: int) -> None:
+        """Passes over the data of that many batches, as after a loss spike. Call it on every rank, even inside a loop.
+
+        The next batch keeps its step's number, and the state remembers the skip. A `Run` keeps all its steps, and
+        datasets with a number of `epochs` end that much sooner. Raises `ValueError` if there are too few batches left.
+        """
+        if integer("steps", steps, maximum=MAX_SKIP):
+            self._schedule.skip(int(steps))
+            self._skips += 1
 
     @takes()
     def trace(self, step: int, dp_rank: int | None = None, dp_world_size: int | None = None) -> list[TracedPiece]:
@@ -331,84 +404,30 @@ class Loader:
         step = integer("step", step)
         if not self._is_endless and step >= len(self):
             raise ArgumentIndexError(f"there is no step {step} among {len(self)}")
-        step_start, size = self._schedule.rows_of(step)
-        blend, names, blend_start = self._schedule.blend_at(step_start)
-
-        # A short last step ends where the next begins, or else with the run.
-        next_start, _ = self._schedule.rows_of(step + 1)
-        step_end = min(next_start, self._schedule.row if step < self.step else self._end_row)
-        rank_rows = _slice_size(size, world)
-        first_row = step_start + rank * rank_rows
-        row_count = max(min(rank_rows, step_end - first_row), 0)
-
-        pieces = []
-        for row, (source, pack) in enumerate(blend.rows(first_row - blend_start, row_count)):
-            dataset = self.datasets[names[source]]
-            in_row = dataset.plan[pack]
-            kept = rows_of(dataset.documents._native, [document for document, _, _ in in_row])
-            for (document, start, end), columns in zip(in_row, kept, strict=True):
-                piece = TracedPiece(
-                    row=row,
-                    source=names[source] or None,
-                    pack=pack,
-                    document=document,
-                    start=start,
-                    end=end,
-                    origin=dataset.documents.origin(document),
-                )
-                if columns:
-                    piece["columns"] = columns
-                pieces.append(piece)
-        return pieces
+        _, own, _ = self._slice_of(step, rank, world)
+        return traced_pieces(self._schedule, own)
 
 
 def _batch_style(
-    dataset: PackedDataset, padding_free: bool, seq_idx: bool, mask: TreeMask, return_tensors: ReturnTensors
+    schedule: Schedule, padding_free: bool, seq_idx: bool, mask: TreeMask, return_tensors: ReturnTensors
 ) -> BatchStyle:
-    """Returns the form of the batches. Raises `ValueError` if the dataset's rows cannot take it."""
-    if boolean("padding_free", padding_free) and dataset.format not in FLAT_FORMATS:
-        raise ArgumentError(f"the format {dataset.format!r} has rows of one length, so it cannot be padding_free")
-    if boolean("seq_idx", seq_idx) and dataset.format not in FLAT_FORMATS:
-        raise ArgumentError(f"seq_idx is for the formats hf and shifted, not {dataset.format!r}")
-    if choice("mask", mask, TreeMask) == "flex" and not dataset.share_prefix:
+    """Returns the form of the batches. Raises `ValueError` if the rows cannot take it."""
+    if boolean("padding_free", padding_free) and schedule.format not in FLAT_FORMATS:
+        raise ArgumentError(f"the format {schedule.format!r} has rows of one length, so it cannot be padding_free")
+    if boolean("seq_idx", seq_idx) and schedule.format not in FLAT_FORMATS:
+        raise ArgumentError(f"seq_idx is for the formats hf and shifted, not {schedule.format!r}")
+    if choice("mask", mask, TreeMask) == "flex" and not schedule.share_prefix:
         raise ArgumentError('mask="flex" is for rows that are packed with share_prefix=True. Others need no mask')
-    if dataset.share_prefix and (padding_free or seq_idx):
+    if schedule.share_prefix and (padding_free or seq_idx):
         raise ArgumentError("padding_free and seq_idx are for kernels that take no mask, and share_prefix needs one")
-    if dataset.share_prefix and mask == "dense":
-        check_dense_size(1, dataset.seq_len)
+    if schedule.share_prefix and mask == "dense":
+        check_dense_size(1, max(shape.seq_len for shape in schedule.shapes))
     if choice("return_tensors", return_tensors, ReturnTensors) == "pt" or mask == "flex":
         require("torch", "torch")
-    return BatchStyle(dataset.format, padding_free, seq_idx, return_tensors, mask if dataset.share_prefix else None)
-
-
-def _shares(weights: Mapping[str, float] | None, sizes: dict[str, int]) -> dict[str, int]:
-    """Returns each source's weight as an integer. Without `weights`, they follow from the sources' sizes."""
-    if weights is None:
-        return whole_weights(sizes)
-    if not isinstance(weights, Mapping) or set(weights) != set(sizes):
-        raise ArgumentError(f"weights must be a dict with a weight for each of the named datasets, not {weights!r}")
-    return whole_weights({name: weights[name] for name in sizes})
+    return BatchStyle(schedule.format, padding_free, seq_idx, return_tensors, mask if schedule.share_prefix else None)
 
 
 def _slice_size(batch_size: int, world_size: int) -> int:
     if batch_size % world_size:
         raise ArgumentError(f"dp_world_size {world_size} must divide global_batch_size {batch_size}")
     return batch_size // world_size
-
-
-def _sources(data: PackedDataset | Mapping[str, PackedDataset]) -> dict[str, PackedDataset]:
-    """Returns the datasets by name, in the order of their names, if they can be blended."""
-    datasets = dict(data) if isinstance(data, Mapping) else {UNNAMED: data}
-    are_named_datasets = (isinstance(name, str) and isinstance(each, PackedDataset) for name, each in datasets.items())
-    if not datasets or not all(are_named_datasets):
-        raise ArgumentTypeError("data must be a PackedDataset, or a dict of them by name")
-    forms = {(dataset.seq_len, dataset.format) for dataset in datasets.values()}
-    if len(forms) > 1:
-        raise ArgumentError(f"the datasets of a blend must have one seq_len and format, not {sorted(forms)}")
-    if len({dataset.share_prefix for dataset in datasets.values()}) > 1:
-        raise ArgumentError("either all datasets of a blend have share_prefix, or none has")
-    # Refuses stores of different tokenizers, and preference data beside other data.
-    joined([dataset.documents.select([]) for dataset in datasets.values()], list(datasets))
-    if empty := [name for name, dataset in datasets.items() if not len(dataset)]:
-        raise ArgumentError(f"the dataset {empty[0]!r} has no rows")
-    return dict(sorted(datasets.items()))

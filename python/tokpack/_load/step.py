@@ -14,15 +14,15 @@ from .._util.arrays import Int64Array
 class Step:
     """The accounts of one step. Any rank can work out those of all ranks, with no communication.
 
-    `rows` are the step's positions in the blend, and `own_rows` are this rank's.
+    `rows` are the step's positions in the run, and `own_rows` are this rank's.
     """
 
     def __init__(
-        self, batches: _native.Batches, stores: dict[str, _native.Documents], rows: range, own_rows: range
+        self, stretch: _native.Stretch, stores: dict[str, _native.Documents], rows: range, own_rows: range
     ) -> None:
         self._stores = stores
         self._columns: dict[str, Column] = {}
-        self._batches = batches
+        self._stretch = stretch
         self._rows = rows
         self._own_rows = own_rows
 
@@ -69,7 +69,7 @@ class Step:
     @cached_property
     def targets(self) -> int:
         """The trained tokens on all ranks."""
-        return self._batches.targets(self._rows.start, len(self._rows))
+        return self._stretch.targets(self._rows.start, len(self._rows))
 
     @cached_property
     def segment_targets(self) -> Int64Array:
@@ -77,7 +77,7 @@ class Step:
         return self._segments(self._rows).targets
 
     def _segments(self, rows: range) -> Segments:
-        return Segments.from_table(self._batches.segments(rows.start, len(rows)))
+        return Segments.from_table(self._stretch.segments(rows.start, len(rows)))
 
     def __getstate__(self) -> dict[str, Any]:
         """Works everything out, since the data stays behind."""

@@ -11,15 +11,16 @@ from .. import _native
 from .._store import opening
 from .._store.pairs import refuse_plain_loss
 from .._store.store import TokenStore
-from .._util.arguments import integer, position
+from .._util.arguments import position
 from .._util.arrays import Int64Array, int64
+from .._util.counts import row_length
 from .._util.definitions import picked, resolved
 from .._util.frameworks import is_read_by_plain_trainer, warn_if_accelerate_repeats_rows
 from .._util.keywords import takes
 from ..errors import ArgumentError, ArgumentTypeError, MismatchError
 from ..options import DatasetOptions, PackOptions, RowFormat, RowOptions, StrPath
 from .formats import FROM_ARRAYS_ALONE, Item, Mask, formatted
-from .packing import check_rows_of_groups, packing_for_rows, quiet_pack
+from .packing import check_rows_of_groups, packing_for_rows, padding_id, quiet_pack
 from .plan import PackPlan
 from .segments import Segments
 from .stats import warn_of_loss
@@ -67,12 +68,11 @@ class PackedDataset:
         self.documents = opening.open(documents) if isinstance(documents, str | os.PathLike) else documents
         if not isinstance(self.documents, TokenStore):
             raise ArgumentTypeError("documents must be a TokenStore. For ids in memory, use TokenStore.from_tokens")
-        self.seq_len = integer("seq_len", seq_len, minimum=1)
+        self.seq_len = row_length(seq_len)
         row_options = resolved(RowOptions, options)
         self.format: RowFormat = row_options["format"]
         self.separate_documents: bool = row_options["separate_documents"]
-        candidates = row_options["pad_id"], self.documents.pad_id, self.documents.eos_id, 0
-        self.pad_id: int = next(id for id in candidates if id is not None)
+        self.pad_id = padding_id(self.documents, row_options["pad_id"])
 
         check_rows_of_groups(self.documents.has_pairs, options.get("share_prefix", False), row_options)
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _native
 from .._store.store import TokenStore
-from .._util.arguments import integer
 from .._util.arrays import int64
+from .._util.counts import row_length
 from .._util.definitions import picked, resolved
 from .._util.keywords import takes
 from .._util.storage import on_disk
 from ..errors import ArgumentError
-from ..options import MAX_LENGTH, FillOptions, PackOptions, StrPath
+from ..options import FillOptions, PackOptions, StrPath
 from .formats import FLAT_FORMATS
 from .plan import PackPlan, lengths_of
 from .stats import warn_of_loss
@@ -57,7 +57,7 @@ def quiet_pack(documents: Any, seq_len: int, options: Mapping[str, Any]) -> Pack
 
 def pack_settings(seq_len: int, has_masks: bool, options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `seq_len` and every one of the `PackOptions`, checked, and with `overflow` decided."""
-    settings = {"seq_len": integer("seq_len", seq_len, 1, MAX_LENGTH), **resolved(PackOptions, options)}
+    settings = {"seq_len": row_length(seq_len), **resolved(PackOptions, options)}
     settings["overflow"] = decided_overflow(settings["overflow"], has_masks or settings["share_prefix"])
     if settings["seq_len"] % settings["align"]:
         raise ArgumentError(f"align {settings['align']} must divide seq_len {seq_len}")
@@ -79,6 +79,11 @@ def packing_for_rows(options: Mapping[str, Any]) -> dict[str, Any]:
     if resolved(FillOptions, options)["separate_documents"]:
         return given
     return {"strategy": "concat", **given}
+
+
+def padding_id(store: TokenStore, given: int | None) -> int:
+    """Returns the id that fills the rest of a row."""
+    return next(id for id in (given, store.pad_id, store.eos_id, 0) if id is not None)
 
 
 def check_rows_of_groups(has_pairs: bool, share_prefix: bool, row_options: Mapping[str, Any]) -> None:

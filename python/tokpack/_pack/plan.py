@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._store.store import TokenStore
-from .._util.arguments import choice, integer, position
+from .._util.arguments import choice, position
 from .._util.arrays import Int64Array, int64
+from .._util.counts import row_length
 from .._util.keywords import takes
 from .._util.storage import on_disk
 from ..errors import ArgumentError, PlanError
-from ..options import MAX_LENGTH, LongPack, ShortPack, StrPath
+from ..options import LongPack, ShortPack, StrPath
 from . import xtuner
 from .stats import PackStats, warn_of_loss
 
@@ -175,7 +176,7 @@ class PackPlan:
             "pad_short": choice("short", short, ShortPack) != "error",
             "cut_long": choice("long", long, LongPack) != "error",
         }
-        room = integer("seq_len", seq_len, 1, MAX_LENGTH)
+        room = row_length(seq_len)
         lengths, native_documents = lengths_of(documents)
         plan = cls(_native.Plan.from_packs(offsets, pieces, lengths, native_documents, room, json.dumps(misfit)))
         warn_of_loss(plan.stats)

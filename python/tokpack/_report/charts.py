@@ -2,13 +2,14 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .._util.arrays import Int64Array
 
-COLOURS = ("#2f6fb3", "#e08a1e", "#3d9970", "#9467bd")
+COLOURS = ("#2f6fb3", "#e08a1e", "#3d9970", "#9467bd", "#c8483f", "#2aa5b8", "#8c6d4a", "#8a94a0")
 BINS = 48
 
 
@@ -66,3 +67,24 @@ def packing(results: list[dict[str, Any]]) -> str:
         if not any(result[name] for result in results):
             axes.text(0.5, 0.45, "none", transform=axes.transAxes, ha="center", color="grey")
     return _images(*charts)
+
+
+def mix_and_passes(borders: Sequence[int], shares: Sequence[Any], steps: Sequence[int], passes: Sequence[Any]) -> str:
+    """Draws each source's shares between the stages' `borders`, and its passes at each of `steps`."""
+    mix = _axes("Share of tokens", "step")
+    mix.stackplot(borders, *(np.append(values, values[-1]) for values in shares), colors=COLOURS, step="post")
+    mix.set_ylim(0, 1)
+
+    used = _axes("Passes over each source", "step")
+    for values, colour in zip(passes, COLOURS, strict=False):
+        used.plot(steps, values, color=colour)
+    used.set_ylim(bottom=0)
+    used.yaxis.set_major_formatter("{x:,g}")
+
+    for axes in mix, used:
+        axes.set_xlim(0, steps[-1])
+        axes.locator_params("x", nbins=4, integer=True)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        for step in borders[1:-1]:
+            axes.axvline(step, color="#1c2430", linewidth=0.7, linestyle=":")
+    return _images(mix, used)

@@ -1,9 +1,7 @@
 """One self-contained HTML page about some documents. Everything from the data passes through `text`."""
 
 import contextlib
-import html
 from collections.abc import Iterable, Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +12,10 @@ from .._pack.dataset import PackedDataset
 from .._pack.formats import IGNORED
 from .._pack.packing import decided_overflow, quiet_pack
 from .._store.store import TokenStore
-from .._util.arguments import integer, require
-from .._util.drafts import published
-from .._util.text import visible
-from ..errors import ArgumentError, PlanError, StoreError
+from .._util.arguments import integer
+from ..errors import PlanError, StoreError
 from . import charts, findings
+from .markup import cards, check_page, table, text, write_page
 
 SAMPLE_TOKENS = 400
 SAMPLE_DOCUMENTS = 4
@@ -27,29 +24,10 @@ MAX_PIECES = 12
 # Of a long piece in a sample row, only its two ends are shown.
 EDGE_TOKENS = 40
 OVERFLOW_WORDS = {"drop": "dropped, since a chat should not be cut", "split": "split"}
-PAGE = """<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
-<link rel="icon" href="data:,"><title>{title} · tokpack</title><style>{style}</style></head>
-<body><main><h1>{title}</h1>{body}</main></body></html>
-"""
-
-
-def text(value: object) -> str:
-    return html.escape(visible(str(value)))
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def line(tag: str, row: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{text(cell)}</{tag}>" for cell in row) + "</tr>"
-
-    return f'<div class="scrolls"><table>{line("th", header)}{"".join(line("td", row) for row in rows)}</table></div>'
 
 
 def write_report(store: TokenStore, path: Path, seq_lens: Sequence[int] | None) -> list[str]:
-    require("matplotlib", "report")
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise ArgumentError(f"the report is a web page, so {path.name} must end in .html")
+    check_page(path)
     if not store.counts["tokens"]:
         raise StoreError("there are no tokens to report on", path=store.path, reason="no_documents")
     chosen = sorted(integer("seq_len", each, minimum=1) for each in seq_lens) if seq_lens else _suitable_seq_lens(store)
@@ -76,10 +54,7 @@ def write_report(store: TokenStore, path: Path, seq_lens: Sequence[int] | None) 
         *_samples(store),
         *_rows(store, chosen[len(chosen) // 2]),
     ]
-    style = resources.files(__package__).joinpath("page.css").read_text()
-    title = text(Path(store.path).name if store.path else "Token data")
-    with published(path) as draft:
-        draft.write_text(PAGE.format(title=title, style=style, body="\n".join(body)), encoding="utf-8")
+    write_page(path, Path(store.path).name if store.path else "Token data", body)
     return warnings
 
 
@@ -99,7 +74,6 @@ def _accounts(store: TokenStore, trained: int) -> str:
         (counts["tokens"], "tokens"),
         (trained, f"trained tokens ({trained / counts['tokens']:.1%})"),
     ]
-    cards = "".join(f"<div><b>{number:,}</b>{label}</div>" for number, label in figures)
     notes = {
         name: count
         for name, count in counts.items()
@@ -108,7 +82,7 @@ def _accounts(store: TokenStore, trained: int) -> str:
     details = {f"dropped: {reason}": count for reason, count in counts["dropped"].items()} | notes
     rows = [[name.replace("_", " "), f"{count:,}"] for name, count in details.items()]
     rows += [[f"unread key: {key}", f"{count:,}"] for key, count in counts.get("unread_keys", {}).items()]
-    return f'<div class="cards">{cards}</div>' + (table(["on the way", "count"], rows) if rows else "")
+    return cards(figures) + (table(["on the way", "count"], rows) if rows else "")
 
 
 def _runs(store: TokenStore, ids: Any, mask: Any) -> str:

@@ -16,12 +16,13 @@ from .._tokenize.tokenizer import Tokenizer
 from .._tokenize.tokenizer_files import read_folder
 from .._util.arguments import boolean, integer, optional_integer, position
 from .._util.arrays import Int64Array
+from .._util.counts import byte_count
 from .._util.definitions import default
 from .._util.keywords import takes
 from .._util.notices import warn
 from .._util.storage import Location, Url, locate, on_disk
 from ..errors import ArgumentTypeError, MismatchError, StoreError
-from ..options import MAX_LENGTH, ExportFormat, ExportOptions, JobOptions, StrPath
+from ..options import MAX_LENGTH, ByteCount, ExportFormat, ExportOptions, JobOptions, StrPath
 from ..results import Counts, Verification
 from . import accounts, comparing, pairs, splitting
 from .against_transformers import compare_with_transformers
@@ -397,7 +398,7 @@ class TokenStore(Selectable["TokenStore"]):
         return comparing.overlaps(self, needles, progress)
 
     @takes()
-    def save(self, path: StrPath, *, overwrite: bool = False, unit_bytes: int = UNIT_BYTES) -> "TokenStore":
+    def save(self, path: StrPath, *, overwrite: bool = False, unit_bytes: ByteCount = UNIT_BYTES) -> "TokenStore":
         """Writes these documents as a store, with shards of about `unit_bytes` of tokens, and returns it opened.
 
         Raises `MismatchError` if `path` holds another store and `overwrite` is false, `StoreError` if it holds
@@ -412,7 +413,7 @@ class TokenStore(Selectable["TokenStore"]):
             )
         files = list(self._tokenizer_files().items())
         options = {
-            "unit_bytes": integer("unit_bytes", unit_bytes, minimum=1),
+            "unit_bytes": byte_count("unit_bytes", unit_bytes, minimum=1),
             "overwrite": boolean("overwrite", overwrite),
             "accounts": self._kept_accounts() or (self._own_accounts() if self.has_pairs else None),
         }

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from ..options import Option
 from .arguments import boolean, choice, integer
+from .counts import byte_count, token_count
 
 
 class Definition(NamedTuple):
@@ -38,6 +39,9 @@ class Definition(NamedTuple):
             return None
         if self.choices:
             return choice(self.name, value, self.kind)
+        if self.option.unit:
+            count = token_count if self.option.unit == "tokens" else byte_count
+            return count(self.name, value, self.option.minimum, self.option.maximum)
         if self.kind is int:
             return integer(self.name, value, self.option.minimum, self.option.maximum)
         if self.kind is bool:

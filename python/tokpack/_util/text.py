@@ -1,7 +1,7 @@
 """Shows users' text safely, in a terminal or a page."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 
 # Control characters could steer a terminal, the overrides of direction could disguise what is shown,
 # and lone surrogates cannot be encoded.
@@ -19,3 +19,15 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
     closest = difflib.get_close_matches(word.lower(), list(known), n=1)
     return f". Did you mean {closest[0]!r}?" if closest else ""
+
+
+def aligned(table: Sequence[Sequence[str]], left: Container[int] = ()) -> str:
+    """Returns the cells in columns. Those whose numbers are in `left` hold words, and the others figures."""
+    shown = [[visible(cell) for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+
+    def line(row: list[str]) -> str:
+        cells = (cell.ljust(widths[at]) if at in left else cell.rjust(widths[at]) for at, cell in enumerate(row))
+        return "  ".join(cells).rstrip()
+
+    return "\n".join(map(line, shown))

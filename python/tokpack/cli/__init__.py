@@ -19,6 +19,8 @@ COMMANDS = {
     "tokenize": "Tokenize text or chat data into a store",
     "filter": "Save a store without its duplicates, or without what overlaps other texts",
     "pack": "Pack a store's documents into rows, and print the accounts",
+    "forecast": "Print exactly what each stage of a run will take of each source",
+    "trace": "Name the documents in one step of a run",
     "info": "Describe a store, or say what is left of an unfinished one",
     "verify": "Check every byte of a store, and compare its boundaries with a scan for EOS",
     "show": "Print one document, with its origin and its trained tokens",

@@ -27,8 +27,6 @@ def integer_or_none(text: str) -> int | None:
 # Where a flag needs more than its option's type tells. A `help` here is added to the option's meaning.
 PARTICULARS: dict[str, dict[str, Any]] = {
     "eos": {"nargs": "?", "const": True, "metavar": "TOKEN"},
-    "drop_shorter_than": {"metavar": "TOKENS"},
-    "drop_longer_than": {"metavar": "TOKENS"},
     "chat_template": {"metavar": "TEMPLATE"},
     "template_vars": {"type": json_object, "metavar": "JSON", "help": """as in '{"enable_thinking": false}'"""},
     "reply_header": {"type": escaped_text, "metavar": "TEXT", "help": r"where \n is a newline"},
@@ -56,6 +54,9 @@ def flag_settings(definition: Definition) -> dict[str, Any]:
         settings["choices"] = definition.choices
     elif definition.kind is bool:
         settings["action"] = "store_true"
+    elif definition.option.unit:
+        # The library reads the unit.
+        settings["metavar"] = definition.option.unit.upper()
     elif definition.kind is int:
         settings |= {"type": int, "metavar": "N"}
     settings |= PARTICULARS.get(definition.name, {})

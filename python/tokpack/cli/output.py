@@ -27,6 +27,13 @@ def report(arguments: Namespace, result: Mapping[str, Any], rows: Iterable[Row])
             print(f"{label:<{width}}  {printable(text)}".rstrip())
 
 
+def report_table(arguments: Namespace, result: Mapping[str, Any], table: str) -> None:
+    if arguments.json:
+        print(json.dumps(result))
+    elif not arguments.quiet:
+        print(printable(table))
+
+
 def account_rows(counts: Mapping[str, Any]) -> Iterator[Row]:
     yield "records", counts["records"]
     yield "documents", counts["documents"]

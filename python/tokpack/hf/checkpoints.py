@@ -1,16 +1,17 @@
 """A loader's state in `Trainer`'s checkpoints."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from .._load.loader import Loader
 from ..errors import MismatchError
-from ..results import LoaderState
 
 STATE_FILE = "tokpack_loader.json"
 
 
-def save_state(state: LoaderState, checkpoint: Path) -> None:
+def save_state(state: Mapping[str, Any], checkpoint: Path) -> None:
     checkpoint.mkdir(parents=True, exist_ok=True)
     (checkpoint / STATE_FILE).write_text(json.dumps(state))
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from .._load.batch import Batch
+from .._load.in_order import row_at
 from .._load.loader import Loader
 from .._load.rows import BOUNDARY_FIELDS
 from .._pack.trees import check_dense_size
@@ -13,6 +12,7 @@ from .._util.tensors import as_tensors
 from ..errors import ArgumentError
 from . import probe, sharing
 from .models import accepts, has_convolutions, with_mask_in_type_of
+from .settings import micro_batch_count, micro_batch_rows
 
 
 class Feed:
@@ -21,17 +21,16 @@ class Feed:
     def __init__(self, loader: Loader, model: Any, micro_batch_size: int) -> None:
         if loader._style.format != "hf":
             raise ArgumentError(f'transformers takes rows with format="hf", not {loader._style.format!r}')
-        if loader._style.tree_mask:
-            sharing.refuse_unfit_model(model, loader._seq_len, loader._style.tree_mask)
-        if loader._style.tree_mask == "dense":
-            check_dense_size(micro_batch_size, loader._seq_len)
         self._model = model
         self.loader = loader
         self.batch_size = micro_batch_size
-        self.has_boundaries = any(
-            dataset.separate_documents and dataset.plan.options["max_documents"] != 1
-            for dataset in loader.datasets.values()
-        )
+        shapes = loader._schedule.shapes
+        if loader._style.tree_mask:
+            sharing.refuse_unfit_model(model, max(shape.seq_len for shape in shapes), loader._style.tree_mask)
+        if loader._style.tree_mask == "dense":
+            for shape in shapes:
+                check_dense_size(micro_batch_rows(loader, shape, micro_batch_size), shape.seq_len)
+        self.has_boundaries = loader._schedule.has_boundaries
         self._is_hybrid = has_convolutions(model)
         self._has_cache = hasattr(model, "config") and accepts(model, "use_cache")
         # Like transformers, it leaves out what the model cannot take. The check of the separation has the last word.
@@ -41,11 +40,16 @@ class Feed:
             loader._style = loader._style._replace(seq_idx=True, padding_free=True)
 
     def __len__(self) -> int:
-        return len(self.loader) * self.loader._rank_rows // self.batch_size
+        if self.loader.run is None:
+            return len(self.loader) * self.micro_batches_at(self.loader.step)
+        return sum(stage.steps * self.micro_batches_at(stage.first_step) for stage in self.loader.run._stage_phases)
+
+    def micro_batches_at(self, step: int) -> int:
+        return micro_batch_count(self.loader, self.loader._schedule.shape_at(step), self.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
         for batch in self.loader._without_tree_masks():
-            for micro_batch in batch.micro_batches(self.batch_size):
+            for micro_batch in batch.micro_batches(len(batch._rows.ends) // self.micro_batches_at(batch.step)):
                 yield self._for_model(micro_batch._with_tree_mask())
 
     @property
@@ -66,5 +70,5 @@ class Feed:
 
     def probe(self) -> Batch:
         """Returns a small batch of the run's form and ids, which is sure to have several documents in a row."""
-        own_ids = next(iter(self.loader.datasets.values()))._hf_rows(np.zeros(1, np.int64))[0]
+        own_ids = row_at(self.loader._schedule.frozen(), 0)["input_ids"]
         return self._for_model(probe.batch_of(own_ids, self.loader._style, self.batch_size))

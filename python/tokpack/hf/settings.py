@@ -2,9 +2,12 @@
 
 import copy
 import logging
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
+from .._load.blend_schedule import BlendSchedule
 from .._load.loader import Loader
+from .._load.schedule import StepShape
 from ..errors import ArgumentError
 
 # transformers' default, which cannot be told from a user's choice.
@@ -27,16 +30,32 @@ def fitted(args: Any, loader: Loader | None) -> Any:
 
     size = args.per_device_train_batch_size
     rows = f"each rank's {loader._rank_rows} rows of the loader's global_batch_size {loader.global_batch_size}"
-    micro_batches, rest = divmod(loader._rank_rows, size)
-    if rest:
+    if loader.run is None and loader._rank_rows % size:
         raise ArgumentError(f"per_device_train_batch_size {size} must divide {rows}")
-    if args.gradient_accumulation_steps not in (1, micro_batches):
+    counts = sorted({micro_batch_count(loader, shape, size) for shape in loader._schedule.shapes})
+    if args.gradient_accumulation_steps != 1 and [args.gradient_accumulation_steps] != counts:
         raise ArgumentError(
-            f"gradient_accumulation_steps is {args.gradient_accumulation_steps}, but {rows} make {micro_batches} "
+            f"gradient_accumulation_steps is {args.gradient_accumulation_steps}, but "
+            f"{'the steps of the stages' if loader.run else rows} make {' or '.join(map(str, counts))} "
             "micro-batches. Leave it out, and set the step with global_batch_size"
         )
-    args.gradient_accumulation_steps = micro_batches
+    args.gradient_accumulation_steps = counts[-1]
     return args
+
+
+def micro_batch_rows(loader: Loader, shape: StepShape, asked: int) -> int:
+    """Returns the rows of a micro-batch in a stage: the most that divide a rank's, up to those `asked` for.
+
+    Rows that are longer than the first stage's come in smaller micro-batches, which then have no more tokens.
+    """
+    most = min(asked, max(asked * loader._schedule.shapes[0].seq_len // shape.seq_len, 1))
+    rank_rows = shape.batch_size // loader.dp_world_size
+    return next(rows for rows in range(most, 0, -1) if rank_rows % rows == 0)
+
+
+def micro_batch_count(loader: Loader, shape: StepShape, asked: int) -> int:
+    """Returns the micro-batches of one rank's step."""
+    return max(shape.batch_size // loader.dp_world_size // micro_batch_rows(loader, shape, asked), 1)
 
 
 def check_ranks(loader: Loader, dp_rank: int, dp_world_size: int) -> None:
@@ -54,17 +73,45 @@ def last_step(args: Any, loader: Loader, trained_steps: int) -> int:
         return int(args.max_steps)
     available = trained_steps + len(loader) - loader.step
     if args.max_steps > available:
-        raise ArgumentError(
-            f"max_steps is {args.max_steps:,}, but the loader ends at step {available:,}. "
-            "Give it more epochs, or epochs=None"
-        )
+        cure = "Give its run more tokens" if loader.run else "Give it more epochs, or epochs=None"
+        raise ArgumentError(f"max_steps is {args.max_steps:,}, but the loader ends at step {available:,}. {cure}")
     if args.max_steps > 0:
         return int(args.max_steps)
 
-    epochs = loader._end_row // loader._epoch_rows
+    if not isinstance(loader._schedule, BlendSchedule):
+        if args.num_train_epochs not in (1, DEFAULT_EPOCHS):
+            raise ArgumentError("a Run's stages decide its length, so leave num_train_epochs out")
+        return available
+    epochs = loader._schedule.epochs
     conflict = f"the run has the loader's epochs={epochs}, and not num_train_epochs={args.num_train_epochs:g}"
     if args.num_train_epochs not in (epochs, DEFAULT_EPOCHS):
         raise ArgumentError(f"{conflict}. Make them equal, or set max_steps")
     if args.num_train_epochs != epochs and loader.dp_rank == 0:
         logging.getLogger("tokpack").warning(conflict)
     return available
+
+
+class Totals(NamedTuple):
+    """A run's size, in the order in which transformers takes it."""
+
+    epochs: int
+    epoch_steps: int
+    epoch_rows: int
+    rows: int
+    batch_size: int
+    epoch_micro_batches: int
+    steps: int
+
+
+def totals(args: Any, loader: Loader, trained_steps: int) -> Totals:
+    """Returns the run's size. Each stage of a `Run` is an epoch, and is given its own size as it begins."""
+    steps = last_step(args, loader, trained_steps)
+    size = loader.global_batch_size
+    if isinstance(loader._schedule, BlendSchedule):
+        epoch_rows = loader._schedule.epoch_rows
+        epoch_steps = math.ceil(epoch_rows / size)
+        epochs, rows = math.ceil(steps / epoch_steps), steps * size
+    else:
+        epoch_rows = rows = loader._schedule.end_row(min(steps, len(loader)))
+        epochs, epoch_steps = len(loader._schedule.shapes), max(steps, 1)
+    return Totals(epochs, epoch_steps, epoch_rows, rows, size, epoch_steps * args.gradient_accumulation_steps, steps)

@@ -1,7 +1,7 @@
 """transformers' `Trainer`, fed by a `Loader`."""
 
 import functools
-import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from .._util.arguments import boolean, require
 from .._util.frameworks import base_class
 from .._util.notices import warn
 from ..errors import ArgumentError, ArgumentTypeError
-from ..results import LoaderState
 from . import checkpoints, models, probe, settings
 from .collator import Collator
 from .feed import Feed
@@ -29,6 +28,9 @@ class Trainer(_Trainer):  # type: ignore[misc]
     The loader's `global_batch_size` is the step, and `per_device_train_batch_size` the micro-batch. Every trained token
     of a step weighs the same. Each checkpoint has the loader's state, so a run resumes with no replay, on any number of
     processes. A model with convolutions or recurrent layers gets `seq_idx`, in one flat row.
+
+    Each stage of a `Run` is one of the trainer's epochs. `per_device_train_batch_size` is then for the first stage's
+    length, and longer rows come in micro-batches of no more tokens.
 
     A subclass's `compute_loss` gets a `Batch`, with its segments and `loss_weights`. As in transformers, it returns the
     micro-batch's share of the step's loss times the number of ranks, and not its own mean. `share_of_step` gives that.
@@ -72,7 +74,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
             self.data_collator = Collator(seq_idx=is_hybrid, padding_free=is_hybrid)
 
         self._must_check_separation = boolean("check_separation", check_separation)
-        self._first_state: LoaderState | None = None
+        self._first_state: Mapping[str, Any] | None = None
         self._trained_steps = 0
         # How far the loader's count of steps is ahead of the trainer's.
         self._step_offset = 0
@@ -92,8 +94,8 @@ class Trainer(_Trainer):  # type: ignore[misc]
         tensor_ranks = self.get_tp_size()
         settings.check_ranks(loader, self.args.process_index // tensor_ranks, self.args.world_size // tensor_ranks)
         if type(self).compute_loss is Trainer.compute_loss and not self.compute_loss_func:
-            for dataset in loader.datasets.values():
-                refuse_plain_loss(dataset.documents._native)
+            for store in loader._schedule.stores.values():
+                refuse_plain_loss(store._native)
         return Feed(loader, self.model, micro_batch_size)
 
     def get_train_dataloader(self) -> Feed:
@@ -138,18 +140,28 @@ class Trainer(_Trainer):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: Feed) -> tuple[int, ...]:
         """Returns the run's epochs, steps and rows, in the order in which transformers takes them."""
-        loader = dataloader.loader
-        steps = settings.last_step(args, loader, self._trained_steps)
-        epoch_steps = math.ceil(loader._epoch_rows / loader.global_batch_size)
-        return (
-            math.ceil(steps / epoch_steps),
-            epoch_steps,
-            loader._epoch_rows,
-            steps * loader.global_batch_size,
-            loader.global_batch_size,
-            epoch_steps * args.gradient_accumulation_steps,
-            steps,
-        )
+        return tuple(settings.totals(args, dataloader.loader, self._trained_steps))
+
+    def _init_training_state(self, *arguments: Any, **keywords: Any) -> Any:
+        """Returns the epoch to begin with, and its micro-batches that are done. A `Run` begins with its open stage."""
+        start = super()._init_training_state(*arguments, **keywords)
+        loader = self.train_dataset
+        return start if loader.run is None else (loader.run.stage_at(min(loader.step, len(loader) - 1)), 0)
+
+    def _run_epoch(self, **loop: Any) -> None:
+        """Runs an epoch or, with its own number of micro-batches in a step, a stage."""
+        loader = self.train_dataset
+        if loader.run is not None:
+            stage = loader.run._stage_phases[loop["epoch"]]
+            count = loop["train_dataloader"].micro_batches_at(stage.first_step)
+            self.args.gradient_accumulation_steps = count
+            # transformers counts the steps that are done only after a resume.
+            is_resumed = loop["resume_from_checkpoint"] and not self.args.ignore_data_skip
+            first_step = stage.first_step if is_resumed else loader.step
+            loop["num_update_steps_per_epoch"] = stage.end_step - first_step
+            loop["steps_in_epoch"] = (stage.end_step - first_step) * count
+            loop["steps_trained_in_current_epoch"] = (loader.step - first_step) * count
+        super()._run_epoch(**loop)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # It goes first, so that a checkpoint that transformers has finished always has it.

@@ -59,7 +59,8 @@ class TrainingBatches(Batches):
         if wants_epochs or wants_steps:
             warn(
                 f"the loader's run ends after {len(self):,} batches, before max_epochs or max_steps. "
-                "It is one epoch to Lightning, so give the Loader more epochs, or epochs=None"
+                "It is one epoch to Lightning, so give "
+                + ("its Run more tokens" if self._loader.run else "the Loader more epochs, or epochs=None")
             )
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from .._load.batch import Batch
+from .._load.blend_schedule import UNNAMED
 from .._load.loader import Loader
-from .._load.schedule import UNNAMED
 from .._pack.dataset import PackedDataset
 from .._pack.formats import IGNORED, shift_left
+from .._run.run import Run
 from .._store.pairs import refuse_plain_loss
 from .._store.store import TokenStore
 from .._util.arguments import require
@@ -18,6 +19,7 @@ from .._util.frameworks import base_class
 from .._util.tensors import as_tensors
 from ..errors import ArgumentError
 from ..options import StrPath
+from .runs import RunMicrobatches
 
 _BaseDataLoader: Any = base_class("torchtitan.components.data.loader", "BaseDataLoader", extra="titan")
 _BaseConfig: Any = base_class("torchtitan.components.data.loader", "BaseDataLoader.Config", extra="titan")
@@ -29,7 +31,8 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
     """torchtitan's data loader for tokenized stores. It resumes on any number of ranks.
 
     Set `DataLoader.Config(data=...)` as the `dataloader` of a torchtitan configuration. A microbatch is
-    `num_tokens_per_microbatch / max_context_length` packed rows, one after another.
+    `num_tokens_per_microbatch / max_context_length` packed rows, one after another. Each step of a `Run` is cut into
+    such microbatches, so set `num_tokens_per_train_step` to the tokens of its steps.
 
     Raises:
         ValueError: Those lengths do not divide, a dataset has another length, or it has too many documents in a row.
@@ -39,8 +42,8 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
     class Config(_BaseConfig):  # type: ignore[misc]
         """The data and its order. `weights`, `seed`, `shuffle` and `prefetch` are as for `Loader`."""
 
-        data: Source | Mapping[str, Source]
-        """A store, its path or a `PackedDataset`, or a dict of them by name."""
+        data: Source | Mapping[str, Source] | Run
+        """A store, its path or a `PackedDataset`, a dict of them by name, or a `Run`, which decides its own order."""
         weights: Mapping[str, float] | None = None
         seed: int = 0
         shuffle: bool = True
@@ -61,28 +64,40 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
         tokenizer: Any = None,
         **unused: Any,
     ) -> None:
+        self.max_num_documents: int | None = config.max_num_documents
+        self._mtp_layers: int = config.num_mtp_layers
+        shared: dict[str, Any] = {
+            "weights": config.weights,
+            "dp_rank": dp_rank,
+            "dp_world_size": dp_world_size,
+            "seed": config.seed,
+            "shuffle": config.shuffle,
+            "prefetch": config.prefetch,
+        }
+        self._of_run = None
+        if isinstance(config.data, Run):
+            if config.packing:
+                raise ArgumentError("a Run does its own packing, so give it the options in `packing`")
+            self.loader: Loader = Loader(config.data, **shared)
+            """Of datasets its steps are microbatches, since torchtitan does not say how many make one of its own."""
+            self._of_run = RunMicrobatches(self.loader, config.data, num_tokens_per_microbatch)
+            self._of_run.check(max_context_length, self.max_num_documents)
+            return
+
         rows, rest = divmod(num_tokens_per_microbatch, max_context_length)
         if rest or not rows:
             raise ArgumentError(
                 f"the tokens of a microbatch, {num_tokens_per_microbatch}, must be a multiple of "
                 f"max_context_length {max_context_length}"
             )
-        self.max_num_documents: int | None = config.max_num_documents
-        self._mtp_layers: int = config.num_mtp_layers
         sources = config.data if isinstance(config.data, Mapping) else {UNNAMED: config.data}
         self.loader = Loader(
             {name: self._packed(source, max_context_length, rows, config.packing) for name, source in sources.items()},
             global_batch_size=rows * dp_world_size,
-            weights=config.weights,
-            dp_rank=dp_rank,
-            dp_world_size=dp_world_size,
-            seed=config.seed,
-            shuffle=config.shuffle,
             epochs=None if config.repeat else 1,
             drop_last=False,
-            prefetch=config.prefetch,
+            **shared,
         )
-        """Its steps are microbatches, since torchtitan does not say how many make one of its own."""
 
     def _packed(self, source: Source, seq_len: int, rows: int, packing: Mapping[str, Any]) -> PackedDataset:
         """Returns a source as rows of which any `rows` together keep to `max_num_documents`."""
@@ -103,7 +118,7 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         """Yields a `TokenizedTrainingMicrobatch` for each batch of the loader."""
-        return map(self._microbatch, self.loader)
+        return map(self._microbatch, self._of_run or self.loader)
 
     def _microbatch(self, batch: Batch) -> Any:
         input_ids, labels, positions = batch._rows.arrays
@@ -133,9 +148,9 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, str]:
         """Returns the loader's state, in the form that `torch.distributed.checkpoint` keeps whole."""
-        return self.loader.stateful().state_dict()
+        return (self._of_run or self.loader).stateful().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resumes that run. An empty state, as a seed checkpoint has, changes nothing."""
         if state_dict:
-            self.loader.stateful().load_state_dict(state_dict)
+            (self._of_run or self.loader).stateful().load_state_dict(state_dict)

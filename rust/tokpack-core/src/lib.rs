@@ -20,6 +20,7 @@ pub mod memory;
 pub mod pack;
 pub mod parallel;
 mod random;
+pub mod run;
 pub mod storage;
 pub mod store;
 pub mod stream;

@@ -51,7 +51,8 @@ impl<T: bytemuck::Pod> Scratch<T> {
     }
 }
 
-/// Arrays of one length, each of which is used again once it is dropped.
+/// Arrays, each of which is used again once it is dropped, as long as the same length is asked for.
+#[derive(Default)]
 pub struct Pool {
     len: usize,
     free: Arc<Mutex<Vec<Vec<i64>>>>,
@@ -64,12 +65,11 @@ pub struct Pooled {
 }
 
 impl Pool {
-    pub fn new(len: usize) -> Self {
-        Self { len, free: Arc::default() }
-    }
-
     /// The items are left from its last use.
-    pub fn take(&self) -> Result<Pooled> {
+    pub fn take(&mut self, len: usize) -> Result<Pooled> {
+        if len != self.len {
+            *self = Self { len, free: Arc::default() };
+        }
         // Enough for the items to lie on whole huge pages.
         let spare = if self.len * size_of::<i64>() < HUGE_PAGE / 2 { 0 } else { 2 * HUGE_PAGE / size_of::<i64>() };
         let memory = self.free.lock().pop().map_or_else(|| zeroed(self.len + spare), Ok)?;

@@ -9,6 +9,7 @@ mod jsonl;
 mod load;
 mod pack;
 mod rows;
+mod run;
 mod storage;
 mod store;
 mod stream;
@@ -26,11 +27,13 @@ mod _native {
     #[pymodule_export]
     use crate::jsonl::{index_lines, open_jsonl};
     #[pymodule_export]
-    use crate::load::{Batches, Blend, Prefetcher};
+    use crate::load::{Blend, Order, Prefetcher, Stretch};
     #[pymodule_export]
-    use crate::pack::{Plan, check_for_groups};
+    use crate::pack::{Plan, check_for_groups, usable};
     #[pymodule_export]
     use crate::rows::{RowBuilder, subtree_ends};
+    #[pymodule_export]
+    use crate::run::{Course, Walker};
     #[pymodule_export]
     use crate::storage::{DraftFolder, list_objects, read_object};
     #[pymodule_export]

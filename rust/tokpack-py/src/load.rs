@@ -1,16 +1,17 @@
-//! Blends, and the batches that threads build ahead.
+//! Blends, orders of rows, and the batches that threads build ahead.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use numpy::ndarray::ArrayView1;
-use numpy::{IntoPyArray, PyArray1};
+use numpy::{IntoPyArray, PyArray1, PyReadwriteArrayDyn};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tokpack_core::load;
 use tokpack_core::memory::Pooled;
 
 use crate::convert::{exception, from_json, interruptible, reading};
-use crate::rows::RowBuilder;
+use crate::rows::{RowBuilder, buffers};
 
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Blend(Arc<load::Blend>);
@@ -26,28 +27,53 @@ impl Blend {
         self.0.positions(rows)
     }
 
-    fn rows(&self, first: u64, count: u64) -> Vec<(usize, u64)> {
-        (first..first + count).map(|position| self.0.row(position)).collect()
+    /// Its rows, if it began at the position `start`.
+    fn order(&self, start: u64, sources: Vec<PyRef<RowBuilder>>) -> Order {
+        let sources = sources.iter().map(|rows| rows.0.clone()).collect();
+        Order(Arc::new(load::BlendedPlans { blend: self.0.clone(), start, sources }))
     }
 }
 
 #[pyclass(frozen, module = "tokpack._native")]
-pub struct Batches(Arc<load::Batches>);
+pub struct Order(pub Arc<dyn load::Order>);
 
 #[pymethods]
-impl Batches {
-    #[new]
-    fn new(blend: &Blend, sources: Vec<PyRef<RowBuilder>>) -> Self {
-        let sources = sources.iter().map(|rows| rows.0.clone()).collect();
-        Self(load::Batches { blend: blend.0.clone(), sources }.into())
+impl Order {
+    fn stretch(&self, py: Python, first: u64, count: NonZeroU64) -> PyResult<Stretch> {
+        reading(py, || self.0.clone().stretch(first..first + count.get())).map(Stretch)
     }
+}
 
+#[pyclass(frozen, module = "tokpack._native")]
+pub struct Stretch(Arc<dyn load::Stretch>);
+
+/// A document, and its first token and the one after its last.
+type Piece = (usize, usize, usize);
+
+#[pymethods]
+impl Stretch {
     fn targets(&self, py: Python, first: u64, count: u64) -> PyResult<u64> {
         reading(py, || self.0.targets(first..first + count))
     }
 
     fn segments<'py>(&self, py: Python<'py>, first: u64, count: u64) -> PyResult<Array<'py, i64>> {
         Ok(reading(py, || self.0.segments(first..first + count))?.into_pyarray(py))
+    }
+
+    /// A row's source, its number there, and its pieces.
+    fn pieces(&self, position: u64) -> PyResult<(usize, u64, Vec<Piece>)> {
+        let load::PlacedRow { source, number, row } = self.0.row(position).map_err(exception)?;
+        Ok((source, number, row.pieces().map(|(document, tokens)| (document, tokens.start, tokens.end)).collect()))
+    }
+
+    fn fill(&self, py: Python, position: u64, mut out: PyReadwriteArrayDyn<i64>) -> PyResult<()> {
+        let row = buffers(&mut out, self.0.filler().seq_len())?;
+        reading(py, || self.0.row(position)?.row.fill(row).map(drop))
+    }
+
+    #[getter]
+    fn seq_len(&self) -> usize {
+        self.0.filler().seq_len()
     }
 }
 
@@ -61,22 +87,24 @@ struct BatchMemory {
 }
 
 type Array<'py, T> = Bound<'py, PyArray1<T>>;
+/// The rows as one flat array, the bounds of the segments, where each row's padding starts, and the step's rows.
+type Built<'py> = (Array<'py, i64>, Array<'py, i32>, Array<'py, i64>, Stretch);
 
 #[pymethods]
 impl Prefetcher {
     #[new]
-    fn new(batches: &Batches, rows: usize) -> PyResult<Self> {
-        Ok(Self(load::Prefetcher::new(&batches.0, rows)?.into()))
+    fn new(order: &Order) -> PyResult<Self> {
+        Ok(Self(load::Prefetcher::new(&order.0)?.into()))
     }
 
-    fn ask(&self, first: u64, count: u64) {
-        self.0.lock().ask(first..first + count);
+    /// `step` and `own` are each a first position and a count.
+    fn ask(&self, step: (u64, NonZeroU64), own: (u64, u64), rows: usize) {
+        self.0.lock().ask(load::Request { step: step.0..step.0 + step.1.get(), own: own.0..own.0 + own.1, rows });
     }
 
-    /// The rows as one flat array, the bounds of the segments, and where each row's padding starts.
     #[allow(unsafe_code)]
-    fn take<'py>(&self, py: Python<'py>) -> PyResult<(Array<'py, i64>, Array<'py, i32>, Array<'py, i64>)> {
-        let load::Built(mut memory, layout) = interruptible(py, |check| self.0.lock().take(check))?;
+    fn take<'py>(&self, py: Python<'py>) -> PyResult<Built<'py>> {
+        let load::Built { mut memory, layout, stretch } = interruptible(py, |check| self.0.lock().take(check))?;
         let items = memory.items();
         let len = items.len();
         let first = items.as_mut_ptr();
@@ -84,6 +112,6 @@ impl Prefetcher {
         // SAFETY: the items lie on the heap and belong to `owner`, which the array keeps alive. Rust does not touch
         // them again until `owner` is dropped, so the array may write to them.
         let rows = unsafe { PyArray1::borrow_from_array(&ArrayView1::from_shape_ptr(len, first), owner) };
-        Ok((rows, layout.bounds.into_pyarray(py), layout.ends.into_pyarray(py)))
+        Ok((rows, layout.bounds.into_pyarray(py), layout.ends.into_pyarray(py), Stretch(stretch)))
     }
 }

@@ -23,6 +23,13 @@ pub fn check_for_groups(options: &str, has_pairs: bool, has_groups: bool) -> PyR
     from_json::<pack::Options>(options)?.check_for_groups(has_pairs, has_groups).map_err(exception)
 }
 
+/// The tokens of these documents that rows would hold, and those that would be dropped.
+#[pyfunction]
+pub fn usable(py: Python, documents: &Documents, options: &str) -> PyResult<(u64, u64)> {
+    let options = from_json(options)?;
+    detached(py, || pack::usable(&documents.inner, options)).map(|usable| (usable.tokens, usable.dropped))
+}
+
 #[pymethods]
 impl Plan {
     #[staticmethod]

@@ -16,7 +16,7 @@ use crate::store::Documents;
 pub struct RowBuilder(pub Arc<pack::RowBuilder>);
 
 /// Takes an array with `tokens` ids, then as many labels, then as many positions.
-fn buffers<'a>(array: &'a mut PyReadwriteArrayDyn<i64>, tokens: usize) -> PyResult<RowBuffers<'a>> {
+pub fn buffers<'a>(array: &'a mut PyReadwriteArrayDyn<i64>, tokens: usize) -> PyResult<RowBuffers<'a>> {
     let whole = Some(array.as_slice_mut()?).filter(|whole| whole.len() == 3 * tokens);
     whole.map(RowBuffers::thirds).ok_or_else(|| PyValueError::new_err("the array does not have the size of the rows"))
 }
@@ -48,7 +48,7 @@ impl RowBuilder {
 
     fn fill(&self, py: Python, pack: usize, mut out: PyReadwriteArrayDyn<i64>) -> PyResult<()> {
         let row = buffers(&mut out, self.0.seq_len())?;
-        reading(py, || self.0.fill(pack, row).map(drop))
+        reading(py, || self.0.row(pack)?.fill(row).map(drop))
     }
 
     fn fill_many(&self, py: Python, packs: PyReadonlyArray1<i64>, mut out: PyReadwriteArrayDyn<i64>) -> PyResult<()> {
@@ -60,7 +60,7 @@ impl RowBuilder {
     fn segments<'py>(&self, py: Python<'py>, packs: PyReadonlyArray1<i64>) -> PyResult<Bound<'py, PyArray1<i64>>> {
         let mut packs = packs.as_slice()?.iter().enumerate();
         let mut table = Vec::new();
-        reading(py, || packs.try_for_each(|(row, &pack)| self.0.describe(pack as usize, row, 0, &mut table)))?;
+        reading(py, || packs.try_for_each(|(row, &pack)| self.0.row(pack as usize)?.describe(row, 0, &mut table)))?;
         Ok(table.into_pyarray(py))
     }
 }

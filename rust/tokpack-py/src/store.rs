@@ -145,6 +145,10 @@ impl Documents {
         self.inner.known_fingerprint()
     }
 
+    fn summarize_lengths(&self, py: Python) -> PyResult<(u64, String)> {
+        detached(py, || self.inner.summarize_lengths())
+    }
+
     #[getter]
     fn selection_fingerprint(&self) -> Option<String> {
         self.inner.selection_fingerprint()

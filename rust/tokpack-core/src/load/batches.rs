@@ -1,16 +1,30 @@
-//! Builds the rows of a stretch of a blend.
+//! Builds the rows of a stretch of a run.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Blend;
 use crate::Result;
-use crate::pack::{RowBuffers, RowBuilder};
+use crate::pack::{Row, RowBuffers, RowFiller};
 
-pub struct Batches {
-    pub blend: Arc<Blend>,
-    /// The rows of each of the blend's sources, which all have one `seq_len`.
-    pub sources: Vec<Arc<RowBuilder>>,
+/// Says which rows stand at which positions.
+pub trait Order: Send + Sync {
+    /// Works out the rows at these positions, of which there is at least one. They all have one length.
+    fn stretch(self: Arc<Self>, positions: Range<u64>) -> Result<Arc<dyn Stretch>>;
+}
+
+/// Rows that have been worked out.
+pub trait Stretch: Send + Sync {
+    fn row(&self, position: u64) -> Result<PlacedRow<'_>>;
+
+    /// What builds the rows of padding that fill a short step.
+    fn filler(&self) -> &RowFiller;
+}
+
+pub struct PlacedRow<'a> {
+    pub source: usize,
+    /// Its number in its source.
+    pub number: u64,
+    pub row: Row<'a>,
 }
 
 pub struct Layout {
@@ -20,26 +34,17 @@ pub struct Layout {
     pub ends: Vec<i64>,
 }
 
-impl Batches {
-    pub fn seq_len(&self) -> usize {
-        self.sources[0].seq_len()
-    }
-
+impl dyn Stretch {
     /// Rows of `buffers` that are left over become padding.
     pub fn fill(&self, mut positions: Range<u64>, buffers: RowBuffers) -> Result<Layout> {
         let mut layout = Layout { bounds: vec![0], ends: Vec::new() };
-        for row in buffers.chunks(self.seq_len()) {
-            let (source, pack) = positions.next().map(|position| self.blend.row(position)).unzip();
-            let rows = &self.sources[source.unwrap_or(0)];
-            let pack = pack.map(|pack| pack as usize);
-            layout.ends.push(match pack {
-                Some(pack) => rows.fill(pack, row)? as i64,
-                None => {
-                    rows.pad(row, 0);
-                    0
-                }
-            });
-            rows.attention_lengths(pack, &mut layout.bounds)?;
+        for buffers in buffers.chunks(self.filler().seq_len()) {
+            let row = match positions.next() {
+                Some(position) => self.row(position)?.row,
+                None => self.filler().empty_row(),
+            };
+            layout.ends.push(row.fill(buffers)? as i64);
+            row.attention_lengths(&mut layout.bounds);
         }
         // The segments' lengths become their ends.
         for segment in 1..layout.bounds.len() {
@@ -50,17 +55,18 @@ impl Batches {
 
     pub fn targets(&self, positions: Range<u64>) -> Result<u64> {
         let mut targets = 0;
-        for (source, pack) in positions.map(|position| self.blend.row(position)) {
-            self.sources[source].pieces(pack as usize, |segment| targets += segment.targets as u64)?;
+        for position in positions {
+            self.row(position)?.row.segments(|segment| targets += segment.targets as u64)?;
         }
         Ok(targets)
     }
 
-    /// The table of [`RowBuilder::describe`], with these rows numbered from 0.
+    /// The table of [`Row::describe`], with these rows numbered from 0.
     pub fn segments(&self, positions: Range<u64>) -> Result<Vec<i64>> {
         let mut table = Vec::new();
-        for (row, (source, pack)) in positions.map(|position| self.blend.row(position)).enumerate() {
-            self.sources[source].describe(pack as usize, row, source, &mut table)?;
+        for (at, position) in positions.enumerate() {
+            let PlacedRow { source, row, .. } = self.row(position)?;
+            row.describe(at, source, &mut table)?;
         }
         Ok(table)
     }

@@ -1,4 +1,6 @@
 //! Interleaves sources in exact shares. Each source goes through its rows in a new order every epoch.
+//!
+//! Everything is computed from the position, so no table grows with the run and any rank can start anywhere.
 
 use serde::Deserialize;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
-use super::{Batches, Layout};
+use super::{Layout, Order, Stretch};
 use crate::Result;
 use crate::fork::between_forks;
 use crate::memory::{Pool, Pooled};
@@ -14,11 +14,33 @@ use crate::pack::RowBuffers;
 const THREADS: usize = 2;
 const POLL: Duration = Duration::from_millis(50);
 
-/// The ids, then the labels, then the positions of a batch's rows.
-pub struct Built(pub Pooled, pub Layout);
+/// One rank's batch of one step.
+pub struct Request {
+    /// The positions of the step's rows, on all ranks.
+    pub step: Range<u64>,
+    /// Those that are this rank's.
+    pub own: Range<u64>,
+    /// The rows of the batch, which a short step fills up with padding.
+    pub rows: usize,
+}
 
-/// Positions go to a thread, and its batches come back.
-type Channels = (Sender<Range<u64>>, Receiver<Result<Built>>);
+pub struct Built {
+    /// The ids, then the labels, then the positions of the batch's rows.
+    pub memory: Pooled,
+    pub layout: Layout,
+    /// The rows of its step.
+    pub stretch: Arc<dyn Stretch>,
+}
+
+fn build(order: &Arc<dyn Order>, request: Request, pool: &mut Pool) -> Result<Built> {
+    let stretch = order.clone().stretch(request.step)?;
+    let mut memory = pool.take(3 * request.rows * stretch.filler().seq_len())?;
+    let layout = stretch.fill(request.own, RowBuffers::thirds(memory.items()))?;
+    Ok(Built { memory, layout, stretch })
+}
+
+/// Requests go to a thread, and its batches come back.
+type Channels = (Sender<Request>, Receiver<Result<Built>>);
 
 /// The threads take turns, so batches come in the order in which they were asked for. They end when this is dropped.
 pub struct Prefetcher {
@@ -38,20 +60,13 @@ impl Drop for Prefetcher {
 }
 
 impl Prefetcher {
-    /// Each batch has `rows` rows.
-    pub fn new(batches: &Arc<Batches>, rows: usize) -> std::io::Result<Self> {
-        let tokens = rows * batches.seq_len();
+    pub fn new(order: &Arc<dyn Order>) -> std::io::Result<Self> {
         let start = |_| {
             let (ask, asked) = channel();
             let (send, built) = channel();
-            let batches = batches.clone();
-            let pool = Pool::new(3 * tokens);
-            let build = move |positions| {
-                let mut memory = pool.take()?;
-                let layout = batches.fill(positions, RowBuffers::thirds(memory.items()))?;
-                Ok(Built(memory, layout))
-            };
-            let deliver = move |positions| between_forks(|| send.send(build(positions)).ok());
+            let order = order.clone();
+            let mut pool = Pool::default();
+            let deliver = move |request| between_forks(|| send.send(build(&order, request, &mut pool)).ok());
             let work = move || asked.iter().try_for_each(deliver);
             std::thread::Builder::new().name("tokpack".into()).spawn(work).map(|_| (ask, built))
         };
@@ -59,10 +74,10 @@ impl Prefetcher {
         Ok(Self { threads, asked: 0, taken: 0, process: std::process::id() })
     }
 
-    /// Has a batch built from the rows at these positions of the blend.
-    pub fn ask(&mut self, positions: Range<u64>) {
+    /// Has a batch built.
+    pub fn ask(&mut self, request: Request) {
         // `take` reports a thread that is gone.
-        let _ = self.threads[self.asked % THREADS].0.send(positions);
+        let _ = self.threads[self.asked % THREADS].0.send(request);
         self.asked += 1;
     }
 

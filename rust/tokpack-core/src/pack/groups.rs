@@ -8,6 +8,17 @@ use crate::store::Documents;
 use crate::{Error, Reason, Result};
 
 impl Options {
+    /// Whether these documents are packed in whole groups.
+    pub fn has_trees(&self, documents: &Documents) -> bool {
+        documents.has_pairs() || self.share_prefix
+    }
+
+    /// The options under which each tree is packed as one document.
+    pub(super) fn for_trees(self) -> Self {
+        let max_trees = self.max_documents.map(|documents| documents / 2);
+        Self { share_prefix: false, overflow: Overflow::Error, max_documents: max_trees, ..self }
+    }
+
     /// Fails for what would part a pair, or has no meaning for a tree.
     pub fn check_for_groups(&self, has_pairs: bool, has_groups: bool) -> Result<()> {
         let groups = if has_pairs { "pairs" } else { "documents that share a prefix" };
@@ -38,9 +49,7 @@ impl Options {
 pub(super) fn pack(scratch: Option<Scratch>, lengths: &[i64], documents: &Documents, options: Options) -> Result<Plan> {
     let Trees { branches, stats } = Trees::of(documents, options)?;
     let sizes: Vec<i64> = branches.iter().map(|branch| branch.tree_size.into()).collect();
-    let max_trees = options.max_documents.map(|documents| documents / 2);
-    let for_trees = Options { share_prefix: false, overflow: Overflow::Error, max_documents: max_trees, ..options };
-    let packed_trees = super::pack_in(scratch, &sizes, None, for_trees)?;
+    let packed_trees = super::pack_in(scratch, &sizes, None, options.for_trees())?;
 
     let arrays = packed_trees.arrays()?;
     if arrays.packs() == 0 && stats.tokens_in > 0 {

@@ -3,6 +3,7 @@
 //! `pieces` cuts documents to fit. `best_fit` and `tight` see only the `histogram` of the pieces' sizes, and
 //! return patterns, to which `deal` assigns the pieces. `in_order` holds the strategies that need no sorting.
 //! Pairs and shared prefixes become `trees` first, which `groups` has packed by those same strategies.
+//! A run has no plan, and packs a few `spans` at a time.
 
 mod best_fit;
 mod binding;
@@ -16,10 +17,14 @@ mod in_order;
 mod overflow;
 mod pieces;
 mod plan;
+mod rounds;
+mod row;
 mod rows;
+mod spans;
 mod spool;
 mod tight;
 mod trees;
+mod usable;
 
 use std::path::Path;
 
@@ -30,12 +35,16 @@ use self::builder::Builder;
 pub use self::import::{Misfit, Packs, import};
 pub(crate) use self::overflow::is_cut;
 pub use self::overflow::{Overflow, Terminator};
-use self::pieces::Cutter;
+use self::pieces::{Cutter, PieceStart};
+use self::plan::PlanData;
 pub use self::plan::{Arrays, Header, Plan, Stats};
-pub use self::rows::{IGNORED, RowBuffers, RowBuilder, RowOptions, Segment};
+pub use self::row::{IGNORED, Row, RowBuffers, RowFiller, RowOptions, Segment};
+pub use self::rows::RowBuilder;
+pub(crate) use self::spans::{PackedSpans, Span, Usage};
 use self::spool::{Scratch, Spool};
 pub use self::trees::subtree_ends;
 pub(crate) use self::trees::{Member, Pair, common_length};
+pub use self::usable::{Usable, usable};
 use crate::store::Documents;
 use crate::{Error, Reason, Result, storage};
 
@@ -87,7 +96,7 @@ impl Options {
         identity
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let fault = match self {
             _ if self.seq_len == 0 || self.seq_len > i32::MAX as u32 => "seq_len must be from 1 to 2^31 - 1",
             _ if !self.seq_len.is_multiple_of(self.align) => "align must divide seq_len",
@@ -148,31 +157,14 @@ fn pack_in(scratch: Option<Scratch>, lengths: &[i64], documents: Option<&Documen
     options.check()?;
     let has_pairs = documents.is_some_and(Documents::has_pairs);
     options.check_for_groups(has_pairs, documents.is_some_and(Documents::has_groups))?;
-    if let Some(documents) = documents.filter(|_| has_pairs || options.share_prefix) {
+    if let Some(documents) = documents.filter(|documents| options.has_trees(documents)) {
         return groups::pack(scratch, lengths, documents, options);
     }
     let masked = documents.filter(|documents| documents.has_masks());
     let cutter = Cutter::new(lengths, masked, options)?;
-    let window = options.window.map_or(lengths.len().max(1), |window| window as usize);
-    if window.min(lengths.len()) > u32::MAX as usize {
-        return Err(Error::argument("over 2^32 - 1 documents cannot be packed at once. Pass a smaller window"));
-    }
     let mut stats = cutter.stats.clone();
-    let windows = crate::parallel::ranges(lengths.len(), window).zip(0..);
     let mut untrained = cutter.untrained.clone();
-    let data = match options.strategy {
-        Strategy::Imported => return Err(Error::argument("\"imported\" is not a strategy")),
-        Strategy::Concat => in_order::concat(&cutter, windows, masked, scratch, &mut stats, &mut untrained)?,
-        strategy => {
-            let pack_window = if strategy == Strategy::NextFit { in_order::next_fit } else { deal::pack_window };
-            let mut builder = Builder::new(cutter.max_pieces(), scratch)?;
-            for (range, number) in windows {
-                pack_window(&cutter, range, number, &mut builder)?;
-                builder.status()?;
-            }
-            builder.seal()?
-        }
-    };
+    let data = lay_out(&cutter, masked, scratch, &mut stats, &mut untrained)?;
     if data.arrays().packs() == 0 && !lengths.is_empty() && stats.tokens_in > 0 {
         return Err(Error::plan(
             Reason::NothingToLearn,
@@ -187,4 +179,40 @@ fn pack_in(scratch: Option<Scratch>, lengths: &[i64], documents: Option<&Documen
         ));
     }
     Ok(Plan::new(data, options, Binding::new(lengths, documents, &untrained), stats))
+}
+
+/// Runs the strategy on each window of the cutter's pieces. Only `concat` changes `stats` and `untrained`.
+fn lay_out(
+    cutter: &Cutter,
+    masked: Option<&Documents>,
+    scratch: Option<Scratch>,
+    stats: &mut Stats,
+    untrained: &mut Vec<PieceStart>,
+) -> Result<PlanData> {
+    let documents = cutter.stats.documents as usize;
+    let window = cutter.options.window.map_or(documents.max(1), |window| window as usize);
+    if window.min(documents) > u32::MAX as usize {
+        return Err(Error::argument("over 2^32 - 1 documents cannot be packed at once. Pass a smaller window"));
+    }
+    let windows = crate::parallel::ranges(documents, window).zip(0..);
+    match cutter.options.strategy {
+        Strategy::Imported => Err(Error::argument("\"imported\" is not a strategy")),
+        Strategy::Concat => in_order::concat(cutter, windows, masked, scratch, stats, untrained),
+        strategy => {
+            let pack_window = if strategy == Strategy::NextFit { in_order::next_fit } else { deal::pack_window };
+            let mut builder = Builder::new(cutter.max_pieces(), scratch)?;
+            for (range, number) in windows {
+                pack_window(cutter, range, number, &mut builder)?;
+                builder.status()?;
+            }
+            builder.seal()
+        }
+    }
+}
+
+/// Packs things of these sizes with no shuffle and no accounts. Only `concat` is given any that are longer than a row.
+fn pack_sizes(sizes: &[i64], options: Options) -> Result<PlanData> {
+    let options = Options { overflow: Overflow::Split, seed: None, window: None, ..options };
+    let cutter = Cutter::new(sizes, None, options)?;
+    lay_out(&cutter, None, None, &mut cutter.stats.clone(), &mut Vec::new())
 }

@@ -37,16 +37,26 @@ impl Piece {
 
 impl<'a> Cutter<'a> {
     pub fn new(lengths: &'a [i64], masked: Option<&Documents>, options: Options) -> Result<Self> {
+        Self::numbered_from(0, lengths, masked, options)
+    }
+
+    /// For some of the documents. `first` is the index that an error gives the first of them.
+    pub fn numbered_from(
+        first: usize,
+        lengths: &'a [i64],
+        masked: Option<&Documents>,
+        options: Options,
+    ) -> Result<Self> {
         let mut cutter =
             Self { lengths, options, untrained: Vec::new(), stats: Stats::default(), pieces: 0, longest: 0 };
-        cutter.survey()?;
+        cutter.survey(first)?;
         if let Some(documents) = masked {
             cutter.find_untrained(documents)?;
         }
         Ok(cutter)
     }
 
-    fn survey(&mut self) -> Result<()> {
+    fn survey(&mut self, first: usize) -> Result<()> {
         let seq_len = u64::from(self.options.seq_len);
         let overflow = self.options.overflow;
         let mut tokens = 0u64;
@@ -54,7 +64,7 @@ impl<'a> Cutter<'a> {
         let mut long = 0;
         let mut more_pieces = 0;
         let mut longest = 0;
-        for (index, &length) in self.lengths.iter().enumerate() {
+        for (index, &length) in (first..).zip(self.lengths) {
             if length as u64 > seq_len {
                 if length as u64 > i32::MAX as u64 {
                     return Err(Error::argument(format!(

@@ -88,6 +88,29 @@ pub(super) struct Columns {
 }
 
 impl Columns {
+    /// Empty ones, which grow with [`Self::push`].
+    pub fn with_capacity(pieces: usize) -> Self {
+        Self {
+            offsets: vec![0],
+            documents: Vec::with_capacity(pieces),
+            starts: Vec::with_capacity(pieces),
+            lengths: Vec::with_capacity(pieces),
+            pieces: 0,
+        }
+    }
+
+    #[inline]
+    pub fn push(&mut self, document: usize, start: u32, length: u32) {
+        self.documents.push(document as i64);
+        self.starts.push(start as i32);
+        self.lengths.push(length as i32);
+        self.pieces += 1;
+    }
+
+    pub fn end_pack(&mut self) {
+        self.offsets.push(self.pieces as i64);
+    }
+
     pub fn arrays(&self) -> Arrays<'_> {
         let Self { offsets, documents, starts, lengths, pieces } = self;
         Arrays { offsets, documents: &documents[..*pieces], starts: &starts[..*pieces], lengths: &lengths[..*pieces] }
@@ -134,13 +157,19 @@ impl Plan {
     /// Each piece's document and tokens.
     #[inline]
     pub fn pack(&self, pack: usize) -> Result<impl Iterator<Item = (usize, Range<usize>)>> {
+        Ok(self.arrays_for(pack)?.pack(pack))
+    }
+
+    /// The arrays, in which at least this pack has been checked.
+    #[inline]
+    pub(super) fn arrays_for(&self, pack: usize) -> Result<Arrays<'_>> {
         if pack as u64 >= self.header.stats.packs {
             return Err(Error::argument(format!("there is no row {} among {}", pack as i64, self.header.stats.packs)));
         }
         if let PlanData::File(file) = &self.data {
             file.check_pack(&self.header, pack)?;
         }
-        Ok(self.data.arrays().pack(pack))
+        Ok(self.data.arrays())
     }
 
     /// `stats` has what is known of the documents. What is known of the packs is counted here, from the packs.

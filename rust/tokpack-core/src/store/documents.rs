@@ -113,6 +113,13 @@ impl Documents {
         self.shards[shard].document(number)
     }
 
+    /// The length of a document, whose index must be in range.
+    #[inline]
+    pub(crate) fn length(&self, index: usize) -> Result<usize> {
+        let (shard, number) = self.locate(index);
+        self.shards[shard].length(number)
+    }
+
     /// A document's shard, and its number there.
     #[inline]
     pub(super) fn locate(&self, index: usize) -> (usize, u64) {
@@ -208,6 +215,18 @@ impl Documents {
             shard.lengths(&mut lengths)?;
             take(&lengths)
         })
+    }
+
+    /// The number of tokens, and a hash of all lengths that does not depend on the shards.
+    pub fn summarize_lengths(&self) -> Result<(u64, String)> {
+        let mut tokens = 0;
+        let mut hash = xxhash_rust::xxh3::Xxh3::new();
+        self.lengths_in_parts(|lengths| {
+            tokens += lengths.iter().sum::<i64>() as u64;
+            hash.update(bytemuck::cast_slice(lengths));
+            Ok(())
+        })?;
+        Ok((tokens, format!("{:016x}", hash.digest())))
     }
 
     /// A view of the documents at `indices`, which count from the end if negative.

@@ -151,6 +151,12 @@ impl Index {
         Ok(start..end)
     }
 
+    /// A document's length alone, which takes one read. [`Self::span`] checks it when the document is read.
+    #[inline]
+    pub fn length(&self, document: u64) -> Result<usize> {
+        Ok(u32::from_le_bytes(self.blob.array(HEADER_BYTES + 4 * document)?) as usize)
+    }
+
     pub fn lengths(&self, lengths: &mut [i64]) -> Result<()> {
         Dtype::Int32.widen(&self.blob.read(HEADER_BYTES..HEADER_BYTES + 4 * self.documents)?, lengths);
         if lengths.iter().any(|&length| length < 0) || lengths.iter().sum::<i64>() as u64 != self.tokens {

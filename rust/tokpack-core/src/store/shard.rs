@@ -100,6 +100,14 @@ impl Shard {
     }
 
     #[inline]
+    pub(super) fn length(&self, number: u64) -> Result<usize> {
+        match &self.bounds {
+            Bounds::Index(index) => index.length(number),
+            _ => Ok(self.document(number)?.length()),
+        }
+    }
+
+    #[inline]
     pub(super) fn document(&self, number: u64) -> Result<Document<'_>> {
         let span = match &self.bounds {
             Bounds::Index(index) => index.span(number)?,

@@ -1,0 +1,65 @@
+"""Checks what a loader is given to blend."""
+
+import logging
+from collections.abc import Mapping
+
+from .._pack.dataset import PackedDataset
+from .._store.joining import joined
+from .._util.arguments import boolean, integer, optional_integer, random_seed
+from .._util.weights import whole_weights
+from ..errors import ArgumentError, ArgumentTypeError
+from .blend_schedule import UNNAMED, BlendSchedule
+
+
+def named(data: PackedDataset | Mapping[str, PackedDataset]) -> dict[str, PackedDataset]:
+    """Returns the datasets by name, in the order of their names, if they can be blended."""
+    datasets = dict(data) if isinstance(data, Mapping) else {UNNAMED: data}
+    are_named_datasets = (isinstance(name, str) and isinstance(each, PackedDataset) for name, each in datasets.items())
+    if not datasets or not all(are_named_datasets):
+        raise ArgumentTypeError("data must be a PackedDataset, a dict of them by name, or a Run")
+    forms = {(dataset.seq_len, dataset.format) for dataset in datasets.values()}
+    if len(forms) > 1:
+        raise ArgumentError(f"the datasets of a blend must have one seq_len and format, not {sorted(forms)}")
+    if len({dataset.share_prefix for dataset in datasets.values()}) > 1:
+        raise ArgumentError("either all datasets of a blend have share_prefix, or none has")
+    # Refuses stores of different tokenizers, and preference data beside other data.
+    joined([dataset.documents.select([]) for dataset in datasets.values()], list(datasets))
+    if empty := [name for name, dataset in datasets.items() if not len(dataset)]:
+        raise ArgumentError(f"the dataset {empty[0]!r} has no rows")
+    return dict(sorted(datasets.items()))
+
+
+def schedule(
+    datasets: dict[str, PackedDataset],
+    global_batch_size: int | None,
+    weights: Mapping[str, float] | None,
+    seed: int,
+    shuffle: bool,
+    epochs: int | None,
+    drop_last: bool,
+    logs_repeats: bool,
+) -> BlendSchedule:
+    """Returns the schedule that these arguments of `Loader` describe."""
+    if global_batch_size is None:
+        raise ArgumentTypeError("a Loader of datasets needs global_batch_size")
+    blend = BlendSchedule(
+        datasets,
+        _shares(weights, {name: len(dataset) for name, dataset in datasets.items()}),
+        integer("global_batch_size", global_batch_size, minimum=1),
+        random_seed(seed) if boolean("shuffle", shuffle) else None,
+        optional_integer("epochs", epochs, minimum=1),
+        boolean("drop_last", drop_last),
+    )
+    repeated = [f"{name!r} {times:.2f} times" for name, times in blend.repeats.items() if times > 1.005]
+    if repeated and logs_repeats:
+        logging.getLogger("tokpack").warning("each epoch of the blend goes through %s", ", ".join(repeated))
+    return blend
+
+
+def _shares(weights: Mapping[str, float] | None, sizes: dict[str, int]) -> dict[str, int]:
+    """Returns each source's weight as an integer. Without `weights`, they follow from the sources' sizes."""
+    if weights is None:
+        return whole_weights(sizes)
+    if not isinstance(weights, Mapping) or set(weights) != set(sizes):
+        raise ArgumentError(f"weights must be a dict with a weight for each of the named datasets, not {weights!r}")
+    return whole_weights({name: weights[name] for name in sizes})

@@ -1,0 +1,148 @@
+"""A run's state, and whether it fits another run. `docs/format.md` specifies it."""
+
+import bisect
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, Final, NamedTuple
+
+from .. import _native
+from .._pack.identity import differences, packing_identity
+from .._run.run import Run
+from .._run.source import Source
+from .._run.stage import Phase
+from ..errors import MismatchError
+from ..results import RunState
+from .guards import source_differences
+from .schedule import check_kind
+
+FORMAT: Final = "tokpack-run"
+VERSION = 1
+CHECKED_KEYS = ("step", "row", "seed", "stages", "skips", "sources")
+
+
+class Skip(NamedTuple):
+    """Batches that were passed over just before a step."""
+
+    step: int
+    phase: int
+    """Whose batches they were. It is not the step's own if its stage was then cut short there."""
+    batches: int
+
+
+def saved(run: Run, step: int, row: int, skips: Sequence[Skip], cursors: Sequence[Any]) -> RunState:
+    """Returns the state before that step. `cursors` has one for each source."""
+    skipped_in = {skip.phase for skip in skips if skip.step <= step}
+    stages = [
+        {"steps": min(phase.steps, step - phase.first_step), **_form(phase)}
+        for number, phase in enumerate(run._phases)
+        if phase.first_step < step or number in skipped_in
+    ]
+    sources = {
+        name: {"cursor": cursor, **_identity(run, source)}
+        for (name, source), cursor in zip(run._sources.items(), cursors, strict=True)
+        if cursor["rows"]
+    }
+    state = RunState(
+        format=FORMAT,
+        version=VERSION,
+        step=step,
+        row=row,
+        seed=run.seed,
+        stages=_as_text(stages),
+        skips=_as_text(skips),
+        sources=_as_text(sources),
+        checksum="",
+    )
+    state["checksum"] = _checksum(state)
+    return state
+
+
+def loaded(run: Run, state: Mapping[str, Any]) -> tuple[int, list[Skip], list[Any]]:
+    """Returns a state's step, skips and cursors. Raises `MismatchError` unless this run has the same past."""
+    check_kind(state, FORMAT, VERSION)
+    if state.get("checksum") != _checksum(state):
+        raise MismatchError(
+            "the run's state is damaged, or was edited. Load an earlier checkpoint. To move on from a state, load it "
+            "and call seek or skip",
+            reason="damaged",
+        )
+    step = state["step"]
+    sources = json.loads(state["sources"])
+    if state["row"] and state["seed"] != run.seed:
+        raise _refusal(f"the seed was {state['seed']} and is now {run.seed}", "other_options")
+    for name, source in sources.items():
+        if name not in run._sources:
+            raise _refusal(f"the source {name!r} is missing; keep it, and leave it out of later weights", "other_data")
+        now = run._sources[name]
+        if found := source_differences(name, source, _identity(run, now), now.store):
+            is_same_data = all(source[key] == value for key, value in now.identity.items())
+            raise _refusal("; ".join(found), "other_options" if is_same_data else "other_data")
+    for difference in _stage_differences(json.loads(state["stages"]), run._phases, step):
+        raise _refusal(difference, "other_options")
+
+    # A skip that lies ahead, after a seek back, is in whichever phase now has its step.
+    end_steps = [phase.end_step for phase in run._phases]
+    skips = [
+        skip if skip.step <= step else skip._replace(phase=bisect.bisect(end_steps, skip.step))
+        for skip in map(Skip._make, json.loads(state["skips"]))
+        if skip.step <= step or skip.step < run.steps
+    ]
+    return step, skips, [sources[name]["cursor"] if name in sources else None for name in run._sources]
+
+
+def _form(phase: Phase) -> dict[str, Any]:
+    return {"seq_len": phase.seq_len, "global_batch_size": phase.batch_size, "weights": phase.weights}
+
+
+def _identity(run: Run, source: Source) -> dict[str, Any]:
+    packing = packing_identity(source.packing(run._phases[0].seq_len))
+    del packing["seq_len"], packing["seed"]
+    return source.identity | {"packing": packing | {"separate_documents": run._options["separate_documents"]}}
+
+
+def _as_text(value: Any) -> str:
+    """`torch.distributed.checkpoint` would take a list or a dict apart, and load only the keys that a new run has."""
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _checksum(state: Mapping[str, Any]) -> str:
+    return _native.fingerprint("\n".join(str(state.get(key)) for key in CHECKED_KEYS).encode(errors="replace"))
+
+
+def _refusal(difference: str, reason: Any) -> MismatchError:
+    return MismatchError(f"the state is from a run with another past: {difference}", reason=reason)
+
+
+def _stage_differences(past: list[dict[str, Any]], phases: list[Phase], step: int) -> Iterator[str]:
+    """Describes how the stages that have run, up to that step, differ from these."""
+    for number, then in enumerate(past):
+        if number == len(phases):
+            yield f"it went on after step {phases[-1].end_step:,}, where this run ends. Keep the stages that have run"
+            return
+        phase = phases[number]
+        is_open = number == len(past) - 1
+        budget = then["steps"] * then["seq_len"] * then["global_batch_size"]
+        cure = "Keep the stages that have run as they were"
+        if is_open and budget:
+            cure = f"To change it from step {step:,} on, end it there with tokens={budget}, and add a stage"
+        if found := _form_difference(then, phase):
+            yield f"in stage {phase.stage}, {found}. {cure}"
+        elif phase.steps < then["steps"] or (phase.steps > then["steps"] and not is_open):
+            yield (
+                f"stage {phase.stage} ran for {then['steps']:,} steps and now has {phase.steps:,}. "
+                f"Give it {'at least ' if is_open else ''}tokens={budget}"
+            )
+
+
+def _form_difference(then: Mapping[str, Any], phase: Phase) -> str | None:
+    for key, now in [("seq_len", phase.seq_len), ("global_batch_size", phase.batch_size)]:
+        if then[key] != now:
+            return f"{key} was {then[key]} and is now {now}"
+    changed = differences(_shares(then["weights"]), _shares(phase.weights), lambda share: f"{float(share or 0):.9g}")
+    return f"the share of {changed[0]}" if changed else None
+
+
+def _shares(weights: Mapping[str, int]) -> dict[str, Fraction]:
+    total = sum(weights.values())
+    return {repr(name): Fraction(weight, total) for name, weight in weights.items()}

@@ -1,0 +1,31 @@
+"""Names the documents in some rows of a run."""
+
+from .._store.columns import rows_of
+from ..results import TracedPiece
+from .schedule import Schedule
+
+
+def traced_pieces(schedule: Schedule, positions: range) -> list[TracedPiece]:
+    """Returns the pieces of the rows at these positions, which are in one step."""
+    if not positions:
+        return []
+    stretch, names = schedule.stretch(positions)
+    pieces = []
+    for row, position in enumerate(positions):
+        source, pack, in_row = stretch.pieces(position)
+        store = schedule.stores[names[source]]
+        kept = rows_of(store._native, [document for document, _, _ in in_row])
+        for (document, start, end), columns in zip(in_row, kept, strict=True):
+            piece = TracedPiece(
+                row=row,
+                source=names[source] or None,
+                pack=pack,
+                document=document,
+                start=start,
+                end=end,
+                origin=store.origin(document),
+            )
+            if columns:
+                piece["columns"] = columns
+            pieces.append(piece)
+    return pieces

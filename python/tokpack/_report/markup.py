@@ -1,0 +1,48 @@
+"""What the pages have in common. Everything from the data passes through `text`."""
+
+import html
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from pathlib import Path
+
+from .._util.arguments import require
+from .._util.drafts import published
+from .._util.text import visible
+from ..errors import ArgumentError
+
+PAGE = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<link rel="icon" href="data:,"><title>{title} · tokpack</title><style>{style}</style></head>
+<body><main><h1>{title}</h1>{body}</main></body></html>
+"""
+
+
+def text(value: object) -> str:
+    return html.escape(visible(str(value)))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(tag: str, row: Sequence[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{text(cell)}</{tag}>" for cell in row) + "</tr>"
+
+    return f'<div class="scrolls"><table>{line("th", header)}{"".join(line("td", row) for row in rows)}</table></div>'
+
+
+def cards(figures: Iterable[tuple[int, str]]) -> str:
+    """Returns each number, large, above its label."""
+    each = "".join(f"<div><b>{number:,}</b>{label}</div>" for number, label in figures)
+    return f'<div class="cards">{each}</div>'
+
+
+def check_page(path: Path) -> None:
+    """Raises what would keep a page from being written, before the work for it is done."""
+    require("matplotlib", "report")
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise ArgumentError(f"the report is a web page, so {path.name} must end in .html")
+
+
+def write_page(path: Path, title: str, body: Iterable[str]) -> None:
+    style = resources.files(__package__).joinpath("page.css").read_text()
+    with published(path) as draft:
+        draft.write_text(PAGE.format(title=text(title), style=style, body="\n".join(body)), encoding="utf-8")

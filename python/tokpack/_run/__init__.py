@@ -1,0 +1,1 @@
+"""Runs that are planned in tokens and stages."""

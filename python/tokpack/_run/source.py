@@ -1,0 +1,107 @@
+"""One source of a run."""
+
+import functools
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .. import _native
+from .._pack.identity import sample_fingerprint
+from .._pack.packing import check_rows_of_groups, pack_settings, packing_for_rows, padding_id
+from .._store import opening
+from .._store.store import TokenStore
+from .._util.definitions import resolved
+from ..errors import ArgumentError, ArgumentTypeError, PlanError
+from ..options import RowOptions, StrPath
+
+# A resume reads this many documents of each source, of which there may be thousands.
+SAMPLED_DOCUMENTS = 16
+
+
+class Usable(NamedTuple):
+    """What one pass over a source gives in rows of some length."""
+
+    tokens: int
+    dropped: int
+
+
+class Source:
+    """A store or view, with what a run needs to know of it. `options` are the run's."""
+
+    def __init__(self, name: str, documents: TokenStore | StrPath, options: Mapping[str, Any]) -> None:
+        self.name = name
+        self.store = opening.open(documents) if isinstance(documents, str | os.PathLike) else documents
+        if not isinstance(self.store, TokenStore):
+            raise ArgumentTypeError(
+                f"the source {name!r} must be a store, a view or a path, not {type(documents).__name__}. "
+                "A run does its own packing"
+            )
+        self._options = options
+        self._usable: dict[int, Usable] = {}
+        self._row_options = resolved(RowOptions, options)
+        check_rows_of_groups(self.store.has_pairs, options.get("share_prefix", False), self._row_options)
+
+        # A store's manifest vouches for its contents. Of anything else, all lengths are read.
+        self._content = self.store._native.known_fingerprint
+        self._lengths: str | None = None
+        if self._content is None:
+            self.tokens, self._lengths = self.store._native.summarize_lengths()
+        else:
+            self.tokens = self.store.counts["tokens"]
+
+    def packing(self, seq_len: int) -> dict[str, Any]:
+        """Returns the options of `pack` for its rows of that length."""
+        has_masks = self.store.has_loss_masks or self.store.has_pairs
+        return pack_settings(seq_len, has_masks, packing_for_rows(self._options))
+
+    def settings(self, seq_len: int) -> dict[str, Any]:
+        """Returns what the core needs. `seq_len` may be any stage's."""
+        return {
+            "stream": int(_native.fingerprint(self.name.encode())[:16], 16),
+            "tokens": self.tokens,
+            "packing": self.packing(seq_len),
+            "rows": {
+                "pad_id": padding_id(self.store, self._row_options["pad_id"]),
+                "separate_documents": self._row_options["separate_documents"],
+            },
+        }
+
+    def usable(self, seq_len: int) -> Usable:
+        """Returns what a pass gives. Raises `PlanError` now for what would stop the run when it got there."""
+        if seq_len not in self._usable:
+            self._usable[seq_len] = self._survey(seq_len)
+        return self._usable[seq_len]
+
+    def _survey(self, seq_len: int) -> Usable:
+        packing = self.packing(seq_len)
+        native = self.store._native
+        try:
+            _native.check_for_groups(json.dumps(packing), self.store.has_pairs, native.has_groups)
+            if packing["overflow"] == "split" and not self.store.has_loss_masks:
+                return Usable(self.tokens, 0)
+            usable = Usable(*_native.usable(native, json.dumps(packing)))
+        except PlanError as error:
+            raise PlanError(f"in {self.name!r}, {error}", path=self.store.path, reason=error.reason) from None
+        except ArgumentError as error:
+            raise ArgumentError(f"in {self.name!r}, {error}") from None
+        if not usable.tokens:
+            raise PlanError(
+                f"nothing of {self.name!r} is left to train on in rows of {seq_len:,}: its documents are too long, or "
+                "have no trained token. Raise seq_len, choose another overflow, or give it no weight in that stage",
+                path=self.store.path,
+                reason="nothing_to_learn",
+            )
+        return usable
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """What a state must agree in."""
+        return {
+            "documents": len(self.store),
+            "tokens": self.tokens,
+            "content": self._content,
+            "selection": self.store._native.selection_fingerprint,
+            "lengths": self._lengths,
+            "sample": sample_fingerprint(self.store, SAMPLED_DOCUMENTS),
+        }

@@ -1,0 +1,67 @@
+//! Chooses the source of each row, so that every source stays within one row of its share of the tokens.
+//!
+//! Time is the tokens given so far. A source is due once it has no more than its share, and its deadline is the last
+//! moment at which it would be no more than a row behind. Of those that are due, the earliest deadline goes first.
+//! That meets every deadline, as in fair queueing, and needs no knowledge of the rows to come.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+/// A moment and a source, with the earliest on top.
+type Queue = BinaryHeap<Reverse<(u128, usize)>>;
+
+pub struct Mix {
+    weights: Vec<u64>,
+    all_weights: u128,
+    seq_len: u64,
+    tokens: Vec<u64>,
+    all_tokens: u128,
+    /// By the moment at which each becomes due.
+    waiting: Queue,
+    /// By their deadlines.
+    due: Queue,
+}
+
+impl Mix {
+    /// `tokens` are those that each source has given under these weights.
+    pub fn new(weights: &[u64], seq_len: u32, tokens: Vec<u64>) -> Self {
+        let mut mix = Self {
+            weights: weights.into(),
+            all_weights: weights.iter().map(|&weight| u128::from(weight)).sum(),
+            seq_len: seq_len.into(),
+            all_tokens: tokens.iter().map(|&tokens| u128::from(tokens)).sum(),
+            tokens,
+            waiting: Queue::new(),
+            due: Queue::new(),
+        };
+        (0..weights.len()).filter(|&source| weights[source] > 0).for_each(|source| mix.enqueue(source));
+        mix
+    }
+
+    fn enqueue(&mut self, source: usize) {
+        let moment = (u128::from(self.tokens[source]) * self.all_weights).div_ceil(self.weights[source].into());
+        self.waiting.push(Reverse((moment, source)));
+    }
+
+    /// The source of the next row.
+    pub fn next(&mut self) -> usize {
+        while let Some(&Reverse((moment, source))) = self.waiting.peek()
+            && moment <= self.all_tokens
+        {
+            self.waiting.pop();
+            let allowed = u128::from(self.tokens[source] + self.seq_len);
+            self.due.push(Reverse((allowed * self.all_weights / u128::from(self.weights[source]), source)));
+        }
+        let Reverse((_, source)) = self.due.peek().expect("not all sources can be ahead of their shares");
+        *source
+    }
+
+    /// Counts the row of the source that [`Self::next`] named.
+    pub fn add(&mut self, tokens: u64) {
+        if let Some(Reverse((_, source))) = self.due.pop() {
+            self.tokens[source] += tokens;
+            self.all_tokens += u128::from(tokens);
+            self.enqueue(source);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Runs in stages.
+
+use std::sync::Arc;
+
+use numpy::{IntoPyArray, PyArray1};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use tokpack_core::fork::between_forks;
+use tokpack_core::run;
+
+use crate::convert::{detached, from_json, interruptible, reading, to_json};
+use crate::load::Order;
+use crate::store::Documents;
+
+#[pyclass(frozen, module = "tokpack._native")]
+pub struct Course(Arc<run::Course>);
+
+#[pymethods]
+impl Course {
+    /// `settings` is a list with an entry for each of `sources`.
+    #[new]
+    fn new(py: Python, sources: Vec<PyRef<Documents>>, settings: &str, phases: &str, seed: u64) -> PyResult<Self> {
+        let documents: Vec<_> = sources.iter().map(|source| source.inner.clone()).collect();
+        let settings: Vec<run::SourceSettings> = from_json(settings)?;
+        let phases = from_json(phases)?;
+        let course = detached(py, || {
+            let sources = documents.into_iter().zip(settings);
+            let sources = sources.map(|(documents, settings)| run::Source::new(documents, settings, seed));
+            run::Course::new(sources.collect::<tokpack_core::Result<_>>()?, phases)
+        })?;
+        Ok(Self(course.into()))
+    }
+
+    fn with_ends(&self, py: Python, ends: Vec<u64>) -> PyResult<Self> {
+        reading(py, || self.0.with_ends(&ends)).map(|course| Self(course.into()))
+    }
+
+    /// `cursors` is a list with an entry for each source, which is null for one that has given nothing.
+    fn mark(&self, py: Python, row: u64, cursors: &str) -> PyResult<()> {
+        let cursors: Vec<Option<run::Cursor>> = from_json(cursors)?;
+        let cursors = cursors.into_iter().map(Option::unwrap_or_default).collect();
+        reading(py, || self.0.mark(run::Position { row, cursors }))
+    }
+}
+
+#[pyclass(frozen, module = "tokpack._native")]
+pub struct Walker(Arc<Mutex<run::Walker>>);
+
+impl Walker {
+    fn position(&self, py: Python, row: u64) -> PyResult<run::Position> {
+        self.go_to(py, row)?;
+        reading(py, || self.0.lock().position(row))
+    }
+}
+
+#[pymethods]
+impl Walker {
+    #[new]
+    fn new(py: Python, course: &Course, memory: usize) -> PyResult<Self> {
+        reading(py, || Ok(run::Walker::new(course.0.clone(), memory))).map(|walker| Self(Arc::new(walker.into())))
+    }
+
+    fn branch(&self, py: Python, course: &Course, row: u64) -> PyResult<Self> {
+        reading(py, || Ok(self.0.lock().branch(course.0.clone(), row))).map(|walker| Self(Arc::new(walker.into())))
+    }
+
+    fn go_to(&self, py: Python, row: u64) -> PyResult<()> {
+        interruptible(py, |check| {
+            while !between_forks(|| self.0.lock().approach(row))? {
+                check()?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Each source's cursor before that row, as JSON.
+    fn cursors(&self, py: Python, row: u64) -> PyResult<String> {
+        Ok(to_json(self.position(py, row)?.cursors))
+    }
+
+    /// For each source in turn: its rows before that row, and the tokens that they hold, drop and save.
+    fn totals<'py>(&self, py: Python<'py>, row: u64) -> PyResult<Bound<'py, PyArray1<i64>>> {
+        let of_source = |run::Cursor { rows, usage, .. }| [rows, usage.tokens, usage.dropped, usage.saved];
+        let totals = self.position(py, row)?.cursors.into_iter().flat_map(of_source);
+        Ok(Vec::from_iter(totals.map(|count| count as i64)).into_pyarray(py))
+    }
+
+    #[getter]
+    fn order(&self) -> Order {
+        Order(self.0.clone())
+    }
+}
