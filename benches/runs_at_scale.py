@@ -1,6 +1,7 @@
 """The parts of `runs.py` that each need a new process: FOLDER DOCUMENTS SOURCES PART. Each prints its figures as JSON.
 
-The sources are Megatron files whose tokens are holes in a sparse file, since 100 million documents have 180 GB.
+The sources are Megatron files. 100 million documents would have 180 GB of tokens, so each source has the same lengths
+in another order, and links to the same file of tokens.
 """
 
 import itertools
@@ -19,14 +20,16 @@ RANKS = 8
 
 
 def write(folder: Path, documents: int, sources: int) -> None:
-    lengths = SETS["web"](documents)[0]
-    for number, own in enumerate(np.array_split(lengths, sources)):
-        header = b"MMIDIDX\0\0" + np.uint64(1).tobytes() + b"\x08" + np.array([len(own), len(own) + 1]).tobytes()
+    lengths = SETS["web"](documents // sources)[0]
+    generator = np.random.default_rng(0)
+    generator.integers(0, 50_000, lengths.sum(), np.uint16).tofile(folder / "ids")
+    header = b"MMIDIDX\0\0" + np.uint64(1).tobytes() + b"\x08" + np.array([len(lengths), len(lengths) + 1]).tobytes()
+    for number in range(sources):
+        own = generator.permutation(lengths)
         arrays = own.astype(np.int32), 2 * (own.cumsum() - own), np.arange(len(own) + 1)
         (folder / f"{number}.idx").write_bytes(header + b"".join(array.tobytes() for array in arrays))
-        with (folder / f"{number}.bin").open("wb") as file:
-            file.truncate(2 * own.sum())
-    (folder / "tokens").write_text(str(lengths.sum()))
+        (folder / f"{number}.bin").hardlink_to(folder / "ids")
+    (folder / "tokens").write_text(str(sources * lengths.sum()))
 
 
 def private_megabytes() -> float:

@@ -155,6 +155,7 @@ class RunState(TypedDict):
     step: int
     row: int
     seed: int
+    packing: str
     stages: str
     skips: str
     sources: str

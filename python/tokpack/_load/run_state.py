@@ -9,7 +9,6 @@ from typing import Any, Final, NamedTuple
 from .. import _native
 from .._pack.identity import differences, packing_identity
 from .._run.run import Run
-from .._run.source import Source
 from .._run.stage import Phase
 from ..errors import MismatchError
 from ..results import RunState
@@ -18,7 +17,7 @@ from .schedule import check_kind
 
 FORMAT: Final = "tokpack-run"
 VERSION = 1
-CHECKED_KEYS = ("step", "row", "seed", "stages", "skips", "sources")
+CHECKED_KEYS = ("step", "row", "seed", "packing", "stages", "skips", "sources")
 
 
 class Skip(NamedTuple):
@@ -39,7 +38,7 @@ def saved(run: Run, step: int, row: int, skips: Sequence[Skip], cursors: Sequenc
         if phase.first_step < step or number in skipped_in
     ]
     sources = {
-        name: {"cursor": cursor, **_identity(run, source)}
+        name: {"cursor": cursor, **source.identity}
         for (name, source), cursor in zip(run._sources.items(), cursors, strict=True)
         if cursor["rows"]
     }
@@ -49,6 +48,7 @@ def saved(run: Run, step: int, row: int, skips: Sequence[Skip], cursors: Sequenc
         step=step,
         row=row,
         seed=run.seed,
+        packing=_as_text(_packing(run)),
         stages=_as_text(stages),
         skips=_as_text(skips),
         sources=_as_text(sources),
@@ -69,15 +69,18 @@ def loaded(run: Run, state: Mapping[str, Any]) -> tuple[int, list[Skip], list[An
         )
     step = state["step"]
     sources = json.loads(state["sources"])
-    if state["row"] and state["seed"] != run.seed:
-        raise _refusal(f"the seed was {state['seed']} and is now {run.seed}", "other_options")
+    order_then = {"seed": state["seed"], **json.loads(state["packing"])}
+    if state["row"] and (found := differences(order_then, {"seed": run.seed, **_packing(run)}, repr)):
+        raise _refusal(found[0], "other_options")
     for name, source in sources.items():
         if name not in run._sources:
             raise _refusal(f"the source {name!r} is missing; keep it, and leave it out of later weights", "other_data")
         now = run._sources[name]
-        if found := source_differences(name, source, _identity(run, now), now.store):
-            is_same_data = all(source[key] == value for key, value in now.identity.items())
-            raise _refusal("; ".join(found), "other_options" if is_same_data else "other_data")
+        if found := source_differences(name, source, now.identity, now.store):
+            raise _refusal("; ".join(found), "other_data")
+        if source["overflow"] != now.identity["overflow"]:
+            changed = f"overflow was {source['overflow']!r} and is now {now.identity['overflow']!r}"
+            raise _refusal(f"in {name!r}, {changed}", "other_options")
     for difference in _stage_differences(json.loads(state["stages"]), run._phases, step):
         raise _refusal(difference, "other_options")
 
@@ -95,10 +98,11 @@ def _form(phase: Phase) -> dict[str, Any]:
     return {"seq_len": phase.seq_len, "global_batch_size": phase.batch_size, "weights": phase.weights}
 
 
-def _identity(run: Run, source: Source) -> dict[str, Any]:
-    packing = packing_identity(source.packing(run._phases[0].seq_len))
-    del packing["seq_len"], packing["seed"]
-    return source.identity | {"packing": packing | {"separate_documents": run._options["separate_documents"]}}
+def _packing(run: Run) -> dict[str, Any]:
+    """Returns what decides the rows of all sources. What `overflow="auto"` means differs among them."""
+    packing = packing_identity(next(iter(run._sources.values())).packing(run._phases[0].seq_len))
+    del packing["seq_len"], packing["seed"], packing["overflow"]
+    return packing | {"separate_documents": run._options["separate_documents"]}
 
 
 def _as_text(value: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .. import _native
 from .._pack.identity import sample_fingerprint
-from .._pack.packing import check_rows_of_groups, pack_settings, packing_for_rows, padding_id
+from .._pack.packing import check_rows_of_groups, decided_overflow, pack_settings, packing_for_rows, padding_id
 from .._store import opening
 from .._store.store import TokenStore
 from .._util.definitions import resolved
@@ -40,7 +40,9 @@ class Source:
         self._options = options
         self._usable: dict[int, Usable] = {}
         self._row_options = resolved(RowOptions, options)
-        check_rows_of_groups(self.store.has_pairs, options.get("share_prefix", False), self._row_options)
+        share_prefix = options.get("share_prefix", False)
+        check_rows_of_groups(self.store.has_pairs, share_prefix, self._row_options)
+        self._drops_by_default = self.store.has_loss_masks or self.store.has_pairs or share_prefix
 
         # A store's manifest vouches for its contents. Of anything else, all lengths are read.
         self._content = self.store._native.known_fingerprint
@@ -52,8 +54,7 @@ class Source:
 
     def packing(self, seq_len: int) -> dict[str, Any]:
         """Returns the options of `pack` for its rows of that length."""
-        has_masks = self.store.has_loss_masks or self.store.has_pairs
-        return pack_settings(seq_len, has_masks, packing_for_rows(self._options))
+        return pack_settings(seq_len, self._drops_by_default, packing_for_rows(self._options))
 
     def settings(self, seq_len: int) -> dict[str, Any]:
         """Returns what the core needs. `seq_len` may be any stage's."""
@@ -104,4 +105,5 @@ class Source:
             "selection": self.store._native.selection_fingerprint,
             "lengths": self._lengths,
             "sample": sample_fingerprint(self.store, SAMPLED_DOCUMENTS),
+            "overflow": decided_overflow(self._options.get("overflow", "auto"), self._drops_by_default),
         }

@@ -47,7 +47,8 @@ def batch_of(known_ids: Int64Array, style: BatchStyle, row_count: int) -> Batch:
         seq_idx=style.seq_idx,
         mask=style.tree_mask or "dense",
     )
-    return next(iter(loader))
+    batch: Batch = next(iter(loader))
+    return batch
 
 
 def check_once(model: Any, mask: TreeMask | None, make_batch: Callable[[], Mapping[str, Any]] | None) -> None:

@@ -21,63 +21,74 @@ impl Key {
         purpose.iter().fold(Self(0).with(seed), |key, &word| key.with(word))
     }
 
-    #[inline]
-    fn draw(self, index: u64) -> u64 {
-        mix(self.0.wrapping_add(index.wrapping_mul(GAMMA)))
-    }
-
     /// A further stream, named by this one's purpose and then `word`.
     pub fn with(self, word: u64) -> Self {
         Self(mix((self.0 ^ word).wrapping_add(GAMMA)))
     }
 
+    #[inline]
+    fn draw(self, index: u64) -> u64 {
+        mix(self.0.wrapping_add(index.wrapping_mul(GAMMA)))
+    }
+
+    /// A number below `bound`.
+    #[inline]
+    fn draw_below(self, index: u64, bound: u64) -> u64 {
+        ((u128::from(self.draw(index)) * u128::from(bound)) >> 64) as u64
+    }
+
     /// Where a permutation of `0..len` sends `index`, with no table: a Feistel network on the smallest even
     /// number of bits that holds `len`, applied again until the result is in range.
     pub fn permute(self, mut index: u64, len: u64) -> u64 {
+        const ROUNDS: u64 = 12;
+        let half = (u64::BITS - len.leading_zeros()).div_ceil(2).max(2);
+        let mask = (1 << half) - 1;
         loop {
-            [index] = self.feistel([index], len);
+            let mut left = index >> half;
+            let mut right = index & mask;
+            for round in 0..ROUNDS {
+                (left, right) = (right, left ^ self.draw(round << 32 | right) & mask);
+            }
+            index = left << half | right;
             if index < len {
                 return index;
             }
         }
     }
 
-    /// [`Self::permute`] of each of `indices`. It is several times as fast, since the processor overlaps their steps.
-    pub fn permute_all(self, indices: Range<u64>, len: u64) -> Vec<u64> {
+    /// Where another permutation of `0..len` sends each of `indices`. A run needs it for every document, so it is five
+    /// times as quick as [`Self::permute`]: its Feistel network is on a square grid, which `0..len` nearly fills.
+    pub fn permute_on_grid(self, indices: Range<u64>, len: u64) -> Vec<u64> {
+        const ROUNDS: u64 = 6;
+        // The processor overlaps the steps of this many.
         const LANES: usize = 8;
-        let mut results: Vec<u64> = indices.collect();
-        let mut unfinished: Vec<usize> = (0..results.len()).collect();
-        while !unfinished.is_empty() {
-            for places in unfinished.chunks(LANES) {
-                let values: [u64; LANES] = std::array::from_fn(|lane| places.get(lane).map_or(0, |&at| results[at]));
-                for (&at, value) in places.iter().zip(self.feistel(values, len)) {
-                    results[at] = value;
+        let side = len.saturating_sub(1).isqrt() + 1;
+        let network = |indices: [u64; LANES]| {
+            let mut cells = indices.map(|index| (index / side, index % side));
+            for round in 0..ROUNDS {
+                for (left, right) in &mut cells {
+                    let sum = *left + self.draw_below(round << 32 | *right, side);
+                    (*left, *right) = (*right, sum.min(sum.wrapping_sub(side)));
                 }
             }
-            unfinished.retain(|&at| results[at] >= len);
-        }
-        results
-    }
-
-    #[inline]
-    fn feistel<const N: usize>(self, values: [u64; N], len: u64) -> [u64; N] {
-        const ROUNDS: u64 = 12;
-        let half = (u64::BITS - len.leading_zeros()).div_ceil(2).max(2);
-        let mask = (1 << half) - 1;
-        let mut halves = values.map(|value| (value >> half, value & mask));
-        for round in 0..ROUNDS {
-            for (left, right) in &mut halves {
-                (*left, *right) = (*right, *left ^ self.draw(round << 32 | *right) & mask);
+            cells.map(|(left, right)| left * side + right)
+        };
+        let firsts = indices.clone().step_by(LANES);
+        let lanes = firsts.map(|first| network(std::array::from_fn(|lane| (first + lane as u64).min(len - 1))));
+        let mut results: Vec<u64> = lanes.collect::<Vec<_>>().into_flattened();
+        results.truncate(indices.count());
+        for result in &mut results {
+            while *result >= len {
+                *result = network([*result; LANES])[0];
             }
         }
-        halves.map(|(left, right)| left << half | right)
+        results
     }
 
     /// Fisher-Yates, from the front.
     pub fn shuffle<T>(self, items: &mut [T]) {
         for index in 1..items.len() {
-            let other = (u128::from(self.draw(index as u64)) * (index as u128 + 1)) >> 64;
-            items.swap(index, other as usize);
+            items.swap(index, self.draw_below(index as u64, index as u64 + 1) as usize);
         }
     }
 }

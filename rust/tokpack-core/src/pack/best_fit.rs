@@ -2,9 +2,8 @@
 //!
 //! A piece goes to the pack with the least room that suffices; among those, to the one that came to that room first.
 
-use std::collections::{BTreeMap, VecDeque};
-
 use super::histogram::{Bin, Pattern};
+use super::rooms::Rooms;
 
 /// The packs numbered from `first`, in the order in which they were opened.
 #[derive(Clone, Copy)]
@@ -24,15 +23,14 @@ struct Step {
 }
 
 pub(super) fn best_fit(histogram: &[(u32, u64)], bin: Bin) -> Vec<Pattern> {
-    let mut open: BTreeMap<u32, VecDeque<Group>> = BTreeMap::new();
+    let mut open: Rooms<Group> = Rooms::new(bin.room);
     let mut unopened = Group { first: 0, count: u64::MAX, room: bin.room, slots: bin.slots, step: None };
     let mut steps = Vec::new();
     let mut closed = Vec::new();
     let smallest = histogram.last().map_or(0, |entry| entry.0);
     for &(size, mut left) in histogram {
         while left > 0 {
-            let group =
-                open.range_mut(size..).next().and_then(|(_, groups)| groups.front_mut()).unwrap_or(&mut unopened);
+            let group = open.front_from(size).unwrap_or(&mut unopened);
             // A pack that takes a piece becomes the best for the next one too, until that no longer fits.
             let times = u64::from((group.room / size).min(group.slots)).min(left) as u32;
             let count = group.count.min(left / u64::from(times));
@@ -47,23 +45,22 @@ pub(super) fn best_fit(histogram: &[(u32, u64)], bin: Bin) -> Vec<Pattern> {
             group.first += count;
             group.count -= count;
             left -= count * u64::from(times);
-            if let Group { count: 0, room, .. } = *group
-                && open.get_mut(&room).is_some_and(|groups| groups.pop_front().is_some() && groups.is_empty())
-            {
-                open.remove(&room);
+            if let Group { count: 0, room, .. } = *group {
+                open.pop_front(room);
             }
             if filled.room >= smallest && filled.slots > 0 {
-                open.entry(filled.room).or_default().push_back(filled)
+                open.push_back(filled.room, filled)
             } else {
                 closed.push(filled)
             }
         }
     }
-    closed.extend(open.into_values().flatten());
+    closed.extend(open.values());
     closed.sort_unstable_by_key(|group| group.first);
     let pattern = |group: &Group| {
         let chain = std::iter::successors(group.step, |&step| steps[step].before);
-        let mut sizes: Vec<_> = chain.map(|step| (steps[step].size, steps[step].times)).collect();
+        let mut sizes = Vec::with_capacity(chain.clone().count());
+        sizes.extend(chain.map(|step| (steps[step].size, steps[step].times)));
         sizes.reverse();
         Pattern { count: group.count, sizes }
     };

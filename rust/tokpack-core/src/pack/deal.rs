@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::builder::Builder;
-use super::histogram::{Pattern, Tally, count_packs};
+use super::histogram::{Tally, count_packs};
 use super::pieces::{Cutter, Piece};
 use super::{SHUFFLE_PACKS, SHUFFLE_PIECES, Strategy, best_fit, tight};
 use crate::random::Key;
@@ -43,14 +43,25 @@ pub(super) fn pack_window(cutter: &Cutter, window: Range<usize>, number: u64, pl
         cutter.for_each(window.clone(), |piece, length| put(piece, &mut cursors[bucket_of(options.size_of(length))]));
     }
 
-    let buckets = |pattern: &Pattern| -> Vec<u32> {
-        pattern
-            .sizes
-            .iter()
-            .flat_map(|&(size, times)| std::iter::repeat_n(bucket_of(size) as u32, times as usize))
-            .collect()
+    // The sorting is done, so a table can now say where each size's bucket is.
+    if let Tally::Table(buckets) = &mut tally {
+        for (&(size, _), bucket) in histogram.iter().zip(0..) {
+            buckets[size as usize] = bucket;
+        }
+    }
+    let bucket_of = |size: u32| match &tally {
+        Tally::Table(buckets) => buckets[size as usize] as usize,
+        Tally::List(_) => bucket_of(size),
     };
-    let recipes: Vec<Vec<u32>> = patterns.iter().map(buckets).collect();
+    // The buckets of each pattern's pieces, one pattern after another.
+    let mut recipes: Vec<u32> = Vec::new();
+    let mut recipe_starts = vec![0];
+    for pattern in &patterns {
+        for &(size, times) in &pattern.sizes {
+            recipes.extend(std::iter::repeat_n(bucket_of(size) as u32, times as usize));
+        }
+        recipe_starts.push(recipes.len());
+    }
     let mut order: Vec<u32> = memory::zeroed(count_packs(&patterns) as usize)?;
     let mut unassigned = &mut order[..];
     for (pattern, index) in patterns.iter().zip(0..) {
@@ -65,7 +76,7 @@ pub(super) fn pack_window(cutter: &Cutter, window: Range<usize>, number: u64, pl
 
     plan.reserve_packs(order.len())?;
     for index in order {
-        for &bucket in &recipes[index as usize] {
+        for &bucket in &recipes[recipe_starts[index as usize]..recipe_starts[index as usize + 1]] {
             let piece = pieces[next[bucket as usize]];
             next[bucket as usize] += 1;
             let (start, length) = piece.extent(options.seq_len);

@@ -17,6 +17,7 @@ mod in_order;
 mod overflow;
 mod pieces;
 mod plan;
+mod rooms;
 mod rounds;
 mod row;
 mod rows;

@@ -67,8 +67,8 @@ pub struct Position {
 pub struct Course {
     pub(super) sources: Arc<[Source]>,
     pub(super) phases: Vec<Phase>,
-    /// A position is kept at each multiple of this many rows that a walk passes.
-    pub(super) spacing: u64,
+    /// For each phase: a position is kept at each multiple of this many rows that a walk passes.
+    pub(super) spacings: Vec<u64>,
     marks: Mutex<BTreeMap<u64, Arc<Position>>>,
 }
 
@@ -84,10 +84,9 @@ impl Course {
         if !phases.iter().all(is_sound) || !phases.is_sorted_by_key(|phase| phase.end) {
             return Err(Error::argument("each stage needs a source with weight, and each of those needs documents"));
         }
-        let max_marks = (MAX_CURSORS / sources.len().max(1) as u64).clamp(1, MAX_MARKS);
-        let spacing = phases.last().map_or(0, |phase| phase.end).div_ceil(max_marks).max(MIN_SPACING);
+        let spacings = spacings(&phases, (MAX_CURSORS / sources.len().max(1) as u64).clamp(1, MAX_MARKS));
         let start = Position { row: 0, cursors: vec![Cursor::default(); sources.len()] };
-        Ok(Self { sources, phases, spacing, marks: Mutex::new([(0, start.into())].into()) })
+        Ok(Self { sources, phases, spacings, marks: Mutex::new([(0, start.into())].into()) })
     }
 
     /// The same sources in phases that end at other rows. The positions from before the first change are kept.
@@ -131,4 +130,12 @@ impl Course {
         let marks = self.marks.lock();
         marks.range(..=row).next_back().expect("the start is always known").1.clone()
     }
+}
+
+/// Spreads the marks evenly over the tokens, which are what a walk's time follows.
+fn spacings(phases: &[Phase], marks: u64) -> Vec<u64> {
+    let starts = std::iter::once(0).chain(phases.iter().map(|phase| phase.end));
+    let tokens_of = |(phase, start): (&Phase, u64)| u128::from(phase.end - start) * u128::from(phase.seq_len);
+    let between_marks = phases.iter().zip(starts).map(tokens_of).sum::<u128>() / u128::from(marks);
+    phases.iter().map(|phase| MIN_SPACING.max((between_marks / u128::from(phase.seq_len.max(1))) as u64)).collect()
 }

@@ -7,8 +7,24 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-/// A moment and a source, with the earliest on top.
-type Queue = BinaryHeap<Reverse<(u128, usize)>>;
+/// Sources by a moment, with the earliest first and, among equals, the lowest.
+#[derive(Default)]
+struct Queue(BinaryHeap<Reverse<u128>>);
+
+impl Queue {
+    /// No source is more than a row ahead, so a moment has at most 96 bits. One number compares faster than two.
+    fn push(&mut self, moment: u128, source: usize) {
+        self.0.push(Reverse(moment << 32 | source as u128));
+    }
+
+    fn first(&self) -> Option<(u128, usize)> {
+        self.0.peek().map(|&Reverse(entry)| (entry >> 32, entry as u32 as usize))
+    }
+
+    fn pop(&mut self) -> Option<usize> {
+        self.0.pop().map(|Reverse(entry)| entry as u32 as usize)
+    }
+}
 
 pub struct Mix {
     weights: Vec<u64>,
@@ -31,8 +47,8 @@ impl Mix {
             seq_len: seq_len.into(),
             all_tokens: tokens.iter().map(|&tokens| u128::from(tokens)).sum(),
             tokens,
-            waiting: Queue::new(),
-            due: Queue::new(),
+            waiting: Queue::default(),
+            due: Queue::default(),
         };
         (0..weights.len()).filter(|&source| weights[source] > 0).for_each(|source| mix.enqueue(source));
         mix
@@ -40,25 +56,25 @@ impl Mix {
 
     fn enqueue(&mut self, source: usize) {
         let moment = (u128::from(self.tokens[source]) * self.all_weights).div_ceil(self.weights[source].into());
-        self.waiting.push(Reverse((moment, source)));
+        self.waiting.push(moment, source);
     }
 
     /// The source of the next row.
     pub fn next(&mut self) -> usize {
-        while let Some(&Reverse((moment, source))) = self.waiting.peek()
+        while let Some((moment, source)) = self.waiting.first()
             && moment <= self.all_tokens
         {
             self.waiting.pop();
             let allowed = u128::from(self.tokens[source] + self.seq_len);
-            self.due.push(Reverse((allowed * self.all_weights / u128::from(self.weights[source]), source)));
+            self.due.push(allowed * self.all_weights / u128::from(self.weights[source]), source);
         }
-        let Reverse((_, source)) = self.due.peek().expect("not all sources can be ahead of their shares");
-        *source
+        let (_, source) = self.due.first().expect("not all sources can be ahead of their shares");
+        source
     }
 
     /// Counts the row of the source that [`Self::next`] named.
     pub fn add(&mut self, tokens: u64) {
-        if let Some(Reverse((_, source))) = self.due.pop() {
+        if let Some(source) = self.due.pop() {
             self.tokens[source] += tokens;
             self.all_tokens += u128::from(tokens);
             self.enqueue(source);

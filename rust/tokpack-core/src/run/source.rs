@@ -13,7 +13,7 @@ use crate::{Error, Result};
 /// A window has at least this many units, so that a batch draws on many.
 const WINDOW_UNITS: u64 = 2048;
 /// And at least about this many rows, since its last row is half empty.
-const WINDOW_ROWS: u64 = 256;
+const WINDOW_ROWS: u64 = 192;
 /// In a source of fewer windows than this, the same documents often share one again.
 const FEW_WINDOWS: u64 = 8;
 
@@ -149,10 +149,11 @@ impl Source {
         };
         let size = self.window_units(place.seq_len);
         let end = self.unit_count.min(first.saturating_add(size.saturating_sub(spans.len() as u64)));
-        let units = self.key.with(ORDER).with(place.pass).permute_all(first..end, self.unit_count);
-        spans.reserve(units.len());
-        for document in units.into_iter().flat_map(|unit| self.documents_of(unit as usize)) {
-            let length = self.documents.length(document)?;
+        let units = self.key.with(ORDER).with(place.pass).permute_on_grid(first..end, self.unit_count);
+        let mut documents = Vec::with_capacity(units.len());
+        units.into_iter().for_each(|unit| documents.extend(self.documents_of(unit as usize)));
+        spans.reserve(documents.len());
+        for (length, document) in self.documents.lengths_at(&documents)?.into_iter().zip(documents) {
             if length > i32::MAX as usize {
                 return Err(Error::argument(format!("document {document} has over 2^31 - 1 tokens")));
             }

@@ -75,7 +75,7 @@ impl Walk {
         }
         self.mix(phase).add(usage.tokens);
         self.position.row += 1;
-        if self.position.row.is_multiple_of(self.course.spacing) {
+        if self.position.row.is_multiple_of(self.course.spacings[phase]) {
             self.course.mark(self.position.clone())?;
         }
         Ok(row)

@@ -85,14 +85,19 @@ impl Blob {
         self.len
     }
 
+    /// All its bytes, if they are in memory or mapped already.
     #[inline]
-    pub fn read(&self, range: Range<u64>) -> Result<Cow<'_, [u8]>> {
-        let whole = match &self.backing {
-            Backing::Memory(bytes) => Some(&bytes[..]),
+    pub fn at_hand(&self) -> Option<&[u8]> {
+        match &self.backing {
+            Backing::Memory(bytes) => Some(bytes),
             Backing::Mapped(_, map) => map.get().map(|map| &map[..]),
             Backing::Read(_) | Backing::Remote(..) => None,
-        };
-        match whole.and_then(|whole| whole.get(range.start as usize..range.end as usize)) {
+        }
+    }
+
+    #[inline]
+    pub fn read(&self, range: Range<u64>) -> Result<Cow<'_, [u8]>> {
+        match self.at_hand().and_then(|whole| whole.get(range.start as usize..range.end as usize)) {
             Some(bytes) => Ok(bytes.into()),
             None => self.open_and_read(range),
         }

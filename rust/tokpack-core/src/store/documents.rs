@@ -113,11 +113,22 @@ impl Documents {
         self.shards[shard].document(number)
     }
 
-    /// The length of a document, whose index must be in range.
-    #[inline]
-    pub(crate) fn length(&self, index: usize) -> Result<usize> {
-        let (shard, number) = self.locate(index);
-        self.shards[shard].length(number)
+    /// The lengths of scattered documents, whose indices must be in range.
+    pub(crate) fn lengths_at(&self, indices: &[usize]) -> Result<Vec<usize>> {
+        let stored_at = |&index: &usize| {
+            let (shard, number) = self.locate(index);
+            self.shards[shard].length_at_hand(number)
+        };
+        // Most reads miss the processor's cache. In a loop that does little else, many are under way at once.
+        let places: Vec<_> = indices.iter().map(stored_at).collect();
+        let mut lengths = Vec::with_capacity(indices.len());
+        for (place, &index) in places.into_iter().zip(indices) {
+            lengths.push(match place {
+                Some(&bytes) => u32::from_le_bytes(bytes) as usize,
+                None => self.get(index)?.length(),
+            });
+        }
+        Ok(lengths)
     }
 
     /// A document's shard, and its number there.

@@ -151,10 +151,9 @@ impl Index {
         Ok(start..end)
     }
 
-    /// A document's length alone, which takes one read. [`Self::span`] checks it when the document is read.
-    #[inline]
-    pub fn length(&self, document: u64) -> Result<usize> {
-        Ok(u32::from_le_bytes(self.blob.array(HEADER_BYTES + 4 * document)?) as usize)
+    /// Each document's length, if the index is mapped. [`Self::span`] checks it when the document is read.
+    pub fn lengths_at_hand(&self) -> Option<&[[u8; 4]]> {
+        self.blob.at_hand()?.get(HEADER_BYTES as usize..)?.as_chunks().0.get(..self.documents as usize)
     }
 
     pub fn lengths(&self, lengths: &mut [i64]) -> Result<()> {

@@ -99,11 +99,12 @@ impl Shard {
         Ok(())
     }
 
+    /// Where a document's length is stored, if that is in memory.
     #[inline]
-    pub(super) fn length(&self, number: u64) -> Result<usize> {
+    pub(super) fn length_at_hand(&self, number: u64) -> Option<&[u8; 4]> {
         match &self.bounds {
-            Bounds::Index(index) => index.length(number),
-            _ => Ok(self.document(number)?.length()),
+            Bounds::Index(index) => index.lengths_at_hand()?.get(number as usize),
+            _ => None,
         }
     }
 
