@@ -271,3 +271,55 @@ def test_a_batch_of_tensors_keeps_its_changes_and_its_gradients(rows):
     parts = [batch.context_slice(rank, 7) for rank in range(7)]
     assert sum(part["values"].float().sum() for part in parts) == values.numel()
     assert sum((part["shift_labels"] != -100).sum() for part in parts) == batch.global_targets
+
+
+def staged(store):
+    """Returns a run with a batch-size ramp, and then longer rows."""
+    stages = [
+        tokpack.Stage(3 * 128 * 3, seq_len=128, global_batch_size=3, weights={"a": 3, "b": 1}),
+        tokpack.Stage(3 * 128 * 8, global_batch_size=8),
+        tokpack.Stage(3 * 512 * 2, seq_len=512, global_batch_size=2, weights={"b": 1}),
+    ]
+    return tokpack.Run(dict(zip("ab", store.split([0.5, 0.5]), strict=True)), stages)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, NarrowWrapper], ids=["plain", "narrow"])
+def test_each_stage_of_a_run_has_its_own_micro_batches(chat_store, arguments, wrap):
+    expected = tiny("llama")
+    optimizer = torch.optim.SGD(expected.parameters(), lr=0.5)
+    for batch in Loader(staged(chat_store), return_tensors="pt"):
+        expected(**batch, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model, calls = recording(tiny("llama"))
+    args = arguments(optim="sgd", learning_rate=0.5, lr_scheduler_type="constant", max_grad_norm=0)
+    trainer = Trainer(wrap(model), args, train_dataset=Loader(staged(chat_store)))
+    trainer.train()
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-5, rtol=0)
+    if wrap is not NarrowWrapper:
+        assert [call["input_ids"].shape for call in calls] == [(1, 128)] * 9 + [(2, 128)] * 12 + [(1, 512)] * 6
+    assert (trainer.state.global_step, trainer.state.epoch) == (9, 3)
+
+
+@pytest.mark.parametrize("step", [1, 3, 5, 6, 8, 9])
+def test_a_run_with_a_skip_resumes_in_any_stage(chat_store, arguments, tmp_path, step):
+    def train(size, checkpoint):
+        loader = Loader(staged(chat_store))
+
+        class Skipper(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **unused):
+                loader.skip(2 if state.global_step == 4 else 0)
+
+        model, calls = recording(tiny("llama", attention_dropout=0.0))
+        args = arguments(save_steps=1, per_device_train_batch_size=size)
+        trainer = Trainer(model, args, train_dataset=loader, callbacks=[Skipper()])
+        trainer.train(checkpoint)
+        assert trainer.state.global_step == 9
+        loader.seek(step if checkpoint else 0)
+        assert ids(calls) == (ids(loader) if loader.step < 9 else [])
+        return model.state_dict(), ids(calls)
+
+    weights, unbroken = train(4, None)
+    assert unbroken != ids(Loader(staged(chat_store)))
+    torch.testing.assert_close(train(1, str(tmp_path / f"out/checkpoint-{step}"))[0], weights, atol=1e-5, rtol=0)

@@ -141,3 +141,21 @@ def test_the_attributes_outlast_the_move_that_ddp_makes_on_a_gpu(rows):
     [[moved]], _ = _to_kwargs((batch,), {}, torch.device("cpu"), False)
     assert moved is not batch and isinstance(moved, tokpack.Batch)
     assert described(moved) == described(batch)
+
+
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_a_run_in_stages_resumes_and_ends_the_training(chat_store, trainer, tmp_path, step):
+    stages = [
+        tokpack.Stage(1024, seq_len=128, global_batch_size=2),
+        tokpack.Stage(3072, seq_len=256, global_batch_size=3),
+    ]
+    run = tokpack.Run({"chats": chat_store}, stages)
+
+    def fit(checkpoint=None):
+        model = Recorder()
+        trainer(accumulate_grad_batches=2).fit(model, DataModule(Loader(run)), ckpt_path=checkpoint)
+        return model.trained
+
+    expected = [described(batch) for batch in Loader(run)]
+    assert fit() == expected
+    assert fit(tmp_path / f"step={step}.ckpt") == expected[2 * step :]

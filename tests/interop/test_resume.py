@@ -109,3 +109,19 @@ def test_l3_a_source_can_be_added(chat_store, tmp_path):
     expected.load_state_dict(run.state_dict())
     assert resumed.step == 3
     assert rows_of(resumed, 9) == rows_of(expected, 9)
+
+
+def test_the_loader_of_a_run_goes_into_a_checkpoint_as_it_is(chat_store, tmp_path):
+    def loader(*later):
+        first = tokpack.Stage(2048, seq_len=128, global_batch_size=4, weights={"web": 1})
+        return tokpack.Loader(tokpack.Run({"web": chat_store, "code": chat_store}, [first, *later]))
+
+    anneal = tokpack.Stage("10K", seq_len=256, weights={"web": 1, "code": 1})
+    running = loader(anneal)
+    rows_of(running, 5)
+    running.skip(2)
+    dcp.save({"loader": running}, checkpoint_id=tmp_path / "checkpoint")
+    resumed = loader(anneal, tokpack.Stage("1K"))
+    dcp.load({"loader": resumed}, checkpoint_id=tmp_path / "checkpoint")
+    assert resumed.state_dict() == running.state_dict()
+    assert rows_of(resumed, 9) == rows_of(running, 9)

@@ -106,3 +106,45 @@ def test_megatrons_sampler_goes_on_from_the_middle_of_a_step(sources):
     for consumed in (1, 5, 102, len(expected) - 1):
         sampler = MegatronPretrainingSampler(len(dataset), consumed, 1, 0, 1)
         assert [dataset[index]["input_ids"].tolist() for [index] in sampler] == expected[consumed:]
+
+
+def staged(sources, anneal_batch_size=6, **options):
+    stages = [
+        tokpack.Stage(3 * 1536, seq_len=128, global_batch_size=12, weights=WEIGHTS),
+        tokpack.Stage(3 * 1536, seq_len=256, global_batch_size=anneal_batch_size),
+    ]
+    return tokpack.Run(sources, stages, **options)
+
+
+def test_a_run_in_stages_comes_in_microbatches_and_resumes_on_other_ranks(sources, tmp_path):
+    def tokens_of_steps(loaders, steps):
+        per_step = 6 // len(loaders)
+        batches = [iter(loader) for loader in loaders]
+        parts = [part for _ in range(steps) for own in batches for part in itertools.islice(own, per_step)]
+        assert {part.input.shape for part in parts} == {(256,)}
+        return torch.cat([part.input for part in parts]).tolist()
+
+    config = DataLoader.Config(data=staged(sources))
+    two = [built(config, rank, 2, rows=1, length=256) for rank in range(2)]
+    seen = tokens_of_steps(two, 4)
+    dcp.save({"dataloader": two[1]}, checkpoint_id=str(tmp_path / "checkpoint"))
+    three = [built(config, rank, 3, rows=1, length=256) for rank in range(3)]
+    for loader in three:
+        dcp.load({"dataloader": loader}, checkpoint_id=str(tmp_path / "checkpoint"))
+    expected = np.concatenate([batch["input_ids"].ravel() for batch in tokpack.Loader(staged(sources))])
+    assert seen + tokens_of_steps(three, 2) == expected.tolist()
+
+    next(iter(two[0]))
+    with pytest.raises(ValueError, match="num_tokens_per_train_step to 1,536"):
+        two[0].state_dict()
+
+
+def test_a_run_that_torchtitan_cannot_follow_is_refused(sources):
+    for message, config, length in [
+        ("all have the same tokens", DataLoader.Config(data=staged(sources, 12)), 256),
+        ("at most max_context_length 128", DataLoader.Config(data=staged(sources)), 128),
+        ("may have 2 documents", DataLoader.Config(data=staged(sources, max_documents=3), max_num_documents=8), 256),
+        ("decide seed", DataLoader.Config(data=staged(sources), seed=1), 256),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            built(config, length=length)

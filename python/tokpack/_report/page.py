@@ -12,7 +12,7 @@ from .._pack.dataset import PackedDataset
 from .._pack.formats import IGNORED
 from .._pack.packing import decided_overflow, quiet_pack
 from .._store.store import TokenStore
-from .._util.arguments import integer
+from .._util.counts import row_length
 from ..errors import PlanError, StoreError
 from . import charts, findings
 from .markup import cards, check_page, table, text, write_page
@@ -30,7 +30,7 @@ def write_report(store: TokenStore, path: Path, seq_lens: Sequence[int] | None) 
     check_page(path)
     if not store.counts["tokens"]:
         raise StoreError("there are no tokens to report on", path=store.path, reason="no_documents")
-    chosen = sorted(integer("seq_len", each, minimum=1) for each in seq_lens) if seq_lens else _suitable_seq_lens(store)
+    chosen = sorted(map(row_length, seq_lens)) if seq_lens else _suitable_seq_lens(store)
     survey = findings.survey(store)
     results = compare(store, chosen, {})
     warnings = findings.warnings(store, survey)

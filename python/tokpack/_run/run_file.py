@@ -75,6 +75,8 @@ class _Reader:
         arguments: dict[str, Any] = {}
         for key, value in self._entries(node, "this stage", STAGE_KEYS, required).items():
             arguments[key] = self._numbers_by_source(value, "weights") if key == "weights" else self._value(value)
+            if arguments[key] is None:
+                self._refuse(value, f"{key} needs a value. To repeat the stage before, leave it out")
             # A stage of this key alone, so that a fault is reported on its own line.
             alone: dict[str, Any] = {"tokens": 1, key: arguments[key]}
             with self._at(value):

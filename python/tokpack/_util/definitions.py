@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from ..options import Option
 from .arguments import boolean, choice, integer
-from .counts import byte_count, token_count
+from .counts import byte_count, row_length, token_count
 
 
 class Definition(NamedTuple):
@@ -39,6 +39,8 @@ class Definition(NamedTuple):
             return None
         if self.choices:
             return choice(self.name, value, self.kind)
+        if self.name == "seq_len":
+            return row_length(value)
         if self.option.unit:
             count = token_count if self.option.unit == "tokens" else byte_count
             return count(self.name, value, self.option.minimum, self.option.maximum)

@@ -1,10 +1,11 @@
 """Makes flags of the groups in `tokpack.options`. A flag that is not passed leaves its default to the library."""
 
 import json
-from argparse import SUPPRESS, ArgumentParser, Namespace, _ActionsContainer
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
 from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
+from .._util.counts import row_length
 from .._util.definitions import Definition, definitions, picked
 from ..options import TokenFileOptions
 
@@ -24,6 +25,14 @@ def integer_or_none(text: str) -> int | None:
     return None if text.lower() == "none" else int(text)
 
 
+def row_tokens(text: str) -> int:
+    """Reads `--seq-len`, with the library's advice for what is no integer."""
+    try:
+        return row_length(int(text) if text.isdecimal() else text)
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
 # Where a flag needs more than its option's type tells. A `help` here is added to the option's meaning.
 PARTICULARS: dict[str, dict[str, Any]] = {
     "eos": {"nargs": "?", "const": True, "metavar": "TOKEN"},
@@ -35,6 +44,7 @@ PARTICULARS: dict[str, dict[str, Any]] = {
     "keep": {"nargs": "+", "action": "extend", "metavar": "FIELD"},
     "eos_id": {"metavar": "ID"},
     "bos_id": {"metavar": "ID"},
+    "seq_len": {"type": row_tokens},
     "seed": {"type": integer_or_none},
     "tokenizer_name": {"metavar": "NAME"},
 }

@@ -10,13 +10,15 @@ from argparse import ArgumentParser, Namespace
 
 from ..errors import ArgumentError
 from ..options import PackOptions
-from .flags import add_options, add_store, given_options, open_store
+from .flags import add_options, add_store, given_options, open_store, row_tokens
 from .output import report
 
 
 def add(parser: ArgumentParser) -> None:
     add_store(parser)
-    parser.add_argument("--seq-len", type=int, required=True, nargs="+", metavar="N", help="several go with --compare")
+    parser.add_argument(
+        "--seq-len", type=row_tokens, required=True, nargs="+", metavar="N", help="several go with --compare"
+    )
     parser.add_argument("--compare", action="store_true", help="print a table of every strategy and --seq-len")
     add_options(parser, PackOptions)
     parser.add_argument("--output", "-o", metavar="PLAN", help="save the plan in this file")

@@ -7,14 +7,16 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
-from .flags import add_store, open_store
+from .flags import add_store, open_store, row_tokens
 from .output import report
 
 
 def add(parser: ArgumentParser) -> None:
     add_store(parser)
     parser.add_argument("--output", "-o", required=True, metavar="FILE.html")
-    parser.add_argument("--seq-len", type=int, nargs="+", metavar="N", help="default: four that suit the lengths")
+    parser.add_argument(
+        "--seq-len", type=row_tokens, nargs="+", metavar="N", help="default: four that suit the lengths"
+    )
 
 
 def run(arguments: Namespace) -> None:

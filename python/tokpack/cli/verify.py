@@ -8,13 +8,15 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
-from .flags import add_store, open_store
+from .flags import add_store, open_store, row_tokens
 from .output import Row, report
 
 
 def add(parser: ArgumentParser) -> None:
     add_store(parser)
-    parser.add_argument("--seq-len", type=int, metavar="N", help="count what a scanning trainer would cut off at N")
+    parser.add_argument(
+        "--seq-len", type=row_tokens, metavar="N", help="count what a scanning trainer would cut off at N"
+    )
     parser.add_argument("--vocab-size", type=int, metavar="N", help="for files that do not record it")
     parser.add_argument(
         "--against-transformers",
