@@ -159,9 +159,9 @@ def test_every_error_in_python_is_given_a_reason():
 
 def test_the_reasons_are_those_of_the_core_and_the_manual():
     in_core = set(re.findall(r'Self::\w+ => "(\w+)"', (ROOT / "rust/tokpack-core/src/error.rs").read_text()))
-    assert in_core | {"function_raised", "worker_died", "not_separated"} == set(get_args(Reason)) - set(
-        get_args(RecordReason)
-    )
+    assert in_core | {"function_raised", "worker_died", "not_separated", "too_many_repeats"} == set(
+        get_args(Reason)
+    ) - set(get_args(RecordReason))
     section = (ROOT / "docs/errors.md").read_text().partition("## Reasons")[2]
     first_cells = "".join(re.findall(r"^\| (.*?) \|", section, re.MULTILINE))
     assert set(re.findall(r"`(\w+)`", first_cells)) == {"reason", *get_args(Reason)}

@@ -19,7 +19,7 @@ sources:
 stages:
   - &main
     tokens: 1e3
-    seq_len: 32
+    seq_len: 032
     global_batch_size: 4
     weights: {web: 9e-1, no: 0.1}
   - {<<: *main, tokens: 1.5K, seq_len: 64}
@@ -49,19 +49,19 @@ def test_a_file_gives_the_run_that_python_does(path, encoding, newline):
     "old, new, line, message",
     [
         ("seed:", "sead:", 11, "a run has no key 'sead'. Did you mean 'seed'?"),
-        ("seq_len: 32", "seqlen: 32", 7, "Did you mean 'seq_len'?"),
+        ("seq_len: 032", "seqlen: 32", 7, "Did you mean 'seq_len'?"),
         ("dtype", "dtpye", 3, "Did you mean 'dtype'?"),
         ("{web: 9e-1", "{wbe: 9e-1", 9, "there is no source 'wbe' in this run. Did you mean 'web'?"),
         ("{no: 50}", "{code: 50}", 12, "no source 'code'"),
         ("{no: 50}", "0", 12, "above 0"),
         ("9e-1", "90%", 9, "a number is needed"),
         ("9e-1", "-1", 9, "from 0 up"),
-        ("seq_len: 32", "seq_len: 4k", 7, "Did you mean 4096?"),
-        ("seq_len: 32", "seq_len:", 7, "needs a value"),
+        ("seq_len: 032", "seq_len: 4k", 7, "Did you mean 4096?"),
+        ("seq_len: 032", "seq_len:", 7, "needs a value"),
         ("seq_len: 64", "seq_len: null", 10, "needs a value"),
         ("1e3", "10GB", 6, "900B"),
         ("1e3", "2026-13-45", 6, "month"),
-        ("    seq_len: 32\n", "", 5, "this stage needs seq_len"),
+        ("    seq_len: 032\n", "", 5, "this stage needs seq_len"),
         ("next-fit", "nextfit", 13, "Did you mean 'next-fit'?"),
         ("seed: 3", "seed: 3\nseed: 4", 12, "'seed' is given twice"),
         ("seed: 3", "seed: [3]", 11, "a single value"),

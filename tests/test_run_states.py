@@ -117,6 +117,12 @@ def test_another_past_is_refused_with_the_first_difference(other, message):
     assert loader.step == 0
 
 
+def test_default_weights_that_take_in_a_new_source_are_named_as_the_cause():
+    stages = [Stage(STEP_TOKENS, seq_len=32, global_batch_size=6)]
+    with pytest.raises(tokpack.MismatchError, match="Write out the weights"):
+        Loader(Run(SOURCES, stages)).load_state_dict(state_at(Run({"web": SOURCES["web"]}, stages), 1))
+
+
 def test_a_state_from_before_an_append_names_the_revision(tokenize, tmp_path):
     first = write(tmp_path / "first.jsonl", ["some text"] * 30)
     stages = [Stage(500, seq_len=16, global_batch_size=2)]
@@ -232,9 +238,11 @@ def test_a_skip_stays_with_its_stage_when_that_is_cut_short_there():
 def test_a_skip_at_a_border_is_the_next_stages_and_warns_past_max_repeats():
     loader = Loader(two_stages(options={"max_repeats": 1}))
     loader.seek(10)
-    with pytest.warns(UserWarning, match="skipped, 'code' would be gone through"):
+    with pytest.warns(UserWarning, match="skipped, 'code' may be gone through"):
         loader.skip(8)
-    with pytest.raises(tokpack.MismatchError, match="seq_len was 64"):
+    with pytest.warns(UserWarning, match="skipped, 'code' may be gone through"):
+        Loader(loader.run).load_state_dict(saved(loader))
+    with pytest.raises(tokpack.MismatchError, match=r"seq_len was 64.*A skip has begun"):
         Loader(two_stages(seq_len=16)).load_state_dict(saved(loader))
     assert ids(loader) == steps_of(two_stages(10, 18))[18:]
 

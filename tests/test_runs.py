@@ -1,5 +1,6 @@
 """What a `Run` delivers: its shares, repeats, packing, formats and forecast."""
 
+import bisect
 import itertools
 import json
 import pickle
@@ -264,6 +265,34 @@ def test_max_repeats_refuses_a_run_before_it_starts():
         Run(sources, stages, max_repeats={"cod": 1})
 
 
+@loses_tokens
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("is_quick", [True, False], ids=["by the forecast", "by a margin"])
+def test_the_longest_run_that_max_repeats_allows_repeats_nothing(seed, is_quick, monkeypatch):
+    monkeypatch.setattr("tokpack._run.run.QUICK_FORECAST_DOCUMENTS", 10**6 if is_quick else 0)
+    random = np.random.default_rng(seed)
+    sources = {
+        "large": distinct_store(0, random.lognormal(3, 1.1, 3000).astype(int) + 1),
+        "small": distinct_store(1, [32] * 40),
+    }
+    options = {"overflow": "drop" if seed % 2 else "split", "seed": seed, "max_repeats": 1}
+    small_share = 0.01 if seed % 2 else 0.1
+    early = [Stage(1500, seq_len=32, global_batch_size=1, weights={"large": 1 - small_share, "small": small_share})] * 6
+
+    def run_of(steps):
+        return Run(sources, [*early, Stage(steps * 128, seq_len=128)], **options)
+
+    def is_refused(steps):
+        try:
+            return not run_of(steps)
+        except tokpack.PlanError:
+            return True
+
+    longest = bisect.bisect(range(1, 2000), False, key=is_refused)
+    ids = np.concatenate([np.ravel(step) for step in steps_of(run_of(longest))])
+    assert len(set(ids[ids > 0])) == (ids > 0).sum() > 9000
+
+
 def test_max_repeats_counts_only_the_tokens_that_fit():
     arguments = {"chats": distinct_store(0, [10] * 10 + [100] * 9)}, [Stage(300, seq_len=10, global_batch_size=1)]
     with pytest.raises(tokpack.PlanError, match=r"3\.00 times"):
@@ -317,6 +346,7 @@ def test_wrong_arguments_are_named():
         (ValueError, "4 must divide global_batch_size 6", lambda: Loader(run, dp_rank=0, dp_world_size=4)),
         (ValueError, "2 must divide global_batch_size 3", lambda: iter(Loader(run, dp_rank=0, dp_world_size=2))),
         (TypeError, "PackedDataset", lambda: Loader.for_evaluation(run, global_batch_size=1)),
+        (ValueError, "cannot skip", lambda: Loader.for_evaluation(PackedDataset(web, 8), global_batch_size=1).skip(1)),
         (TypeError, "needs global_batch_size", lambda: Loader(PackedDataset(web, 8))),
     ]:
         with pytest.raises(error, match=message):

@@ -1,5 +1,6 @@
 """`tokpack.hf.Trainer` and the collator, on one process."""
 
+import itertools
 import warnings
 
 import pytest
@@ -323,3 +324,36 @@ def test_a_run_with_a_skip_resumes_in_any_stage(chat_store, arguments, tmp_path,
     weights, unbroken = train(4, None)
     assert unbroken != ids(Loader(staged(chat_store)))
     torch.testing.assert_close(train(1, str(tmp_path / f"out/checkpoint-{step}"))[0], weights, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("is_a_run", [True, False])
+def test_a_skip_before_a_resume_is_kept_or_refused(chat_store, rows, arguments, tmp_path, is_a_run):
+    def loader_at(step, skipped):
+        loader = Loader(staged(chat_store)) if is_a_run else Loader(rows, global_batch_size=8, epochs=None)
+        loader.seek(step)
+        loader.skip(skipped)
+        return loader
+
+    def train(loader, step):
+        model, calls = recording(tiny("llama"))
+        trainer = Trainer(model, arguments(save_steps=1, max_steps=8), train_dataset=loader)
+        trainer.train(step and str(tmp_path / f"out/checkpoint-{step}"))
+        return ids(calls)
+
+    train(loader_at(0, 0), None)
+    with pytest.raises(tokpack.MismatchError, match=r"loader\.seek\(4\) before skip"):
+        train(loader_at(0, 2), 4)
+    expected = list(itertools.islice(loader_at(4, 2), 4))
+    assert train(loader_at(4, 2), 4) == ids(expected)
+    assert train(loader_at(4, 2), 6) == ids(expected[2:])
+
+
+def test_a_skip_that_ends_the_epochs_early_is_named(rows, arguments):
+    loader = Loader(rows, global_batch_size=16)
+
+    class Skipper(transformers.TrainerCallback):
+        def on_train_begin(self, *unused, **also_unused):
+            loader.skip(2)
+
+    with pytest.warns(UserWarning, match="before the learning rate's schedule did"):
+        Trainer(tiny("llama"), arguments(num_train_epochs=1), train_dataset=loader, callbacks=[Skipper()]).train()

@@ -159,3 +159,23 @@ def test_a_run_in_stages_resumes_and_ends_the_training(chat_store, trainer, tmp_
     expected = [described(batch) for batch in Loader(run)]
     assert fit() == expected
     assert fit(tmp_path / f"step={step}.ckpt") == expected[2 * step :]
+
+
+def test_a_skip_before_a_resume_is_kept_and_an_ended_epoch_is_named(chat_store, trainer, tmp_path):
+    def loader(steps, skipped=0):
+        made = Loader(
+            tokpack.Run({"chats": chat_store}, [tokpack.Stage(steps * 256, seq_len=128, global_batch_size=2)])
+        )
+        made.seek(2 if skipped else 0)
+        made.skip(skipped)
+        return made
+
+    first = trainer(max_epochs=1)
+    first.fit(Recorder(), DataModule(loader(4)))
+    first.save_checkpoint(tmp_path / "ended.ckpt")
+    trainer().fit(model := Recorder(), DataModule(loader(4, 3)), ckpt_path=tmp_path / "step=2.ckpt")
+    assert model.trained == [described(batch) for batch in loader(4, 3)]
+    with pytest.warns(UserWarning, match="2 batches left.*Set max_steps"):
+        trainer(max_epochs=1).fit(Recorder(), DataModule(loader(6)), ckpt_path=tmp_path / "ended.ckpt")
+    trainer(max_steps=6).fit(model := Recorder(), DataModule(loader(6)), ckpt_path=tmp_path / "ended.ckpt")
+    assert model.trained == [described(batch) for batch in loader(6)][4:]

@@ -188,6 +188,9 @@ class BlendSchedule(Schedule):
         self._skips = self._skips | {self.step: self._skips.get(self.step, 0) + row - self.row}
         self._go_on_from(self.step, row)
 
+    def skipped_before(self, step: int) -> int:
+        return self._skips.get(step, 0)
+
     def _go_on_from(self, step: int, row: int) -> None:
         """Goes on from there with this loader's own batch size and weights."""
         self.step = step

@@ -65,7 +65,7 @@ def _steps_of(schedule: Schedule, stages: int | Sequence[int] | None) -> tuple[i
     if len(lengths) > 1:
         raise ArgumentError(
             f"a dataset has rows of one length, and these stages have {lengths}. "
-            "Take one for each length, as in as_dataset(stages=[0, 1])"
+            f"Take one for each length, as in as_dataset(stages={numbers[0]})"
         )
     ends = [*(shape.first_step for shape in shapes[1:]), schedule.steps]
     return shapes[numbers[0]].first_step, ends[numbers[-1]]

@@ -17,7 +17,7 @@ from .._util.keywords import takes
 from .._util.notices import warn
 from .._util.ranks import data_parallel
 from .._util.stateful import Stateful
-from ..errors import ArgumentError, ArgumentIndexError, ArgumentTypeError
+from ..errors import ArgumentError, ArgumentIndexError, ArgumentTypeError, MismatchError
 from ..options import MAX_LENGTH, ReturnTensors, TreeMask
 from ..results import LoaderState, RunState, TracedPiece
 from . import blending
@@ -144,6 +144,8 @@ class Loader(Generic[State]):
         self._prefetch = integer("prefetch", prefetch)
         self._generation = 0
         self._skips = 0
+        # Whether `skip` was called since the last batch, seek or load.
+        self._has_just_skipped = False
         self._restarts = False
 
         given = global_batch_size, weights, seed, shuffle, epochs, drop_last
@@ -304,6 +306,7 @@ class Loader(Generic[State]):
             if batch is None:
                 return
             self._schedule.advance()
+            self._has_just_skipped = False
             yield batch
 
     def _build_ahead(self) -> Iterator[Batch]:
@@ -357,6 +360,23 @@ class Loader(Generic[State]):
         """
         self._schedule = self._schedule.restored(state)
         self._generation += 1
+        self._has_just_skipped = False
+
+    def _resume(self, state: Mapping[str, Any]) -> None:
+        """Loads a checkpoint's state for a trainer. A skip that its user has just asked for must not be lost."""
+        step = self.step
+        wanted = self._schedule.skipped_before(step) if self._has_just_skipped else 0
+        restored = self._schedule.restored(state)
+        lacking = wanted - restored.skipped_before(step)
+        if lacking > 0 and restored.step != step:
+            raise MismatchError(
+                f"the loader was told to skip at step {step:,}, and the checkpoint is from step {restored.step:,} and "
+                f"has no such skip. To skip from the checkpoint on, call loader.seek({restored.step}) before skip",
+                reason="other_options",
+            )
+        self.load_state_dict(state)
+        if lacking > 0:
+            self.skip(-(-lacking // self.global_batch_size))
 
     def stateful(self) -> Stateful:
         """Returns the object to give to `torch.distributed.checkpoint`, which would cut the state itself short."""
@@ -382,6 +402,7 @@ class Loader(Generic[State]):
         """
         self._schedule.seek(integer("step", step, maximum=MAX_STEP if self._is_endless else len(self)))
         self._generation += 1
+        self._has_just_skipped = False
 
     def skip(self, steps: int) -> None:
         """Passes over the data of that many batches, as after a loss spike. Call it on every rank, even inside a loop.
@@ -389,9 +410,12 @@ class Loader(Generic[State]):
         The next batch keeps its step's number, and the state remembers the skip. A `Run` keeps all its steps, and
         datasets with a number of `epochs` end that much sooner. Raises `ValueError` if there are too few batches left.
         """
+        if self._restarts:
+            raise ArgumentError("a loader for evaluation gives every row, so it cannot skip")
         if integer("steps", steps, maximum=MAX_SKIP):
             self._schedule.skip(int(steps))
             self._skips += 1
+            self._has_just_skipped = True
 
     @takes()
     def trace(self, step: int, dp_rank: int | None = None, dp_world_size: int | None = None) -> list[TracedPiece]:

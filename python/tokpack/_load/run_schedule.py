@@ -109,9 +109,18 @@ class RunSchedule(Schedule):
         skip = Skip(self.step, bisect.bisect(self._end_steps, self.step), batches)
         self._set_skips([*self._skips, skip], self._course)
         self._walker = self._walker.branch(self._course, row)
-        passes = repeats.expected_passes(self.run._sources, zip(self.run._phases, self._batches, strict=True))
-        if excess := repeats.excess(passes, self.run._limits, self.run._sources):
-            warn(f"with the batches that are skipped, {excess}")
+        self._warn_of_repeats()
+
+    def skipped_before(self, step: int) -> int:
+        phases = self.run._phases
+        return sum(skip.batches * phases[skip.phase].batch_size for skip in self._skips if skip.step == step)
+
+    def _warn_of_repeats(self) -> None:
+        """Speaks up if the skips have made the run too long for `max_repeats`. A refusal would leave no way on."""
+        if self._skips and self.run._limits:
+            passes = repeats.most_passes(self.run._sources, list(zip(self.run._phases, self._batches, strict=True)))
+            if excess := repeats.excess(passes, self.run._limits, self.run._sources, "may"):
+                warn(f"with the batches that are skipped, {excess}")
 
     def _cursors(self) -> list[Any]:
         row = self._row_at(self.step)
@@ -126,6 +135,7 @@ class RunSchedule(Schedule):
         restored = copy.copy(self)
         restored.step, skips, cursors = run_state.loaded(self.run, state)
         restored._start(skips, cursors)
+        restored._warn_of_repeats()
         return restored
 
     def frozen(self) -> "RunSchedule":

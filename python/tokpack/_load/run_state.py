@@ -18,6 +18,7 @@ from .schedule import check_kind
 FORMAT: Final = "tokpack-run"
 VERSION = 1
 CHECKED_KEYS = ("step", "row", "seed", "packing", "stages", "skips", "sources")
+BEGUN_BY_A_SKIP = "A skip has begun the last stage that the state has. To change that, load a state from before it"
 
 
 class Skip(NamedTuple):
@@ -81,7 +82,7 @@ def loaded(run: Run, state: Mapping[str, Any]) -> tuple[int, list[Skip], list[An
         if source["overflow"] != now.identity["overflow"]:
             changed = f"overflow was {source['overflow']!r} and is now {now.identity['overflow']!r}"
             raise _refusal(f"in {name!r}, {changed}", "other_options")
-    for difference in _stage_differences(json.loads(state["stages"]), run._phases, step):
+    for difference in _stage_differences(json.loads(state["stages"]), run._phases):
         raise _refusal(difference, "other_options")
 
     # A skip that lies ahead, after a seek back, is in whichever phase now has its step.
@@ -118,8 +119,8 @@ def _refusal(difference: str, reason: Any) -> MismatchError:
     return MismatchError(f"the state is from a run with another past: {difference}", reason=reason)
 
 
-def _stage_differences(past: list[dict[str, Any]], phases: list[Phase], step: int) -> Iterator[str]:
-    """Describes how the stages that have run, up to that step, differ from these."""
+def _stage_differences(past: list[dict[str, Any]], phases: list[Phase]) -> Iterator[str]:
+    """Describes how the stages that have run differ from these."""
     for number, then in enumerate(past):
         if number == len(phases):
             yield f"it went on after step {phases[-1].end_step:,}, where this run ends. Keep the stages that have run"
@@ -127,16 +128,25 @@ def _stage_differences(past: list[dict[str, Any]], phases: list[Phase], step: in
         phase = phases[number]
         is_open = number == len(past) - 1
         budget = then["steps"] * then["seq_len"] * then["global_batch_size"]
-        cure = "Keep the stages that have run as they were"
-        if is_open and budget:
-            cure = f"To change it from step {step:,} on, end it there with tokens={budget}, and add a stage"
         if found := _form_difference(then, phase):
-            yield f"in stage {phase.stage}, {found}. {cure}"
+            yield f"in stage {phase.stage}, {found}. {_cure(then, phase, is_open, budget)}"
         elif phase.steps < then["steps"] or (phase.steps > then["steps"] and not is_open):
             yield (
                 f"stage {phase.stage} ran for {then['steps']:,} steps and now has {phase.steps:,}. "
                 f"Give it {'at least ' if is_open else ''}tokens={budget}"
+                + ("" if past[-1]["steps"] else f". {BEGUN_BY_A_SKIP}")
             )
+
+
+def _cure(then: Mapping[str, Any], phase: Phase, is_open: bool, budget: int) -> str:
+    if not then["steps"]:
+        return BEGUN_BY_A_SKIP
+    if phase.weights.keys() > then["weights"].keys():
+        return "A stage that has run cannot take in a new source, even by default. Write out the weights that it had"
+    if is_open and phase.steps > then["steps"]:
+        step = phase.first_step + then["steps"]
+        return f"To change it from step {step:,} on, end it there with tokens={budget}, and add a stage"
+    return "Keep the stages that have run as they were"
 
 
 def _form_difference(then: Mapping[str, Any], phase: Phase) -> str | None:

@@ -80,6 +80,10 @@ class Schedule(abc.ABC):
         """Passes over the rows of that many batches. Raises `ValueError` if there are too few."""
 
     @abc.abstractmethod
+    def skipped_before(self, step: int) -> int:
+        """Returns how many rows were passed over just before that step."""
+
+    @abc.abstractmethod
     def state(self) -> Any:
         """Returns the state. `docs/format.md` specifies each kind."""
 

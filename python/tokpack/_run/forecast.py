@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -82,6 +83,11 @@ class Forecast:
     def _passes(self, totals: Totals) -> NDArray[np.float64]:
         passes: NDArray[np.float64] = totals.used / np.maximum(list(self._sizes.values()), 1)
         return passes
+
+    def _exact_passes(self) -> dict[str, Fraction]:
+        """Returns each source's passes over the whole run."""
+        used = self._totals[self.steps].used.tolist()
+        return {name: Fraction(own, size or 1) for (name, size), own in zip(self._sizes.items(), used, strict=True)}
 
     def _cells(self) -> list[list[str]]:
         """Returns the table's lines, in which a stage is described beside its first source."""

@@ -1,7 +1,8 @@
 """How often a run goes through each source, going by token totals."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -11,6 +12,8 @@ from .stage import Phase, unknown_source
 
 # A message names no more sources than this.
 MAX_NAMED = 5
+# In passes, times the root of the number of documents. It is ten times the spread of a mean over that many.
+CHANCE_MARGIN = 10
 
 
 def limits_by_source(max_repeats: Any, sources: Mapping[str, Source]) -> dict[str, float]:
@@ -42,14 +45,32 @@ def expected_passes(sources: Mapping[str, Source], batches: Iterable[tuple[Phase
     return passes
 
 
-def excess(passes: Mapping[str, Fraction], limits: Mapping[str, float], sources: Mapping[str, Source]) -> str | None:
+def most_passes(sources: Mapping[str, Source], batches: Sequence[tuple[Phase, int]]) -> dict[str, Fraction]:
+    """Returns the expected passes, with a margin for what token totals do not tell."""
+    passes = expected_passes(sources, batches)
+    usable_sizes = defaultdict(set)
+    for phase, _ in batches:
+        for name in phase.weights:
+            usable = sources[name].usable(phase.seq_len).tokens
+            usable_sizes[name].add(usable)
+            # A source may end a stage a row ahead of its share.
+            passes[name] += Fraction(phase.seq_len, usable) if len(phase.weights) > 1 else 0
+    for name, sizes in usable_sizes.items():
+        # Where the lengths drop different documents, chance decides which of them meet which length.
+        passes[name] += Fraction(CHANCE_MARGIN, math.isqrt(len(sources[name].store))) if len(sizes) > 1 else 0
+    return passes
+
+
+def excess(
+    passes: Mapping[str, Fraction], limits: Mapping[str, float], sources: Mapping[str, Source], verb: str = "would"
+) -> str | None:
     """Describes the sources that would be gone through too often, if there are any."""
     found = []
     for name, limit in limits.items():
         if (beyond := passes[name] - Fraction(str(limit))) > 0:
             tokens = sources[name].tokens
             found.append(
-                f"{name!r} would be gone through {math.ceil(passes[name] * 100) / 100:,.2f} times, and max_repeats "
+                f"{name!r} {verb} be gone through {math.ceil(passes[name] * 100) / 100:,.2f} times, and max_repeats "
                 f"is {limit:g}: it has {tokens:,} tokens, and lacks {math.ceil(beyond * tokens):,} over all passes"
             )
     return listed(found) if found else None

@@ -24,6 +24,9 @@ from .stage import Stage, joined_phases, phases_of_stages
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+# A forecast of this many takes about a second.
+QUICK_FORECAST_DOCUMENTS = 5_000_000
+
 
 class Run:
     """Plans a training run in stages. Give it to a `Loader`.
@@ -49,7 +52,7 @@ class Run:
         steps: The steps of all stages.
 
     Raises:
-        PlanError: Going by token totals it exceeds `max_repeats`, or a source cannot be packed as a stage asks.
+        PlanError: It would exceed `max_repeats`, or a source cannot be packed as a stage asks.
         MismatchError: The sources differ in their tokenizer.
 
     Warns:
@@ -84,13 +87,12 @@ class Run:
 
         self._limits = repeats.limits_by_source(max_repeats, self._sources)
         self._passes = repeats.expected_passes(self._sources, [(phase, phase.steps) for phase in self._phases])
-        if excess := repeats.excess(self._passes, self._limits, self._sources):
-            raise PlanError(
-                f"{excess}. Lower its weight, shorten the run, add data or raise max_repeats", reason="too_many_repeats"
-            )
         self._forecast: Forecast | None = None
         # The core has checks of its own, which should not wait for the first batch.
         self._course  # noqa: B018
+        if excess := self._excess():
+            cure = "Lower its weight, shorten the run, add data or raise max_repeats"
+            raise PlanError(f"{excess}. {cure}", reason="too_many_repeats")
         self._warn_of_loss()
 
     @classmethod
@@ -100,6 +102,19 @@ class Run:
         Raises `InputError`, with the line, for a fault in the file.
         """
         return cls(**run_file.read(path))
+
+    def _excess(self) -> str | None:
+        """Describes the sources that the run takes past `max_repeats`, if there are any."""
+        if not self._limits:
+            return None
+        if by_totals := repeats.excess(self._passes, self._limits, self._sources):
+            return by_totals
+        most = repeats.most_passes(self._sources, [(phase, phase.steps) for phase in self._phases])
+        at_most = repeats.excess(most, self._limits, self._sources, "may")
+        documents = sum(passes * len(self.sources[name]) for name, passes in self._passes.items())
+        if at_most is None or documents > QUICK_FORECAST_DOCUMENTS:
+            return at_most
+        return repeats.excess(self.forecast(progress=False)._exact_passes(), self._limits, self._sources)
 
     def _warn_of_loss(self) -> None:
         uses = dict.fromkeys((name, phase.seq_len) for phase in self._phases for name in phase.weights)

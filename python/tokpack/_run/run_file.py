@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -151,6 +152,9 @@ class _Reader:
     def _value(self, node: yaml.Node) -> Any:
         if not isinstance(node, yaml.ScalarNode):
             self._refuse(node, "a single value is needed here, and not a list or a mapping")
+        # To YAML 1.1, a leading zero makes a number octal.
+        if node.tag.endswith(":int") and re.fullmatch(r"0\d{1,30}", node.value):
+            return int(node.value)
         try:
             return self._loader.construct_object(node)
         except ValueError as error:

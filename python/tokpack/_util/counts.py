@@ -1,7 +1,6 @@
 """Reads counts of tokens and of bytes as people write them, such as `900B` and `10GB`. The units are decimal."""
 
 import re
-from fractions import Fraction
 from typing import Any
 
 from ..errors import ArgumentError
@@ -36,6 +35,9 @@ def _whole(name: str, value: Any, units: dict[str, int], examples: str) -> Any:
     """Returns a string or a float as an int, and anything else as it is."""
     if not isinstance(value, str | float):
         return value
+    # Most commands have no use for this module, which is slow to import.
+    from fractions import Fraction
+
     text = str(value).strip()
     written = COUNT.fullmatch(text) if len(text) <= MAX_CHARACTERS else None
     if not written or written["unit"].upper() not in units:

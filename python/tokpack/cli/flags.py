@@ -28,7 +28,7 @@ def integer_or_none(text: str) -> int | None:
 def row_tokens(text: str) -> int:
     """Reads `--seq-len`, with the library's advice for what is no integer."""
     try:
-        return row_length(int(text) if text.isdecimal() else text)
+        return int(text) if text.removeprefix("-").isdecimal() else row_length(text)
     except (TypeError, ValueError) as error:
         raise ArgumentTypeError(str(error)) from None
 

@@ -20,7 +20,7 @@ def load_state(loader: Loader, checkpoint: Path) -> None:
     """Raises `MismatchError` if the checkpoint has no state, or one from other data."""
     path = checkpoint / STATE_FILE
     try:
-        loader.load_state_dict(json.loads(path.read_bytes()))
+        loader._resume(json.loads(path.read_bytes()))
     except FileNotFoundError:
         raise MismatchError(
             f"{checkpoint} has no {STATE_FILE}, so tokpack.hf.Trainer did not save it. "

@@ -111,9 +111,10 @@ class Trainer(_Trainer):  # type: ignore[misc]
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         """Trains from the loader's first state, or from a checkpoint's."""
         loader = self.get_train_dataloader().loader
-        # As in transformers, each call is a new run.
         self._first_state = self._first_state or loader.state_dict()
-        loader.load_state_dict(self._first_state)
+        # As in transformers, each call is a new run, unless the user has just said where it goes on.
+        if not loader._has_just_skipped:
+            loader.load_state_dict(self._first_state)
         self._trained_steps = 0
 
         checkpoint = resume_from_checkpoint
@@ -127,7 +128,13 @@ class Trainer(_Trainer):  # type: ignore[misc]
             warn(f"training begins at the loader's step {loader.step:,}. For all of its batches, call loader.seek(0)")
         self._step_offset = loader.step - self._trained_steps
         self._undo_preparation_for_evaluation()
-        return super().train(checkpoint or resume_from_checkpoint, *arguments, **keywords)
+        output = super().train(checkpoint or resume_from_checkpoint, *arguments, **keywords)
+        if loader.step == loader._schedule.steps and self.state.global_step < self.state.max_steps:
+            warn(
+                f"after its skips the loader ended at step {self.state.global_step:,} of {self.state.max_steps:,}, "
+                "before the learning rate's schedule did. With epochs=None or a Run, a skip leaves all the steps"
+            )
+        return output
 
     def _undo_preparation_for_evaluation(self) -> None:
         """Lets Accelerate wrap the model in DDP. After `evaluate` it would not, and each rank would train alone."""

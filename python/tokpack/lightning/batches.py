@@ -63,6 +63,16 @@ class TrainingBatches(Batches):
                 + ("its Run more tokens" if self._loader.run else "the Loader more epochs, or epochs=None")
             )
 
+    def warn_if_never_begun(self) -> None:
+        """Speaks up if a resume trained nothing because Lightning had already counted its epochs."""
+        steps_left = super().__len__() - self._loader.step
+        trainer = self.trainer
+        if steps_left and self._loader.step == self._first_step > 0 and trainer.current_epoch >= trainer.max_epochs > 0:
+            warn(
+                f"the loader has {steps_left:,} batches left, but Lightning had ended its last epoch before the "
+                "checkpoint, and trained nothing. Set max_steps in place of max_epochs"
+            )
+
     def state_dict(self) -> dict[str, Any]:
         """Returns the state from after the last optimizer step, since a checkpoint has no gradients."""
         if self.trainer is None:
@@ -80,6 +90,6 @@ class TrainingBatches(Batches):
         return {**self._loader._state_at(step), "repeated_batches": max(counts.processed - step, 0)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._loader.load_state_dict(state)
+        self._loader._resume(state)
         self._first_step = self._loader.step
         self._repeated = state.get("repeated_batches", 0)

@@ -75,6 +75,12 @@ class DataModule(_DataModule):  # type: ignore[misc]
             return lasting(batch, super().transfer_batch_to_device(dict(batch), device, dataloader_idx))
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
+    def teardown(self, stage: str) -> None:
+        """Warns if a resumed fit left the loader's batches untouched."""
+        if stage == "fit" and self._training is not None and self.trainer is not None:
+            self._training.trainer = self.trainer
+            self._training.warn_if_never_begun()
+
     def state_dict(self) -> Mapping[str, Any]:
         """Returns the training loader's state.
 

@@ -16,6 +16,7 @@ from .._store.pairs import refuse_plain_loss
 from .._store.store import TokenStore
 from .._util.arguments import require
 from .._util.frameworks import base_class
+from .._util.stateful import Stateful
 from .._util.tensors import as_tensors
 from ..errors import ArgumentError
 from ..options import StrPath
@@ -146,11 +147,16 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
             routing_token_counts=routing_counts,
         )
 
+    def _stateful(self) -> Stateful:
+        if self._of_run is not None:
+            return self._of_run.stateful()
+        return Stateful(self.loader.state_dict, self.loader._resume, key="state")
+
     def state_dict(self) -> dict[str, str]:
         """Returns the loader's state, in the form that `torch.distributed.checkpoint` keeps whole."""
-        return (self._of_run or self.loader).stateful().state_dict()
+        return self._stateful().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resumes that run. An empty state, as a seed checkpoint has, changes nothing."""
         if state_dict:
-            (self._of_run or self.loader).stateful().load_state_dict(state_dict)
+            self._stateful().load_state_dict(state_dict)

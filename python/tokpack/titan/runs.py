@@ -73,5 +73,5 @@ class RunMicrobatches:
         return self._loader.state_dict()
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        self._loader.load_state_dict(state)
+        self._loader._resume(state)
         self._is_within_a_step = False
