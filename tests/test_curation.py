@@ -152,7 +152,7 @@ def test_millions_of_documents_are_sorted_alike_in_memory_and_on_disk(max_in_mem
     store = TokenStore.from_tokens(ids, offsets=np.arange(len(ids) + 1))
     expected = np.ones(len(ids), bool)
     expected[np.unique(ids, return_index=True)[1]] = False
-    assert np.array_equal(_native.duplicates(store._native, None, print, max_in_memory), expected)
+    assert np.array_equal(_native.duplicates(store._native, None, max_in_memory), expected)
 
 
 def test_duplicates_are_found_across_types_of_ids_and_judge_whole_groups(run, tmp_path):

@@ -16,6 +16,7 @@ from .._store.store import TokenStore
 from .._util.arguments import require
 from .._util.arrays import Int64Array
 from .._util.notices import warn
+from .._util.progress import show_documents
 from ..errors import ArgumentError, TokenLossWarning
 from ..options import MAX_LENGTH
 
@@ -47,6 +48,7 @@ def ragged_rows(dataset: PackedDataset) -> Iterator[RaggedRows]:
     step = BATCH_TOKENS // dataset.seq_len + 1
     for first in range(0, len(plan), step):
         offsets = plan.offsets[first : first + step + 1]
+        show_documents(int(offsets[0]), len(plan.documents))
         piece_lengths = plan.lengths[offsets[0] : offsets[-1]].astype(np.int64)
         segment_lengths = -(-piece_lengths // align) * align
         segments_per_row = np.diff(offsets)
@@ -105,6 +107,7 @@ def stretches(lengths: Int64Array, max_tokens: int) -> Iterator[slice]:
 
 def document_batches(store: TokenStore) -> Iterator[Any]:
     for stretch in stretches(store.lengths, BATCH_TOKENS):
+        show_documents(stretch.start, len(store))
         lengths = store.lengths[stretch]
         pieces = _pieces(np.arange(stretch.start, stretch.stop), np.zeros_like(lengths), lengths)
         ids, mask = _native.gather(store._native, pieces, "split", MAX_LENGTH)
@@ -119,6 +122,7 @@ def pair_batches(store: TokenStore) -> Iterator[Any]:
     """Yields a row for each pair, in the columns of TRL's `RewardTrainer`."""
     pyarrow = require("pyarrow", "hf")
     for stretch in stretches(store.lengths.reshape(-1, 2).sum(axis=1), BATCH_TOKENS):
+        show_documents(2 * stretch.start, len(store))
         chosen = 2 * np.arange(stretch.start, stretch.stop)
         columns = {}
         for name, documents in ("chosen_ids", chosen), ("rejected_ids", chosen + 1):
@@ -143,6 +147,7 @@ def bridge_batches(store: TokenStore, seq_len: int, options: Mapping[str, Any]) 
     untrained = int((store.lengths == 1).sum())
     for first in range(0, len(plan), BRIDGE_GROUP_ROWS):
         offsets = plan.offsets[first : first + BRIDGE_GROUP_ROWS + 1]
+        show_documents(int(offsets[0]), len(plan.documents))
         in_group = slice(offsets[0], offsets[-1])
         first_pieces = offsets[:-1] - offsets[0]
         pieces_per_row = np.diff(offsets)

@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -18,6 +19,7 @@ from .._util.arrays import Int64Array, dtype_of
 from .._util.definitions import definitions, resolved
 from .._util.drafts import draft_folder, published
 from .._util.notices import warn
+from .._util.storage import Location, Url, locate, names_in, size_of
 from ..errors import ArgumentError, ArgumentTypeError, StoreError, TokenLossWarning
 from ..options import ExportFormat, FillOptions, PackOptions, WriteOptions
 from . import arrow
@@ -26,6 +28,7 @@ MegatronType = Literal["uint8", "int8", "uint16", "int16", "int32", "int64"]
 OlmoType = Literal["uint8", "uint16", "uint32", "uint64"]
 DatatroveType = Literal["uint16", "uint32"]
 EXPORTED_FILE = re.compile(r"(token_ids|labels_mask)_part_\d+\.(npy|csv\.gz)|\d+_unshuffled\.ds(\.\w+)?|tokenizer")
+LINES_AT_ONCE = 50_000
 
 Options = Mapping[str, Any]
 
@@ -33,12 +36,12 @@ Options = Mapping[str, Any]
 class Writer(NamedTuple):
     """A format's function, and the options that it takes."""
 
-    write: Callable[[TokenStore, Path, Options], list[Path]]
+    write: Callable[[TokenStore, Location, Options], list[Location]]
     takes: tuple[str, ...]
     writes_a_folder: bool = False
 
 
-def export(store: TokenStore, path: Path, format: str, overwrite: bool, options: Options) -> list[str]:
+def export(store: TokenStore, path: Location, format: str, overwrite: bool, options: Options) -> list[str]:
     writer = WRITERS[choice("format", format, ExportFormat)]
     options = {name: value for name, value in options.items() if value is not None or name in writer.takes}
     if unused := [name for name in options if name not in writer.takes]:
@@ -67,15 +70,16 @@ def _refuse_preferences(store: TokenStore, format: str, options: Options) -> Non
         raise ArgumentError(f"the format {format} has no place for the mask that share_prefix needs. Leave it out")
 
 
-def _check_free(path: Path, overwrite: bool, is_folder: bool) -> None:
-    if not path.exists():
+def _check_free(path: Location, overwrite: bool, is_folder: bool) -> None:
+    names = names_in(path)
+    if names is None and size_of(path) is None:
         return
-    is_export = path.is_dir() == is_folder
-    if is_export and is_folder:
-        names = [file.name for file in path.iterdir()]
-        if not names:
+    is_export = (names is not None) == is_folder
+    if is_export and names is not None:
+        is_export = all(EXPORTED_FILE.fullmatch(name) or name == _native.UNFINISHED_MARK for name in names)
+        # An export that was cut off in a bucket is of no use to anyone.
+        if not names or (is_export and _native.UNFINISHED_MARK in names):
             return
-        is_export = all(map(EXPORTED_FILE.fullmatch, names))
     if not is_export:
         raise StoreError(
             f"{path} exists and is not such an export, so it is left alone. Name another path",
@@ -86,8 +90,8 @@ def _check_free(path: Path, overwrite: bool, is_folder: bool) -> None:
         raise StoreError(f"{path} exists. Pass overwrite=True (--overwrite) to replace it", path=path, reason="exists")
 
 
-def _pair(prefix: Path) -> list[Path]:
-    return [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]
+def _pair(prefix: Location) -> list[Location]:
+    return [locate(f"{prefix}.bin"), locate(f"{prefix}.idx")]
 
 
 def _dtype(store: TokenStore, options: Options, allowed: Any, usual: Callable[[int], str]) -> str:
@@ -97,22 +101,19 @@ def _dtype(store: TokenStore, options: Options, allowed: Any, usual: Callable[[i
     return usual(store.vocab_size or store.verify()["highest_id"] + 1)
 
 
-def write_pair(store: TokenStore, prefix: Path, dtype: str, marks: Int64Array | None = None) -> list[Path]:
+def write_pair(store: TokenStore, prefix: Location, dtype: str, marks: Int64Array | None = None) -> list[Location]:
     """Writes Megatron's two files. `marks` groups the store's documents, as sequences, into Megatron's documents."""
     tokens, index = _pair(prefix)
-    with draft_folder(index) as new_index, draft_folder(tokens) as new_tokens:
-        _native.write_index(new_index.draft, dtype, store.lengths, marks)
-        _native.write_tokens(store._native, dtype, new_tokens.draft, None)
-        new_index.sync()
-        # An old index must never stand beside new tokens.
-        new_tokens.publish(tokens, outdated=index)
-        new_index.publish(index)
-    if (prefix / "cache").exists():
+    with draft_folder(tokens) as folder:
+        _native.write_index(folder.index_draft, dtype, store.lengths, marks)
+        _native.write_tokens(store._native, dtype, folder.draft, None)
+        folder.publish(tokens, index)
+    if not isinstance(prefix, Url) and (prefix / "cache").exists():
         warn(f"Megatron would reuse the indices in {prefix / 'cache'} for the new tokens. Delete them")
     return [tokens, index]
 
 
-def _megatron(store: TokenStore, prefix: Path, options: Options) -> list[Path]:
+def _megatron(store: TokenStore, prefix: Location, options: Options) -> list[Location]:
     if store.has_loss_masks:
         message = "Megatron's files hold no loss masks, so every token would be trained. The format bridge keeps them"
         warn(message, TokenLossWarning)
@@ -127,37 +128,50 @@ def _parts(store: TokenStore, dtype: str, options: Options) -> Iterator[TokenSto
         yield store.select(kept[stretch])
 
 
-def _write_folder(store: TokenStore, path: Path, write: Callable[[Path], None]) -> list[Path]:
+def _write_folder(store: TokenStore, path: Location, write: Callable[[Path], None]) -> list[Location]:
     with published(path) as draft:
         draft.mkdir()
         write(draft)
         for name, content in store._tokenizer_files().items():
             (draft / "tokenizer" / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / "tokenizer" / name).write_bytes(content)
-    return sorted(path.iterdir())
+        names = sorted(os.listdir(draft))
+    return [locate(f"{path}/{name}") for name in names]
 
 
-def _olmo(store: TokenStore, path: Path, options: Options) -> list[Path]:
+def _olmo(store: TokenStore, path: Location, options: Options) -> list[Location]:
     dtype = _dtype(store, options, OlmoType, lambda size: np.min_scalar_type(size - 1).name)
 
     def write(folder: Path) -> None:
         for number, part in enumerate(_parts(store, dtype, options)):
             masks = folder / f"labels_mask_part_{number:04}.npy" if store.has_loss_masks else None
             _native.write_tokens(part._native, dtype, folder / f"token_ids_part_{number:04}.npy", masks)
-            spans = itertools.pairwise([0, *part.lengths.cumsum().tolist()])
-            lines = "".join(f"{start},{end}\n" for start, end in spans)
-            (folder / f"token_ids_part_{number:04}.csv.gz").write_bytes(gzip.compress(lines.encode(), 1, mtime=0))
+            _write_spans(folder / f"token_ids_part_{number:04}.csv.gz", part.lengths)
 
     return _write_folder(store, path, write)
 
 
-def _datatrove(store: TokenStore, path: Path, options: Options) -> list[Path]:
+def _write_spans(path: Path, lengths: Int64Array) -> None:
+    """Writes each document's start and end as a line."""
+    bounds = np.append(0, lengths.cumsum())
+    # Given the path itself, gzip would record the draft's name.
+    with open(path, "wb") as file, gzip.GzipFile("", "wb", 1, file, mtime=0) as compressed:
+        for first in range(0, len(lengths), LINES_AT_ONCE):
+            spans = itertools.pairwise(bounds[first : first + LINES_AT_ONCE + 1].tolist())
+            compressed.write("".join(f"{start},{end}\n" for start, end in spans).encode())
+
+
+def _datatrove(store: TokenStore, path: Location, options: Options) -> list[Location]:
     dtype = _dtype(store, options, DatatroveType, lambda size: "uint16" if size <= 65_536 else "uint32")
     if options.get("tokenizer_name") is None and not store._tokenizer_files():
         raise ArgumentError(
             "nanotron loads the tokenizer that the files name, and these documents have none. Pass tokenizer_name"
         )
-    tokenizer_name = unicode_text("tokenizer_name", str(options.get("tokenizer_name") or path / "tokenizer"))
+    if options.get("tokenizer_name") is None and isinstance(path, Url):
+        raise ArgumentError(
+            "nanotron loads the tokenizer that the files name, and cannot load one from a bucket. Pass tokenizer_name"
+        )
+    tokenizer_name = unicode_text("tokenizer_name", str(options.get("tokenizer_name") or f"{path}/tokenizer"))
     if store.has_loss_masks:
         warn("the loss masks go into .ds.loss files, which nanotron does not read", TokenLossWarning)
 
@@ -173,7 +187,7 @@ def _datatrove(store: TokenStore, path: Path, options: Options) -> list[Path]:
     return _write_folder(store, path, write)
 
 
-def _write_parquet(path: Path, batches: Iterator[Any]) -> list[Path]:
+def _write_parquet(path: Location, batches: Iterator[Any]) -> list[Location]:
     first = next(batches, None)
     if first is None:
         raise StoreError("no row has anything to train on", reason="nothing_to_learn")
@@ -184,7 +198,7 @@ def _write_parquet(path: Path, batches: Iterator[Any]) -> list[Path]:
     return [path]
 
 
-def _parquet(store: TokenStore, path: Path, options: Options) -> list[Path]:
+def _parquet(store: TokenStore, path: Location, options: Options) -> list[Location]:
     packing = dict(options)
     seq_len = packing.pop("seq_len", None)
     if seq_len is not None:
@@ -194,7 +208,7 @@ def _parquet(store: TokenStore, path: Path, options: Options) -> list[Path]:
     return _write_parquet(path, arrow.document_batches(store))
 
 
-def _bridge(store: TokenStore, path: Path, options: Options) -> list[Path]:
+def _bridge(store: TokenStore, path: Location, options: Options) -> list[Location]:
     if options.get("seq_len") is None or "align" in options:
         raise ArgumentError("the format bridge needs seq_len (--seq-len), and takes no align")
     return _write_parquet(path, arrow.bridge_batches(store, options["seq_len"], options))

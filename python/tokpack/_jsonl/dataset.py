@@ -1,26 +1,27 @@
 """JSONL by index, with no store."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 import numpy as np
 
-from .. import _native
-from .._store.views import Remake, Selectable
+from .._store.views import Remake, Selectable, pickled_flat
 from .._tokenize.files import find_data_files
 from .._tokenize.inputs import RECORDS_NAME, JobInput, Tokenizable
 from .._tokenize.records import tokenizer_for
+from .._tokenize.sources import Sources
 from .._util.arguments import position
 from .._util.arrays import Int64Array
 from .._util.keywords import takes
+from .._util.progress import showing
 from .._util.storage import Url, cache_folder, locate, on_disk
 from ..errors import ArgumentError, ArgumentTypeError, InputError, MismatchError, RecordReason
 from ..options import DocumentOptions, StrPath
 from ..results import Counts
 from . import transforms
 from .documents import JsonlDocuments
+from .indexed import IndexedFile
 from .worker import Stretch, parse
 
 if TYPE_CHECKING:
@@ -108,33 +109,36 @@ class JsonlDataset(Selectable["JsonlDataset"], Tokenizable):
         __new__.__signature__ = __init__.__signature__
 
     def _open(self, paths: Paths, cache_dir: StrPath | None) -> None:
-        self.paths, self.cache_dir = _files_and_cache(paths, cache_dir)
-        self._folders = [_native.index_lines(path, self.cache_dir) for path in self.paths]
-        self._offsets = [_mapped(folder / "offsets.npy") for folder in self._folders]
+        self.paths, self.cache_dir, sources = _files_and_cache(paths, cache_dir)
+        with showing("indexing"):
+            self._files = [IndexedFile(path, self.cache_dir) for path in self.paths]
         # Each file's first record, counted over all files, and then their number.
-        self._firsts = np.cumsum([0, *(len(offsets) - 1 for offsets in self._offsets)])
+        self._firsts = np.cumsum([0, *(len(file.offsets) - 1 for file in self._files)])
         self._selection: Int64Array | None = None
-        self._remake: Remake = _reopen, (self.paths, self.cache_dir, self._folders)
+        self._take_sources(sources)
+
+    def _take_sources(self, sources: Sources | None) -> None:
+        """Notes where the lines of its one file came from, if tokpack wrote that."""
+        self._sources = sources
+        self._remake: Remake = _reopen, (self.paths, self.cache_dir, [file.folder for file in self._files], sources)
 
     def __len__(self) -> int:
         return int(self._firsts[-1]) if self._selection is None else len(self._selection)
 
     def __getitem__(self, index: int) -> Any:
-        """Returns a record. Raises `InputError` if its line is not JSON."""
+        """Returns a record. Raises `InputError` if its line is not JSON, and `MismatchError` if its file changed."""
         file, record = self._locate(index)
-        start, end = self._offsets[file][record : record + 2].tolist()
-        with open(self.paths[file], "rb", buffering=0) as lines:
-            return self._parsed(index, os.pread(lines.fileno(), end - start, start))
+        return self._parsed(index, self._files[file].read(record))
 
     def __iter__(self) -> Iterator[Any]:
         for stretch in self._stretches():
-            yield from map(self._parsed, range(stretch.first, len(self)), stretch.lines())
+            yield from map(self._parsed, range(stretch.first, len(self)), self._lines(stretch))
 
     def __repr__(self) -> str:
         return f"<JsonlDataset {len(self):,} records in {len(self.paths):,} files>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._remake
+        return pickled_flat(self, self._remake)
 
     @property
     def counts(self) -> Counts:
@@ -142,10 +146,13 @@ class JsonlDataset(Selectable["JsonlDataset"], Tokenizable):
         return {"records": len(self), "documents": len(self), "tokens": 0, "dropped": {}}
 
     def origin(self, index: int) -> tuple[str, int]:
-        """Returns a record's file and its line, from 1."""
+        """Returns a record's file and its line, from 1. After `map`, those are of the record that it was made from."""
         file, record = self._locate(index)
-        blank_lines_before = _mapped(self._folders[file] / "blanks.npy").searchsorted(record, "right")
-        return self.paths[file], record + 1 + int(blank_lines_before)
+        line = self._files[file].lines_of(record)
+        if self._sources is None:
+            return self.paths[file], int(line) + 1
+        file, line = self._sources.behind(line)
+        return self._sources.files[file], int(line) + 1
 
     @takes()
     def map(
@@ -156,7 +163,9 @@ class JsonlDataset(Selectable["JsonlDataset"], Tokenizable):
         `fn` runs in `workers` processes, by default one for each core, and may be a lambda or a closure.
         Raises `WorkerError`, with the record's file and line, if `fn` raises or its process dies.
         """
-        return JsonlDataset(transforms.mapped(self, fn, workers, progress), cache_dir=self.cache_dir)
+        made = JsonlDataset(transforms.mapped(self, fn, workers, progress), cache_dir=self.cache_dir)
+        made._take_sources(self._sources_of_a_copy())
+        return made
 
     @takes()
     def filter(self, fn: Any, workers: int | None = None, *, progress: bool | None = None) -> "JsonlDataset":
@@ -197,12 +206,42 @@ class JsonlDataset(Selectable["JsonlDataset"], Tokenizable):
         first = 0
         while first < len(self):
             last = min(first + max_records, len(self))
-            spans = self._spans(np.arange(first, last) if self._selection is None else self._selection[first:last])
+            spans = self._spans(self._records(first, last))
             bytes_so_far = (spans[:, 2] - spans[:, 1]).cumsum()
             spans = spans[: bytes_so_far.searchsorted(STRETCH_BYTES) + 1]
             paths = {file: self.paths[file] for file in np.unique(spans[:, 0]).tolist()}
+            self._check(paths)
             yield Stretch(first, paths, spans.tobytes())
             first += len(spans)
+
+    def _lines(self, stretch: Stretch) -> list[bytes]:
+        lines = list(stretch.lines())
+        self._check(stretch.paths)
+        return lines
+
+    def _check(self, files: Iterable[int] | None = None) -> None:
+        """Raises `MismatchError` if one of those files has changed, or by default any."""
+        for file in range(len(self._files)) if files is None else files:
+            self._files[file].check()
+
+    def _records(self, first: int, last: int) -> Int64Array:
+        """Returns the numbers of some of its records, counted over all files."""
+        return np.arange(first, min(last, len(self))) if self._selection is None else self._selection[first:last]
+
+    def _sources_of_a_copy(self) -> Sources:
+        """Returns the sources of a file that has a line for each of these records."""
+        firsts = range(0, len(self), STRETCH_RECORDS)
+        places = (self._places(self._records(first, first + STRETCH_RECORDS)) for first in firsts)
+        return Sources.of(self.paths if self._sources is None else self._sources.files, places)
+
+    def _places(self, records: Int64Array) -> tuple[Int64Array, Int64Array]:
+        """Returns each record's file and its line, from 0, as `origin` names them."""
+        files = self._firsts.searchsorted(records, "right") - 1
+        lines = records - self._firsts[files]
+        for file in np.unique(files):
+            is_here = files == file
+            lines[is_here] = self._files[file].lines_of(lines[is_here])
+        return (files, lines) if self._sources is None else self._sources.behind(lines)
 
     def _spans(self, records: Int64Array) -> Int64Array:
         """Returns each record's file, and its start and end there."""
@@ -212,19 +251,20 @@ class JsonlDataset(Selectable["JsonlDataset"], Tokenizable):
         for file in np.unique(files):
             is_here = files == file
             within_file = records[is_here] - self._firsts[file]
-            spans[is_here, 1] = self._offsets[file][within_file]
-            spans[is_here, 2] = self._offsets[file][within_file + 1]
+            spans[is_here, 1] = self._files[file].offsets[within_file]
+            spans[is_here, 2] = self._files[file].offsets[within_file + 1]
         return spans
 
     def _batches(self) -> Iterator[bytes]:
         """Yields the records as JSONL."""
         for stretch in self._stretches():
-            yield b"".join(line.strip() + b"\n" for line in stretch.lines())
+            yield b"".join(line.strip() + b"\n" for line in self._lines(stretch))
 
     def _job_input(self) -> JobInput:
+        self._check()
         if self._selection is None:
-            return JobInput("files", self.paths)
-        return JobInput("fed", [RECORDS_NAME], self._batches())
+            return JobInput("files", self.paths, sources=self._sources)
+        return JobInput("fed", [RECORDS_NAME], self._batches(), self._sources_of_a_copy())
 
 
 # What the constructor gives with a tokenizer passes `isinstance` too.
@@ -240,24 +280,27 @@ def _documents(
     cache_dir: StrPath | None = None,
     **options: "Unpack[DocumentOptions]",
 ) -> JsonlDocuments:
-    files, cache = _files_and_cache(paths, cache_dir)
-    return JsonlDocuments(files, cache, tokenizer_for(tokenizer, tokenizer_revision, options), options)
+    files, cache, sources = _files_and_cache(paths, cache_dir)
+    return JsonlDocuments(files, cache, tokenizer_for(tokenizer, tokenizer_revision, options), options, sources)
 
 
-def _files_and_cache(paths: Paths, cache_dir: StrPath | None) -> tuple[list[str], str]:
-    """Returns the files to index, and the folder for their index. A view's records are first written to a file."""
+def _files_and_cache(paths: Paths, cache_dir: StrPath | None) -> tuple[list[str], str, Sources | None]:
+    """Returns the files to index, the folder for their index, and their sources. A view is first written to a file."""
     if isinstance(paths, JsonlDocuments):
         raise ArgumentTypeError("paths must be files or records, and these are already tokenized")
+    sources = None
     if isinstance(paths, JsonlDataset):
+        paths._check()
         cache_dir = cache_dir or paths.cache_dir
         is_view = paths._selection is not None
+        sources = paths._sources_of_a_copy() if is_view else paths._sources
         paths = transforms.written(paths.cache_dir, paths._batches()) if is_view else paths.paths
     files = find_data_files(paths)
     if not files:
         raise ArgumentError("paths is an empty list")
     if any(isinstance(locate(file), Url) for file in files):
         raise ArgumentError("JsonlDataset reads local files. For object storage, use tokenize or StreamingDataset")
-    return files, str(on_disk("cache_dir", cache_dir or cache_folder() / "jsonl"))
+    return files, str(on_disk("cache_dir", cache_dir or cache_folder() / "jsonl")), sources
 
 
 def _reason_of(error: Exception) -> RecordReason:
@@ -266,20 +309,14 @@ def _reason_of(error: Exception) -> RecordReason:
     return "invalid_utf8" if isinstance(error, UnicodeDecodeError) else "invalid_json"
 
 
-def _mapped(path: Path) -> Int64Array:
-    try:
-        return np.asarray(np.load(path, mmap_mode="r"))
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(
-            f"the index {path} is damaged ({error}). Delete its folder", path=path, reason="damaged"
-        ) from None
-
-
-def _reopen(paths: list[str], cache_dir: str, folders: list[Path]) -> JsonlDataset:
+def _reopen(paths: list[str], cache_dir: str, folders: list[Path], sources: Sources | None = None) -> JsonlDataset:
     records = JsonlDataset(paths, cache_dir=cache_dir)
-    if records._folders != folders:
-        changed = next(path for path, old, new in zip(paths, folders, records._folders, strict=True) if old != new)
-        raise MismatchError(
-            f"the files of {records!r} have changed since it was made. Make it again", path=changed, reason="changed"
-        )
+    for file, folder in zip(records._files, folders, strict=True):
+        if file.folder != folder:
+            raise MismatchError(
+                f"the files of {records!r} have changed since it was made. Make it again",
+                path=file.path,
+                reason="changed",
+            )
+    records._take_sources(sources)
     return records

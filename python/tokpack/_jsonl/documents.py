@@ -9,10 +9,12 @@ from .. import _native
 from .._store.store import TokenStore
 from .._tokenize.losses import warn_of_losses
 from .._tokenize.records import encoding_of
+from .._tokenize.sources import Sources, errors_traced_back, for_the_core
 from .._tokenize.tokenizer import Tokenizer
 from .._util.arguments import optional_integer
 from .._util.keywords import takes
 from .._util.notices import warn
+from .._util.progress import showing
 from ..errors import ArgumentTypeError
 from ..results import Counts
 
@@ -26,12 +28,19 @@ class JsonlDocuments(TokenStore):
     """
 
     def __init__(
-        self, paths: list[str], cache_dir: str, tokenizer: Tokenizer | None, options: Mapping[str, Any]
+        self,
+        paths: list[str],
+        cache_dir: str,
+        tokenizer: Tokenizer | None,
+        options: Mapping[str, Any],
+        sources: Sources | None = None,
     ) -> None:
         self.paths = paths
         self.cache_dir = cache_dir
-        native, self._counts, self._skipped = _native.open_jsonl(paths, cache_dir, encoding_of(tokenizer, options))
-        remake = functools.partial(JsonlDocuments, paths, cache_dir, tokenizer, dict(options))
+        encoding = encoding_of(tokenizer, options)
+        with errors_traced_back(paths[0], sources), showing("indexing"):
+            native, self._counts, self._skipped = _native.open_jsonl(paths, cache_dir, encoding, for_the_core(sources))
+        remake = functools.partial(JsonlDocuments, paths, cache_dir, tokenizer, dict(options), sources)
         super().__init__(native, (remake, ()), tokenizer=tokenizer)
         warn_of_losses(self.counts)
         for name in native.empty_columns:

@@ -94,6 +94,7 @@ def _results(
                 done += finished.pop(done)
             for future in wait(running, POLL_SECONDS, FIRST_COMPLETED).done:
                 pool, stretch = running.pop(future)
+                records._check(stretch.paths)
                 if future.exception() or not future.result():
                     raise _failure(records, folder / str(stretch.first), stretch.first) from future.exception()
                 idle.append(pool)

@@ -23,6 +23,7 @@ from ..results import LoaderState, RunState, TracedPiece
 from . import blending
 from .batch import Batch
 from .in_order import RowsInOrder
+from .read_ahead import steps_ahead
 from .rows import BatchRows, BatchStyle
 from .run_schedule import RunSchedule
 from .schedule import Schedule, StepShape
@@ -72,7 +73,7 @@ class Loader(Generic[State]):
         seq_idx: Add `seq_idx`, from which models with convolutions or recurrent layers take the boundaries.
         mask: Under `share_prefix`: `"dense"` for additive floats of up to 1 GiB, or `"flex"` for a `BlockMask`.
         return_tensors: `"np"` for NumPy's arrays, or `"pt"` for PyTorch's tensors.
-        prefetch: How many batches threads build ahead.
+        prefetch: How many batches threads build ahead. From a bucket, any but 0 reads about a million tokens ahead.
 
     Attributes:
         repeats: How many times each source is gone through, for one epoch. For the run, multiply by `epochs`. Of a
@@ -317,9 +318,10 @@ class Loader(Generic[State]):
         prefetcher = _native.Prefetcher(order)
         upcoming = iter(range(self.step, MAX_STEP * 2 if schedule.steps is None else schedule.steps))
         requested: deque[tuple[range, range, int]] = deque()
+        rank_tokens = max(shape.batch_size * shape.seq_len for shape in schedule.shapes) // self.dp_world_size
+        ahead = steps_ahead(schedule.stores.values(), self._prefetch, rank_tokens)
         while True:
-            # Keep `prefetch` steps requested beyond the one that is taken next.
-            for step in itertools.islice(upcoming, self._prefetch + 1 - len(requested)):
+            for step in itertools.islice(upcoming, ahead + 1 - len(requested)):
                 positions, own, rank_rows = self._slice_of(step, self.dp_rank, self.dp_world_size)
                 prefetcher.ask((positions.start, len(positions)), (own.start, len(own)), rank_rows)
                 requested.append((positions, own, rank_rows))

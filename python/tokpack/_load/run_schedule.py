@@ -14,6 +14,7 @@ from .._util.notices import warn
 from ..errors import ArgumentError
 from ..results import RunState
 from . import run_state
+from .read_ahead import steps_ahead
 from .run_state import Skip
 from .schedule import Schedule, StepShape
 
@@ -33,7 +34,8 @@ class RunSchedule(Schedule):
         self.has_boundaries = run._options["separate_documents"] and run._options["max_documents"] != 1
         self.repeats = {name: float(passes) for name, passes in run._passes.items()}
         self.shapes = [StepShape(stage.first_step, stage.seq_len, stage.batch_size) for stage in run._stage_phases]
-        self._memory = (prefetch + 1 + STEPS_REMEMBERED) * max(shape.batch_size for shape in self.shapes)
+        most_ahead = steps_ahead(self.stores.values(), prefetch, rank_tokens=1)
+        self._memory = (most_ahead + 1 + STEPS_REMEMBERED) * max(shape.batch_size for shape in self.shapes)
         self._end_steps = [phase.end_step for phase in run._phases]
         self._start([], None)
 

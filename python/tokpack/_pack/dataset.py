@@ -17,10 +17,11 @@ from .._util.counts import row_length
 from .._util.definitions import picked, resolved
 from .._util.frameworks import is_read_by_plain_trainer, warn_if_accelerate_repeats_rows
 from .._util.keywords import takes
+from .._util.progress import showing
 from ..errors import ArgumentError, ArgumentTypeError, MismatchError
 from ..options import DatasetOptions, PackOptions, RowFormat, RowOptions, StrPath
 from .formats import FROM_ARRAYS_ALONE, Item, Mask, formatted
-from .packing import check_rows_of_groups, packing_for_rows, padding_id, quiet_pack
+from .packing import check_rows_of_groups, load_for, packing_for_rows, padding_id, quiet_pack
 from .plan import PackPlan
 from .segments import Segments
 from .stats import warn_of_loss
@@ -84,7 +85,7 @@ class PackedDataset:
         elif unused := picked(PackOptions, options):
             raise ArgumentError(f"a plan is already packed, so {', '.join(unused)} would have no effect")
         else:
-            self._bind(plan if isinstance(plan, PackPlan) else PackPlan.load(plan))
+            self._bind(plan if isinstance(plan, PackPlan) else load_for(self.documents, plan))
             check_rows_of_groups(self.documents.has_pairs, self.share_prefix, row_options)
 
     def _bind(self, plan: PackPlan) -> None:
@@ -154,7 +155,8 @@ class PackedDataset:
         """
         from .._export.datasets import of_rows
 
-        return of_rows(self, path)
+        with showing("converting"):
+            return of_rows(self, path)
 
     def rows(self, indices: Any) -> Item:
         """Returns the rows at `indices`, built in one call, as arrays with a row along the first axis.

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
@@ -11,7 +10,8 @@ from .._util.arrays import int64
 from .._util.counts import row_length
 from .._util.definitions import picked, resolved
 from .._util.keywords import takes
-from .._util.storage import on_disk
+from .._util.progress import showing
+from .._util.storage import Location, destination
 from ..errors import ArgumentError
 from ..options import FillOptions, PackOptions, StrPath
 from .formats import FLAT_FORMATS
@@ -23,7 +23,14 @@ if TYPE_CHECKING:
 
 
 @takes(PackOptions)
-def pack(documents: Any, seq_len: int, *, output: StrPath | None = None, **options: "Unpack[PackOptions]") -> PackPlan:
+def pack(
+    documents: Any,
+    seq_len: int,
+    *,
+    output: StrPath | None = None,
+    progress: bool | None = None,
+    **options: "Unpack[PackOptions]",
+) -> PackPlan:
     """Lays documents out in packs of `seq_len` tokens, and returns the plan. It moves no tokens.
 
     >>> tokpack.pack([3, 2, 4, 7], 8)
@@ -32,7 +39,8 @@ def pack(documents: Any, seq_len: int, *, output: StrPath | None = None, **optio
     Args:
         documents: A store, or an array of lengths.
         seq_len: The room in a pack.
-        output: Writes the plan to this file as it is made, and maps it. With `window`, it need not fit in memory.
+        output: Writes the plan to this file or URL as it is made. With `window`, it need not fit in memory.
+        progress: Show a bar on standard error. By default only in a terminal or a notebook.
 
     Raises:
         PlanError: Nothing is left to train on, or a document is too long and `overflow` is `"error"`.
@@ -41,18 +49,20 @@ def pack(documents: Any, seq_len: int, *, output: StrPath | None = None, **optio
     Warns:
         TokenLossWarning: Some tokens are in no pack.
     """
-    if output is None:
-        plan = quiet_pack(documents, seq_len, options)
-    else:
-        plan = _pack_to_file(documents, seq_len, options, on_disk("a plan", output))
+    with showing("packing", progress):
+        if output is None:
+            plan = quiet_pack(documents, seq_len, options)
+        else:
+            plan = _pack_to_file(documents, seq_len, options, destination("a plan", output))
     warn_of_loss(plan.stats)
     return plan
 
 
 def quiet_pack(documents: Any, seq_len: int, options: Mapping[str, Any]) -> PackPlan:
     """Packs as `pack` does, and leaves it to the caller to report a loss."""
-    lengths, native_documents = lengths_of(documents)
-    return PackPlan(_native.Plan.pack(lengths, native_documents, _settings(documents, seq_len, options)))
+    with showing("packing"):
+        lengths, native_documents = lengths_of(documents)
+        return PackPlan(_native.Plan.pack(lengths, native_documents, _settings(documents, seq_len, options)))
 
 
 def pack_settings(seq_len: int, has_masks: bool, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,10 +104,16 @@ def check_rows_of_groups(has_pairs: bool, share_prefix: bool, row_options: Mappi
         raise ArgumentError(f"the format {row_options['format']!r} has no place for the mask that share_prefix needs")
 
 
-def _pack_to_file(documents: Any, seq_len: int, options: Mapping[str, Any], path: Path) -> PackPlan:
+def _pack_to_file(documents: Any, seq_len: int, options: Mapping[str, Any], path: Location) -> PackPlan:
     source = documents._native if isinstance(documents, TokenStore) else int64("lengths", documents)
     _native.Plan.pack_to_file(source, _settings(documents, seq_len, options), path)
-    return PackPlan.load(path)
+    return load_for(documents, path)
+
+
+def load_for(documents: Any, path: StrPath) -> PackPlan:
+    """Loads a plan, and maps it unless its store was opened with `mmap=False`."""
+    avoids_mapping = isinstance(documents, TokenStore) and documents._native.avoids_mapping
+    return PackPlan.load(path, mmap=not avoids_mapping)
 
 
 def _settings(documents: Any, seq_len: int, options: Mapping[str, Any]) -> str:

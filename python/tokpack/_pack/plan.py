@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,11 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._store.store import TokenStore
-from .._util.arguments import choice, position
+from .._util.arguments import boolean, choice, position
 from .._util.arrays import Int64Array, int64
 from .._util.counts import row_length
 from .._util.keywords import takes
-from .._util.storage import on_disk
+from .._util.storage import Location, destination, locate, on_disk
 from ..errors import ArgumentError, PlanError
 from ..options import LongPack, ShortPack, StrPath
 from . import xtuner
@@ -41,10 +40,11 @@ class PackPlan:
         fingerprint: A hash of the pieces and their order.
     """
 
-    def __init__(self, native: _native.Plan, path: Path | None = None) -> None:
+    def __init__(self, native: _native.Plan, path: Location | None = None, mmap: bool = True) -> None:
         header = json.loads(native.header)
         self._native = native
         self._path = path
+        self._mmap = mmap
         self.options: dict[str, Any] = header["options"]
         self.seq_len: int = self.options["seq_len"]
         self.stats = PackStats(header["stats"])
@@ -93,23 +93,25 @@ class PackPlan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._path:
-            return _reload, (self._path, self.fingerprint)
+            return _reload, (self._path, self.fingerprint, self._mmap)
         return _from_bytes, (self._native.to_bytes(),)
 
     @takes()
     def save(self, path: StrPath) -> None:
-        """Writes the plan as one file, which appears whole or not at all. Raises `FileError` if it cannot."""
-        self._native.save(on_disk("a plan", path))
+        """Writes the plan as one file or object, which appears whole or not at all. Raises `FileError` if it cannot."""
+        self._native.save(destination("a plan", path))
 
     @classmethod
     @takes()
-    def load(cls, path: StrPath) -> "PackPlan":
+    def load(cls, path: StrPath, *, mmap: bool = True) -> "PackPlan":
         """Returns a saved plan. It is mapped, so all processes of a host share one copy.
+
+        With `mmap=False`, or from a URL, each process has a copy of its own, which no change to the file can reach.
 
         Raises `FileError` if the file cannot be read, and `PlanError` if it is damaged or of a newer format.
         """
-        file = on_disk("a plan", path)
-        return cls(_native.Plan.load(file), file)
+        file = locate(path)
+        return cls(_native.Plan.load(file, boolean("mmap", mmap)), file, mmap)
 
     @classmethod
     @takes()
@@ -160,7 +162,7 @@ class PackPlan:
         ordered = list(parts.values() if isinstance(parts, Mapping) else parts)
         documents = TokenStore.concat(ordered)
         names = [str(name) for name in parts] if isinstance(parts, Mapping) else None
-        location = on_disk("a plan", path)
+        location = on_disk("xtuner's plan", path)
         offsets, pieces = xtuner.read_packs(location, [store.lengths for store in ordered], names)
         try:
             return cls._imported(offsets, pieces.ravel(), documents, seq_len, short, long)
@@ -195,8 +197,8 @@ def _from_bytes(data: bytes) -> PackPlan:
     return PackPlan(_native.Plan.from_bytes(data))
 
 
-def _reload(path: Path, fingerprint: str) -> PackPlan:
-    plan = PackPlan.load(path)
+def _reload(path: Location, fingerprint: str, mmap: bool = True) -> PackPlan:
+    plan = PackPlan.load(path, mmap=mmap)
     if plan.fingerprint != fingerprint:
         raise PlanError(f"{path} has changed since it was first loaded. Load it again", path=path, reason="changed")
     return plan

@@ -1,15 +1,14 @@
 """One self-contained HTML page about a run's forecast."""
 
-from pathlib import Path
-
 import numpy as np
 
 from .._run.forecast import HEADER, Forecast
+from .._util.storage import Location
 from . import charts
 from .markup import cards, check_page, table, text, write_page
 
 
-def write_forecast(forecast: Forecast, path: Path) -> None:
+def write_forecast(forecast: Forecast, path: Location) -> None:
     check_page(path)
     figures = [
         (forecast.steps, "steps"),

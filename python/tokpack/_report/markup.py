@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .._util.arguments import require
 from .._util.drafts import published
+from .._util.storage import Location
 from .._util.text import visible
 from ..errors import ArgumentError
 
@@ -35,14 +36,14 @@ def cards(figures: Iterable[tuple[int, str]]) -> str:
     return f'<div class="cards">{each}</div>'
 
 
-def check_page(path: Path) -> None:
+def check_page(path: Location) -> None:
     """Raises what would keep a page from being written, before the work for it is done."""
     require("matplotlib", "report")
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise ArgumentError(f"the report is a web page, so {path.name} must end in .html")
+    if Path(path).suffix.lower() not in (".html", ".htm"):
+        raise ArgumentError(f"the report is a web page, so {Path(path).name} must end in .html")
 
 
-def write_page(path: Path, title: str, body: Iterable[str]) -> None:
+def write_page(path: Location, title: str, body: Iterable[str]) -> None:
     style = resources.files(__package__).joinpath("page.css").read_text()
     with published(path) as draft:
         draft.write_text(PAGE.format(title=text(title), style=style, body="\n".join(body)), encoding="utf-8")

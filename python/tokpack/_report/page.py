@@ -13,6 +13,7 @@ from .._pack.formats import IGNORED
 from .._pack.packing import decided_overflow, quiet_pack
 from .._store.store import TokenStore
 from .._util.counts import row_length
+from .._util.storage import Location
 from ..errors import PlanError, StoreError
 from . import charts, findings
 from .markup import cards, check_page, table, text, write_page
@@ -26,7 +27,7 @@ EDGE_TOKENS = 40
 OVERFLOW_WORDS = {"drop": "dropped, since a chat should not be cut", "split": "split"}
 
 
-def write_report(store: TokenStore, path: Path, seq_lens: Sequence[int] | None) -> list[str]:
+def write_report(store: TokenStore, path: Location, seq_lens: Sequence[int] | None) -> list[str]:
     check_page(path)
     if not store.counts["tokens"]:
         raise StoreError("there are no tokens to report on", path=store.path, reason="no_documents")

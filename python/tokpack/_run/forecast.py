@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .. import _native
 from .._util.arrays import Int64Array
 from .._util.progress import ProgressDisplay
-from .._util.storage import on_disk
+from .._util.storage import destination
 from .._util.text import aligned
 from ..options import StrPath
 from ..results import ForecastRow
@@ -109,7 +109,7 @@ class Forecast:
         """Writes one HTML page that draws the mix and each source's passes. It takes the extra `report`."""
         from .._report.forecast import write_forecast
 
-        write_forecast(self, on_disk("the report", path))
+        write_forecast(self, destination("the report", path))
 
     def __str__(self) -> str:
         return aligned([HEADER, *self._cells()], left=[HEADER.index("source")])

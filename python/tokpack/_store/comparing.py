@@ -1,8 +1,7 @@
 """Compares documents with each other and with other texts, with a display of the progress."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._util.notices import warn
-from .._util.progress import ProgressDisplay
+from .._util.progress import showing
 from ..errors import ArgumentError, ArgumentTypeError
 from .columns import read_column
 from .groups import Grouped
@@ -19,12 +18,6 @@ if TYPE_CHECKING:
     from .store import TokenStore
 
 FEWEST_WORDS = 5
-
-
-@contextlib.contextmanager
-def _display(label: str, total: int, enabled: bool | None) -> Iterator[Callable[[int], None]]:
-    with contextlib.closing(ProgressDisplay(enabled, label, "documents")) as display:
-        yield lambda done: display.show(done, total)
 
 
 def duplicates(documents: _native.Documents, progress: bool | None) -> NDArray[np.bool_]:
@@ -39,8 +32,8 @@ def duplicates(documents: _native.Documents, progress: bool | None) -> NDArray[n
 
 def _repeats(documents: _native.Documents, progress: bool | None) -> NDArray[np.bool_]:
     grouped = Grouped.of(documents)
-    with _display("finding duplicates", len(documents), progress) as show:
-        return grouped.for_each_document(_native.duplicates(grouped.documents, grouped.offsets, show))
+    with showing("finding duplicates", progress):
+        return grouped.for_each_document(_native.duplicates(grouped.documents, grouped.offsets))
 
 
 def content_hashes(documents: _native.Documents, progress: bool | None) -> NDArray[np.uint64]:
@@ -48,8 +41,8 @@ def content_hashes(documents: _native.Documents, progress: bool | None) -> NDArr
     # A view that has lost some of a group's documents must still send the rest to the same side.
     whole = documents.without_selection() if documents.has_groups else documents
     grouped = Grouped.of(whole)
-    with _display("hashing", len(whole), progress) as show:
-        hashes = grouped.for_each_document(_native.content_hashes(grouped.documents, grouped.offsets, show))
+    with showing("hashing", progress):
+        hashes = grouped.for_each_document(_native.content_hashes(grouped.documents, grouped.offsets))
     if whole is documents:
         return hashes
     by_id = np.empty_like(hashes)
@@ -58,8 +51,8 @@ def content_hashes(documents: _native.Documents, progress: bool | None) -> NDArr
 
 
 def overlaps(store: "TokenStore", needles: _native.Needles, progress: bool | None) -> NDArray[np.bool_]:
-    with _display("finding overlaps", len(store), progress) as show:
-        found = needles.find_in(store._native, store._tokenizer.native, show)
+    with showing("finding overlaps", progress):
+        found = needles.find_in(store._native, store._tokenizer.native)
     if store._native.has_groups:
         groups = store._native.group_ids()
         found = np.isin(groups, groups[found])

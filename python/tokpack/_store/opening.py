@@ -13,10 +13,11 @@ from .._util.arrays import dtype_of
 from .._util.definitions import resolved
 from .._util.keywords import takes
 from .._util.notices import warn
+from .._util.progress import showing
 from .._util.storage import Location, Url, cache_folder, locate, may_be_store, on_disk
 from ..errors import ArgumentError, FileError, Reason, StoreError
 from ..options import OpenOptions, StrPath
-from . import token_files
+from . import in_buckets, token_files
 from .joining import joined
 from .store import TokenStore
 
@@ -33,8 +34,8 @@ def open(path: StrPath | Iterable[StrPath], **options: "Unpack[OpenOptions]") ->
     [3, 2]
 
     Args:
-        path: A store, a Megatron prefix, an OLMo-core or datatrove token file, or a flat array of ids.
-            Several, as a folder, a glob or a list, follow in that order.
+        path: A store, a Megatron prefix, an OLMo-core or datatrove token file, or a flat array of ids, on a disk or
+            by URL. Several, as a folder, a glob or a list, follow in that order.
 
     Raises:
         StoreError: Something is missing, damaged, unfinished or of a newer format, or needs one of the options.
@@ -50,9 +51,9 @@ def open(path: StrPath | Iterable[StrPath], **options: "Unpack[OpenOptions]") ->
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     if not paths:
         raise ArgumentError("path is an empty list")
-    found = [member for each in paths for member in _find(each)]
     try:
-        return _open_found(found, settings)
+        with showing("opening"):
+            return _open_found([member for each in paths for member in _find(each)], settings)
     except FileError as error:
         raise StoreError(str(error), path=error.path, reason=error.reason) from error
     except OSError as error:
@@ -67,17 +68,17 @@ def _open_found(
     appends = dict(appends or {})
     special_ids = {name: settings[name] for name in ("eos_id", "bos_id") if settings[name] is not None}
     must_scan = settings["boundaries"] == "scan"
+    access = settings["mmap"], settings["cache_dir"], settings["cache_bytes"]
     parts = []
     for are_stores, group in itertools.groupby(found, may_be_store):
         if not are_stores:
-            files = [token_files.describe(str(file), settings["dtype"], settings["boundaries"]) for file in group]
-            parts.append(_native.Documents.open_files(files, json.dumps(special_ids), must_scan, settings["mmap"]))
+            files = [token_files.describe(file, settings["dtype"], settings["boundaries"]) for file in group]
+            parts.append(_native.Documents.open_files(files, json.dumps(special_ids), must_scan, access))
             continue
         if must_scan:
             raise ArgumentError("a store is opened on its stored boundaries. verify() shows what a scan would find")
         for root in group:
-            cache = settings["cache_dir"], settings["cache_bytes"]
-            store = _native.Documents.open_store(root, settings["mmap"], cache)
+            store = _native.Documents.open_store(root, access)
             if appends.setdefault(root, store.appends) < store.appends:
                 store = store.revision(appends[root])
             _warn_of_an_unused_dtype(root, store, settings["dtype"])
@@ -100,7 +101,7 @@ def _find(path: StrPath) -> list[Location]:
     """Returns the stores and token files that a path stands for."""
     location = locate(path)
     if isinstance(location, Url):
-        return [location]
+        return in_buckets.find(location)
     # Megatron makes a folder of its prefix, for its caches.
     if os.path.exists(f"{location}.idx"):
         return [Path(f"{location}.bin")]

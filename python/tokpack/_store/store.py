@@ -20,7 +20,8 @@ from .._util.counts import byte_count
 from .._util.definitions import default
 from .._util.keywords import takes
 from .._util.notices import warn
-from .._util.storage import Location, Url, locate, on_disk
+from .._util.progress import showing
+from .._util.storage import Location, Url, destination, locate
 from ..errors import ArgumentTypeError, MismatchError, StoreError
 from ..options import MAX_LENGTH, ByteCount, ExportFormat, ExportOptions, JobOptions, StrPath
 from ..results import Counts, Verification
@@ -29,7 +30,7 @@ from .against_transformers import compare_with_transformers
 from .columns import Column, read_column
 from .in_memory import documents_in_memory
 from .joining import joined
-from .views import Remake, Selectable, checked_mask, checked_shares, sampled
+from .views import Remake, Selectable, checked_mask, checked_shares, pickled_flat, sampled
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -142,7 +143,7 @@ class TokenStore(Selectable["TokenStore"]):
             masks = list(map(self.loss_mask, range(len(self)))) if self.has_loss_masks else None
             groups = None if self.has_pairs else self.groups
             return _from_pickled_tokens, (list(self), masks, self.eos_id, groups, self.has_pairs)
-        return _reopen, (*self._remake, len(self), self._native.known_fingerprint)
+        return pickled_flat(self, (_reopen, (*self._remake, len(self), self._native.known_fingerprint)))
 
     @functools.cached_property
     def lengths(self) -> Int64Array:
@@ -215,7 +216,8 @@ class TokenStore(Selectable["TokenStore"]):
     @property
     def fingerprint(self) -> str:
         """A hash of the ids, lengths and masks, whatever the paths and the sharding."""
-        return self._native.fingerprint()
+        with showing("hashing"):
+            return self._native.fingerprint()
 
     @property
     def prefixes(self) -> list[str]:
@@ -398,7 +400,14 @@ class TokenStore(Selectable["TokenStore"]):
         return comparing.overlaps(self, needles, progress)
 
     @takes()
-    def save(self, path: StrPath, *, overwrite: bool = False, unit_bytes: ByteCount = UNIT_BYTES) -> "TokenStore":
+    def save(
+        self,
+        path: StrPath,
+        *,
+        overwrite: bool = False,
+        unit_bytes: ByteCount = UNIT_BYTES,
+        progress: bool | None = None,
+    ) -> "TokenStore":
         """Writes these documents as a store, with shards of about `unit_bytes` of tokens, and returns it opened.
 
         Raises `MismatchError` if `path` holds another store and `overwrite` is false, `StoreError` if it holds
@@ -417,17 +426,25 @@ class TokenStore(Selectable["TokenStore"]):
             "overwrite": boolean("overwrite", overwrite),
             "accounts": self._kept_accounts() or (self._own_accounts() if self.has_pairs else None),
         }
-        self._native.save(locate(path), files, json.dumps(options))
+        with showing("saving", progress):
+            self._native.save(destination("a store", path), files, json.dumps(options))
         return open(path)
 
     @takes(ExportOptions)
     def export(
-        self, path: StrPath, format: ExportFormat, *, overwrite: bool = False, **options: "Unpack[ExportOptions]"
+        self,
+        path: StrPath,
+        format: ExportFormat,
+        *,
+        overwrite: bool = False,
+        progress: bool | None = None,
+        **options: "Unpack[ExportOptions]",
     ) -> list[str]:
         """Writes these documents in another tool's format, whole or not at all, and returns the files.
 
         Args:
             path: A prefix for `"megatron"`, a folder for `"olmo"` and `"datatrove"`, a file for the other two.
+                It may be an `s3://` or `gs://` URL.
             format: Those three, `"parquet"`, or `"bridge"` for Megatron-Bridge's packed Parquet.
             overwrite: Replace an earlier export.
             **options: Those of packing go with `seq_len`.
@@ -438,7 +455,8 @@ class TokenStore(Selectable["TokenStore"]):
         """
         from .._export.writers import export
 
-        return export(self, on_disk("an export", path), format, boolean("overwrite", overwrite), options)
+        with showing("exporting", progress):
+            return export(self, destination("an export", path), format, boolean("overwrite", overwrite), options)
 
     @takes()
     def to_hf(self, path: StrPath | None = None) -> Any:
@@ -452,10 +470,13 @@ class TokenStore(Selectable["TokenStore"]):
         """
         from .._export.datasets import of_store
 
-        return of_store(self, path)
+        with showing("converting"):
+            return of_store(self, path)
 
     @takes()
-    def report(self, path: StrPath, seq_lens: Sequence[int] | None = None) -> list[str]:
+    def report(
+        self, path: StrPath, seq_lens: Sequence[int] | None = None, *, progress: bool | None = None
+    ) -> list[str]:
         """Writes one self-contained HTML page about these documents, and returns its warnings.
 
         It compares the strategies at `seq_lens`, by default four that suit the lengths.
@@ -463,11 +484,17 @@ class TokenStore(Selectable["TokenStore"]):
         """
         from .._report.page import write_report
 
-        return write_report(self, on_disk("a report", path), seq_lens)
+        with showing("reporting", progress):
+            return write_report(self, destination("a report", path), seq_lens)
 
     @takes()
     def verify(
-        self, *, seq_len: int | None = None, vocab_size: int | None = None, against_transformers: bool = False
+        self,
+        *,
+        seq_len: int | None = None,
+        vocab_size: int | None = None,
+        against_transformers: bool = False,
+        progress: bool | None = None,
     ) -> Verification:
         """Reads every file that these documents are in, and returns what it found.
 
@@ -483,7 +510,8 @@ class TokenStore(Selectable["TokenStore"]):
         """
         size = optional_integer("vocab_size", vocab_size, 1, MAX_LENGTH) or self.vocab_size
         native = self._native.with_vocabulary(json.dumps(self._vocabulary | {"size": size}))
-        report: Verification = json.loads(native.verify(optional_integer("seq_len", seq_len, minimum=1)))
+        with showing("verifying", progress):
+            report: Verification = json.loads(native.verify(optional_integer("seq_len", seq_len, minimum=1)))
         if against_transformers:
             report["transformers"] = compare_with_transformers(self)
         return report

@@ -1,5 +1,6 @@
 """Other tools' token files: which belong together, and what their headers say."""
 
+import io
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._tokenize.files import is_store
+from .._tokenize.files import DATA_FILE, is_store
+from .._util.storage import Location, Url, locate, size_of
 from ..errors import ArgumentError, StoreError
 from ..options import StrPath
 
@@ -19,19 +21,25 @@ MASKS_NAME = "labels_mask"
 # llm.c's files begin with 256 integers, of which the first says the type.
 LLM_C_TYPES = {20240520: "uint16", 20240801: "uint32"}
 LLM_C_HEADER_BYTES = 1024
+# NumPy refuses a header of over 10,000 bytes.
+LONGEST_HEADER = 10_240
 
 
 def members(path: str, descend: bool = True) -> Iterator[str]:
     """Yields the store or token file at `path`, or those directly inside it."""
     if not os.path.isdir(path):
-        file = token_file(path)
-        if file.endswith(TOKEN_EXTENSIONS) and MASKS_NAME not in os.path.basename(file):
+        if holds_tokens(file := token_file(path)):
             yield file
     elif is_store(path):
         yield path
     elif descend:
         for name in sorted(name for name in os.listdir(path) if not name.startswith(".")):
             yield from members(os.path.join(path, name), descend=False)
+
+
+def holds_tokens(path: str) -> bool:
+    """Whether a file that nobody has named is taken for tokens."""
+    return path.endswith(TOKEN_EXTENSIONS) and MASKS_NAME not in os.path.basename(path)
 
 
 def token_file(path: str) -> str:
@@ -42,8 +50,9 @@ def token_file(path: str) -> str:
     return path
 
 
-def describe(path: str, dtype: str | None, boundaries: str) -> "_native._TokenFile":
+def describe(file: Location, dtype: str | None, boundaries: str) -> "_native._TokenFile":
     """Returns the tokens with their header's size, their type, the boundary file and the masks."""
+    path = str(file)
     stem, extension = os.path.splitext(path)
     if extension == ".bin":
         stored = "megatron", stem + ".idx"
@@ -55,42 +64,73 @@ def describe(path: str, dtype: str | None, boundaries: str) -> "_native._TokenFi
         folder, name = os.path.split(path)
         stored = "olmo", stem + ".csv.gz"
         masks = os.path.join(folder, name.replace(TOKENS_NAME, MASKS_NAME))
-    has_stored = os.path.exists(stored[1])
+    has_stored = size_of(locate(stored[1])) is not None
     if boundaries == "stored" and not has_stored:
         raise StoreError(
             f'{path} has no stored boundaries in {stored[1]}. Pass boundaries="scan" and eos_id',
             path=path,
             reason="needs_option",
         )
-    start, recorded = (0, None) if has_stored and extension != ".npy" else _header(path)
+    start, recorded = (0, None) if has_stored and extension != ".npy" else _header(file)
     if recorded and dtype not in (None, recorded):
         raise ArgumentError(f"{path} holds {recorded}, not {dtype}. Leave dtype out")
     if recorded == "bool":
         raise StoreError(f"{path} holds booleans, not token ids. Name the token file", path=path, reason="unsupported")
+    if DATA_FILE.search(path) and not (has_stored or recorded or dtype):
+        raise StoreError(
+            f"{path} is a file of records, and not of token ids. Make a store of it with tokenize",
+            path=path,
+            reason="needs_option",
+        )
     mask_file = None
-    if masks and masks != path and os.path.exists(masks):
-        mask_file = masks, _header(masks)[0]
+    if masks and masks != path and size_of(locate(masks)) is not None:
+        mask_file = masks, _header(locate(masks))[0]
     return (path, start), recorded or dtype, stored if has_stored else None, mask_file
 
 
-def _header(path: str) -> tuple[int, str | None]:
+def _header(file: Location) -> tuple[int, str | None]:
     """Returns the size of a file's header, and the type that the header records."""
-    with open(path, "rb") as file:
-        head = file.read(12)
+    head = _first_bytes(file)
     if head.startswith(np.lib.format.MAGIC_PREFIX):
-        array = load_array(path)
-        if array.ndim != 1 or array.dtype.kind not in "iub" or not array.dtype.isnative:
-            raise StoreError(
-                f"{path} holds {array.dtype.str} of the shape {array.shape}. Save a flat array of integers",
-                path=path,
-                reason="unsupported",
-            )
-        return array.offset, array.dtype.name
-    magic, _, count = np.frombuffer(head.ljust(12), "<u4").tolist()
+        return _numpy_header(file, head)
+    magic, _, count = np.frombuffer(head[:12].ljust(12), "<u4").tolist()
     dtype = LLM_C_TYPES.get(magic)
-    if dtype and os.path.getsize(path) == LLM_C_HEADER_BYTES + count * np.dtype(dtype).itemsize:
+    if dtype and size_of(file) == LLM_C_HEADER_BYTES + count * np.dtype(dtype).itemsize:
         return LLM_C_HEADER_BYTES, dtype
     return 0, None
+
+
+def _first_bytes(file: Location) -> bytes:
+    if isinstance(file, Url):
+        return _native.first_bytes(file, LONGEST_HEADER) or b""
+    with open(file, "rb") as opened:
+        return opened.read(LONGEST_HEADER)
+
+
+def _numpy_header(file: Location, head: bytes) -> tuple[int, str]:
+    npy: Any = np.lib.format
+    stream = io.BytesIO(head)
+    try:
+        read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read(stream)
+    except Exception as error:  # A damaged header raises whatever Python's parser makes of it.
+        raise _not_an_array(file, error) from None
+    if dtype.hasobject:
+        raise _not_an_array(file, "it holds objects")
+    if len(shape) != 1 or dtype.kind not in "iub" or not dtype.isnative:
+        raise StoreError(
+            f"{file} holds {dtype.str} of the shape {shape}. Save a flat array of integers",
+            path=file,
+            reason="unsupported",
+        )
+    if (size_of(file) or 0) < stream.tell() + shape[0] * dtype.itemsize:
+        raise _not_an_array(file, f"it is too short for the {shape[0]:,} items in its header")
+    return stream.tell(), dtype.name
+
+
+def _not_an_array(path: StrPath, cause: object) -> StoreError:
+    message = f"{os.fspath(path)} is not a plain NumPy array ({cause}). Save it as integers"
+    return StoreError(message, path=path, reason="unsupported")
 
 
 def load_array(path: StrPath) -> np.memmap[Any, Any]:
@@ -99,8 +139,4 @@ def load_array(path: StrPath) -> np.memmap[Any, Any]:
         # It has no types before NumPy 2.4.
         return np.lib.format.open_memmap(path, mode="r")  # type: ignore[no-untyped-call, no-any-return, unused-ignore]
     except Exception as error:  # A damaged header raises whatever Python's parser makes of it.
-        raise StoreError(
-            f"{os.fspath(path)} is not a plain NumPy array ({error}). Save it as integers",
-            path=path,
-            reason="unsupported",
-        ) from None
+        raise _not_an_array(path, error) from None

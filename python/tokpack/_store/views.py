@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -20,6 +20,8 @@ Remake = tuple[Callable[..., Any], tuple[Any, ...]]
 
 class Selectable(ABC, Generic[View]):
     """A sequence of which views can be taken."""
+
+    _remake: Remake | None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -48,6 +50,35 @@ class Selectable(ABC, Generic[View]):
         shares = checked_shares(fractions)
         parts = random_parts(len(self), shares, seed)
         return [self._view(part, (_part_of_split, (self, shares, seed, at))) for at, part in enumerate(parts)]
+
+
+def pickled_flat(view: Selectable[Any], remake: Remake) -> Remake:
+    """Returns what `__reduce__` should, for a view that `remake` makes.
+
+    Pickle recurses into each view's parent, and a long chain would pass Python's limit. So the views that this one
+    was made from come first, the oldest in front, and pickle has then already seen each parent.
+    """
+    oldest_first = []
+    seen = {id(view)}
+    path = [(view, _parents(view))]
+    while path:
+        parent = next(path[-1][1], None)
+        if parent is None:
+            oldest_first.append(path.pop()[0])
+        elif id(parent) not in seen:
+            seen.add(id(parent))
+            path.append((parent, _parents(parent)))
+    return _made_after, (oldest_first[:-1], *remake)
+
+
+def _parents(view: Selectable[Any]) -> Iterator[Selectable[Any]]:
+    """Yields what a view was made from, which is its first argument: one sequence, or a list of them."""
+    first = view._remake[1][0] if view._remake and view._remake[1] else None
+    return (each for each in (first if isinstance(first, list) else [first]) if isinstance(each, Selectable))
+
+
+def _made_after(_: list[Any], make: Callable[..., View], arguments: tuple[Any, ...]) -> View:
+    return make(*arguments)
 
 
 def sampled(count: int, ratio: float, seed: int) -> Int64Array:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from .. import _native
 from ..errors import ArgumentError, ArgumentTypeError, InputError
 from .files import find_data_files
+from .sources import Sources
 from .tables import HubDataset, Tables, tables_of
 
 BATCH_BYTES = 1 << 19
@@ -23,6 +24,7 @@ class JobInput(NamedTuple):
     kind: Literal["files", "pipe", "fed"]
     paths: list[str]
     batches: Iterator[Any] | None = None
+    sources: Sources | None = None
 
 
 class Tokenizable:

@@ -8,6 +8,7 @@ from .. import _native
 from .._util.progress import ProgressDisplay
 from .inputs import JobInput
 from .records import encoding_of
+from .sources import errors_traced_back, for_the_core
 from .tokenizer import Tokenizer
 
 POLL_SECONDS = 0.05
@@ -27,9 +28,11 @@ class Job(NamedTuple):
         """Runs the job with `changes` to its options, and returns the accounts and the last progress."""
         encoding = encoding_of(self.tokenizer, self.record_options, self.drop_in)
         options = json.dumps(self.options | changes)
-        running = _native.Job(self.input.kind, self.input.paths, self.root, encoding, options)
+        kind, paths, batches, sources = self.input
+        running = _native.Job(kind, paths, self.root, encoding, options, for_the_core(sources))
         try:
-            outcome = _follow(running, self.input.batches, display)
+            with errors_traced_back(paths[0] if paths else "", sources):
+                outcome = _follow(running, batches, display)
         except BaseException:
             running.cancel()
             raise

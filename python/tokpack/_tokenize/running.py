@@ -9,7 +9,7 @@ from .._util.arguments import integer
 from .._util.definitions import picked, resolved
 from .._util.notices import warn
 from .._util.progress import ProgressDisplay
-from .._util.storage import Url, locate
+from .._util.storage import destination
 from ..errors import ArgumentError, ArgumentTypeError
 from ..options import DocumentOptions, JobOptions, StrPath
 from . import on_ray
@@ -42,9 +42,7 @@ def run_job(
     if job_options["append"] and (job_options["overwrite"] or job_options["max_tokens"] is not None):
         raise ArgumentError("append adds all of the new input to a store, so it goes with no overwrite or max_tokens")
 
-    root = locate(output)
-    if isinstance(root, Url) and root.is_on_the_web:
-        raise ArgumentError("output cannot be an https:// URL. Use s3:// or gs://")
+    root = destination("output", output)
     job_input = resolve_inputs(inputs, str(root))
     if task is not None:
         job_options["task"] = _checked_task(task)

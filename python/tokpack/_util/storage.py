@@ -12,6 +12,7 @@ from .arguments import unicode_text
 
 URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+]*)://(?P<host>[^/]*)(?P<key>.*)", re.DOTALL)
 HOST = re.compile(r"([^:@]*|\[[\w:]*\])(:\d+)?")
+GLOB = re.compile(r"[*?[]")
 BUCKET_SCHEMES = ("s3", "gs")
 WEB_SCHEMES = ("https", "http")
 
@@ -30,7 +31,7 @@ class Url(str):
             return [str(self)], True
         parts = self.split("/")
         # The scheme, an empty part and the bucket come first.
-        patterns = (depth for depth, part in enumerate(parts) if depth > 2 and re.search(r"[*?[]", part))
+        patterns = (depth for depth, part in enumerate(parts) if depth > 2 and GLOB.search(part))
         fixed = next(patterns, len(parts))
         found = [each.split("/") for each in _native.list_objects("/".join(parts[:fixed]))]
         # A console's "Create folder" leaves an empty object with the folder's name.
@@ -45,6 +46,10 @@ class Url(str):
     def read_folder(self) -> dict[str, bytes]:
         """Returns the contents of the objects under it, by their relative paths."""
         return {os.path.relpath(each, self): _native.read_object(each) for each in _native.list_objects(self)}
+
+
+class ObjectUrl(Url):
+    """A URL that is known to name one object, and no prefix."""
 
 
 Location = Path | Url
@@ -75,9 +80,31 @@ def on_disk(name: str, path: StrPath) -> Path:
     return location
 
 
+def destination(name: str, path: StrPath) -> Location:
+    """Returns where something is to be written. `name` says what it is."""
+    location = locate(path)
+    if isinstance(location, Url) and location.is_on_the_web:
+        raise ArgumentError(f"{name} cannot be an https:// URL. Use s3:// or gs://")
+    return location
+
+
+def size_of(file: Location) -> int | None:
+    """Returns the size of a file or an object, or None if there is none."""
+    if isinstance(file, Url):
+        return _native.object_size(file)
+    return file.stat().st_size if file.exists() and not file.is_dir() else None
+
+
+def names_in(folder: Location) -> list[str] | None:
+    """Returns the names directly in a folder or under a prefix, in sorted order, or None if it is neither."""
+    if isinstance(folder, Url):
+        return sorted(_native.list_names(folder)) or None
+    return sorted(os.listdir(folder)) if folder.is_dir() else None
+
+
 def may_be_store(location: Location) -> bool:
-    """Whether it is a folder or a URL. Other tools' token files are read only from disk."""
-    return isinstance(location, Url) or os.path.isdir(location)
+    """Whether it is a folder, or a URL that may be a prefix."""
+    return not isinstance(location, ObjectUrl) if isinstance(location, Url) else os.path.isdir(location)
 
 
 def absolute(path: StrPath) -> str:

@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown:
         _refuse(arguments.parser, unknown)
     logging.basicConfig(format="%(name)s: %(message)s", level=logging.ERROR if arguments.quiet else logging.WARNING)
-    return run_command(lambda: arguments.run(arguments), arguments.traceback)
+    return run_command(lambda: arguments.run(arguments), arguments.traceback, "resumes" in arguments)
 
 
 def _refuse(command: argparse.ArgumentParser, unknown: list[str]) -> None:

@@ -30,5 +30,7 @@ def run(arguments: Namespace) -> None:
     options.pop("dtype", None)
     if "output_dtype" in arguments:
         options["dtype"] = arguments.output_dtype
-    files = open_store(arguments).export(arguments.output, arguments.format, overwrite=arguments.overwrite, **options)
+    files = open_store(arguments).export(
+        arguments.output, arguments.format, overwrite=arguments.overwrite, progress=not arguments.quiet, **options
+    )
     report(arguments, {"files": files}, [("wrote", file) for file in files])

@@ -32,8 +32,8 @@ def add_traceback(parser: ArgumentParser) -> None:
     parser.add_argument("--traceback", action="store_true", default=False, help="show where an error was raised")
 
 
-def run_command(work: Callable[[], object], show_traceback: bool = False) -> int:
-    """Does a command's work, and returns its exit status."""
+def run_command(work: Callable[[], object], show_traceback: bool = False, resumes: bool = True) -> int:
+    """Does a command's work, and returns its exit status. `resumes` says whether a stop keeps what is done."""
     previous = signal.signal(signal.SIGTERM, _terminate)
     try:
         with warnings.catch_warnings():
@@ -45,7 +45,8 @@ def run_command(work: Callable[[], object], show_traceback: bool = False) -> int
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (KeyboardInterrupt, Terminated) as stop:
-        print("tokpack: stopped. The same command continues from the units that are done", file=sys.stderr)
+        rerun = "continues from the units that are done" if resumes else "starts again from the beginning"
+        print(f"tokpack: stopped. The same command {rerun}", file=sys.stderr)
         return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
     except SystemExit:
         raise

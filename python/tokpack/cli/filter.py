@@ -53,7 +53,7 @@ def run(arguments: Namespace) -> None:
         for texts in evaluations:
             words = {} if arguments.words is None else {"words": arguments.words}
             store = store.filter(~store.overlaps(texts, **words, progress=progress), reason="overlap")
-    counts = store.save(arguments.output, overwrite=arguments.overwrite).counts
+    counts = store.save(arguments.output, overwrite=arguments.overwrite, progress=progress).counts
     report(
         arguments, {"output": arguments.output, "counts": counts}, [("store", arguments.output), *account_rows(counts)]
     )

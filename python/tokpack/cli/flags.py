@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._util.counts import row_length
 from .._util.definitions import Definition, definitions, picked
+from .._util.progress import showing
 from ..options import TokenFileOptions
 
 if TYPE_CHECKING:
@@ -93,4 +94,5 @@ def add_store(parser: ArgumentParser) -> None:
 def open_store(arguments: Namespace) -> "TokenStore":
     from .._store.opening import open
 
-    return open(arguments.store, **given_options(arguments, TokenFileOptions))
+    with showing("opening", not arguments.quiet):
+        return open(arguments.store, **given_options(arguments, TokenFileOptions))

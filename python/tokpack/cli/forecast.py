@@ -24,10 +24,10 @@ def add(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from .._report.markup import check_page
     from .._run.run import Run
-    from .._util.storage import on_disk
+    from .._util.storage import destination
 
     if arguments.report:
-        check_page(on_disk("the report", arguments.report))
+        check_page(destination("the report", arguments.report))
     forecast = Run.load(arguments.file).forecast(progress=False if arguments.quiet else None)
     if arguments.report:
         forecast.report(arguments.report)

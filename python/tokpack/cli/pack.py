@@ -8,6 +8,7 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
+from .._util.progress import showing
 from ..errors import ArgumentError
 from ..options import PackOptions
 from .flags import add_options, add_store, given_options, open_store, row_tokens
@@ -32,7 +33,9 @@ def run(arguments: Namespace) -> None:
     if len(arguments.seq_len) > 1:
         raise ArgumentError("several values of --seq-len need --compare")
     options = given_options(arguments, PackOptions)
-    plan = pack(open_store(arguments), arguments.seq_len[0], output=arguments.output, **options)
+    plan = pack(
+        open_store(arguments), arguments.seq_len[0], output=arguments.output, progress=not arguments.quiet, **options
+    )
     stats = {**plan.stats, "efficiency": f"{plan.stats.efficiency:.3%}", "tokens_repeated": None}
     stats["tokens_saved"] = plan.stats.tokens_saved if "share_prefix" in plan.options else None
     rows = [*((name, plan.options[name]) for name in ("seq_len", "strategy", "overflow")), *stats.items()]
@@ -45,7 +48,9 @@ def _compare(arguments: Namespace) -> None:
 
     if "strategy" in arguments or arguments.output:
         raise ArgumentError("--compare tries every strategy and saves no plan, so it takes no --strategy or --output")
-    results = compare(open_store(arguments), arguments.seq_len, given_options(arguments, PackOptions))
+    store = open_store(arguments)
+    with showing("packing", not arguments.quiet):
+        results = compare(store, arguments.seq_len, given_options(arguments, PackOptions))
     table = [HEADER, *map(cells, results)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = []

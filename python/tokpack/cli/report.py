@@ -20,6 +20,6 @@ def add(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    warnings = open_store(arguments).report(arguments.output, arguments.seq_len)
+    warnings = open_store(arguments).report(arguments.output, arguments.seq_len, progress=not arguments.quiet)
     rows = [("wrote", arguments.output), *(("warning", warning) for warning in warnings)]
     report(arguments, {"output": arguments.output, "warnings": warnings}, rows)

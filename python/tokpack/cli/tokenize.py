@@ -41,6 +41,7 @@ def add(parser: ArgumentParser) -> None:
     parser.add_argument("--output", "-o", required=True, metavar="DIR", help="the store's folder")
     parser.add_argument("--task", type=share, metavar="I/N", help="do share I, from 0, of N; then run without it")
     add_options(parser, JobOptions, without=["progress"])
+    parser.set_defaults(resumes=True)
 
     records = parser.add_argument_group("records")
     add_options(records, ReadOptions)
@@ -79,7 +80,7 @@ def run(arguments: Namespace) -> None:
     seconds = time.monotonic() - start
     done = outcome["progress"]
     # Not `tokpack.open`, which imports NumPy.
-    store = _native.Documents.open_store(locate(arguments.output), False, ("", 0)) if outcome["is_finished"] else None
+    store = _native.Documents.open_store(locate(arguments.output), (False, "", 0)) if outcome["is_finished"] else None
     skipped = [] if store is None else store.skipped(MAX_SKIPPED_SHOWN)
     result = {
         "output": arguments.output,

@@ -27,7 +27,10 @@ def add(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     result = open_store(arguments).verify(
-        seq_len=arguments.seq_len, vocab_size=arguments.vocab_size, against_transformers=arguments.against_transformers
+        seq_len=arguments.seq_len,
+        vocab_size=arguments.vocab_size,
+        against_transformers=arguments.against_transformers,
+        progress=not arguments.quiet,
     )
     rows: list[Row] = [("store", f"{arguments.store} is sound")]
     rows += [(name, value) for name, value in result.items() if name not in ("scan", "transformers")]

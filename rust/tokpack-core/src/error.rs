@@ -145,7 +145,7 @@ impl Error {
     }
 
     pub fn interrupted() -> Self {
-        Self::new(ErrorKind::Interrupted, Reason::Interrupted, "the job was interrupted; run it again to finish it")
+        Self::new(ErrorKind::Interrupted, Reason::Interrupted, "the work was stopped")
     }
 
     /// A file of a store that does not hold what it should.
@@ -163,7 +163,7 @@ impl Error {
     }
 
     fn io(action: &str, path: &OsStr, cause: &io::Error) -> Self {
-        use io::ErrorKind::{NotFound, PermissionDenied, QuotaExceeded, StorageFull};
+        use io::ErrorKind::{NotFound, PermissionDenied, QuotaExceeded, StaleNetworkFileHandle, StorageFull};
         let fix = match cause.kind() {
             StorageFull | QuotaExceeded => ". Free some space and run the same command again",
             NotFound => ". Check the path",
@@ -171,7 +171,11 @@ impl Error {
             _ => "",
         };
         let is_missing = cause.kind() == NotFound;
-        let reason = if is_missing { Reason::NotFound } else { Reason::OsError };
+        let reason = match cause.kind() {
+            NotFound => Reason::NotFound,
+            StaleNetworkFileHandle => Reason::Changed,
+            _ => Reason::OsError,
+        };
         let text = format!("cannot {action} {}: {cause}{fix}", path.display());
         let mut error = Self::new(ErrorKind::Io, reason, text).about(path);
         // A missing object has no number from the operating system.

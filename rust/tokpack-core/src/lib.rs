@@ -2,7 +2,7 @@
 //!
 //! `input` reads records, `tokenize` encodes them into a `store`, `pack` lays a store's documents out in rows, and
 //! `load` says which row comes when. `jsonl` and `stream` give documents with no store. Beneath them all, `storage`
-//! reads and writes files and objects.
+//! reads and writes files and objects, and `watch` lets long work be followed and stopped.
 
 #[cfg(target_endian = "big")]
 compile_error!("tokpack maps little-endian files straight into memory");
@@ -25,5 +25,6 @@ pub mod storage;
 pub mod store;
 pub mod stream;
 pub mod tokenize;
+pub mod watch;
 
 pub use error::{Error, ErrorKind, Reason, Result};

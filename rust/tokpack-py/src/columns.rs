@@ -4,10 +4,15 @@ use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString};
 use tokpack_core::columns::{ColumnType, Scalar};
+use tokpack_core::fork::between_forks;
 use tokpack_core::store::Column;
 
-use crate::convert::reading;
+use crate::convert::watched;
 use crate::store::Documents;
+
+fn column_of(py: Python, documents: &Documents, name: &str) -> PyResult<Column> {
+    watched(py, || between_forks(|| documents.inner.column(name)))
+}
 
 /// The values, as an array or else a list of strings, and whether each is null. A null's place has a zero.
 #[pyfunction]
@@ -16,7 +21,7 @@ pub fn column<'py>(
     documents: &Documents,
     name: &str,
 ) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyArray1<bool>>)> {
-    let Column { kind, values } = reading(py, || documents.inner.column(name))?;
+    let Column { kind, values } = column_of(py, documents, name)?;
     let data = match kind {
         ColumnType::Boolean => {
             PyArray1::from_iter(py, values.iter().map(|value| value == Scalar::Boolean(true))).into_any()
@@ -44,9 +49,9 @@ pub fn column_hashes<'py>(
     documents: &Documents,
     name: &str,
 ) -> PyResult<(Bound<'py, PyArray1<u64>>, usize)> {
-    let (hashes, nulls): (Vec<u64>, usize) = reading(py, || {
-        let values = documents.inner.column(name)?.values;
-        Ok((values.iter().map(Scalar::hash).collect(), values.iter().filter(|&value| value == Scalar::Null).count()))
-    })?;
+    let values = column_of(py, documents, name)?.values;
+    let (hashes, nulls): (Vec<u64>, usize) = py.detach(|| {
+        (values.iter().map(Scalar::hash).collect(), values.iter().filter(|&value| value == Scalar::Null).count())
+    });
     Ok((hashes.into_pyarray(py), nulls))
 }

@@ -1,43 +1,24 @@
-//! Duplicates, hashes and overlaps. Each takes a function to call with the number of documents read.
+//! Duplicates, hashes and overlaps.
 
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use tokpack_core::Error;
-use tokpack_core::compare::{self, Watch};
+use tokpack_core::compare;
 
-use crate::convert::{detached, interruptible};
+use crate::convert::{detached, watched};
 use crate::store::Documents;
 use crate::tokenizer::Tokenizer;
 
-/// Runs `work` without the GIL, and ends it if `show` raises, as it does after Ctrl-C.
-fn with_progress<T: Send>(
-    py: Python,
-    show: Py<PyAny>,
-    work: impl FnOnce(&Watch) -> tokpack_core::Result<T> + Send,
-) -> PyResult<T> {
-    let raised = std::sync::OnceLock::new();
-    let report = |done: u64| {
-        Python::attach(|py| py.check_signals().and_then(|()| show.call1(py, (done,)).map(drop))).map_err(|error| {
-            raised.get_or_init(|| error);
-            Error::interrupted()
-        })
-    };
-    let result = detached(py, || compare::watched(work, report));
-    raised.into_inner().map_or(result, Err)
-}
-
 #[pyfunction]
-#[pyo3(signature = (documents, offsets, show, max_in_memory = compare::MAX_IN_MEMORY))]
+#[pyo3(signature = (documents, offsets, max_in_memory = compare::MAX_IN_MEMORY))]
 pub fn duplicates<'py>(
     py: Python<'py>,
     documents: &Documents,
     offsets: Option<PyReadonlyArray1<i64>>,
-    show: Py<PyAny>,
     max_in_memory: usize,
 ) -> PyResult<Bound<'py, PyArray1<bool>>> {
     let offsets = offsets.as_ref().map(PyReadonlyArray1::as_slice).transpose()?;
-    let found = with_progress(py, show, |watch| compare::duplicates(&documents.inner, offsets, max_in_memory, watch));
+    let found = watched(py, || compare::duplicates(&documents.inner, offsets, max_in_memory));
     Ok(found?.into_pyarray(py))
 }
 
@@ -46,10 +27,9 @@ pub fn content_hashes<'py>(
     py: Python<'py>,
     documents: &Documents,
     offsets: Option<PyReadonlyArray1<i64>>,
-    show: Py<PyAny>,
 ) -> PyResult<Bound<'py, PyArray1<u64>>> {
     let offsets = offsets.as_ref().map(PyReadonlyArray1::as_slice).transpose()?;
-    Ok(with_progress(py, show, |watch| compare::content_hashes(&documents.inner, offsets, watch))?.into_pyarray(py))
+    Ok(watched(py, || compare::content_hashes(&documents.inner, offsets))?.into_pyarray(py))
 }
 
 #[pyclass(frozen, module = "tokpack._native")]
@@ -69,7 +49,7 @@ impl Needles {
     }
 
     fn add_documents(&self, py: Python, documents: &Documents, tokenizer: &Tokenizer) -> PyResult<()> {
-        interruptible(py, |check| self.0.lock().add_documents(&documents.inner, &tokenizer.0, check))
+        watched(py, || self.0.lock().add_documents(&documents.inner, &tokenizer.0))
     }
 
     /// How many texts are looked for, and how many were too short.
@@ -83,9 +63,8 @@ impl Needles {
         py: Python<'py>,
         documents: &Documents,
         tokenizer: &Tokenizer,
-        show: Py<PyAny>,
     ) -> PyResult<Bound<'py, PyArray1<bool>>> {
-        let find = |watch: &Watch| compare::overlaps(&documents.inner, &tokenizer.0, &self.0.lock(), watch);
-        Ok(with_progress(py, show, find)?.into_pyarray(py))
+        let find = || compare::overlaps(&documents.inner, &tokenizer.0, &self.0.lock());
+        Ok(watched(py, find)?.into_pyarray(py))
     }
 }

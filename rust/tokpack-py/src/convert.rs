@@ -1,15 +1,21 @@
-//! Errors, paths and JSON across the boundary.
+//! Errors, paths, JSON and waits across the boundary.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
+use numpy::PyReadonlyArray1;
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokpack_core::storage::Location;
-use tokpack_core::store::SkippedRecord;
+use tokpack_core::fork::between_forks;
+use tokpack_core::storage::{Location, remote};
+use tokpack_core::store::{SkippedRecord, Sources};
+use tokpack_core::watch::{self, Watch};
 use tokpack_core::{Error, ErrorKind};
+
+const PROGRESS: &str = "tokpack._util.progress";
 
 pyo3::import_exception!(tokpack.errors, ArgumentError);
 
@@ -50,30 +56,46 @@ pub fn skipped_list(records: Vec<SkippedRecord>) -> Vec<(OsString, u64, String)>
     records.into_iter().map(|(path, line, reason)| (location_text(&path), line, reason)).collect()
 }
 
+/// The files, and the runs as three numbers each.
+pub type GivenSources<'py> = Option<(Vec<PathBuf>, PyReadonlyArray1<'py, u64>)>;
+
+pub fn sources_of(given: GivenSources) -> PyResult<Option<Sources>> {
+    let Some((files, runs)) = given else { return Ok(None) };
+    Ok(Some(Sources::new(files.into_iter().map(Location::parse).collect(), runs.as_slice()?.as_chunks().0)))
+}
+
 /// Runs `work` without the GIL.
 pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> tokpack_core::Result<T> + Send) -> PyResult<T> {
     py.detach(work).map_err(exception)
 }
 
-/// Like [`detached`], for a short read of documents, which a fork in another thread waits for.
-pub fn reading<T: Send>(py: Python, work: impl FnOnce() -> tokpack_core::Result<T> + Send) -> PyResult<T> {
-    detached(py, || tokpack_core::fork::between_forks(work))
-}
-
-/// Like [`detached`], for long work. It gets a function to call often, which fails after Ctrl-C.
-pub fn interruptible<T: Send>(
-    py: Python,
-    work: impl FnOnce(&dyn Fn() -> tokpack_core::Result<()>) -> tokpack_core::Result<T> + Send,
-) -> PyResult<T> {
-    let raised = std::sync::OnceLock::new();
-    let check = || {
-        Python::attach(|py| py.check_signals()).map_err(|error| {
-            raised.get_or_init(|| error);
-            Error::interrupted()
+/// Like [`detached`], for work that may take long. It stops at Ctrl-C, and its progress is shown.
+pub fn watched<T: Send>(py: Python, work: impl FnOnce() -> tokpack_core::Result<T> + Send) -> PyResult<T> {
+    let report = |watch: &Watch| {
+        Python::attach(|py| {
+            listen(py)?;
+            py.import(PROGRESS)?.call_method1("show_documents", watch.progress()).map(drop)
         })
     };
-    let result = detached(py, || work(&check));
-    raised.into_inner().map_or(result, Err)
+    py.detach(|| watch::watched(work, report))?.map_err(exception)
+}
+
+/// For a read of documents, which a fork in another thread waits for. It is short unless they are in a bucket.
+#[inline]
+pub fn reading<T: Send>(
+    py: Python,
+    is_remote: bool,
+    work: impl FnOnce() -> tokpack_core::Result<T> + Send,
+) -> PyResult<T> {
+    if is_remote { watched(py, || between_forks(work)) } else { detached(py, || between_forks(work)) }
+}
+
+/// For a thread that waits: raises after Ctrl-C, and tells the user of a bucket that fails.
+pub fn listen(py: Python) -> PyResult<()> {
+    if let Some(notice) = remote::take_notice() {
+        py.import(PROGRESS)?.call_method1("show_wait", (notice,))?;
+    }
+    py.check_signals()
 }
 
 pub fn from_json<T: DeserializeOwned>(json: &str) -> PyResult<T> {

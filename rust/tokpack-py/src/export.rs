@@ -6,7 +6,7 @@ use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use tokpack_core::store::export;
 
-use crate::convert::{detached, interruptible, named};
+use crate::convert::{named, watched};
 use crate::store::Documents;
 
 #[pyfunction]
@@ -18,7 +18,7 @@ pub fn write_tokens(
     masks: Option<PathBuf>,
 ) -> PyResult<()> {
     let dtype = named(dtype)?;
-    interruptible(py, |check| export::write_tokens(&documents.inner, dtype, &path, masks.as_deref(), check))
+    watched(py, || export::write_tokens(&documents.inner, dtype, &path, masks.as_deref()))
 }
 
 #[pyfunction]
@@ -32,7 +32,7 @@ pub fn write_index(
     let dtype = named(dtype)?;
     let lengths = lengths.as_slice()?;
     let marks = marks.as_ref().map(|marks| marks.as_slice().map(bytemuck::cast_slice)).transpose()?;
-    detached(py, || export::write_index(&path, dtype, lengths, marks))
+    watched(py, || export::write_index(&path, dtype, lengths, marks))
 }
 
 type Gathered<'py> = (Bound<'py, PyArray1<i64>>, Bound<'py, PyArray1<bool>>);
@@ -48,6 +48,6 @@ pub fn gather<'py>(
     let py = pieces.py();
     let pieces = pieces.as_slice()?.as_chunks().0;
     let overflow = named(overflow)?;
-    let (ids, mask) = detached(py, || export::gather(&documents.inner, pieces, overflow, seq_len))?;
+    let (ids, mask) = watched(py, || export::gather(&documents.inner, pieces, overflow, seq_len))?;
     Ok((ids.into_pyarray(py), mask.into_pyarray(py)))
 }

@@ -35,7 +35,7 @@ mod _native {
     #[pymodule_export]
     use crate::run::{Course, Walker};
     #[pymodule_export]
-    use crate::storage::{DraftFolder, list_objects, read_object};
+    use crate::storage::{DraftFolder, first_bytes, list_names, list_objects, object_size, read_object};
     #[pymodule_export]
     use crate::store::{Documents, dtype_for_vocabulary, scan_boundaries, unfinished};
     #[pymodule_export]
@@ -47,6 +47,8 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const UNFINISHED_MARK: &str = tokpack_core::storage::UNFINISHED_MARK;
     #[pymodule_export]
     const NO_JSON_FORM: &str = tokpack_encode::chat::values::NO_JSON_FORM;
 

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use tokpack_core::load;
 use tokpack_core::memory::Pooled;
 
-use crate::convert::{exception, from_json, interruptible, reading};
+use crate::convert::{detached, exception, from_json, listen, reading};
 use crate::rows::{RowBuilder, buffers};
 
 #[pyclass(frozen, module = "tokpack._native")]
@@ -30,7 +30,7 @@ impl Blend {
     /// Its rows, if it began at the position `start`.
     fn order(&self, start: u64, sources: Vec<PyRef<RowBuilder>>) -> Order {
         let sources = sources.iter().map(|rows| rows.0.clone()).collect();
-        Order(Arc::new(load::BlendedPlans { blend: self.0.clone(), start, sources }))
+        Order(Arc::new(load::BlendedPlans::new(self.0.clone(), start, sources)))
     }
 }
 
@@ -40,7 +40,7 @@ pub struct Order(pub Arc<dyn load::Order>);
 #[pymethods]
 impl Order {
     fn stretch(&self, py: Python, first: u64, count: NonZeroU64) -> PyResult<Stretch> {
-        reading(py, || self.0.clone().stretch(first..first + count.get())).map(Stretch)
+        reading(py, self.0.is_remote(), || self.0.clone().stretch(first..first + count.get())).map(Stretch)
     }
 }
 
@@ -53,11 +53,11 @@ type Piece = (usize, usize, usize);
 #[pymethods]
 impl Stretch {
     fn targets(&self, py: Python, first: u64, count: u64) -> PyResult<u64> {
-        reading(py, || self.0.targets(first..first + count))
+        reading(py, self.0.has_remote_rows(), || self.0.targets(first..first + count))
     }
 
     fn segments<'py>(&self, py: Python<'py>, first: u64, count: u64) -> PyResult<Array<'py, i64>> {
-        Ok(reading(py, || self.0.segments(first..first + count))?.into_pyarray(py))
+        Ok(reading(py, self.0.has_remote_rows(), || self.0.segments(first..first + count))?.into_pyarray(py))
     }
 
     /// A row's source, its number there, and its pieces.
@@ -68,7 +68,7 @@ impl Stretch {
 
     fn fill(&self, py: Python, position: u64, mut out: PyReadwriteArrayDyn<i64>) -> PyResult<()> {
         let row = buffers(&mut out, self.0.filler().seq_len())?;
-        reading(py, || self.0.row(position)?.row.fill(row).map(drop))
+        reading(py, self.0.has_remote_rows(), || self.0.fill_one(position, row))
     }
 
     #[getter]
@@ -104,7 +104,12 @@ impl Prefetcher {
 
     #[allow(unsafe_code)]
     fn take<'py>(&self, py: Python<'py>) -> PyResult<Built<'py>> {
-        let load::Built { mut memory, layout, stretch } = interruptible(py, |check| self.0.lock().take(check))?;
+        let load::Built { mut memory, layout, stretch } = loop {
+            match detached(py, || self.0.lock().take())? {
+                Some(built) => break built,
+                None => listen(py).inspect_err(|_| self.0.lock().stop())?,
+            }
+        };
         let items = memory.items();
         let len = items.len();
         let first = items.as_mut_ptr();

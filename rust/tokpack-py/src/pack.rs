@@ -7,8 +7,9 @@ use numpy::ndarray::ArrayView1;
 use numpy::{Element, PyArray1, PyArrayMethods, PyReadonlyArray1};
 use pyo3::prelude::*;
 use tokpack_core::pack::{self, Packable, Packs};
+use tokpack_core::storage::Location;
 
-use crate::convert::{detached, exception, from_json, interruptible, to_json};
+use crate::convert::{detached, exception, from_json, to_json, watched};
 use crate::store::Documents;
 
 #[pyclass(frozen, module = "tokpack._native")]
@@ -27,7 +28,7 @@ pub fn check_for_groups(options: &str, has_pairs: bool, has_groups: bool) -> PyR
 #[pyfunction]
 pub fn usable(py: Python, documents: &Documents, options: &str) -> PyResult<(u64, u64)> {
     let options = from_json(options)?;
-    detached(py, || pack::usable(&documents.inner, options)).map(|usable| (usable.tokens, usable.dropped))
+    watched(py, || pack::usable(&documents.inner, options)).map(|usable| (usable.tokens, usable.dropped))
 }
 
 #[pymethods]
@@ -41,7 +42,7 @@ impl Plan {
     ) -> PyResult<Self> {
         let lengths = lengths.as_slice()?;
         let options = from_json(options)?;
-        detached(py, || pack::pack(lengths, documents.map(|documents| &*documents.inner), options))
+        watched(py, || pack::pack(lengths, documents.map(|documents| &*documents.inner), options))
             .map(|plan| Self(plan.into()))
     }
 
@@ -54,7 +55,7 @@ impl Plan {
             Some(lengths) => Packable::Lengths(lengths.as_slice()?),
             None => Packable::Documents(&source.cast::<Documents>()?.get().inner),
         };
-        interruptible(source.py(), |check| pack::pack_to_file(packed, options, &path, check))
+        watched(source.py(), || pack::pack_to_file(packed, options, &Location::parse(path)))
     }
 
     /// `pieces` has a document, a start and an end for each piece.
@@ -72,17 +73,17 @@ impl Plan {
         let lengths = lengths.as_slice()?;
         let misfit = from_json(misfit)?;
         let documents = documents.map(|documents| &*documents.inner);
-        detached(py, || pack::import(packs, lengths, documents, seq_len, misfit)).map(|plan| Self(plan.into()))
+        watched(py, || pack::import(packs, lengths, documents, seq_len, misfit)).map(|plan| Self(plan.into()))
     }
 
     #[staticmethod]
-    fn load(py: Python, path: PathBuf) -> PyResult<Self> {
-        detached(py, || pack::Plan::load(&path)).map(|plan| Self(plan.into()))
+    fn load(py: Python, path: PathBuf, mmap: bool) -> PyResult<Self> {
+        watched(py, || pack::Plan::load(&Location::parse(path), mmap)).map(|plan| Self(plan.into()))
     }
 
     #[staticmethod]
     fn from_bytes(py: Python, data: &[u8]) -> PyResult<Self> {
-        detached(py, || pack::Plan::from_bytes(data)).map(|plan| Self(plan.into()))
+        watched(py, || pack::Plan::from_bytes(data)).map(|plan| Self(plan.into()))
     }
 
     fn to_bytes(&self, py: Python) -> PyResult<Vec<u8>> {
@@ -90,11 +91,11 @@ impl Plan {
     }
 
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        detached(py, || self.0.save(&path))
+        watched(py, || self.0.save(&Location::parse(path)))
     }
 
     fn check(&self, py: Python, documents: &Documents) -> PyResult<()> {
-        detached(py, || self.0.check(&documents.inner))
+        watched(py, || self.0.check(&documents.inner))
     }
 
     #[getter]
@@ -121,7 +122,7 @@ impl Plan {
             array
         }
         let plan = &this.get().0;
-        let arrays = detached(this.py(), || plan.arrays())?;
+        let arrays = watched(this.py(), || plan.arrays())?;
         Ok((
             view(arrays.offsets, this),
             view(arrays.documents, this),

@@ -48,19 +48,17 @@ impl RowBuilder {
 
     fn fill(&self, py: Python, pack: usize, mut out: PyReadwriteArrayDyn<i64>) -> PyResult<()> {
         let row = buffers(&mut out, self.0.seq_len())?;
-        reading(py, || self.0.row(pack)?.fill(row).map(drop))
+        reading(py, self.0.is_remote(), || self.0.fill(pack, row))
     }
 
     fn fill_many(&self, py: Python, packs: PyReadonlyArray1<i64>, mut out: PyReadwriteArrayDyn<i64>) -> PyResult<()> {
         let packs = packs.as_slice()?;
         let rows = buffers(&mut out, packs.len() * self.0.seq_len())?;
-        reading(py, || self.0.fill_many(packs, rows))
+        reading(py, self.0.is_remote(), || self.0.fill_many(packs, rows))
     }
 
     fn segments<'py>(&self, py: Python<'py>, packs: PyReadonlyArray1<i64>) -> PyResult<Bound<'py, PyArray1<i64>>> {
-        let mut packs = packs.as_slice()?.iter().enumerate();
-        let mut table = Vec::new();
-        reading(py, || packs.try_for_each(|(row, &pack)| self.0.row(pack as usize)?.describe(row, 0, &mut table)))?;
-        Ok(table.into_pyarray(py))
+        let packs = packs.as_slice()?;
+        Ok(reading(py, self.0.is_remote(), || self.0.segments(packs))?.into_pyarray(py))
     }
 }

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use numpy::{IntoPyArray, PyArray1};
-use parking_lot::Mutex;
 use pyo3::prelude::*;
-use tokpack_core::fork::between_forks;
+use tokpack_core::load::{Order as _, SharedWalker};
 use tokpack_core::run;
 
-use crate::convert::{detached, from_json, interruptible, reading, to_json};
+use crate::convert::{detached, from_json, listen, reading, to_json};
 use crate::load::Order;
 use crate::store::Documents;
 
@@ -32,24 +31,32 @@ impl Course {
     }
 
     fn with_ends(&self, py: Python, ends: Vec<u64>) -> PyResult<Self> {
-        reading(py, || self.0.with_ends(&ends)).map(|course| Self(course.into()))
+        reading(py, false, || self.0.with_ends(&ends)).map(|course| Self(course.into()))
     }
 
     /// `cursors` is a list with an entry for each source, which is null for one that has given nothing.
     fn mark(&self, py: Python, row: u64, cursors: &str) -> PyResult<()> {
         let cursors: Vec<Option<run::Cursor>> = from_json(cursors)?;
         let cursors = cursors.into_iter().map(Option::unwrap_or_default).collect();
-        reading(py, || self.0.mark(run::Position { row, cursors }))
+        reading(py, false, || self.0.mark(run::Position { row, cursors }))
     }
 }
 
 #[pyclass(frozen, module = "tokpack._native")]
-pub struct Walker(Arc<Mutex<run::Walker>>);
+pub struct Walker(Arc<SharedWalker>);
 
 impl Walker {
+    fn with<T: Send>(
+        &self,
+        py: Python,
+        work: impl FnOnce(&mut run::Walker) -> tokpack_core::Result<T> + Send,
+    ) -> PyResult<T> {
+        reading(py, self.0.is_remote(), || work(&mut self.0.walker.lock()))
+    }
+
     fn position(&self, py: Python, row: u64) -> PyResult<run::Position> {
         self.go_to(py, row)?;
-        reading(py, || self.0.lock().position(row))
+        self.with(py, |walker| walker.position(row))
     }
 }
 
@@ -57,20 +64,19 @@ impl Walker {
 impl Walker {
     #[new]
     fn new(py: Python, course: &Course, memory: usize) -> PyResult<Self> {
-        reading(py, || Ok(run::Walker::new(course.0.clone(), memory))).map(|walker| Self(Arc::new(walker.into())))
+        reading(py, false, || Ok(run::Walker::new(course.0.clone(), memory)))
+            .map(|walker| Self(Arc::new(walker.into())))
     }
 
     fn branch(&self, py: Python, course: &Course, row: u64) -> PyResult<Self> {
-        reading(py, || Ok(self.0.lock().branch(course.0.clone(), row))).map(|walker| Self(Arc::new(walker.into())))
+        self.with(py, |walker| Ok(walker.branch(course.0.clone(), row))).map(|walker| Self(Arc::new(walker.into())))
     }
 
     fn go_to(&self, py: Python, row: u64) -> PyResult<()> {
-        interruptible(py, |check| {
-            while !between_forks(|| self.0.lock().approach(row))? {
-                check()?;
-            }
-            Ok(())
-        })
+        while !self.with(py, |walker| walker.approach(row))? {
+            listen(py)?;
+        }
+        Ok(())
     }
 
     /// Each source's cursor before that row, as JSON.

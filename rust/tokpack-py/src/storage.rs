@@ -4,17 +4,16 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
-use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use tokpack_core::storage::{self, Location, remote};
 use tokpack_core::{Error, Reason};
 
-use crate::convert::{detached, exception};
+use crate::convert::{detached, watched};
 
 /// The objects at any depth under a URL.
 #[pyfunction]
 pub fn list_objects(py: Python, url: &str) -> PyResult<Vec<OsString>> {
-    let listed = detached(py, || {
+    let listed = watched(py, || {
         let url = remote::Url::parse(url).ok_or_else(|| Error::argument("only a URL has objects"))?;
         remote::list_inputs(&url).map_err(|cause| Error::input(Reason::Unreadable, cause).in_file(&url))
     })?;
@@ -23,39 +22,52 @@ pub fn list_objects(py: Python, url: &str) -> PyResult<Vec<OsString>> {
 
 #[pyfunction]
 pub fn read_object(py: Python, url: &str) -> PyResult<Vec<u8>> {
-    detached(py, || Location::parse(url).read())
+    watched(py, || Location::parse(url).read())
 }
 
-/// A hidden folder with one draft, which is removed on `close`.
+/// The names of the files and folders directly in a folder or under a URL.
+#[pyfunction]
+pub fn list_names(py: Python, folder: PathBuf) -> PyResult<Vec<String>> {
+    Ok(watched(py, || Location::parse(folder).list())?.iter().map(|entry| entry.name().into()).collect())
+}
+
+/// None if there is no such object.
+#[pyfunction]
+pub fn object_size(py: Python, url: &str) -> PyResult<Option<u64>> {
+    watched(py, || Location::parse(url).size())
+}
+
+/// Up to `count` bytes from the start of an object, or None if there is none.
+#[pyfunction]
+pub fn first_bytes(py: Python, url: &str, count: u64) -> PyResult<Option<Vec<u8>>> {
+    watched(py, || tokpack_core::store::first_bytes(&Location::parse(url), count))
+}
+
+/// A hidden folder with one draft and its index, which is removed on `close`.
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct DraftFolder {
     folder: Mutex<Option<storage::DraftFolder>>,
     #[pyo3(get)]
     draft: PathBuf,
-}
-
-impl DraftFolder {
-    fn run(&self, py: Python, work: impl FnOnce(&storage::DraftFolder) -> Result<(), Error> + Send) -> PyResult<()> {
-        let result = py.detach(|| self.folder.lock().as_ref().map(work));
-        result.ok_or_else(|| PyRuntimeError::new_err("the draft's folder is closed"))?.map_err(exception)
-    }
+    #[pyo3(get)]
+    index_draft: PathBuf,
 }
 
 #[pymethods]
 impl DraftFolder {
     #[new]
     fn new(py: Python, parent: PathBuf) -> PyResult<Self> {
-        let folder = detached(py, || storage::DraftFolder::new(&parent))?;
-        Ok(Self { draft: folder.draft(), folder: Some(folder).into() })
+        let folder = detached(py, || storage::DraftFolder::new(&Location::parse(parent)))?;
+        Ok(Self { draft: folder.draft(), index_draft: folder.index_draft(), folder: Some(folder).into() })
     }
 
-    fn sync(&self, py: Python) -> PyResult<()> {
-        self.run(py, storage::DraftFolder::sync)
-    }
-
-    #[pyo3(signature = (target, outdated = None))]
-    fn publish(&self, py: Python, target: PathBuf, outdated: Option<PathBuf>) -> PyResult<()> {
-        self.run(py, |folder| folder.publish(&target, outdated.as_deref()))
+    #[pyo3(signature = (target, index = None))]
+    fn publish(&self, py: Python, target: PathBuf, index: Option<PathBuf>) -> PyResult<()> {
+        watched(py, || {
+            let folder = self.folder.lock();
+            let folder = folder.as_ref().ok_or_else(|| Error::argument("the draft's folder is closed"))?;
+            folder.publish(&Location::parse(target), index.map(Location::parse).as_ref())
+        })
     }
 
     fn close(&self, py: Python) {

@@ -10,11 +10,11 @@ use serde_json::json;
 use tokpack_core::columns::ColumnType;
 use tokpack_core::storage::Location;
 use tokpack_core::storage::remote::BlockCache;
-use tokpack_core::store::foreign::{self, ArrayFile, TokenFile};
+use tokpack_core::store::foreign::{self, TokenFile};
 use tokpack_core::store::{self, Access, Dtype, Grouping, Manifest, TokenizerFiles};
 use tokpack_core::{Error, memory, tokenize, with_integer};
 
-use crate::convert::{detached, exception, from_json, location_text, named, reading, skipped_list, to_json};
+use crate::convert::{detached, exception, from_json, location_text, named, reading, skipped_list, to_json, watched};
 
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Documents {
@@ -29,30 +29,46 @@ impl From<store::Documents> for Documents {
     }
 }
 
+/// Whether to map files, and the folder and the size of the cache for objects.
+type GivenAccess = (bool, PathBuf, u64);
+
+fn access_of((mmap, cache_dir, cache_bytes): GivenAccess) -> Access {
+    Access { mmap, cache: BlockCache::shared(cache_dir, cache_bytes) }
+}
+
+/// A path or URL, and the size of the header before the array.
+type ArrayFile = (PathBuf, u64);
 /// The tokens, their type, the format and path of their boundaries, and their masks.
 type Described = (ArrayFile, Option<String>, Option<(String, PathBuf)>, Option<ArrayFile>);
 
 #[pymethods]
 impl Documents {
     #[staticmethod]
-    fn open_store(py: Python, root: PathBuf, mmap: bool, cache: (PathBuf, u64)) -> PyResult<Self> {
+    fn open_store(py: Python, root: PathBuf, access: GivenAccess) -> PyResult<Self> {
         let root = Location::parse(root);
-        let (cache_dir, cache_bytes) = cache;
-        let access = Access { mmap, cache: BlockCache::new(cache_dir, cache_bytes).into() };
-        let (documents, manifest) = detached(py, || store::open(&root, access))?;
+        let (documents, manifest) = watched(py, || store::open(&root, access_of(access)))?;
         Ok(Self { inner: documents.into(), store: Some((root, manifest).into()) })
     }
 
     #[staticmethod]
-    fn open_files(py: Python, files: Vec<Described>, vocabulary: &str, scan: bool, mmap: bool) -> PyResult<Self> {
+    fn open_files(
+        py: Python,
+        files: Vec<Described>,
+        vocabulary: &str,
+        scan: bool,
+        access: GivenAccess,
+    ) -> PyResult<Self> {
         let files = files.into_iter().map(|(tokens, dtype, boundaries, masks)| {
-            let boundaries =
-                boundaries.map(|(format, path)| named(&format).map(|format| (format, path))).transpose()?;
+            let boundaries = boundaries
+                .map(|(format, path)| named(&format).map(|format| (format, Location::parse(path))))
+                .transpose()?;
+            let located = |(path, start): ArrayFile| (Location::parse(path), start);
+            let (tokens, masks) = (located(tokens), masks.map(located));
             Ok(TokenFile { tokens, dtype: dtype.as_deref().map(named).transpose()?, boundaries, masks })
         });
         let files = files.collect::<PyResult<Vec<_>>>()?;
         let vocabulary = from_json(vocabulary)?;
-        detached(py, || foreign::open(&files, vocabulary, scan, mmap)).map(Into::into)
+        watched(py, || foreign::open(&files, vocabulary, scan, &access_of(access))).map(Into::into)
     }
 
     /// `groups` has their offsets.
@@ -107,11 +123,11 @@ impl Documents {
     }
 
     fn lengths<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
-        Ok(detached(py, || self.inner.lengths())?.into_pyarray(py))
+        Ok(watched(py, || self.inner.lengths())?.into_pyarray(py))
     }
 
     fn ids<'py>(&self, py: Python<'py>, index: usize) -> PyResult<Bound<'py, PyArray1<i64>>> {
-        let ids = reading(py, || {
+        let ids = reading(py, self.inner.is_remote(), || {
             let document = self.inner.get(index)?;
             let mut ids = memory::zeroed(document.length())?;
             document.read(0, &mut ids).map(|()| ids)
@@ -120,7 +136,7 @@ impl Documents {
     }
 
     fn loss_mask<'py>(&self, py: Python<'py>, index: usize) -> PyResult<Bound<'py, PyArray1<bool>>> {
-        let mask: PyResult<Vec<bool>> = reading(py, || {
+        let mask: PyResult<Vec<bool>> = reading(py, self.inner.is_remote(), || {
             let document = self.inner.get(index)?;
             let mask = document.mask(0..document.length())?;
             Ok(mask.map_or_else(
@@ -132,12 +148,12 @@ impl Documents {
     }
 
     fn origin(&self, py: Python, index: usize) -> PyResult<Option<(OsString, u64)>> {
-        let origin = detached(py, || self.inner.get(index)?.origin())?;
+        let origin = reading(py, self.inner.is_remote(), || self.inner.get(index)?.origin())?;
         Ok(origin.map(|(path, line)| (location_text(path), line)))
     }
 
     fn fingerprint(&self, py: Python) -> PyResult<String> {
-        detached(py, || self.inner.fingerprint())
+        watched(py, || self.inner.fingerprint())
     }
 
     #[getter]
@@ -146,7 +162,7 @@ impl Documents {
     }
 
     fn summarize_lengths(&self, py: Python) -> PyResult<(u64, String)> {
-        detached(py, || self.inner.summarize_lengths())
+        watched(py, || self.inner.summarize_lengths())
     }
 
     #[getter]
@@ -175,6 +191,17 @@ impl Documents {
     }
 
     #[getter]
+    fn is_remote(&self) -> bool {
+        self.inner.is_remote()
+    }
+
+    /// Whether any of its files are read with system calls, though they could be mapped.
+    #[getter]
+    fn avoids_mapping(&self) -> bool {
+        self.inner.avoids_mapping()
+    }
+
+    #[getter]
     fn has_masks(&self) -> bool {
         self.inner.has_masks()
     }
@@ -200,18 +227,18 @@ impl Documents {
 
     fn skipped(&self, py: Python, limit: usize) -> PyResult<Vec<(OsString, u64, String)>> {
         let Some((root, manifest)) = self.store.as_deref() else { return Ok(Vec::new()) };
-        detached(py, || store::skipped_records(root, manifest, limit)).map(skipped_list)
+        watched(py, || store::skipped_records(root, manifest, limit)).map(skipped_list)
     }
 
     /// Some documents of a whole store, each with the text of its source record.
     fn source_texts(&self, py: Python, count: usize) -> PyResult<Vec<(usize, String)>> {
         let Some((_, manifest)) = self.store.as_deref() else { return Ok(Vec::new()) };
-        detached(py, || tokenize::source_texts(&self.inner, manifest, count))
+        watched(py, || tokenize::source_texts(&self.inner, manifest, count))
     }
 
     fn save(&self, py: Python, root: PathBuf, tokenizer: TokenizerFiles, options: &str) -> PyResult<()> {
         let options = from_json(options)?;
-        detached(py, || store::save(&self.inner, &Location::parse(root), &tokenizer, &options))
+        watched(py, || store::save(&self.inner, &Location::parse(root), &tokenizer, &options))
     }
 
     /// How many appends a whole store has had.
@@ -270,7 +297,7 @@ impl Documents {
     }
 
     fn group_offsets<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
-        let offsets = detached(py, || self.inner.group_offsets())?;
+        let offsets = watched(py, || self.inner.group_offsets())?;
         Ok(PyArray1::from_iter(py, offsets.into_iter().map(|offset| offset as i64)))
     }
 
@@ -289,16 +316,16 @@ impl Documents {
     }
 
     fn group_ids<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
-        Ok(detached(py, || self.inner.group_ids())?.into_pyarray(py))
+        Ok(watched(py, || self.inner.group_ids())?.into_pyarray(py))
     }
 
     fn survey(&self, py: Python, special_ids: &str) -> PyResult<String> {
         let special_ids = from_json(special_ids)?;
-        detached(py, || store::survey(&self.inner, &special_ids)).map(to_json)
+        watched(py, || store::survey(&self.inner, &special_ids)).map(to_json)
     }
 
     fn verify(&self, py: Python, seq_len: Option<u64>) -> PyResult<String> {
-        detached(py, || {
+        watched(py, || {
             if let Some((root, manifest)) = self.store.as_deref() {
                 manifest.verify_side_files(root)?;
             }
@@ -309,7 +336,7 @@ impl Documents {
 
 #[pyfunction]
 pub fn unfinished(py: Python, root: PathBuf) -> PyResult<String> {
-    detached(py, || store::unfinished(&Location::parse(root))).map(to_json)
+    watched(py, || store::unfinished(&Location::parse(root))).map(to_json)
 }
 
 /// The type in which a store, and Megatron, keep the ids of a vocabulary of that size.

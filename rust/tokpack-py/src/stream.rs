@@ -12,7 +12,7 @@ use tokpack_core::store::{Feedback, Vocabulary};
 use tokpack_core::stream::{self, Share};
 use tokpack_core::tokenize::RecordEncoder;
 
-use crate::convert::{detached, exception, from_json, skipped_list, to_json};
+use crate::convert::{exception, from_json, skipped_list, to_json, watched};
 use crate::jsonl::Accounted;
 use crate::tokenizer::Encoding;
 
@@ -32,7 +32,7 @@ pub struct Encoder {
 impl Encoder {
     #[new]
     fn new(py: Python, encoding: &Encoding, paths: Vec<PathBuf>, date: i64) -> PyResult<Self> {
-        detached(py, || {
+        watched(py, || {
             let paths: Vec<_> = paths.into_iter().map(Location::parse).collect();
             let parts = plan_units(&paths, u64::MAX)?.concat();
             let versions = parts.iter().map(|part| (part.end, part.version())).collect();
@@ -84,11 +84,11 @@ impl Cursor {
     }
 
     fn next_window_shows_later_rules(&self, py: Python) -> PyResult<bool> {
-        detached(py, || self.0.lock().next_window_shows_later_rules())
+        watched(py, || self.0.lock().next_window_shows_later_rules())
     }
 
     fn next_window(&self, py: Python) -> PyResult<Accounted> {
-        let window = detached(py, || self.0.lock().next_window())?;
+        let window = watched(py, || self.0.lock().next_window())?;
         Ok((window.documents.into(), to_json(window.counts), skipped_list(window.skipped)))
     }
 }

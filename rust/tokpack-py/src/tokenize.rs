@@ -13,9 +13,10 @@ use pyo3::types::PyCapsule;
 use tokpack_core::input::{Batch, Feed};
 use tokpack_core::storage::Location;
 use tokpack_core::tokenize::{self, JobInput, JobOptions, Outcome, Progress};
+use tokpack_core::watch::Watch;
 use tokpack_core::{Error, Reason};
 
-use crate::convert::{exception, from_json, to_json};
+use crate::convert::{GivenSources, exception, from_json, listen, sources_of, to_json};
 use crate::tokenizer::Encoding;
 
 /// How long a stopped job gets to wind down. A thread can be stuck in a read from a pipe, or in one huge record.
@@ -24,6 +25,7 @@ const GRACE: Duration = Duration::from_millis(400);
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Job {
     progress: Arc<Progress>,
+    watch: Arc<Watch>,
     feed: Arc<Feed>,
     outcome: Mutex<Receiver<tokpack_core::Result<Outcome>>>,
 }
@@ -32,7 +34,14 @@ pub struct Job {
 impl Job {
     /// `kind` is `files`, `pipe` or `fed`. The last two have one path, which for `fed` is only a name.
     #[new]
-    fn new(kind: &str, mut paths: Vec<PathBuf>, output: PathBuf, encoding: &Encoding, options: &str) -> PyResult<Self> {
+    fn new(
+        kind: &str,
+        mut paths: Vec<PathBuf>,
+        output: PathBuf,
+        encoding: &Encoding,
+        options: &str,
+        sources: GivenSources,
+    ) -> PyResult<Self> {
         let options: JobOptions = from_json(options)?;
         let progress = Arc::new(Progress::new(options.threads));
         let feed = Arc::new(Feed::default());
@@ -41,13 +50,20 @@ impl Job {
             "fed" => JobInput::Fed(feed.clone(), Location::parse(paths.pop().unwrap_or_default())),
             _ => JobInput::Files(paths.into_iter().map(Location::parse).collect()),
         };
-        let job = tokenize::Job { output: Location::parse(output), encoding: encoding.0.clone(), options };
+        let job = tokenize::Job {
+            output: Location::parse(output),
+            encoding: encoding.0.clone(),
+            options,
+            sources: sources_of(sources)?,
+        };
         let (sender, outcome) = channel();
         let shared = progress.clone();
+        let watch = Arc::new(Watch::default());
+        let own_watch = watch.clone();
         std::thread::Builder::new()
             .name("tokpack".into())
-            .spawn(move || sender.send(job.run(source, &shared)).is_ok())?;
-        Ok(Self { progress, feed, outcome: outcome.into() })
+            .spawn(move || sender.send(own_watch.over(|| job.run(source, &shared))).is_ok())?;
+        Ok(Self { progress, watch, feed, outcome: outcome.into() })
     }
 
     /// The outcome, or None if the job is still running after `seconds`.
@@ -58,13 +74,14 @@ impl Job {
             Err(RecvTimeoutError::Timeout) if self.progress.stopped_for().is_some_and(|time| time > GRACE) => {
                 self.progress.check().map(|()| None).map_err(exception)
             }
-            Err(RecvTimeoutError::Timeout) => Ok(None),
+            Err(RecvTimeoutError::Timeout) => listen(py).map(|()| None),
         }
     }
 
     /// Stops the job, and gives it a moment to remove its drafts.
     fn cancel(&self, py: Python) {
         self.progress.stop(Error::interrupted());
+        self.watch.stop();
         let _ = py.detach(|| self.outcome.lock().recv_timeout(GRACE));
     }
 

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
-use super::watch::Watch;
 use crate::digest::{hash_document, seed_of_mask};
 use crate::memory::{self, Scratch};
+use crate::store::read_ahead::Need;
 use crate::store::{Contents, Document, Documents};
-use crate::{Error, Result, parallel};
+use crate::{Error, Result, parallel, watch};
 
 /// An entry is the top 88 bits of a hash, above an index of this many bits.
 const INDEX_BITS: u32 = 40;
@@ -38,18 +38,19 @@ impl Items<'_> {
     fn fill<T: Send>(
         &self,
         results: &mut [T],
-        watch: &Watch,
         hash: impl Fn(&mut Hasher, &Document) -> Result<u128> + Sync,
         result: impl Fn(u128, usize) -> T + Sync,
     ) -> Result<()> {
-        watch.fill(results, |items, results, meter| {
+        watch::begin_pass(self.documents.count());
+        super::fill(results, |items, results| {
             let mut hasher = Hasher::default();
+            let indices = self.documents_of(items.start).start..self.documents_of(items.end - 1).end;
+            let mut scan = self.documents.scan(indices, Need::IdsAndMask);
             for (item, own) in items.zip(results) {
                 let mut sum = 0u128;
                 for index in self.documents_of(item) {
-                    let document = self.documents.get(index)?;
+                    let document = scan.get(index)?;
                     sum = sum.wrapping_add(hash(&mut hasher, &document)?);
-                    meter.count_document(document.length())?;
                 }
                 *own = result(sum, item);
             }
@@ -91,20 +92,15 @@ impl Hasher {
 }
 
 /// A hash of the ids of each document or group. `split` depends on every bit of it.
-pub fn content_hashes(documents: &Documents, offsets: Option<&[i64]>, watch: &Watch) -> Result<Vec<u64>> {
+pub fn content_hashes(documents: &Documents, offsets: Option<&[i64]>) -> Result<Vec<u64>> {
     let items = Items { documents, offsets };
     let mut hashes = memory::zeroed(items.count())?;
-    items.fill(&mut hashes, watch, Hasher::ids, |hash, _| hash as u64)?;
+    items.fill(&mut hashes, Hasher::ids, |hash, _| hash as u64)?;
     Ok(hashes)
 }
 
 /// Whether each document or group has the ids and loss masks of an earlier one.
-pub fn duplicates(
-    documents: &Documents,
-    offsets: Option<&[i64]>,
-    max_in_memory: usize,
-    watch: &Watch,
-) -> Result<Vec<bool>> {
+pub fn duplicates(documents: &Documents, offsets: Option<&[i64]>, max_in_memory: usize) -> Result<Vec<bool>> {
     let items = Items { documents, offsets };
     if items.count() as u128 > INDEX_MASK {
         return Err(Error::argument("duplicates takes fewer than 2^40 documents. Search parts of the store apart"));
@@ -112,27 +108,32 @@ pub fn duplicates(
     let mut is_duplicate = memory::zeroed(items.count())?;
     let mut scratch = Scratch::new(items.count(), items.count() > max_in_memory)?;
     let entries: &mut [u128] = scratch.items();
-    items.fill(entries, watch, Hasher::ids_and_mask, |hash, item| hash & !INDEX_MASK | item as u128)?;
-    sort(entries, size_of::<u128>() - 1, parallel::available_threads(), watch)?;
+    items.fill(entries, Hasher::ids_and_mask, |hash, item| hash & !INDEX_MASK | item as u128)?;
+    sort_hashes(entries)?;
     for pair in entries.windows(2).filter(|pair| pair[0] >> INDEX_BITS == pair[1] >> INDEX_BITS) {
         is_duplicate[(pair[1] & INDEX_MASK) as usize] = true;
     }
     Ok(is_duplicate)
 }
 
+/// Sorts entries that begin with a hash, on all cores. Unlike the library's sort, it can be stopped.
+pub(crate) fn sort_hashes(entries: &mut [u128]) -> Result<()> {
+    sort(entries, size_of::<u128>() - 1, parallel::available_threads())
+}
+
 /// A radix sort in place, from `byte` down. Hashes are spread evenly, so it takes few passes.
-fn sort(entries: &mut [u128], byte: usize, threads: usize, watch: &Watch) -> Result<()> {
+fn sort(entries: &mut [u128], byte: usize, threads: usize) -> Result<()> {
     if entries.len() <= FEW_ENTRIES {
         entries.sort_unstable();
         return Ok(());
     }
-    let buckets = deal_by_byte(entries, byte, watch)?;
+    let buckets = deal_by_byte(entries, byte)?;
     let Some(next) = byte.checked_sub(1) else { return Ok(()) };
-    parallel::try_map(buckets.into_iter(), threads, |bucket| sort(bucket, next, 1, watch)).map(drop)
+    parallel::try_map(buckets.into_iter(), threads, |bucket| sort(bucket, next, 1)).map(drop)
 }
 
 /// Orders the entries by one of their bytes, and returns those of each value.
-fn deal_by_byte<'a>(mut entries: &'a mut [u128], byte: usize, watch: &Watch) -> Result<Vec<&'a mut [u128]>> {
+fn deal_by_byte(mut entries: &mut [u128], byte: usize) -> Result<Vec<&mut [u128]>> {
     let bucket_of = |entry: &u128| usize::from(bytemuck::bytes_of(entry)[byte]);
     let mut sizes = [0; 256];
     entries.iter().for_each(|entry| sizes[bucket_of(entry)] += 1);
@@ -145,7 +146,7 @@ fn deal_by_byte<'a>(mut entries: &'a mut [u128], byte: usize, watch: &Watch) -> 
     // Each swap puts one entry in its place. None depends on the one before, so the processor overlaps them.
     while next != ends {
         for bucket in 0..256 {
-            watch.check()?;
+            watch::check()?;
             for at in next[bucket]..ends[bucket] {
                 let home = &mut next[bucket_of(&entries[at])];
                 entries.swap(at, *home);

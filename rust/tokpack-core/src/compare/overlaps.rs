@@ -3,10 +3,10 @@
 use foldhash::{HashMap, HashSet};
 use tokpack_encode::Tokenizer;
 
-use super::watch::Watch;
 use super::words::for_each_word;
+use crate::store::read_ahead::Need;
 use crate::store::{Contents, Documents};
-use crate::{Error, Reason, Result, memory};
+use crate::{Error, Reason, Result, memory, watch};
 
 /// The index takes about 60 bytes for each word of the texts.
 pub const MAX_WORDS: usize = 50_000_000;
@@ -59,18 +59,13 @@ impl Needles {
         Ok(())
     }
 
-    /// Adds the text of each document. `check` is called often, and may end the work.
-    pub fn add_documents(
-        &mut self,
-        documents: &Documents,
-        tokenizer: &Tokenizer,
-        check: &dyn Fn() -> Result<()>,
-    ) -> Result<()> {
+    /// Adds the text of each document.
+    pub fn add_documents(&mut self, documents: &Documents, tokenizer: &Tokenizer) -> Result<()> {
         let decoder = Decoder::new(tokenizer);
         let mut contents = Contents::default();
+        let mut scan = documents.scan(0..documents.count(), Need::IdsAndMask);
         for index in 0..documents.count() {
-            check()?;
-            contents.load(&documents.get(index)?)?;
+            contents.load(&scan.get(index)?)?;
             self.add(&decoder.text(&contents)?)?;
         }
         Ok(())
@@ -86,11 +81,11 @@ struct Index<'a> {
 }
 
 impl<'a> Index<'a> {
-    fn new(needles: &'a Needles, watch: &Watch) -> Result<Self> {
+    fn new(needles: &'a Needles) -> Result<Self> {
         let mut index = Self { needles, runs: HashSet::default(), short_texts: HashMap::default() };
         let mut start = 0;
         for &end in &needles.ends {
-            watch.check()?;
+            watch::check()?;
             let text = &needles.words[std::mem::replace(&mut start, end)..end];
             index.runs.extend(text.windows(needles.run_length.min(text.len())));
             if text.len() < needles.run_length {
@@ -161,18 +156,19 @@ impl<'a> Decoder<'a> {
 }
 
 /// Whether each document has a run of words of one of the `needles`, or the whole of a short one.
-pub fn overlaps(documents: &Documents, tokenizer: &Tokenizer, needles: &Needles, watch: &Watch) -> Result<Vec<bool>> {
-    let index = Index::new(needles, watch)?;
+pub fn overlaps(documents: &Documents, tokenizer: &Tokenizer, needles: &Needles) -> Result<Vec<bool>> {
+    let index = Index::new(needles)?;
     let decoder = Decoder::new(tokenizer);
     let mut found = memory::zeroed(documents.count())?;
-    watch.fill(&mut found, |numbers, found, meter| {
+    watch::begin_pass(documents.count());
+    super::fill(&mut found, |numbers, found| {
         let mut contents = Contents::default();
         let mut known = Vec::new();
         let mut word = String::new();
+        let mut scan = documents.scan(numbers.clone(), Need::IdsAndMask);
         for (number, is_found) in numbers.zip(found) {
-            contents.load(&documents.get(number)?)?;
+            contents.load(&scan.get(number)?)?;
             *is_found = index.is_in(&decoder.text(&contents)?, &mut known, &mut word);
-            meter.count_document(contents.ids.len())?;
         }
         Ok(())
     })?;

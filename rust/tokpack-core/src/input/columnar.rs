@@ -1,6 +1,6 @@
 //! Records from Parquet and Arrow. A text column is taken as it is; anything else becomes JSON.
 
-use std::fmt::Display;
+use std::io::ErrorKind::{ConnectionAborted, StaleNetworkFileHandle};
 use std::io::{BufRead, Read};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -15,7 +15,9 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
 use super::arrow_values::holds_text;
 use super::block::Kind;
-use super::random_access::{Chunks, RandomAccessFile};
+use super::file::unreadable;
+use super::parquet_file::ParquetFile;
+use super::random_access::RandomAccessFile;
 use super::{Block, Lease, ReadOptions, Reader};
 use crate::storage::Location;
 use crate::{Error, Reason, Result};
@@ -30,7 +32,9 @@ pub(super) fn parquet(
     size: u64,
     options: Arc<ReadOptions>,
 ) -> Result<Box<dyn Reader>> {
-    let builder = guarded(path, || ParquetRecordBatchReaderBuilder::try_new(Chunks(file, size)))?;
+    let file = ParquetFile::new(file, size);
+    let open = || ParquetRecordBatchReaderBuilder::try_new(file.clone());
+    let builder = guarded(path, || open().map_err(|error| with_cause(&file, error.into())))?;
     let columns = builder.parquet_schema().columns();
     let wanted: Vec<usize> =
         (0..columns.len()).filter(|&leaf| is_wanted(&columns[leaf].path().string(), &options)).collect();
@@ -43,13 +47,14 @@ pub(super) fn parquet(
     });
     let batch_rows = (options.block_bytes as u64 / bytes_per_row.max().unwrap_or(1)).clamp(1, MAX_BATCH_ROWS);
     // Without the field, all columns are read, so that the error can list them.
-    let projection = if !columns.iter().any(|column| is_among(&column.path().string(), &options.fields)) {
-        ProjectionMask::all()
-    } else {
-        ProjectionMask::leaves(builder.parquet_schema(), wanted)
-    };
+    let has_field = columns.iter().any(|column| is_among(&column.path().string(), &options.fields));
+    let leaves = if has_field { wanted } else { (0..columns.len()).collect() };
+    file.expect_columns(builder.metadata(), &leaves);
+    let projection = ProjectionMask::leaves(builder.parquet_schema(), leaves);
     let rows = builder.metadata().file_metadata().num_rows().max(1) as u64;
-    let batches = guarded(path, || builder.with_projection(projection).with_batch_size(batch_rows as usize).build())?;
+    let builder = builder.with_projection(projection).with_batch_size(batch_rows as usize);
+    let batches = guarded(path, || Ok(builder.build()?))?;
+    let batches = batches.map(move |batch| batch.map_err(|error| with_cause(&file, error)));
     let progress = Arc::new(AtomicU64::new(0));
     let counter = progress.clone();
     let batches = batches.inspect(move |batch| {
@@ -57,6 +62,11 @@ pub(super) fn parquet(
         counter.fetch_add(size.saturating_mul(done) / rows, Ordering::Relaxed);
     });
     Ok(Table::reader(Box::new(batches), path, progress, options))
+}
+
+/// The failed read behind an error, where there was one.
+fn with_cause(file: &ParquetFile, error: ArrowError) -> ArrowError {
+    file.take_failure().map_or(error, Into::into)
 }
 
 pub(super) fn arrow_file(
@@ -94,9 +104,14 @@ pub(super) fn arrow_stream(
 }
 
 /// Runs a call into the Arrow libraries, which can panic on a damaged file.
-fn guarded<T, E: Display>(path: &Location, call: impl FnOnce() -> std::result::Result<T, E>) -> Result<T> {
+fn guarded<T>(path: &Location, call: impl FnOnce() -> std::result::Result<T, ArrowError>) -> Result<T> {
     let cause = match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(value)) => return Ok(value),
+        Ok(Err(ArrowError::IoError(_, cause)))
+            if matches!(cause.kind(), ConnectionAborted | StaleNetworkFileHandle) =>
+        {
+            return Err(unreadable(path, cause));
+        }
         Ok(Err(error)) => error.to_string(),
         Err(_) => "its structure is inconsistent".into(),
     };

@@ -10,7 +10,9 @@ mod fault;
 mod file;
 pub mod json;
 mod lines;
+mod parquet_file;
 mod random_access;
+mod shards;
 mod stream;
 pub mod tokens;
 mod units;
@@ -24,6 +26,7 @@ pub use self::budget::{Budget, Lease};
 pub use self::fault::{Fault, offer_fields};
 pub(crate) use self::file::position_of;
 pub use self::file::{FileReader, is_plain_lines, lines_before};
+pub use self::shards::ShardReader;
 pub use self::stream::{Batch, Feed, Stream};
 pub use self::units::{Part, Stamp, plan_units};
 use crate::Result;
@@ -87,4 +90,9 @@ pub trait Reader: Send {
     /// Puts the next block in `block`, or returns false at the end. Reading that can be done
     /// without the reader is left to [`Block::load`], so that threads do it side by side.
     fn next(&mut self, block: &mut Block, lease: &Lease) -> Result<bool>;
+
+    /// After the end: whether that was only a shard's. If so, [`Self::next`] now gives the blocks of the next shard.
+    fn goes_on(&mut self, _: &Lease) -> bool {
+        false
+    }
 }

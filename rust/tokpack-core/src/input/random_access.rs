@@ -6,8 +6,6 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use parquet::file::reader::{ChunkReader, Length};
-
 use super::Stamp;
 use crate::storage::Location;
 use crate::storage::remote::{ObjectReader, SPARE_BYTES};
@@ -88,31 +86,5 @@ impl Seek for SequentialReader {
         }
         self.position = position;
         Ok(position)
-    }
-}
-
-/// A file with its size, as the Parquet reader takes it.
-pub(super) struct Chunks(pub RandomAccessFile, pub u64);
-
-impl Length for Chunks {
-    fn len(&self) -> u64 {
-        self.1
-    }
-}
-
-impl ChunkReader for Chunks {
-    type T = io::BufReader<SequentialReader>;
-
-    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
-        Ok(io::BufReader::new(self.0.reader(start, self.1)))
-    }
-
-    fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<bytes::Bytes> {
-        if start.saturating_add(length as u64) > self.1 {
-            return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
-        }
-        let mut bytes = vec![0; length];
-        self.0.read_exact_at(&mut bytes, start)?;
-        Ok(bytes.into())
     }
 }

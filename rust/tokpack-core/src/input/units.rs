@@ -11,7 +11,7 @@ use crate::storage::{Location, remote};
 use crate::{Error, Reason, Result, parallel};
 
 /// A whole file, or the lines that start in a byte range of a plain one, or a stretch of a stream.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Part {
     pub path: Location,
     pub start: u64,
@@ -21,7 +21,7 @@ pub struct Part {
 }
 
 /// While this stays the same, a file is taken to be unchanged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Stamp {
     pub size: u64,
     mtime_ns: i64,
@@ -29,7 +29,7 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    fn of(metadata: &Metadata) -> Self {
+    pub(crate) fn of(metadata: &Metadata) -> Self {
         let nanoseconds = |seconds: i64, rest: i64| seconds.wrapping_mul(1_000_000_000).wrapping_add(rest);
         Self {
             size: metadata.len(),

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::LineIndex;
 use super::arrays::{ArrayWriter, HEADER_BYTES};
+use super::file::IndexedFile;
 use super::lines::for_each_block;
 use crate::columns::{Table, Values};
 use crate::counts::Counts;
@@ -19,11 +20,11 @@ use crate::error::RecordPosition;
 use crate::input::{Block, Fault, Record};
 use crate::storage::{Draft, Location};
 use crate::store::{
-    Access, Array, Blob, ColumnFile, ColumnsReceipt, Documents, Dtype, Groups, Metadata, SkippedRecord, TokenMaker,
-    write_columns,
+    Access, Array, Blob, ColumnFile, ColumnsReceipt, Documents, Dtype, Groups, Holding, Metadata, SkippedRecord,
+    Sources, TokenMaker, write_columns,
 };
 use crate::tokenize::{Encoding, Made, OnError, RecordEncoder, Scratch, types_in_files};
-use crate::{Error, Reason, Result};
+use crate::{Error, Result};
 
 const LONG_RECORD_TOKENS: usize = 8192;
 const NOT_CACHED: u64 = u64::MAX;
@@ -65,10 +66,11 @@ struct Stretch {
 }
 
 /// The documents of `indices`' files, with their accounts and the records that were skipped.
+/// `sources` are for one file that was made from others.
 pub fn open_documents(
     indices: &[LineIndex],
     encoding: &Encoding,
-    check: &dyn Fn() -> Result<()>,
+    sources: Option<&Sources>,
 ) -> Result<(Documents, Counts, Vec<SkippedRecord>)> {
     let shape = encoding.shape_of_files(indices.iter().map(|index| index.file.clone()).collect())?;
     let files = indices.iter().map(|index| index.file.clone()).collect();
@@ -93,32 +95,42 @@ pub fn open_documents(
         let folder = folder.join(date.to_string());
         let summary = match Location::Disk(folder.join(SUMMARY)).read_if_present()? {
             Some(json) => serde_json::from_slice(&json).map_err(|error| Error::damaged(&folder, error))?,
-            None => build(index, &folder, &records, check)?,
+            None => build(index, &folder, &records)?,
         };
+        let mapped = Access::on_disk(true);
         let array = |name, dtype| {
-            Ok::<_, Error>(Array { blob: Blob::found(&folder.join(name), true)?, start: HEADER_BYTES, dtype })
+            Ok::<_, Error>(Array {
+                blob: Blob::found(&Location::Disk(folder.join(name)), Holding::Lookups, &mapped)?,
+                start: HEADER_BYTES,
+                dtype,
+            })
         };
         let maker = Maker {
-            file: Blob::expected(path.clone(), index.file.end, &Access::on_disk(false)),
+            file: IndexedFile::new(index),
             entries: array("places.npy", Dtype::Uint64)?,
             long_tokens: array("long_tokens.npy", Dtype::Uint32)?,
             records: records.clone(),
         };
         let masks = records.has_masks().then(|| array("masks.npy", Dtype::Uint8)).transpose()?;
         let columns = summary.columns.map(|columns| {
-            let blob = Blob::expected(folder.join(COLUMNS).as_path().into(), columns.file.size, &Access::on_disk(true));
+            let blob =
+                Blob::expected(Location::Disk(folder.join(COLUMNS)), columns.file.size, Holding::Lookups, &mapped);
             ColumnFile::new(blob, records.columns.clone().into(), columns.types, summary.content.items())
         });
         let groups = if records.has_groups() { Groups::ByOrigin } else { Groups::None };
+        let sources = sources.map(Sources::in_memory).unwrap_or_default();
+        for (line, reason) in summary.skipped {
+            let (file, line) = sources.behind((path, line))?;
+            skipped.push((file.clone(), line, reason));
+        }
         parts.push(Documents::made_on_demand(
             Box::new(maker),
             array("token_offsets.npy", Dtype::Uint64)?,
             masks,
-            Metadata { columns, groups, feedback: records.shape.feedback(), is_appended: false },
+            Metadata { columns, groups, feedback: records.shape.feedback(), is_appended: false, sources },
             summary.content,
         )?);
         counts.add(&summary.counts);
-        skipped.extend(summary.skipped.into_iter().map(|(line, reason)| (path.clone(), line, reason)));
     }
     if counts.documents == 0 {
         return Err(counts.no_documents());
@@ -138,7 +150,7 @@ fn agreed_date(folder: &Location, own: i64) -> Result<i64> {
     serde_json::from_slice(&path.read_if_present()?.unwrap_or_default()).map_err(|error| Error::damaged(&path, error))
 }
 
-fn build(index: &LineIndex, folder: &Path, records: &RecordEncoder, check: &dyn Fn() -> Result<()>) -> Result<Summary> {
+fn build(index: &LineIndex, folder: &Path, records: &RecordEncoder) -> Result<Summary> {
     let location = Location::from(folder);
     location.make_folder()?;
     let writer = |descriptor| ArrayWriter::new(folder, descriptor);
@@ -158,7 +170,7 @@ fn build(index: &LineIndex, folder: &Path, records: &RecordEncoder, check: &dyn 
         spare.lock().push(scratch);
         Ok(stretch)
     };
-    for_each_block(&index.file, records.options.max_record_bytes, check, encode, |mut stretch| {
+    for_each_block(&index.file, records.options.max_record_bytes, encode, |mut stretch| {
         if let Err((document, cause)) = table.extend(stretch.values.iter()) {
             let position = RecordPosition::line(&index.file.path, lines + stretch.entries[document].line);
             return Err(Fault::late_change_of_type(&cause).at_record(position));
@@ -235,7 +247,7 @@ impl Stretch {
 }
 
 struct Maker {
-    file: Blob,
+    file: IndexedFile,
     entries: Array,
     long_tokens: Array,
     records: Arc<RecordEncoder>,
@@ -271,13 +283,12 @@ impl TokenMaker for Maker {
             keep,
         );
         if made.is_err() || found != Some(length) {
-            let error = Error::mismatch(Reason::Changed, "it has changed since the dataset was made. Make it again");
-            return Err(error.at_record(RecordPosition::line(self.file.path(), entry.line)));
+            return Err(IndexedFile::changed().at_record(RecordPosition::line(&self.file.path, entry.line)));
         }
         Ok(())
     }
 
     fn origin(&self, document: u64) -> Result<(&Location, u64)> {
-        Ok((self.file.path(), self.entry(document)?.line))
+        Ok((&self.file.path, self.entry(document)?.line))
     }
 }

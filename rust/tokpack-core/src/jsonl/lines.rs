@@ -7,7 +7,7 @@ use super::arrays::ArrayWriter;
 use crate::digest::{Digest, fingerprint};
 use crate::input::{Block, Budget, FileReader, Part, ReadOptions, Reader, is_plain_lines, plan_units};
 use crate::storage::{Draft, Location};
-use crate::{Error, Reason, Result, parallel};
+use crate::{Error, Reason, Result, parallel, watch};
 
 const TASK_BYTES: u64 = 1 << 20;
 
@@ -26,8 +26,8 @@ struct Stretch {
 }
 
 impl LineIndex {
-    /// The file is read only if its size or times have changed. `check` is called often, and may stop the work.
-    pub fn open(path: &Path, cache: &Path, check: &dyn Fn() -> Result<()>) -> Result<Self> {
+    /// The file is read only if its size or times have changed.
+    pub fn open(path: &Path, cache: &Path) -> Result<Self> {
         let file = plan_units(&[path.into()], u64::MAX)?.remove(0).remove(0);
         let stamps = cache.join("stamps");
         let stamp = stamps.join(fingerprint(serde_json::json!(file).to_string().as_bytes()));
@@ -50,7 +50,6 @@ impl LineIndex {
         for_each_block(
             &file,
             usize::MAX >> 2,
-            check,
             |block| Ok(Stretch::of(block)),
             |mut stretch| {
                 for before in stretch.blanks.iter_mut() {
@@ -93,7 +92,6 @@ impl Stretch {
 pub(super) fn for_each_block<T: Send>(
     file: &Part,
     max_record_bytes: usize,
-    check: &dyn Fn() -> Result<()>,
     work: impl Fn(&Block) -> Result<T> + Sync,
     mut collect: impl FnMut(T) -> Result<()>,
 ) -> Result<()> {
@@ -103,7 +101,7 @@ pub(super) fn for_each_block<T: Send>(
     let mut reader = FileReader::new(vec![file.clone()], options);
     let mut blocks = vec![Block::default(); 8 * threads];
     loop {
-        check()?;
+        watch::check()?;
         let mut count = 0;
         while let Some(block) = blocks.get_mut(count) {
             block.clear();

@@ -2,6 +2,7 @@
 
 mod arrays;
 mod documents;
+mod file;
 mod lines;
 
 pub use self::documents::open_documents;

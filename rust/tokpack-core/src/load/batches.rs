@@ -5,11 +5,16 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::pack::{Row, RowBuffers, RowFiller};
+use crate::storage::remote::Held;
+use crate::store::read_ahead::{self, Excerpt, Need};
 
 /// Says which rows stand at which positions.
 pub trait Order: Send + Sync {
     /// Works out the rows at these positions, of which there is at least one. They all have one length.
     fn stretch(self: Arc<Self>, positions: Range<u64>) -> Result<Arc<dyn Stretch>>;
+
+    /// Whether any of its documents are in object storage.
+    fn is_remote(&self) -> bool;
 }
 
 /// Rows that have been worked out.
@@ -18,6 +23,9 @@ pub trait Stretch: Send + Sync {
 
     /// What builds the rows of padding that fill a short step.
     fn filler(&self) -> &RowFiller;
+
+    /// Whether any of its documents may be in object storage.
+    fn has_remote_rows(&self) -> bool;
 }
 
 pub struct PlacedRow<'a> {
@@ -35,6 +43,29 @@ pub struct Layout {
 }
 
 impl dyn Stretch {
+    /// What these rows read.
+    pub(super) fn excerpts(&self, positions: Range<u64>) -> Result<Vec<Excerpt<'_>>> {
+        let mut excerpts = Vec::new();
+        for position in positions {
+            excerpts.extend(self.row(position)?.row.excerpts());
+        }
+        Ok(excerpts)
+    }
+
+    /// Fetches what these rows need, all at once, if it is in a bucket.
+    fn fetch(&self, positions: Range<u64>, need: Need) -> Result<Option<[Held; 2]>> {
+        if !self.has_remote_rows() {
+            return Ok(None);
+        }
+        let is_needed = |excerpt: &Excerpt| need != Need::Mask || excerpt.documents.has_masks();
+        read_ahead::fetch(self.excerpts(positions)?.into_iter().filter(is_needed), need).map(Some)
+    }
+
+    pub fn fill_one(&self, position: u64, buffers: RowBuffers) -> Result<()> {
+        let _held = self.fetch(position..position + 1, Need::IdsAndMask)?;
+        self.row(position)?.row.fill(buffers).map(drop)
+    }
+
     /// Rows of `buffers` that are left over become padding.
     pub fn fill(&self, mut positions: Range<u64>, buffers: RowBuffers) -> Result<Layout> {
         let mut layout = Layout { bounds: vec![0], ends: Vec::new() };
@@ -54,6 +85,7 @@ impl dyn Stretch {
     }
 
     pub fn targets(&self, positions: Range<u64>) -> Result<u64> {
+        let _held = self.fetch(positions.clone(), Need::Mask)?;
         let mut targets = 0;
         for position in positions {
             self.row(position)?.row.segments(|segment| targets += segment.targets as u64)?;
@@ -63,6 +95,7 @@ impl dyn Stretch {
 
     /// The table of [`Row::describe`], with these rows numbered from 0.
     pub fn segments(&self, positions: Range<u64>) -> Result<Vec<i64>> {
+        let _held = self.fetch(positions.clone(), Need::Mask)?;
         let mut table = Vec::new();
         for (at, position) in positions.enumerate() {
             let PlacedRow { source, row, .. } = self.row(position)?;

@@ -2,10 +2,11 @@
 
 mod batches;
 mod blend;
+mod fetching;
 mod orders;
 mod prefetch;
 
 pub use self::batches::{Layout, Order, PlacedRow, Stretch};
 pub use self::blend::{Blend, BlendSource};
-pub use self::orders::BlendedPlans;
+pub use self::orders::{BlendedPlans, SharedWalker};
 pub use self::prefetch::{Built, Prefetcher, Request};

@@ -12,16 +12,26 @@ use crate::{Error, Result};
 
 /// A blend finds any row at once, so all of it is one stretch.
 pub struct BlendedPlans {
-    pub blend: Arc<Blend>,
-    /// The position at which the blend began.
-    pub start: u64,
-    /// The rows of each of the blend's sources, which all have one `seq_len`.
-    pub sources: Vec<Arc<RowBuilder>>,
+    blend: Arc<Blend>,
+    start: u64,
+    sources: Vec<Arc<RowBuilder>>,
+    is_remote: bool,
+}
+
+impl BlendedPlans {
+    /// `start` is the position at which the blend began. `sources` all have one `seq_len`.
+    pub fn new(blend: Arc<Blend>, start: u64, sources: Vec<Arc<RowBuilder>>) -> Self {
+        Self { blend, start, is_remote: sources.iter().any(|source| source.is_remote()), sources }
+    }
 }
 
 impl Order for BlendedPlans {
     fn stretch(self: Arc<Self>, _: Range<u64>) -> Result<Arc<dyn Stretch>> {
         Ok(self)
+    }
+
+    fn is_remote(&self) -> bool {
+        self.is_remote
     }
 }
 
@@ -34,17 +44,39 @@ impl Stretch for BlendedPlans {
     fn filler(&self) -> &RowFiller {
         &self.sources[0].filler
     }
+
+    fn has_remote_rows(&self) -> bool {
+        self.is_remote
+    }
 }
 
-impl Order for Mutex<Walker> {
+/// A run's walker, which several threads may use.
+pub struct SharedWalker {
+    pub walker: Mutex<Walker>,
+    is_remote: bool,
+}
+
+impl From<Walker> for SharedWalker {
+    fn from(walker: Walker) -> Self {
+        Self { is_remote: walker.is_remote(), walker: walker.into() }
+    }
+}
+
+impl Order for SharedWalker {
     fn stretch(self: Arc<Self>, positions: Range<u64>) -> Result<Arc<dyn Stretch>> {
-        Ok(Arc::new(Walked { start: positions.start, rows: self.lock().rows(positions)? }))
+        let start = positions.start;
+        Ok(Arc::new(Walked { start, rows: self.walker.lock().rows(positions)?, is_remote: self.is_remote }))
+    }
+
+    fn is_remote(&self) -> bool {
+        self.is_remote
     }
 }
 
 struct Walked {
     start: u64,
     rows: Vec<RunRow>,
+    is_remote: bool,
 }
 
 impl Stretch for Walked {
@@ -56,5 +88,9 @@ impl Stretch for Walked {
 
     fn filler(&self) -> &RowFiller {
         &self.rows[0].window.filler
+    }
+
+    fn has_remote_rows(&self) -> bool {
+        self.is_remote
     }
 }

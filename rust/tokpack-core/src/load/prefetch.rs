@@ -1,18 +1,18 @@
 //! Threads that build batches ahead. They need nothing from the caller's thread, such as Python's lock.
 
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::time::Duration;
 
-use super::{Layout, Order, Stretch};
+use super::{Layout, Order, Stretch, fetching};
 use crate::Result;
 use crate::fork::between_forks;
 use crate::memory::{Pool, Pooled};
 use crate::pack::RowBuffers;
+use crate::watch::{POLL, Watch};
 
 const THREADS: usize = 2;
-const POLL: Duration = Duration::from_millis(50);
 
 /// One rank's batch of one step.
 pub struct Request {
@@ -32,11 +32,40 @@ pub struct Built {
     pub stretch: Arc<dyn Stretch>,
 }
 
-fn build(order: &Arc<dyn Order>, request: Request, pool: &mut Pool) -> Result<Built> {
-    let stretch = order.clone().stretch(request.step)?;
+fn build(stretch: Arc<dyn Stretch>, request: Request, pool: &mut Pool) -> Result<Built> {
     let mut memory = pool.take(3 * request.rows * stretch.filler().seq_len())?;
     let layout = stretch.fill(request.own, RowBuffers::thirds(memory.items()))?;
     Ok(Built { memory, layout, stretch })
+}
+
+/// Starts a thread that passes on what `work` makes of each item, until either channel is closed.
+pub(super) fn spawn<I: Send + 'static, O: Send + 'static>(
+    watch: &Arc<Watch>,
+    items: Receiver<I>,
+    results: Sender<O>,
+    mut work: impl FnMut(I) -> O + Send + 'static,
+) -> io::Result<()> {
+    let watch = watch.clone();
+    let run = move || watch.over(|| items.iter().try_for_each(|item| results.send(work(item)).ok()));
+    std::thread::Builder::new().name("tokpack".into()).spawn(run).map(drop)
+}
+
+fn start_builder(order: Arc<dyn Order>, watch: &Arc<Watch>) -> io::Result<Channels> {
+    let (ask, asked) = channel();
+    let (send, built) = channel();
+    let mut pool = Pool::default();
+    if order.is_remote() {
+        spawn(watch, fetching::start(order, asked, watch)?, send, move |batch| {
+            let mut batch = batch?;
+            let _held = batch.hold()?;
+            between_forks(|| build(batch.stretch, batch.request, &mut pool))
+        })?;
+    } else {
+        spawn(watch, asked, send, move |request: Request| {
+            between_forks(|| build(order.clone().stretch(request.step.clone())?, request, &mut pool))
+        })?;
+    }
+    Ok((ask, built))
 }
 
 /// Requests go to a thread, and its batches come back.
@@ -48,10 +77,12 @@ pub struct Prefetcher {
     asked: usize,
     taken: usize,
     process: u32,
+    watch: Arc<Watch>,
 }
 
 impl Drop for Prefetcher {
     fn drop(&mut self) {
+        self.stop();
         // After a fork, a thread that is gone may hold a channel's lock.
         if self.process != std::process::id() {
             std::mem::forget(std::mem::take(&mut self.threads));
@@ -60,38 +91,35 @@ impl Drop for Prefetcher {
 }
 
 impl Prefetcher {
-    pub fn new(order: &Arc<dyn Order>) -> std::io::Result<Self> {
-        let start = |_| {
-            let (ask, asked) = channel();
-            let (send, built) = channel();
-            let order = order.clone();
-            let mut pool = Pool::default();
-            let deliver = move |request| between_forks(|| send.send(build(&order, request, &mut pool)).ok());
-            let work = move || asked.iter().try_for_each(deliver);
-            std::thread::Builder::new().name("tokpack".into()).spawn(work).map(|_| (ask, built))
-        };
-        let threads = (0..THREADS).map(start).collect::<std::io::Result<_>>()?;
-        Ok(Self { threads, asked: 0, taken: 0, process: std::process::id() })
+    pub fn new(order: &Arc<dyn Order>) -> io::Result<Self> {
+        let watch = Arc::default();
+        // Where the network sets the pace, one thread keeps up with it.
+        let count = if order.is_remote() { 1 } else { THREADS };
+        let threads = (0..count).map(|_| start_builder(order.clone(), &watch)).collect::<io::Result<_>>()?;
+        Ok(Self { threads, asked: 0, taken: 0, process: std::process::id(), watch })
     }
 
     /// Has a batch built.
     pub fn ask(&mut self, request: Request) {
         // `take` reports a thread that is gone.
-        let _ = self.threads[self.asked % THREADS].0.send(request);
+        let _ = self.threads[self.asked % self.threads.len()].0.send(request);
         self.asked += 1;
     }
 
-    /// Waits for the next batch. `check` is called meanwhile, and may end the wait.
-    pub fn take(&mut self, check: &dyn Fn() -> Result<()>) -> Result<Built> {
-        loop {
-            match self.threads[self.taken % THREADS].1.recv_timeout(POLL) {
-                Ok(built) => {
-                    self.taken += 1;
-                    return built;
-                }
-                Err(RecvTimeoutError::Timeout) => check()?,
-                Err(RecvTimeoutError::Disconnected) => panic!("a thread that builds batches has panicked"),
+    /// The next batch, unless it takes more than a moment.
+    pub fn take(&mut self) -> Result<Option<Built>> {
+        match self.threads[self.taken % self.threads.len()].1.recv_timeout(POLL) {
+            Ok(built) => {
+                self.taken += 1;
+                built.map(Some)
             }
+            Err(RecvTimeoutError::Timeout) => Ok(None),
+            Err(RecvTimeoutError::Disconnected) => panic!("a thread that builds batches has panicked"),
         }
+    }
+
+    /// Ends the threads' waits for a bucket, in which they may hold a run's walker.
+    pub fn stop(&self) {
+        self.watch.stop();
     }
 }

@@ -4,15 +4,15 @@ use std::ops::Range;
 
 use super::builder::Builder;
 use super::histogram::{Tally, count_packs};
-use super::pieces::{Cutter, Piece};
+use super::pieces::{CHECK_EVERY, Cutter, Piece};
 use super::{SHUFFLE_PACKS, SHUFFLE_PIECES, Strategy, best_fit, tight};
 use crate::random::Key;
-use crate::{Result, memory};
+use crate::{Result, memory, watch};
 
 pub(super) fn pack_window(cutter: &Cutter, window: Range<usize>, number: u64, plan: &mut Builder) -> Result<()> {
     let options = cutter.options;
     let mut tally = Tally::new(options.size_of(cutter.longest), window.len());
-    cutter.for_each(window.clone(), |_, length| tally.add(options.size_of(length)));
+    cutter.for_each(window.clone(), |_, length| tally.add(options.size_of(length)))?;
     let histogram = tally.histogram();
     let patterns = match options.strategy {
         Strategy::Tight => tight::tight(&histogram, options.bin()),
@@ -37,10 +37,11 @@ pub(super) fn pack_window(cutter: &Cutter, window: Range<usize>, number: u64, pl
         for (&(size, _), &first) in histogram.iter().zip(&next) {
             cursors[size as usize] = first as u64;
         }
-        cutter.for_each(window.clone(), |piece, length| put(piece, &mut cursors[options.size_of(length) as usize]));
+        cutter.for_each(window.clone(), |piece, length| put(piece, &mut cursors[options.size_of(length) as usize]))?;
     } else {
         let mut cursors: Vec<u64> = next.iter().map(|&first| first as u64).collect();
-        cutter.for_each(window.clone(), |piece, length| put(piece, &mut cursors[bucket_of(options.size_of(length))]));
+        cutter
+            .for_each(window.clone(), |piece, length| put(piece, &mut cursors[bucket_of(options.size_of(length))]))?;
     }
 
     // The sorting is done, so a table can now say where each size's bucket is.
@@ -69,13 +70,17 @@ pub(super) fn pack_window(cutter: &Cutter, window: Range<usize>, number: u64, pl
     }
     if let Some(seed) = options.seed {
         for (&(size, count), &first) in histogram.iter().zip(&next) {
+            watch::check()?;
             Key::new(seed, &[SHUFFLE_PIECES, number, size.into()]).shuffle(&mut pieces[first..][..count as usize]);
         }
         Key::new(seed, &[SHUFFLE_PACKS, number]).shuffle(&mut order);
     }
 
     plan.reserve_packs(order.len())?;
-    for index in order {
+    for (pack, index) in order.into_iter().enumerate() {
+        if pack % CHECK_EVERY == 0 {
+            watch::check()?;
+        }
         for &bucket in &recipes[recipe_starts[index as usize]..recipe_starts[index as usize + 1]] {
             let piece = pieces[next[bucket as usize]];
             next[bucket as usize] += 1;

@@ -1,78 +1,55 @@
 //! The plan file: a preamble, a JSON header, the four arrays and their checksums. `docs/format.md` specifies it.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memmap2::{Mmap, MmapMut};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::plan::{Arrays, PlanData};
+use super::saving::SharedFile;
 use super::{Header, Plan};
 use crate::error::Doing;
-use crate::storage::{Draft, Location};
-use crate::{Error, ErrorKind, Reason, Result, store};
+use crate::storage::Location;
+use crate::{Error, ErrorKind, Reason, Result, watch};
 
-const MAGIC: &[u8; 8] = b"TOKPLAN\0";
+pub(super) const MAGIC: &[u8; 8] = b"TOKPLAN\0";
 const VERSION: u64 = 1;
 /// The magic, the version, the header's checksum and its size.
 const PREAMBLE_BYTES: usize = 32;
 /// How many packs share a checksum.
 const BLOCK_PACKS: usize = 16;
 /// A larger file is not checked on loading, but block by block as its packs are read.
-const EAGER_BYTES: usize = 256 << 20;
+pub(super) const EAGER_BYTES: usize = 256 << 20;
 
 pub(super) struct PlanFile {
     map: Mmap,
-    path: PathBuf,
+    path: Location,
+    shared: Option<SharedFile>,
     /// The byte at which the arrays begin.
     start: usize,
+    /// Of the bytes before that.
+    header_hash: u64,
     packs: u64,
     pieces: u64,
     is_checked: AtomicBool,
 }
 
-/// Makes the folder, and fails if `path` holds anything but a plan.
-pub(super) fn make_way(path: &Path) -> Result<()> {
-    let mut start = Vec::new();
-    if path.is_file() {
-        File::open(path).and_then(|file| file.take(MAGIC.len() as u64).read_to_end(&mut start)).doing("read", path)?;
-    }
-    if !MAGIC.starts_with(&start) || (path.exists() && !path.is_file()) {
-        let fault = "exists and is not a plan, so it is left alone. Name another file";
-        return Err(Error::plan(Reason::Exists, format!("{} {fault}", path.display())).about(path));
-    }
-    Location::from(path).parent().make_folder()
-}
-
 impl Plan {
-    pub fn save(&self, path: &Path) -> Result<()> {
-        make_way(path)?;
-        let arrays = self.arrays()?;
-        let target = Location::from(path);
-        Draft::with(&target.parent(), |out| write(out, &self.header, arrays))?.publish(&target)?;
-        target.parent().sync_folder()
-    }
-
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        write(&mut bytes, &self.header, self.arrays()?).doing("write", Path::new("<bytes>"))?;
+        write(&mut bytes, &self.header, self.arrays()?).doing("write", "<bytes>")?;
         Ok(bytes)
     }
 
-    pub fn load(path: &Path) -> Result<Self> {
-        Self::mapped(store::map_file(&File::open(path).doing("open", path)?, path)?, path)
-    }
-
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let path = Path::new("<bytes>");
+        let path = &Location::parse("<bytes>");
         let mut map = MmapMut::map_anon(bytes.len()).doing("map", path)?;
         map.copy_from_slice(bytes);
-        Self::mapped(map.make_read_only().doing("map", path)?, path)
+        Self::mapped(map.make_read_only().doing("map", path)?, path, None)
     }
 
-    fn mapped(map: Mmap, path: &Path) -> Result<Self> {
+    pub(super) fn mapped(map: Mmap, path: &Location, shared: Option<SharedFile>) -> Result<Self> {
         let (header, start) = read_header(&map, path)?;
         let packs = header.stats.packs;
         let pieces = header.pieces;
@@ -81,7 +58,9 @@ impl Plan {
         if arrays.offsets[0] != 0 || arrays.offsets[arrays.packs()] as u64 != pieces {
             return Err(damaged(path, "its offsets do not go from 0 to the number of pieces"));
         }
-        let file = PlanFile { map, path: path.into(), start, packs, pieces, is_checked: false.into() };
+        let header_hash = xxh3_64(&map[..start]);
+        let file =
+            PlanFile { map, header_hash, path: path.clone(), shared, start, packs, pieces, is_checked: false.into() };
         if file.map.len() <= EAGER_BYTES {
             file.check_all(&header)?;
         }
@@ -89,7 +68,7 @@ impl Plan {
     }
 }
 
-fn write(out: &mut dyn Write, header: &Header, arrays: Arrays) -> io::Result<()> {
+pub(super) fn write(out: &mut dyn Write, header: &Header, arrays: Arrays) -> io::Result<()> {
     let mut header = serde_json::json!(header).to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
     let preamble = [*MAGIC, VERSION.to_le_bytes(), xxh3_64(&header).to_le_bytes(), (header.len() as u64).to_le_bytes()];
@@ -99,9 +78,9 @@ fn write(out: &mut dyn Write, header: &Header, arrays: Arrays) -> io::Result<()>
 }
 
 /// Returns the header, and the byte at which the arrays begin.
-fn read_header(bytes: &[u8], path: &Path) -> Result<(Header, usize)> {
+fn read_header(bytes: &[u8], path: &Location) -> Result<(Header, usize)> {
     let Some(preamble) = bytes.first_chunk::<PREAMBLE_BYTES>().filter(|_| bytes.starts_with(MAGIC)) else {
-        let message = format!("{} is not a tokpack plan. Check the path", path.display());
+        let message = format!("{path} is not a tokpack plan. Check the path");
         return Err(Error::plan(Reason::Unsupported, message).about(path));
     };
     let [_, version, expected, size]: [u64; 4] = bytemuck::cast(*preamble);
@@ -125,8 +104,12 @@ impl PlanFile {
     }
 
     pub fn check_all(&self, header: &Header) -> Result<()> {
+        self.check_unchanged()?;
         if !self.is_checked.load(Ordering::Relaxed) {
-            (0..self.unchecked().1.len()).try_for_each(|number| self.check_block(header, number))?;
+            for number in 0..self.unchecked().1.len() {
+                watch::check()?;
+                self.check_block(header, number)?;
+            }
             self.is_checked.store(true, Ordering::Relaxed);
         }
         Ok(())
@@ -134,7 +117,15 @@ impl PlanFile {
 
     #[inline]
     pub fn check_pack(&self, header: &Header, pack: usize) -> Result<()> {
+        self.check_unchanged()?;
         if self.is_checked.load(Ordering::Relaxed) { Ok(()) } else { self.check_block(header, pack / BLOCK_PACKS) }
+    }
+
+    #[inline]
+    fn check_unchanged(&self) -> Result<()> {
+        // The header has the plan's fingerprint.
+        let is_intact = || xxh3_64(&self.map[..self.start]) == self.header_hash;
+        self.shared.as_ref().map_or(Ok(()), |file| file.check(is_intact))
     }
 
     fn check_block(&self, header: &Header, number: usize) -> Result<()> {
@@ -181,9 +172,8 @@ fn agree(expected: u64, found: u64) -> bool {
     expected == found || cfg!(fuzzing)
 }
 
-fn damaged(path: &Path, fault: impl std::fmt::Display) -> Error {
-    Error::plan(Reason::Damaged, format!("{} is damaged: {fault}. Copy it again, or pack anew", path.display()))
-        .about(path)
+fn damaged(path: &Location, fault: impl std::fmt::Display) -> Error {
+    Error::plan(Reason::Damaged, format!("{path} is damaged: {fault}. Copy it again, or pack anew")).about(path)
 }
 
 #[inline]

@@ -3,23 +3,26 @@
 use std::ops::Range;
 
 use super::builder::Builder;
-use super::pieces::{Cutter, PieceStart, has_target};
+use super::pieces::{CHECK_EVERY, Cutter, PieceStart, has_target};
 use super::plan::PlanData;
 use super::spool::Scratch;
 use super::{Options, SHUFFLE_PACKS, SHUFFLE_PIECES, Stats};
 use crate::random::Key;
 use crate::store::Documents;
-use crate::{Result, parallel};
+use crate::{Result, parallel, watch};
 
 pub(super) fn next_fit(cutter: &Cutter, window: Range<usize>, number: u64, plan: &mut Builder) -> Result<()> {
     let options = cutter.options;
     let mut pieces = Vec::new();
-    cutter.for_each(window.clone(), |piece, _| pieces.push(piece));
+    cutter.for_each(window.clone(), |piece, _| pieces.push(piece))?;
     if let Some(seed) = options.seed {
         Key::new(seed, &[SHUFFLE_PIECES, number]).shuffle(&mut pieces);
     }
     let mut bin = options.bin();
-    for piece in pieces {
+    for (count, piece) in pieces.into_iter().enumerate() {
+        if count % CHECK_EVERY == 0 {
+            watch::check()?;
+        }
         let (start, length) = piece.extent(options.seq_len);
         if options.size_of(length) > bin.room || bin.slots == 0 {
             plan.end_pack();
@@ -52,7 +55,10 @@ pub(super) fn concat(
         if let Some(seed) = options.seed {
             Key::new(seed, &[SHUFFLE_PIECES, number]).shuffle(&mut order);
         }
-        for index in order {
+        for (count, index) in order.into_iter().enumerate() {
+            if count % CHECK_EVERY == 0 {
+                watch::check()?;
+            }
             let mut start = 0;
             let end = cutter.kept(index);
             stats.documents_split += u64::from(end > room);
@@ -79,6 +85,7 @@ pub(super) fn concat(
     let mut plan = Builder::new(arrays.documents.len() as u64, scratch)?;
     let mut lost: std::collections::BTreeMap<usize, u32> = Default::default();
     for pack in shuffled_packs(arrays.packs(), options) {
+        watch::check()?;
         let mut is_trained = masked.is_none();
         for (index, piece) in arrays.pack(pack) {
             is_trained =

@@ -21,13 +21,12 @@ mod rooms;
 mod rounds;
 mod row;
 mod rows;
+mod saving;
 mod spans;
 mod spool;
 mod tight;
 mod trees;
 mod usable;
-
-use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
@@ -46,8 +45,9 @@ use self::spool::{Scratch, Spool};
 pub use self::trees::subtree_ends;
 pub(crate) use self::trees::{Member, Pair, common_length};
 pub use self::usable::{Usable, usable};
+use crate::storage::Location;
 use crate::store::Documents;
-use crate::{Error, Reason, Result, storage};
+use crate::{Error, Reason, Result, watch};
 
 /// Saved in plans. It changes whenever the same lengths and options would give another plan.
 const ALGORITHM: u64 = 1;
@@ -139,10 +139,9 @@ pub enum Packable<'a> {
 }
 
 /// Writes the file that [`pack`] and [`Plan::save`] would, and holds in memory only one window's work.
-/// `check` is called often, and may stop the work.
-pub fn pack_to_file(source: Packable, options: Options, path: &Path, check: &dyn Fn() -> Result<()>) -> Result<()> {
-    file::make_way(path)?;
-    let scratch = Scratch { folder: storage::folder_of(path), check };
+pub fn pack_to_file(source: Packable, options: Options, target: &Location) -> Result<()> {
+    saving::make_way(target)?;
+    let scratch = &*target.parent().folder_for_drafts();
     let plan = match source {
         Packable::Lengths(lengths) => pack_in(Some(scratch), lengths, None, options),
         Packable::Documents(documents) => {
@@ -151,7 +150,7 @@ pub fn pack_to_file(source: Packable, options: Options, path: &Path, check: &dyn
             pack_in(Some(scratch), bytemuck::cast_slice(&lengths.map()?), Some(documents), options)
         }
     };
-    plan?.save(path)
+    plan?.save(target)
 }
 
 fn pack_in(scratch: Option<Scratch>, lengths: &[i64], documents: Option<&Documents>, options: Options) -> Result<Plan> {
@@ -162,7 +161,9 @@ fn pack_in(scratch: Option<Scratch>, lengths: &[i64], documents: Option<&Documen
         return groups::pack(scratch, lengths, documents, options);
     }
     let masked = documents.filter(|documents| documents.has_masks());
+    watch::begin_pass(lengths.len());
     let cutter = Cutter::new(lengths, masked, options)?;
+    watch::begin_pass(lengths.len());
     let mut stats = cutter.stats.clone();
     let mut untrained = cutter.untrained.clone();
     let data = lay_out(&cutter, masked, scratch, &mut stats, &mut untrained)?;
@@ -203,7 +204,8 @@ fn lay_out(
             let pack_window = if strategy == Strategy::NextFit { in_order::next_fit } else { deal::pack_window };
             let mut builder = Builder::new(cutter.max_pieces(), scratch)?;
             for (range, number) in windows {
-                pack_window(cutter, range, number, &mut builder)?;
+                pack_window(cutter, range.clone(), number, &mut builder)?;
+                watch::advance(range.len());
                 builder.status()?;
             }
             builder.seal()

@@ -4,7 +4,11 @@ use std::ops::Range;
 
 use super::{Options, Overflow, Stats, Strategy};
 use crate::store::Documents;
-use crate::{Error, Reason, Result, parallel};
+use crate::store::read_ahead::Need;
+use crate::{Error, Reason, Result, parallel, watch};
+
+/// A loop over documents, pieces or packs looks this often whether it should stop.
+pub(super) const CHECK_EVERY: usize = 1 << 16;
 
 /// A document's index and a piece's first token.
 pub(super) type PieceStart = (u64, u64);
@@ -105,8 +109,9 @@ impl<'a> Cutter<'a> {
                 let mut untrained = Vec::new();
                 let mut emptied = Vec::new();
                 let mut tokens = 0;
+                let mut scan = documents.scan(range.clone(), Need::Mask);
                 for index in range {
-                    let document = documents.get(index)?;
+                    let document = scan.get(index)?;
                     let before = untrained.len();
                     let pieces = parallel::ranges(self.kept(index) as usize, step);
                     let count = pieces.len();
@@ -161,15 +166,25 @@ impl<'a> Cutter<'a> {
 
     /// Visits the pieces of the documents in `window` in order, each with its length.
     #[inline]
-    pub fn for_each(&self, window: Range<usize>, mut visit: impl FnMut(Piece, u32)) {
+    pub fn for_each(&self, window: Range<usize>, mut visit: impl FnMut(Piece, u32)) -> Result<()> {
+        for documents in parallel::ranges(window.len(), CHECK_EVERY) {
+            watch::check()?;
+            self.for_each_of(window.start, documents, &mut visit);
+        }
+        Ok(())
+    }
+
+    /// `documents` are counted from `first`, which is the start of their window.
+    #[inline]
+    fn for_each_of(&self, first: usize, documents: Range<usize>, visit: &mut impl FnMut(Piece, u32)) {
         let seq_len = self.options.seq_len;
         let all_trained = self.untrained.is_empty();
-        for (&length, document) in self.lengths[window.clone()].iter().zip(0u32..=u32::MAX) {
+        for (&length, document) in self.lengths[first..][documents.clone()].iter().zip(documents.start as u32..) {
             if all_trained && (length as u32).wrapping_sub(1) < seq_len {
                 visit(Piece { document, end: length as u32 }, length as u32);
                 continue;
             }
-            let index = window.start + document as usize;
+            let index = first + document as usize;
             let mut start = 0;
             let kept = self.kept(index);
             while start < kept {

@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::{Arrays, Options, Terminator, is_cut};
 use crate::store::Documents;
+use crate::store::read_ahead::Excerpt;
 use crate::{Result, parallel};
 
 /// The label of a token that is not trained.
@@ -119,6 +120,11 @@ impl<'a> Row<'a> {
     #[inline]
     pub fn pieces(self) -> impl Iterator<Item = (usize, Range<usize>)> + 'a {
         self.arrays.pack(self.pack)
+    }
+
+    /// What the row reads.
+    pub fn excerpts(self) -> impl Iterator<Item = Excerpt<'a>> {
+        self.pieces().map(move |(index, tokens)| Excerpt { documents: &self.filler.documents, index, tokens })
     }
 
     /// Returns where the row's last piece ends, alignment included.

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use super::{Plan, Row, RowBuffers, RowFiller, RowOptions};
+use crate::storage::remote::Held;
 use crate::store::Documents;
+use crate::store::read_ahead::{self, Need};
 use crate::{Result, parallel};
 
 /// Less than this is not worth a thread.
@@ -29,17 +31,47 @@ impl RowBuilder {
         Ok(self.filler.row(self.plan.arrays_for(pack)?, pack))
     }
 
+    pub fn is_remote(&self) -> bool {
+        self.filler.documents.is_remote()
+    }
+
+    /// Fetches what these rows need, all at once, if it is in a bucket.
+    fn fetch(&self, packs: &[i64], need: Need) -> Result<Option<[Held; 2]>> {
+        if !self.is_remote() {
+            return Ok(None);
+        }
+        let rows = packs.iter().map(|&pack| self.row(pack as usize)).collect::<Result<Vec<_>>>()?;
+        read_ahead::fetch(rows.into_iter().flat_map(Row::excerpts), need).map(Some)
+    }
+
+    #[inline]
+    pub fn fill(&self, pack: usize, buffers: RowBuffers) -> Result<()> {
+        let _held = self.fetch(&[pack as i64], Need::IdsAndMask)?;
+        self.row(pack)?.fill(buffers).map(drop)
+    }
+
     /// Fills a row for each of `packs`, on all cores if there are many.
     pub fn fill_many(&self, packs: &[i64], buffers: RowBuffers) -> Result<()> {
         let rows = TASK_TOKENS.div_ceil(self.seq_len());
         let threads = if packs.len() > rows { parallel::available_threads() } else { 1 };
         let tasks = packs.chunks(rows).zip(buffers.chunks(rows * self.seq_len()));
         parallel::try_map(tasks, threads, |(packs, buffers)| {
+            let _held = self.fetch(packs, Need::IdsAndMask)?;
             packs
                 .iter()
                 .zip(buffers.chunks(self.seq_len()))
                 .try_for_each(|(&pack, row)| self.row(pack as usize)?.fill(row).map(drop))
         })?;
         Ok(())
+    }
+
+    /// The table of [`Row::describe`], with these rows numbered from 0.
+    pub fn segments(&self, packs: &[i64]) -> Result<Vec<i64>> {
+        let _held = self.filler.documents.has_masks().then(|| self.fetch(packs, Need::Mask)).transpose()?;
+        let mut table = Vec::new();
+        for (row, &pack) in packs.iter().enumerate() {
+            self.row(pack as usize)?.describe(row, 0, &mut table)?;
+        }
+        Ok(table)
     }
 }

@@ -14,6 +14,7 @@ use super::trees::Trees;
 use super::{Arrays, Options, Overflow, Strategy, pack_sizes};
 use crate::random::Key;
 use crate::store::Documents;
+use crate::store::read_ahead::{self, Need};
 use crate::{Error, Reason, Result};
 
 /// What the streams of random numbers are for.
@@ -161,6 +162,8 @@ impl PackedSpans {
         let has_trees = options.has_trees(documents);
         let is_concat = options.strategy == Strategy::Concat;
         let cut = if has_trees { Cut::of_trees } else { Cut::of_documents };
+        let with_masks = spans.iter().filter(|_| documents.has_masks() && !has_trees).map(|span| span.document);
+        let _held = read_ahead::fetch(documents.excerpts(with_masks), Need::Mask)?;
         let Cut { pieces, mut bundles, mut dropped } = cut(documents, spans, options)?;
 
         key.with(SHUFFLE_BUNDLES).shuffle(&mut bundles);

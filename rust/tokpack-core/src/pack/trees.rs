@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::{Options, Overflow, Stats};
+use crate::store::read_ahead::{Need, Scan};
 use crate::store::{Contents, Document, Documents};
 use crate::{Error, Reason, Result, parallel};
 
@@ -110,11 +111,12 @@ impl Trees {
         let parts = parallel::try_map(tasks, parallel::available_threads(), |groups| {
             let mut part = Self::default();
             let mut contents = Default::default();
+            let mut scan = documents.scan(offsets[groups.start]..offsets[groups.end], Need::IdsAndMask);
             for group in groups.map(|group| offsets[group]..offsets[group + 1]) {
                 if documents.has_pairs() {
-                    part.add_pair(documents, group.start, options, &mut contents)?;
+                    part.add_pair(&mut scan, group.start, options, &mut contents)?;
                 } else {
-                    part.add_turns(documents, group, options, &mut contents)?;
+                    part.add_turns(&mut scan, group, options, &mut contents)?;
                 }
             }
             Ok::<_, Error>(part)
@@ -137,7 +139,7 @@ impl Trees {
     /// A pair is one tree, or is dropped whole.
     fn add_pair(
         &mut self,
-        documents: &Documents,
+        documents: &mut Scan,
         first: usize,
         options: Options,
         ids: &mut [Contents; 2],
@@ -179,7 +181,7 @@ impl Trees {
     /// Each document joins the tree of the one before, unless they share nothing or the tree would outgrow a row.
     fn add_turns(
         &mut self,
-        documents: &Documents,
+        documents: &mut Scan,
         group: Range<usize>,
         options: Options,
         [before, own]: &mut [Contents; 2],

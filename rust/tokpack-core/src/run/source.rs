@@ -104,6 +104,10 @@ impl Source {
         self.unit_count
     }
 
+    pub(super) fn is_remote(&self) -> bool {
+        self.documents.is_remote()
+    }
+
     fn window_units(&self, seq_len: u32) -> u64 {
         let room = u128::from(WINDOW_ROWS * u64::from(seq_len));
         let for_rows = (room * u128::from(self.unit_count)).div_ceil(self.settings.tokens.max(1).into());

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::course::{Course, Cursor, Position};
+use super::source::Source;
 use super::walk::{RunRow, Walk};
 use crate::{Error, Result};
 
@@ -31,6 +32,11 @@ impl Walker {
             walk.jump(self.recent_position(row));
         }
         Self { walk, recent: VecDeque::new(), memory: self.memory }
+    }
+
+    /// Whether any source is in object storage.
+    pub fn is_remote(&self) -> bool {
+        self.walk.course.sources.iter().any(Source::is_remote)
     }
 
     /// The rows at which the position is at hand.

@@ -1,18 +1,19 @@
-//! Files and folders that appear whole or not at all: they are written under a hidden name, synced, and then renamed.
+//! Files that appear whole or not at all: they are written under a hidden name, synced, and then renamed.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use object_store::PutMode;
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::NamedTempFile;
 
 use super::{Location, folder_of, remote};
-use crate::Result;
 use crate::error::Doing;
+use crate::{Result, watch};
 
-const PREFIX: &str = ".draft-";
+pub(super) const PREFIX: &str = ".draft-";
+const STRETCH: u64 = 4 << 20;
 
 /// A file under a temporary name, which is removed unless it is published.
 pub struct Draft {
@@ -23,7 +24,7 @@ pub struct Draft {
 
 impl Draft {
     pub fn new(folder: &Location) -> Result<Self> {
-        let waits_in = folder.on_disk().map_or_else(std::env::temp_dir, PathBuf::from);
+        let waits_in = folder.folder_for_drafts();
         let mut builder = tempfile::Builder::new();
         builder.prefix(PREFIX).permissions(Permissions::from_mode(0o666));
         let file = builder.tempfile_in(&waits_in).doing("write in", &waits_in)?;
@@ -44,12 +45,8 @@ impl Draft {
 
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
         self.file.as_file().write_all_at(bytes, offset).doing("write in", folder_of(self.file.path()))?;
-        // Only whole stretches, since a page that is being written back cannot be changed.
-        const STRETCH: u64 = 4 << 20;
-        let before = offset / STRETCH;
-        let after = (offset + bytes.len() as u64) / STRETCH;
-        if after > before && self.is_for_disk {
-            start_writeback(self.file.as_file(), before * STRETCH, (after - before) * STRETCH);
+        if self.is_for_disk {
+            write_back_stretches(self.file.as_file(), offset, bytes.len());
         }
         Ok(())
     }
@@ -109,53 +106,30 @@ fn unless_taken(published: io::Result<()>) -> io::Result<bool> {
     }
 }
 
-/// A hidden folder, for a draft that other code writes by its path. It is removed when this is dropped.
-pub struct DraftFolder(TempDir);
+/// A new file that is sent to the disk as it is written, so that its sync is short. Writing it can be stopped.
+pub struct WrittenBack {
+    file: File,
+    written: u64,
+}
 
-impl DraftFolder {
-    /// Makes one inside `folder`, which is made too.
-    pub fn new(folder: &Path) -> Result<Self> {
-        Location::from(folder).make_folder()?;
-        tempfile::Builder::new().prefix(PREFIX).tempdir_in(folder).map(Self).doing("write in", folder)
-    }
-
-    /// Where to write the draft, which may be a file or a folder.
-    pub fn draft(&self) -> PathBuf {
-        self.0.path().join("new")
-    }
-
-    /// Moves the draft to `target`. What it replaces, and the file `outdated`, go only once it is on disk.
-    pub fn publish(&self, target: &Path, outdated: Option<&Path>) -> Result<()> {
-        let draft = self.draft();
-        sync_tree(&draft)?;
-        // A rename replaces a file, but not a folder.
-        let old = outdated.or(draft.is_dir().then_some(target)).filter(|old| old.exists());
-        let set_aside = self.0.path().join("old");
-        if let Some(old) = old {
-            fs::rename(old, &set_aside).doing("replace", old)?;
-        }
-        let renamed = fs::rename(&draft, target);
-        if let (Err(_), Some(old)) = (&renamed, old) {
-            fs::rename(&set_aside, old).doing("restore", old)?;
-        }
-        renamed.doing("write", target)?;
-        Location::from(folder_of(target)).sync_folder()
-    }
-
-    /// Syncs the draft ahead of [`Self::publish`].
-    pub fn sync(&self) -> Result<()> {
-        sync_tree(&self.draft())
+impl WrittenBack {
+    pub fn create(path: &Path) -> io::Result<Self> {
+        Ok(Self { file: File::create(path)?, written: 0 })
     }
 }
 
-fn sync_tree(path: &Path) -> Result<()> {
-    if !path.is_dir() {
-        return File::open(path).and_then(|file| file.sync_all()).doing("write", path);
+impl Write for WrittenBack {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        watch::check().map_err(io::Error::other)?;
+        let count = self.file.write(&bytes[..bytes.len().min(STRETCH as usize)])?;
+        write_back_stretches(&self.file, self.written, count);
+        self.written += count as u64;
+        Ok(count)
     }
-    for entry in path.read_dir().doing("list", path)? {
-        sync_tree(&entry.doing("list", path)?.path())?;
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
-    Location::from(path).sync_folder()
 }
 
 /// Replaces a cache's file with these `parts`, for this user alone. It is not synced, so readers must check it.
@@ -166,6 +140,15 @@ pub fn write_cache_file(path: &Path, parts: &[&[u8]]) -> io::Result<()> {
         draft.write_all(part)?;
     }
     Ok(draft.persist(path).map(drop)?)
+}
+
+/// Sends off the stretches that a write has completed. A page that is being written back cannot be changed.
+fn write_back_stretches(file: &File, offset: u64, len: usize) {
+    let before = offset / STRETCH;
+    let after = (offset + len as u64) / STRETCH;
+    if after > before {
+        start_writeback(file, before * STRETCH, (after - before) * STRETCH);
+    }
 }
 
 /// Lets the disk work while the job does, so that the final sync finds little left.

@@ -54,6 +54,11 @@ impl Location {
         }
     }
 
+    /// Where drafts wait that are to lie in this folder: in it or, for a bucket, in the system's temporary folder.
+    pub fn folder_for_drafts(&self) -> PathBuf {
+        self.on_disk().map_or_else(std::env::temp_dir, PathBuf::from)
+    }
+
     /// Its last component, or `?` if that is not UTF-8.
     pub fn name(&self) -> &str {
         Path::new(self.as_ref()).file_name().and_then(OsStr::to_str).unwrap_or("?")
@@ -74,7 +79,7 @@ impl Location {
     pub fn read_if_present(&self) -> Result<Option<Vec<u8>>> {
         let bytes = match self {
             Self::Disk(path) => fs::read(path),
-            Self::Remote(url) => remote::read(url).map(Vec::from),
+            Self::Remote(url) => remote::read(url),
         };
         if_present(bytes).doing("read", self)
     }

@@ -4,8 +4,10 @@
 //! appears whole or not at all.
 
 mod draft;
+mod draft_folder;
 mod location;
 pub mod remote;
 
-pub use self::draft::{Draft, DraftFolder, write_cache_file};
+pub use self::draft::{Draft, WrittenBack, write_cache_file};
+pub use self::draft_folder::{DraftFolder, UNFINISHED_MARK};
 pub use self::location::{Location, folder_of};

@@ -9,7 +9,7 @@ use crate::error::RecordPosition;
 use crate::input::Fault;
 use crate::input::chat::preference::MARGIN;
 use crate::storage::Location;
-use crate::{Error, Reason, Result, parallel};
+use crate::{Error, Reason, Result, parallel, watch};
 
 /// A value for each document, all of one type or null.
 pub struct Column {
@@ -106,6 +106,7 @@ impl Documents {
 
         let values = parking_lot::Mutex::new(Values::nulls(self.count()));
         parallel::try_map(stretches.into_iter(), parallel::available_threads(), |indices| {
+            watch::check()?;
             let (shard, group) = group_of(indices[0]);
             let Some((file, column)) = self.shards[shard].column(name) else { return Ok::<_, Error>(()) };
             let read = file.read(column, group)?;

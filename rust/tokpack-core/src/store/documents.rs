@@ -4,11 +4,12 @@ use std::sync::{Arc, OnceLock};
 
 use super::blob::Blob;
 use super::origins::Origins;
+use super::read_ahead::{self, Need};
 use super::shard::{Array, Bounds, Contents, Document, Metadata, Shard, TokenMaker};
 use super::{Dtype, Grouping, Vocabulary};
 use crate::digest::Digest;
 use crate::storage::Location;
-use crate::{Error, Reason, Result, memory, parallel};
+use crate::{Error, Reason, Result, memory, parallel, watch};
 
 #[derive(Clone, Default)]
 pub struct Documents {
@@ -19,6 +20,7 @@ pub struct Documents {
     /// Each shard's EOS, if they differ.
     eos_ids: Option<Arc<[Option<u32>]>>,
     has_masks: bool,
+    is_remote: bool,
     fingerprint: OnceLock<String>,
     pub vocabulary: Vocabulary,
     pub tokenizer_path: Option<Location>,
@@ -32,7 +34,8 @@ impl Documents {
             total
         });
         let has_masks = shards.iter().any(|shard| shard.masks.is_some());
-        Self { ends: ends.collect(), has_masks, shards, vocabulary, ..Self::default() }
+        let is_remote = shards.iter().any(|shard| shard.tokens.blob.is_remote());
+        Self { ends: ends.collect(), has_masks, is_remote, shards, vocabulary, ..Self::default() }
     }
 
     /// Takes ids that lie back to back in `bytes`.
@@ -115,6 +118,7 @@ impl Documents {
 
     /// The lengths of scattered documents, whose indices must be in range.
     pub(crate) fn lengths_at(&self, indices: &[usize]) -> Result<Vec<usize>> {
+        let _held = read_ahead::fetch(self.excerpts(indices.iter().copied()), Need::Length)?;
         let stored_at = |&index: &usize| {
             let (shard, number) = self.locate(index);
             self.shards[shard].length_at_hand(number)
@@ -171,6 +175,17 @@ impl Documents {
         self.has_masks
     }
 
+    /// Whether some are in object storage.
+    #[inline]
+    pub fn is_remote(&self) -> bool {
+        self.is_remote
+    }
+
+    /// Whether some were opened with `mmap=False`.
+    pub fn avoids_mapping(&self) -> bool {
+        self.shards.iter().any(|shard| shard.tokens.blob.avoids_mapping())
+    }
+
     /// Whether some are a `JsonlDataset`'s, and have loss masks. Unlike a store's, they change with tokpack's rules.
     pub fn has_chats_made_on_demand(&self) -> bool {
         self.shards.iter().any(|shard| shard.maker.is_some() && shard.masks.is_some())
@@ -198,20 +213,20 @@ impl Documents {
         let mut lengths = memory::zeroed(self.count())?;
         if self.is_view() {
             const TASK: usize = 1 << 16;
-            parallel::try_map(
-                lengths.chunks_mut(TASK).enumerate(),
-                parallel::available_threads(),
-                |(task, lengths)| {
-                    let mut lengths = lengths.iter_mut().zip(task * TASK..);
-                    lengths.try_for_each(|(length, index)| {
-                        self.get(index).map(|document| *length = document.length() as i64)
-                    })
-                },
-            )?;
+            let tasks = parallel::ranges(self.count(), TASK).zip(lengths.chunks_mut(TASK));
+            parallel::try_map(tasks, parallel::available_threads(), |(indices, lengths)| {
+                let mut scan = self.scan(indices.clone(), Need::Length);
+                let mut lengths = lengths.iter_mut().zip(indices);
+                lengths.try_for_each(|(length, index)| scan.get(index).map(|found| *length = found.length() as i64))
+            })?;
         } else {
-            for (shard, &end) in self.shards.iter().zip(&self.ends) {
-                shard.lengths(&mut lengths[(end - shard.documents()) as usize..end as usize])?;
-            }
+            let mut rest = &mut lengths[..];
+            let parts = self.shards.iter().map(|shard| (shard, rest.split_off_mut(..shard.documents() as usize)));
+            let threads = if self.is_remote { crate::storage::remote::CONCURRENCY } else { 1 };
+            parallel::try_map(parts, threads, |(shard, lengths)| {
+                watch::check()?;
+                shard.lengths(lengths.unwrap_or_default())
+            })?;
         }
         Ok(lengths)
     }
@@ -222,6 +237,7 @@ impl Documents {
             return take(&self.lengths()?);
         }
         self.shards.iter().try_for_each(|shard| {
+            watch::check()?;
             let mut lengths = memory::zeroed(shard.documents() as usize)?;
             shard.lengths(&mut lengths)?;
             take(&lengths)
@@ -326,6 +342,7 @@ impl Documents {
         if let Some(known) = self.fingerprint.get().cloned().or_else(|| self.known_fingerprint()) {
             return Ok(known);
         }
+        watch::begin_pass(self.count());
         let digests =
             self.visit(|digest: &mut Digest, _, _, contents| digest.push_document(&contents.ids, contents.mask()))?;
         let found = Digest::from_iter(digests).fingerprint();
@@ -341,8 +358,9 @@ impl Documents {
         parallel::try_map(parallel::ranges(self.count(), self.count() / (16 * threads) + 256), threads, |range| {
             let mut state = S::default();
             let mut contents = Contents::default();
+            let mut scan = self.scan(range.clone(), Need::IdsAndMask);
             for index in range {
-                let document = self.get(index)?;
+                let document = scan.get(index)?;
                 contents.load(&document)?;
                 visit(&mut state, index, &document, &contents);
             }

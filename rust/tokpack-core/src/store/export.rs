@@ -1,36 +1,32 @@
 //! The bulk of other tools' formats: tokens and masks back to back, and Megatron's index.
 
-use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
+use super::read_ahead::{self, Excerpt, Need};
 use super::{Documents, Dtype, index};
 use crate::error::Doing;
 use crate::pack::{Overflow, is_cut};
-use crate::{Error, Reason, Result, parallel, with_integer};
+use crate::storage::WrittenBack;
+use crate::{Error, Reason, Result, parallel, watch, with_integer};
 
 const CHUNK_TOKENS: usize = 1 << 14;
 
-fn create(path: &Path) -> Result<BufWriter<File>> {
-    Ok(BufWriter::with_capacity(1 << 20, File::create(path).doing("write", path)?))
+fn create(path: &Path) -> Result<BufWriter<WrittenBack>> {
+    Ok(BufWriter::with_capacity(1 << 20, WrittenBack::create(path).doing("write", path)?))
 }
 
-/// An id that `dtype` cannot hold is an error. `check` is called often, and may stop the work.
+/// An id that `dtype` cannot hold is an error.
 #[allow(clippy::unnecessary_cast)]
-pub fn write_tokens(
-    documents: &Documents,
-    dtype: Dtype,
-    path: &Path,
-    masks: Option<&Path>,
-    check: &dyn Fn() -> Result<()>,
-) -> Result<()> {
+pub fn write_tokens(documents: &Documents, dtype: Dtype, path: &Path, masks: Option<&Path>) -> Result<()> {
     let mut out = create(path)?;
     let mut masks = masks.map(|path| create(path).map(|out| (out, path))).transpose()?;
     let mut buffer = vec![0; CHUNK_TOKENS];
     let mut bytes = Vec::new();
-    let mut unchecked = 0;
+    watch::begin_pass(documents.count());
+    let mut scan = documents.scan(0..documents.count(), Need::IdsAndMask);
     for index in 0..documents.count() {
-        let document = documents.get(index)?;
+        let document = scan.get(index)?;
         for range in parallel::ranges(document.length(), CHUNK_TOKENS) {
             let ids = &mut buffer[..range.len()];
             document.read(range.start, ids)?;
@@ -55,11 +51,6 @@ pub fn write_tokens(
                 );
                 bytes.resize(range.len(), 1);
                 out.write_all(&bytes).doing("write", path)?;
-            }
-            unchecked += range.len();
-            if unchecked > 1 << 24 {
-                check()?;
-                unchecked = 0;
             }
         }
     }
@@ -86,11 +77,16 @@ pub fn gather(
     seq_len: usize,
 ) -> Result<(Vec<i64>, Vec<bool>)> {
     let terminator = overflow.terminator(documents.vocabulary.eos_id)?;
+    let excerpts = pieces.iter().map(|&[index, start, length]| Excerpt {
+        documents,
+        index: index as usize,
+        tokens: start as usize..(start + length) as usize,
+    });
+    let _held = read_ahead::fetch(excerpts.clone(), Need::IdsAndMask)?;
     let mut ids = Vec::new();
     let mut trained = Vec::new();
-    for &[index, start, length] in pieces {
-        let document = documents.get(index as usize)?;
-        let piece = start as usize..(start + length) as usize;
+    for Excerpt { index, tokens: piece, .. } in excerpts {
+        let document = documents.get(index)?;
         let first = ids.len();
         ids.resize(first + piece.len(), 0);
         document.read(piece.start, &mut ids[first..])?;
@@ -98,7 +94,7 @@ pub fn gather(
         if let Some(terminator) = terminator
             && is_cut(piece.end, document.length(), seq_len)
         {
-            terminator.of(documents, index as usize).end(&mut ids[first..], &mask);
+            terminator.of(documents, index).end(&mut ids[first..], &mask);
         }
         trained.extend(mask.iter().map(|&byte| byte != 0));
         trained.resize(ids.len(), true);

@@ -10,7 +10,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::manifest::{Kind, MANIFEST, VERSION, is_hex};
-use super::{Dtype, Manifest, Receipt, Recipe};
+use super::{Done, Dtype, Manifest, Receipt, Recipe};
 use crate::digest::fingerprint;
 use crate::input::Part;
 use crate::storage::{Draft, Location};
@@ -134,7 +134,7 @@ impl Folder {
         for receipt in adopted {
             receipt.duplicate(&job.join(receipt.name()), &job)?;
         }
-        others.iter().try_for_each(Location::remove)?;
+        others.iter().try_for_each(remove_job)?;
         Ok(Self { root: root.clone(), job, overwrite, date })
     }
 
@@ -165,6 +165,8 @@ impl Folder {
         match (error.kind(), error.reason()) {
             // `manifest_draft` found the job gone.
             (ErrorKind::Store, Reason::Changed) if error.path() == Some(self.job.as_ref()) => true,
+            // One of its files went with the store that it was to replace.
+            (ErrorKind::Mismatch, Reason::Changed) if error.path() != Some(self.root.as_ref()) => self.was_taken(),
             (ErrorKind::Io | ErrorKind::Store, _) => self.was_taken() || is_caused_by_a_rival(error, &self.root),
             _ => false,
         }
@@ -189,7 +191,9 @@ impl Folder {
     }
 
     pub(super) fn publish_receipt(&self, index: usize, receipt: &Receipt) -> Result<()> {
-        let path = self.job.join(&format!("{index:06}-{}.json", &receipt.input.fingerprint()[..16]));
+        // Earlier releases pass over a name with a shard's number, and so never take a shard for its whole unit.
+        let shard = receipt.shard.map(|place| format!("{:08}-", place.number)).unwrap_or_default();
+        let path = self.job.join(&format!("{index:06}-{shard}{}.json", &receipt.input.fingerprint()[..16]));
         Draft::with(&self.job, |out| Ok(serde_json::to_writer(out, receipt)?))?.publish(&path)
     }
 
@@ -210,8 +214,9 @@ impl Folder {
         Ok(receipt)
     }
 
-    /// Writes one more file of a unit whose folder exists.
+    /// Writes one more file of a unit.
     pub(super) fn publish_bytes(&self, path: &Location, bytes: &[u8]) -> Result<()> {
+        path.parent().make_folder()?;
         Draft::with(&self.job, |out| out.write_all(bytes))?.publish(path)?;
         path.parent().sync_folder()
     }
@@ -344,6 +349,15 @@ impl Folder {
     }
 }
 
+/// Ends another run's job. That run may add drafts until it finds its folder gone, and must not take this one with it.
+fn remove_job(job: &Location) -> Result<()> {
+    const MAX_ATTEMPTS: usize = 100;
+    let was_refilled =
+        |removed: &Result<()>| removed.as_ref().is_err_and(|error| error.errno() == Some(libc::ENOTEMPTY));
+    let mut attempts = std::iter::repeat_with(|| job.remove()).take(MAX_ATTEMPTS);
+    attempts.find(|removed| !was_refilled(removed)).unwrap_or_else(|| job.remove())
+}
+
 /// Whether a folder in `root` vanished as a job filled it, or was filled as a job removed it.
 fn is_caused_by_a_rival(error: &Error, root: &Location) -> bool {
     let (Some(root), Some(path)) = (root.on_disk(), error.path()) else { return false };
@@ -362,8 +376,8 @@ pub fn unfinished(root: &Location) -> Result<Option<Unfinished>> {
     for path in jobs(root)? {
         let Some(job) = read_job(&path)? else { continue };
         let receipts = read_receipts(&path, |_| true)?;
-        let done: HashSet<_> = receipts.iter().map(|receipt| &receipt.parts).collect();
-        let missing_units: Vec<_> = (0..job.units.len()).filter(|&unit| !done.contains(&job.units[unit])).collect();
+        let done: HashSet<_> = Done::all_of(&receipts).filter(|unit| unit.is_complete()).map(Done::parts).collect();
+        let missing_units: Vec<_> = (0..job.units.len()).filter(|&unit| !done.contains(&job.units[unit][..])).collect();
         let left = missing_units.iter().flat_map(|&unit| &job.units[unit]);
         return Ok(Some(Unfinished {
             bytes_left: left.map(|part| part.end.saturating_sub(part.start)).fold(0, u64::saturating_add),
@@ -395,12 +409,13 @@ fn read_job(job: &Location) -> Result<Option<JobFile>> {
     }
 }
 
-fn has_unit_name(path: &Location) -> bool {
+pub(super) fn has_unit_name(path: &Location) -> bool {
     path.name().split_once('.').is_some_and(|(stem, _)| Receipt::is_name(stem))
 }
 
 fn receipt_paths(job: &Location) -> Result<Vec<Location>> {
-    Ok(job.list()?.into_iter().filter(has_unit_name).collect())
+    let is_a_receipt = |path: &Location| path.name().starts_with(|first: char| first.is_ascii_digit());
+    Ok(job.list()?.into_iter().filter(is_a_receipt).collect())
 }
 
 /// A receipt that cannot be understood counts as missing, so its unit is done again.
@@ -409,7 +424,11 @@ fn read_receipts(job: &Location, is_wanted: impl Fn(usize) -> bool) -> Result<Ve
     paths.retain(|path| path.name().split('-').next().and_then(|index| index.parse().ok()).is_some_and(&is_wanted));
     let read = |path: &Location| Ok(path.read_if_present()?.and_then(|bytes| serde_json::from_slice(&bytes).ok()));
     let receipts: Result<Vec<Option<Receipt>>> = parallel::try_map(paths.iter(), job.concurrency(), read);
-    Ok(receipts?.into_iter().flatten().filter(Receipt::is_consistent).collect())
+    let mut receipts: Vec<_> = receipts?.into_iter().flatten().filter(Receipt::is_consistent).collect();
+    // The shards of one version of a file become neighbours. A file that is an input twice needs them only once.
+    receipts.sort_by(|one, other| one.place_in_input().cmp(&other.place_in_input()));
+    receipts.dedup_by(|next, before| next.shard.is_some() && next.place_in_input() == before.place_in_input());
+    Ok(receipts)
 }
 
 /// The files and tokenizer folders in `root` that have tokpack's names.

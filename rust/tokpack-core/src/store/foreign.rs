@@ -1,19 +1,22 @@
 //! Other tools' token files, opened in place. The caller says which files belong together.
 
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::ops::Range;
+use std::path::Path;
 
 use serde::Deserialize;
 
-use super::blob::Blob;
+use super::blob::{Access, Blob, Holding};
 use super::index::{self, Index};
 use super::origins::Origins;
 use super::scan::scan_boundaries;
 use super::shard::{Array, Bounds, Shard};
 use super::{Documents, Dtype, Vocabulary};
-use crate::error::Doing;
 use crate::storage::Location;
-use crate::{Error, Reason, Result, parallel, with_integer};
+use crate::{Error, Reason, Result, parallel, watch, with_integer};
+
+/// A file is searched for EOS this many tokens at a time, since one that is not mapped is read into memory.
+const SCAN_TOKENS: usize = 1 << 25;
 
 type Parsed<T> = std::result::Result<T, String>;
 
@@ -21,12 +24,12 @@ pub struct TokenFile {
     pub tokens: ArrayFile,
     /// Megatron's index gives it. For headerless files, stored boundaries can.
     pub dtype: Option<Dtype>,
-    pub boundaries: Option<(BoundaryFormat, PathBuf)>,
+    pub boundaries: Option<(BoundaryFormat, Location)>,
     pub masks: Option<ArrayFile>,
 }
 
 /// A path, and the size of the header before the array.
-pub type ArrayFile = (PathBuf, u64);
+pub type ArrayFile = (Location, u64);
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -39,29 +42,27 @@ pub enum BoundaryFormat {
 }
 
 /// With `scan`, stored boundaries are only used to tell the type of the ids.
-pub fn open(files: &[TokenFile], vocabulary: Vocabulary, scan: bool, mmap: bool) -> Result<Documents> {
+pub fn open(files: &[TokenFile], vocabulary: Vocabulary, scan: bool, access: &Access) -> Result<Documents> {
     let shards = parallel::try_map(files.iter(), parallel::available_threads(), |file| {
-        open_file(file, &vocabulary, scan, mmap).map(Into::into)
+        watch::check()?;
+        open_file(file, &vocabulary, scan, access).map(Into::into)
     })?;
     Ok(Documents::new(shards, vocabulary))
 }
 
-fn open_file(file: &TokenFile, vocabulary: &Vocabulary, scan: bool, mmap: bool) -> Result<Shard> {
+fn open_file(file: &TokenFile, vocabulary: &Vocabulary, scan: bool, access: &Access) -> Result<Shard> {
     let path = &file.tokens.0;
     let start = file.tokens.1;
-    let blob = Blob::found(path, mmap)?;
+    let blob = Blob::found(path, Holding::Bulk, access)?;
     let bytes = blob.size().saturating_sub(start);
     let boundaries = file
         .boundaries
         .as_ref()
         .filter(|(format, _)| !scan || file.dtype.is_none() || *format == BoundaryFormat::Megatron);
-    let stored = boundaries.map(|(format, at)| read_boundaries(*format, at, bytes, mmap)).transpose()?;
+    let stored = boundaries.map(|(format, at)| read_boundaries(*format, at, bytes, access)).transpose()?;
     let dtype = match (&stored, file.dtype) {
         (Some((_, _, Some(recorded))), Some(given)) if *recorded != given => {
-            return Err(Error::argument(format!(
-                "{} holds {recorded:?}, not {given:?}. Leave dtype out",
-                path.display()
-            )));
+            return Err(Error::argument(format!("{path} holds {recorded:?}, not {given:?}. Leave dtype out")));
         }
         (Some((_, _, Some(dtype))), _) => *dtype,
         (_, Some(dtype)) => dtype,
@@ -75,7 +76,7 @@ fn open_file(file: &TokenFile, vocabulary: &Vocabulary, scan: bool, mmap: bool) 
                     if stored.is_some() { "its boundaries end elsewhere than its bytes" } else { "it has no header" };
                 Error::store(
                     Reason::NeedsOption,
-                    format!("the type of the ids in {} is unknown: {reason}. Pass dtype (--dtype)", path.display()),
+                    format!("the type of the ids in {path} is unknown: {reason}. Pass dtype (--dtype)"),
                 )
                 .about(path)
             })?,
@@ -90,14 +91,13 @@ fn open_file(file: &TokenFile, vocabulary: &Vocabulary, scan: bool, mmap: bool) 
     let bounds = match stored.zip(boundaries).filter(|_| !scan) {
         Some(((bounds, end, _), _)) if end == tokens.count() => bounds,
         Some(((_, end, _), (_, at))) => {
-            let fault =
-                format!("its documents end at token {end}, but {} has {} tokens", path.display(), tokens.count());
+            let fault = format!("its documents end at token {end}, but {path} has {} tokens", tokens.count());
             return Err(Error::damaged(at, fault));
         }
         None => Bounds::Offsets(scan_array(&tokens, vocabulary)?),
     };
     let masks = file.masks.as_ref().map(|(at, start)| {
-        let masks = Array { blob: Blob::found(at, mmap)?, start: *start, dtype: Dtype::Uint8 };
+        let masks = Array { blob: Blob::found(at, Holding::Bulk, access)?, start: *start, dtype: Dtype::Uint8 };
         if masks.count() == tokens.count() {
             Ok(masks)
         } else {
@@ -106,13 +106,13 @@ fn open_file(file: &TokenFile, vocabulary: &Vocabulary, scan: bool, mmap: bool) 
     });
     let is_megatron = !scan && boundaries.is_some_and(|(format, _)| *format == BoundaryFormat::Megatron);
     let masks = masks.transpose()?;
-    let prefix = is_megatron.then(|| Location::Disk(path.with_extension("")));
+    let prefix = is_megatron.then(|| Location::parse(Path::new(path).with_extension("")));
     Ok(Shard {
         maker: None,
         tokens,
         bounds,
         masks,
-        origins: Origins::File(path.as_path().into()),
+        origins: Origins::File(path.clone()),
         metadata: Default::default(),
         content: None,
         prefix,
@@ -122,11 +122,11 @@ fn open_file(file: &TokenFile, vocabulary: &Vocabulary, scan: bool, mmap: bool) 
 /// The boundaries, the token at which they end, and the type of the ids if the file records it.
 fn read_boundaries(
     format: BoundaryFormat,
-    path: &Path,
+    path: &Location,
     token_bytes: u64,
-    mmap: bool,
+    access: &Access,
 ) -> Result<(Bounds, u64, Option<Dtype>)> {
-    let blob = Blob::found(path, mmap)?;
+    let blob = Blob::found(path, Holding::Lookups, access)?;
     let bytes = blob.read(0..blob.size())?;
     let damaged = |fault| Error::damaged(path, fault);
     let offsets = match format {
@@ -139,10 +139,7 @@ fn read_boundaries(
                 Some(dtype),
             ));
         }
-        BoundaryFormat::Olmo => {
-            let file = std::fs::File::open(path).doing("open", path)?;
-            parse_olmo(flate2::read::MultiGzDecoder::new(file), token_bytes).map_err(damaged)?
-        }
+        BoundaryFormat::Olmo => parse_olmo(flate2::read::MultiGzDecoder::new(&*bytes), token_bytes).map_err(damaged)?,
         BoundaryFormat::Datatrove => parse_datatrove(&bytes).map_err(damaged)?,
     };
     let end = offsets.last().copied().unwrap_or(0);
@@ -194,12 +191,26 @@ pub(super) fn scan_array(tokens: &Array, vocabulary: &Vocabulary) -> Result<Vec<
         Error::store(Reason::NeedsOption, format!("{path} must be scanned for boundaries. Pass eos_id (--eos-id)"))
             .about(path)
     })?;
-    let bytes = tokens.bytes(0..tokens.count())?;
+    let mut offsets = vec![0];
+    for range in parallel::ranges(tokens.count() as usize, SCAN_TOKENS) {
+        watch::check()?;
+        // With the next token, which tells whether a BOS follows the last. The end of the part is then no boundary.
+        let part = range.start as u64..tokens.count().min(range.end as u64 + 1);
+        let found = scan_part(tokens, part.clone(), eos, vocabulary.bos_id)?;
+        offsets.extend(found[1..].iter().map(|end| part.start + end).filter(|&end| end < part.end));
+    }
+    offsets.extend(Some(tokens.count()).filter(|&end| end > 0));
+    Ok(offsets)
+}
+
+fn scan_part(tokens: &Array, part: Range<u64>, eos: u32, bos: Option<u32>) -> Result<Vec<u64>> {
+    let path = tokens.blob.path();
+    let bytes = tokens.bytes(part)?;
     with_integer!(tokens.dtype, Integer => {
         #[allow(clippy::useless_conversion, clippy::unnecessary_fallible_conversions)]
         let narrow = |id: u32| Integer::try_from(id).map_err(|_| Error::argument(format!("the id {id} does not fit the type of {path}")));
         let eos = narrow(eos)?;
-        let bos = vocabulary.bos_id.map(narrow).transpose()?;
+        let bos = bos.map(narrow).transpose()?;
         Ok(match bytemuck::try_cast_slice(&bytes) {
             Ok(ids) => scan_boundaries(ids, eos, bos),
             Err(_) => scan_boundaries(&bytemuck::pod_collect_to_vec(&bytes), eos, bos),

@@ -78,9 +78,9 @@ impl Shard {
             Groups::None => Ok(0),
             Groups::Stored(blob) => blob.array(8 * number).map(u64::from_le_bytes),
             Groups::ByOrigin => {
-                let origin = self.document(number)?.origin()?;
+                let origin = self.document(number)?.line_of_input()?;
                 let mut first = number;
-                while first > 0 && self.document(first - 1)?.origin()? == origin {
+                while first > 0 && self.document(first - 1)?.line_of_input()? == origin {
                     first -= 1;
                 }
                 Ok(number - first)

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::Dtype;
 use super::blob::Blob;
+use crate::storage::remote::Wanted;
 use crate::{Error, Result};
 
 const MAGIC: &[u8; 9] = b"MMIDIDX\0\0";
@@ -134,14 +135,12 @@ impl Index {
             if document == self.documents {
                 Ok(self.tokens)
             } else {
-                self.blob
-                    .array(HEADER_BYTES + 4 * self.documents + 8 * document)
-                    .map(|at| u64::from_le_bytes(at) >> shift)
+                self.blob.array(self.place_of_start(document)).map(|at| u64::from_le_bytes(at) >> shift)
             }
         };
         let start = start_of(document)?;
         let end = start_of(document + 1)?;
-        let length = u32::from_le_bytes(self.blob.array(HEADER_BYTES + 4 * document)?);
+        let length = u32::from_le_bytes(self.blob.array(self.place_of_length(document))?);
         if end > self.tokens || end.checked_sub(start) != Some(length.into()) {
             return Err(Error::damaged(
                 self.blob.path(),
@@ -149,6 +148,22 @@ impl Index {
             ));
         }
         Ok(start..end)
+    }
+
+    /// Lists what [`Self::span`] reads.
+    pub fn want(&self, document: u64, wanted: &mut Wanted) {
+        self.blob.want(self.place_of_length(document)..self.place_of_length(document + 1), wanted);
+        self.blob.want(self.place_of_start(document)..self.place_of_start(document + 2), wanted);
+    }
+
+    #[inline]
+    fn place_of_length(&self, document: u64) -> u64 {
+        HEADER_BYTES + 4 * document
+    }
+
+    #[inline]
+    fn place_of_start(&self, document: u64) -> u64 {
+        HEADER_BYTES + 4 * self.documents + 8 * document
     }
 
     /// Each document's length, if the index is mapped. [`Self::span`] checks it when the document is read.

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{ColumnsReceipt, Dtype, Recipe};
+use super::sources::SourcesReceipt;
+use super::{ColumnsReceipt, Done, Dtype, Recipe, ShardPlace};
 use crate::counts::Counts;
 use crate::digest::{Digest, fingerprint};
 use crate::input::Part;
@@ -51,7 +52,7 @@ pub struct Vocabulary {
     pub tokenizer_revision: Option<String>,
 }
 
-/// The proof that one unit is done.
+/// The proof that one unit is done, or one shard of it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Receipt {
     pub parts: Vec<Part>,
@@ -74,6 +75,11 @@ pub struct Receipt {
     pub columns: Option<ColumnsReceipt>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub groups: Option<SideFile>,
+    /// Only where a unit has several shards.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shard: Option<ShardPlace>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sources: Option<SourcesReceipt>,
 }
 
 /// A small file of a unit. An empty one is not written.
@@ -99,11 +105,22 @@ pub(super) enum Kind {
     Skipped,
     Columns,
     Groups,
+    Sources,
 }
 
 impl Kind {
-    pub const ALL: [Self; 7] =
-        [Self::Tokens, Self::Index, Self::Masks, Self::Origins, Self::Skipped, Self::Columns, Self::Groups];
+    pub const ALL: [Self; 8] = [
+        Self::Tokens,
+        Self::Index,
+        Self::Masks,
+        Self::Origins,
+        Self::Skipped,
+        Self::Columns,
+        Self::Groups,
+        Self::Sources,
+    ];
+    /// These are named by their own contents, so that the others' names do not depend on them.
+    const NAMED_APART: [Self; 3] = [Self::Columns, Self::Groups, Self::Sources];
 
     pub fn folder_and_extension(self) -> (&'static str, &'static str) {
         match self {
@@ -114,6 +131,7 @@ impl Kind {
             Self::Skipped => ("skipped", "jsonl"),
             Self::Columns => ("columns", "parquet"),
             Self::Groups => ("groups", "u64"),
+            Self::Sources => ("origins", "sources"),
         }
     }
 }
@@ -123,7 +141,13 @@ impl Receipt {
     pub(super) fn name_for(&self, index: usize, dtype: Dtype) -> String {
         let contents =
             serde_json::json!([self.content, dtype, self.has_masks, self.origins.checksum, self.skipped.checksum]);
-        format!("{index:06}-{}", &fingerprint(contents.to_string().as_bytes())[..16])
+        format!("{index:06}-{}", self.ending(&fingerprint(contents.to_string().as_bytes())))
+    }
+
+    /// Sixteen digits of a hash. A shard's number takes the place of the first, so that files sort in their order.
+    fn ending(&self, hash: &str) -> String {
+        let number = self.shard.map(|place| format!("{:05x}", place.number.min(0xF_FFFF))).unwrap_or_default();
+        number.chars().chain(hash.chars()).take(16).collect()
     }
 
     pub(super) fn is_name(name: &str) -> bool {
@@ -132,9 +156,8 @@ impl Receipt {
 
     pub(super) fn path(&self, root: &Location, kind: Kind) -> Location {
         let (folder, extension) = kind.folder_and_extension();
-        // These two are named by their own contents, so that the others' names do not depend on them.
-        let own_hash = self.side_file(kind).filter(|_| matches!(kind, Kind::Columns | Kind::Groups));
-        match own_hash.and_then(|file| file.checksum.get(..16)).zip(self.name.split_once('-')) {
+        let own_hash = self.side_file(kind).filter(|_| Kind::NAMED_APART.contains(&kind));
+        match own_hash.map(|file| self.ending(&file.checksum)).zip(self.name.split_once('-')) {
             Some((hash, (index, _))) => root.join(&format!("{folder}/{index}-{hash}.{extension}")),
             None => root.join(&format!("{folder}/{}.{extension}", self.name)),
         }
@@ -148,13 +171,9 @@ impl Receipt {
             Kind::Skipped => Some(&self.skipped),
             Kind::Columns => self.columns.as_ref().map(|columns| &columns.file),
             Kind::Groups => self.groups.as_ref(),
+            Kind::Sources => self.sources.as_ref().map(|sources| &sources.file),
         };
         file.filter(|file| file.size > 0)
-    }
-
-    /// The digest of one part's lines, if it is known.
-    pub fn input_of(&self, part: usize) -> Option<Digest> {
-        if self.parts.len() == 1 { Some(self.input) } else { self.part_inputs.get(part).copied() }
     }
 
     /// The path of its Megatron pair, without the extensions.
@@ -194,10 +213,7 @@ impl Receipt {
             && Self::is_name(&self.name)
             && self.lines.len() == self.parts.len()
             && self.content.items() == self.counts.documents
-            && [Kind::Columns, Kind::Groups]
-                .iter()
-                .filter_map(|&kind| self.side_file(kind))
-                .all(|file| is_hex(&file.checksum, 32))
+            && Kind::NAMED_APART.iter().filter_map(|&kind| self.side_file(kind)).all(|file| is_hex(&file.checksum, 32))
     }
 }
 
@@ -302,6 +318,10 @@ impl Manifest {
         let manifest = parsed.map_err(|error| Error::damaged(path, error))?;
         if let Some(unit) = manifest.units.iter().position(|unit| !unit.is_consistent()) {
             return Err(Error::damaged(path, format!("unit {unit} contradicts itself")));
+        }
+        let whole_units = Done::all_of(&manifest.units).filter(|unit| unit.is_complete());
+        if whole_units.map(|unit| unit.shards().len()).sum::<usize>() != manifest.units.len() {
+            return Err(Error::damaged(path, "one of its units lacks a shard"));
         }
         let columns = manifest.column_names().len();
         let has_other_columns = |unit: &Receipt| {

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::blob::{Access, Blob};
+use super::blob::{Access, Blob, Holding};
 use super::folder::tokenizer_path;
 use super::index::Index;
 use super::manifest::{Kind, SideFile};
 use super::origins::Origins;
+use super::replaced::explained;
 use super::shard::{Array, Bounds, Metadata, Shard};
 use super::{ColumnFile, Documents, Dtype, Groups, Manifest, Receipt, unfinished};
 use crate::storage::Location;
@@ -36,7 +37,7 @@ pub fn documents_of(root: &Location, manifest: &Manifest, access: &Access) -> Do
         if unit.counts.documents == 0 {
             continue;
         }
-        let blob = |kind| Blob::expected(unit.path(root, kind), unit.size(kind, manifest.dtype).unwrap_or(0), access);
+        let blob = |kind| blob_of(root, unit, kind, manifest.dtype, access);
         let columns = unit.columns.as_ref().map(|columns| {
             ColumnFile::new(blob(Kind::Columns), names.clone(), columns.types.clone(), unit.counts.documents)
         });
@@ -45,13 +46,25 @@ pub fn documents_of(root: &Location, manifest: &Manifest, access: &Access) -> Do
             None if manifest.recipe.splits_turns() => Groups::ByOrigin,
             None => Groups::None,
         };
+        let sources = sources_of(root, unit, access);
         let is_appended = index >= manifest.units_of_revision(0).end;
-        let metadata = Metadata { columns, groups, feedback: manifest.recipe.feedback(), is_appended };
+        let metadata = Metadata { columns, groups, feedback: manifest.recipe.feedback(), is_appended, sources };
         shards.push(Shard { metadata, ..shard(root, unit, parts, manifest.dtype, access) }.into());
     }
     let mut documents = Documents::new(shards, manifest.vocabulary.clone());
     documents.tokenizer_path = manifest.tokenizer_folder.as_ref().map(|name| tokenizer_path(root, name));
     documents
+}
+
+fn blob_of(root: &Location, unit: &Receipt, kind: Kind, dtype: Dtype, access: &Access) -> Blob {
+    let holding = if matches!(kind, Kind::Tokens | Kind::Masks) { Holding::Bulk } else { Holding::Lookups };
+    Blob::expected(unit.path(root, kind), unit.size(kind, dtype).unwrap_or(0), holding, access)
+}
+
+fn sources_of(root: &Location, unit: &Receipt, access: &Access) -> Origins {
+    let Some(sources) = &unit.sources else { return Origins::Unknown };
+    let runs = Blob::expected(unit.path(root, Kind::Sources), sources.file.size, Holding::Lookups, access);
+    Origins::of_sources(runs, &sources.files)
 }
 
 pub(super) fn shard(
@@ -61,7 +74,7 @@ pub(super) fn shard(
     dtype: Dtype,
     access: &Access,
 ) -> Shard {
-    let blob = |kind| Blob::expected(unit.path(root, kind), unit.size(kind, dtype).unwrap_or(0), access);
+    let blob = |kind| blob_of(root, unit, kind, dtype, access);
     let documents = unit.counts.documents;
     let tokens = unit.counts.tokens;
     Shard {
@@ -101,18 +114,20 @@ pub fn skipped_records(root: &Location, manifest: &Manifest, limit: usize) -> Re
         }
         let path = unit.path(root, Kind::Skipped);
         let bytes = read_checked(&path, &unit.skipped)?;
+        let sources = sources_of(root, unit, &Access::on_disk(true));
         for entry in serde_json::Deserializer::from_slice(&bytes).into_iter().take(limit - records.len()) {
             let (part, line, reason): (usize, u64, String) = entry.map_err(|error| Error::damaged(&path, error))?;
             let (file, first_line) =
                 parts.get(part).ok_or_else(|| Error::damaged(&path, "it names an unknown file"))?;
-            records.push((file.clone(), first_line.saturating_add(line), reason));
+            let (file, line) = sources.behind((file, first_line.saturating_add(line)))?;
+            records.push((file.clone(), line, reason));
         }
     }
     Ok(records)
 }
 
 pub(super) fn read_checked(path: &Location, expected: &SideFile) -> Result<Vec<u8>> {
-    let bytes = path.read()?;
+    let bytes = path.read().map_err(explained)?;
     if SideFile::of(&bytes) != *expected {
         return Err(Error::damaged(path, "its checksum is not the one in the manifest"));
     }

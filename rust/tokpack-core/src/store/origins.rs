@@ -28,18 +28,27 @@ impl Runs {
     }
 }
 
-pub(super) enum Origins {
+#[derive(Default)]
+pub enum Origins {
+    #[default]
     Unknown,
     /// Another tool's file, whose documents are numbered in place of lines.
     File(Location),
     /// `parts` has each part's path and the number of its first line.
-    Runs {
-        runs: Blob,
-        parts: Vec<(Location, u64)>,
-    },
+    Runs { runs: Blob, parts: Vec<(Location, u64)> },
 }
 
 impl Origins {
+    /// Takes the lines of an input for its documents, and says which lines of `files` they were made from.
+    pub(super) fn of_sources(runs: Blob, files: &[Location]) -> Self {
+        Self::Runs { runs, parts: files.iter().map(|file| (file.clone(), 1)).collect() }
+    }
+
+    /// For sources: where a line of the input came from. Without any, that is the line itself.
+    pub fn behind<'a>(&'a self, (path, line): (&'a Location, u64)) -> Result<(&'a Location, u64)> {
+        Ok(self.of(line.saturating_sub(1))?.unwrap_or((path, line)))
+    }
+
     pub fn of(&self, document: u64) -> Result<Option<(&Location, u64)>> {
         let (runs, parts) = match self {
             Self::Unknown => return Ok(None),

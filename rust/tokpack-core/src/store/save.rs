@@ -6,6 +6,7 @@ use std::ops::Range;
 use serde::Deserialize;
 use serde_json::json;
 
+use super::read_ahead::Need;
 use super::shard::Contents;
 use super::{
     DocumentBatch, Documents, Dtype, Folder, Manifest, Receipt, Recipe, ShardLayout, ShardWriter, TokenizerFiles,
@@ -15,7 +16,7 @@ use crate::counts::Counts;
 use crate::digest::{Digest, fingerprint};
 use crate::input::Part;
 use crate::storage::Location;
-use crate::{Error, Reason, Result, parallel};
+use crate::{Error, Reason, Result, parallel, watch};
 
 const BATCH_BYTES: usize = 4 << 20;
 const GROUPS: &str = "groups";
@@ -37,6 +38,7 @@ pub fn save(documents: &Documents, root: &Location, tokenizer: &TokenizerFiles, 
         return Err(Error::store(Reason::NoDocuments, text).about(root));
     }
     let vocabulary = documents.vocabulary.clone();
+    watch::begin_pass(documents.count());
     let highest = documents.visit(|highest: &mut (u32, usize), index, _, contents| {
         *highest = (*highest).max((contents.ids.iter().copied().max().unwrap_or(0), index));
     })?;
@@ -71,6 +73,7 @@ pub fn save(documents: &Documents, root: &Location, tokenizer: &TokenizerFiles, 
     let folder = Folder::begin(root, &recipe, &[], overwrite, 0)?;
     let units = cut(&documents.lengths()?, unit_bytes / dtype.width(), documents.has_pairs())?;
     let layout = ShardLayout { dtype, has_masks: documents.has_masks(), has_groups: groups.is_some(), columns: &names };
+    watch::begin_pass(documents.count());
     let mut receipts =
         parallel::try_map(units.into_iter().enumerate(), parallel::available_threads(), |(index, range)| {
             let indices: Vec<i64> = range.clone().map(|index| index as i64).collect();
@@ -83,6 +86,7 @@ pub fn save(documents: &Documents, root: &Location, tokenizer: &TokenizerFiles, 
     let mut manifest = Manifest::new(recipe, dtype, vocabulary, receipts);
     unify_types(&mut manifest, 0, &folder)?;
     manifest.tokenizer_folder = (!tokenizer.is_empty()).then(|| folder.write_tokenizer(tokenizer)).transpose()?;
+    watch::check()?;
     folder.finish(&manifest)
 }
 
@@ -178,8 +182,9 @@ fn write_unit(
     let mut receipt = Receipt::default();
     let mut parts = HashMap::new();
     receipt.counts.records = range.len() as u64;
+    let mut scan = documents.scan(range.clone(), Need::IdsAndMask);
     for number in range.clone() {
-        let document = documents.get(number)?;
+        let document = scan.get(number)?;
         contents.load(&document)?;
         if has_masks {
             contents.require_mask();

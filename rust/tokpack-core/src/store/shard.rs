@@ -9,6 +9,7 @@ use super::origins::Origins;
 use super::{ColumnFile, Dtype, Feedback, Groups};
 use crate::digest::Digest;
 use crate::storage::Location;
+use crate::storage::remote::Wanted;
 use crate::{Error, Reason, Result};
 
 pub(super) enum Bounds {
@@ -44,8 +45,17 @@ impl Array {
 
     #[inline]
     pub fn bytes(&self, items: Range<u64>) -> Result<Cow<'_, [u8]>> {
+        self.blob.read(self.bytes_of(items))
+    }
+
+    pub(super) fn want(&self, items: Range<u64>, wanted: &mut Wanted) {
+        self.blob.want(self.bytes_of(items), wanted);
+    }
+
+    #[inline]
+    fn bytes_of(&self, items: Range<u64>) -> Range<u64> {
         let byte = |item: u64| item.saturating_mul(self.dtype.width()).saturating_add(self.start);
-        self.blob.read(byte(items.start)..byte(items.end))
+        byte(items.start)..byte(items.end)
     }
 }
 
@@ -57,6 +67,8 @@ pub struct Metadata {
     pub feedback: Feedback,
     /// Whether an append added it to its store.
     pub is_appended: bool,
+    /// Where the lines of its input came from, if that was made from other files.
+    pub sources: Origins,
 }
 
 pub struct Shard {
@@ -173,6 +185,11 @@ impl<'a> Document<'a> {
 
     /// The file and the line, counted from 1.
     pub fn origin(&self) -> Result<Option<(&'a Location, u64)>> {
+        self.line_of_input()?.map(|line| self.shard.metadata.sources.behind(line)).transpose()
+    }
+
+    /// The same in what was tokenized, which may be the result of a filter or a function.
+    pub fn line_of_input(&self) -> Result<Option<(&'a Location, u64)>> {
         self.shard
             .maker
             .as_ref()

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Documents;
-use crate::Result;
+use crate::{Result, watch};
 
 /// A chat template may write this many tokens after the last EOS.
 const TOKENS_AFTER_EOS: usize = 2;
@@ -50,7 +50,8 @@ pub fn survey(documents: &Documents, special: &SpecialIds) -> Result<Survey> {
     for &id in special.all.iter() {
         is_special[id as usize] = true;
     }
-    let stretches = documents.visit(|(found, hashes): &mut (Survey, Vec<(u64, usize)>), index, _, contents| {
+    watch::begin_pass(documents.count());
+    let stretches = documents.visit(|(found, hashes): &mut (Survey, Vec<u128>), index, _, contents| {
         let ids = &contents.ids;
         let ending = if contents.mask().is_some() { 1 + TOKENS_AFTER_EOS } else { 1 };
         found.trained_tokens +=
@@ -62,7 +63,7 @@ pub fn survey(documents: &Documents, special: &SpecialIds) -> Result<Survey> {
         found.double_bos.note(special.bos.is_some_and(|bos| ids.len() > 2 && ids.starts_with(&[bos, bos])), index);
         let inner = ids.get(1..ids.len().saturating_sub(1)).unwrap_or_default();
         found.control_strings.note(inner.iter().any(|&id| is_special.get(id as usize) == Some(&true)), index);
-        hashes.push((xxh3_64(bytemuck::cast_slice(ids)), index));
+        hashes.push(u128::from(xxh3_64(bytemuck::cast_slice(ids))) << 64 | index as u128);
     })?;
     let mut whole = Survey::default();
     let mut hashes = Vec::with_capacity(documents.count());
@@ -73,9 +74,9 @@ pub fn survey(documents: &Documents, special: &SpecialIds) -> Result<Survey> {
         whole.control_strings.join(found.control_strings);
         hashes.extend(more);
     }
-    hashes.sort_unstable();
+    crate::compare::sort_hashes(&mut hashes)?;
     for pair in hashes.windows(2) {
-        whole.duplicates.note(pair[0].0 == pair[1].0, pair[1].1);
+        whole.duplicates.note(pair[0] >> 64 == pair[1] >> 64, pair[1] as u64 as usize);
     }
     Ok(whole)
 }

@@ -10,7 +10,7 @@ use super::shard::{Bounds, Shard};
 use super::{Access, Documents, Dtype, Manifest, Receipt, Vocabulary};
 use crate::digest::{Digest, fingerprint};
 use crate::storage::Location;
-use crate::{Error, Result};
+use crate::{Error, Result, parallel, watch};
 
 #[derive(Default, Serialize)]
 pub struct Verification {
@@ -45,7 +45,9 @@ pub struct ScanCost {
 pub fn verify(documents: &Documents, seq_len: Option<u64>) -> Result<Verification> {
     let vocabulary = &documents.vocabulary;
     let mut report = Verification { scan: vocabulary.eos_id.map(|_| ScanCost::default()), ..Verification::default() };
+    watch::begin_pass(documents.without_selection().count());
     for shard in &documents.shards {
+        watch::check()?;
         if let Bounds::Index(index) = &shard.bounds {
             index.check()?;
         }
@@ -73,12 +75,13 @@ pub fn verify(documents: &Documents, seq_len: Option<u64>) -> Result<Verificatio
             }
             _ => {}
         }
+        let lengths = alone.lengths()?;
         report.scan.take_if(|_| shard.maker.is_some());
         if let Some(cost) = &mut report.scan {
-            compare_with_scan(shard, documents, seq_len.unwrap_or(u64::MAX), report.documents, cost)?;
+            compare_with_scan(shard, &lengths, vocabulary, seq_len.unwrap_or(u64::MAX), report.documents, cost)?;
         }
         report.documents += shard.documents();
-        report.tokens += alone.lengths()?.iter().sum::<i64>() as u64;
+        report.tokens += lengths.iter().sum::<i64>() as u64;
         report.highest_id = report.highest_id.max(highest);
         report.checksums += u64::from(shard.content.is_some());
     }
@@ -103,7 +106,8 @@ fn verify_tokenizer(folder: &Location, expected: &str) -> Result<()> {
 impl Manifest {
     /// Checks the files that hold no tokens.
     pub fn verify_side_files(&self, root: &Location) -> Result<()> {
-        self.units.iter().try_for_each(|unit| unit.verify_side_files(root))
+        let verify = |unit: &Receipt| watch::check().and_then(|()| unit.verify_side_files(root));
+        parallel::try_map(self.units.iter(), root.concurrency(), verify).map(drop)
     }
 }
 
@@ -115,18 +119,18 @@ impl Receipt {
 
     /// Whether all of the unit's files have their checksums. It reads every byte.
     pub fn is_intact(&self, root: &Location, dtype: Dtype) -> bool {
-        let verify_tokens = |access: &Access| {
-            let shard = super::open::shard(root, self, Vec::new(), dtype, access);
+        let verify_tokens = || {
+            let shard = super::open::shard(root, self, Vec::new(), dtype, &Access::on_disk(true));
             verify(&Documents::new(vec![shard.into()], Vocabulary::default()), None)
         };
-        self.verify_side_files(root).is_ok()
-            && (self.counts.documents == 0 || Access::for_one_pass(root, verify_tokens).is_ok())
+        self.verify_side_files(root).is_ok() && (self.counts.documents == 0 || verify_tokens().is_ok())
     }
 }
 
 fn compare_with_scan(
     shard: &Shard,
-    documents: &Documents,
+    lengths: &[i64],
+    vocabulary: &Vocabulary,
     seq_len: u64,
     first: u64,
     cost: &mut ScanCost,
@@ -134,16 +138,17 @@ fn compare_with_scan(
     const MAX_EXAMPLES: usize = 20;
     let tokens = &shard.tokens;
     let mut last = [-1];
-    let mut found = scan_array(tokens, &documents.vocabulary)?;
+    let mut found = scan_array(tokens, vocabulary)?;
     if let Some(at) = tokens.count().checked_sub(1) {
         tokens.dtype.widen(&tokens.bytes(at..at + 1)?, &mut last);
         // Trainers drop an unterminated tail.
-        found.truncate(found.len() - usize::from(Some(last[0]) != documents.vocabulary.eos_id.map(i64::from)));
+        found.truncate(found.len() - usize::from(Some(last[0]) != vocabulary.eos_id.map(i64::from)));
     }
     // The scanned document that the current token is in.
     let mut current = 0;
-    for number in 0..shard.documents() {
-        let span = shard.document(number)?.span;
+    let mut span = 0..0;
+    for (&length, number) in lengths.iter().zip(0..) {
+        span = span.end..span.end + length as u64;
         if span.is_empty() {
             continue;
         }

@@ -168,9 +168,7 @@ impl<'a> Append<'a> {
             return Ok(None);
         }
         let indices: Vec<_> = (0..count as i64).collect();
-        let root = &self.job.output;
-        let start =
-            Access::for_one_pass(root, |access| documents_of(root, added, access).select(&indices)?.fingerprint())?;
+        let start = documents_of(&self.job.output, added, &Access::on_disk(true)).select(&indices)?.fingerprint()?;
         Ok((start == earlier.fingerprint()).then(|| {
             format!(
                 "the first {count} appended documents are in the store already, and now twice. \

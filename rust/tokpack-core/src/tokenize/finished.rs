@@ -4,7 +4,7 @@ use super::job::Input;
 use super::reuse::{Earlier, Hasher, differences};
 use super::{Job, Outcome, Progress};
 use crate::digest::Digest;
-use crate::store::{Folder, Manifest, Recipe};
+use crate::store::{Done, Folder, Manifest, Recipe};
 use crate::{Error, Reason, Result, parallel};
 
 impl Job {
@@ -36,23 +36,20 @@ impl Job {
                 }
             }
             Input::Units(units) => {
-                let units = &units[..if is_capped { units.len().min(manifest.units.len()) } else { units.len() }];
-                let pairs = units.iter().zip(&manifest.units);
-                let same = parallel::try_map(pairs, self.options.threads, |(parts, receipt)| {
-                    Earlier::new(std::slice::from_ref(receipt))
-                        .find(parts, receipt.token_limit, hasher)
-                        .map(|found| found.is_some())
+                let done: Vec<_> = Done::all_of(&manifest.units).collect();
+                let units = &units[..if is_capped { units.len().min(done.len()) } else { units.len() }];
+                let same = parallel::try_map(units.iter().zip(&done), self.options.threads, |(parts, unit)| {
+                    Earlier::new(unit.shards()).find(parts, unit.token_limit(), hasher).map(|found| found.is_some())
                 })?;
                 let changed: Vec<_> = (0..same.len()).filter(|&unit| !same[unit]).collect();
-                if !changed.is_empty() || units.len() != manifest.units.len() {
+                if !changed.is_empty() || units.len() != done.len() {
                     let found = differences(units, &manifest.units, &changed);
                     return Err(self.other_input("was made from other inputs", &found));
                 }
-                for (parts, receipt) in
-                    units.iter().zip(&mut manifest.units).filter(|(parts, receipt)| **parts != receipt.parts)
-                {
+                let of_each_shard = units.iter().zip(done).flat_map(|(parts, unit)| vec![parts; unit.shards().len()]);
+                for (parts, receipt) in Vec::from_iter(of_each_shard).into_iter().zip(&mut manifest.units) {
+                    has_moved |= *parts != receipt.parts;
                     receipt.parts = parts.clone();
-                    has_moved = true;
                 }
             }
         }

@@ -11,13 +11,13 @@ use super::reuse::Hasher;
 use super::workers::Workers;
 use super::writing::Writing;
 use super::{Encoding, Progress, Shape};
-use crate::Result;
 use crate::columns::ColumnType;
 use crate::counts::Counts;
 use crate::input::chat::preference::MARGIN;
 use crate::input::{Budget, Feed, Part, Stream, plan_units};
 use crate::storage::Location;
-use crate::store::{Dtype, Feedback, Folder, Manifest, Receipt, Recipe, unify_types};
+use crate::store::{Dtype, Feedback, Folder, Manifest, Receipt, Recipe, Sources, attribute, unify_types};
+use crate::{Result, watch};
 
 /// What a job reads.
 pub enum JobInput {
@@ -46,6 +46,8 @@ pub struct Job {
     pub output: Location,
     pub encoding: Arc<Encoding>,
     pub options: JobOptions,
+    /// If the one input was made from other files.
+    pub sources: Option<Sources>,
 }
 
 #[derive(Serialize)]
@@ -195,7 +197,7 @@ impl Job {
         let finishes = self.options.task.is_none();
         let (receipts, tokenizer_folder) = std::thread::scope(|scope| {
             let tokenizer_folder = (finishes && append.is_none() && self.encoding.tokenizer.is_some())
-                .then(|| scope.spawn(|| folder.write_tokenizer(&self.encoding.tokenizer_files)));
+                .then(|| scope.spawn(watch::inherited(|| folder.write_tokenizer(&self.encoding.tokenizer_files))));
             (
                 writing.receipts(input),
                 tokenizer_folder.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
@@ -215,6 +217,7 @@ impl Job {
             return Err(workers.records.no_documents(&manifest.counts));
         }
         workers.progress.check()?;
+        attribute(&mut manifest, self.sources.as_ref(), folder)?;
         if let Some(append) = append {
             return append.finish(manifest, folder);
         }

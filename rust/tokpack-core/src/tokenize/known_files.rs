@@ -9,7 +9,7 @@ use crate::Result;
 use crate::digest::Digest;
 use crate::input::{FileReader, Part, Stamp};
 use crate::storage::Location;
-use crate::store::Receipt;
+use crate::store::{Done, Receipt};
 
 pub(super) enum Verdict<'a> {
     New,
@@ -25,14 +25,14 @@ struct KnownFile<'a> {
     path: &'a Location,
     stamp: Stamp,
     /// Each unit that read some of it, and which of that unit's parts that was.
-    parts: Vec<(&'a Receipt, usize)>,
+    parts: Vec<(Done<'a>, usize)>,
 }
 
 impl KnownFile<'_> {
     /// The digest of all its lines, if that is known and it has any.
     fn digest(&self) -> Option<Digest> {
         // A file that was among the inputs twice starts again.
-        let once = self.parts.chunk_by(|_, &(unit, at)| unit.parts[at].start > 0).next()?;
+        let once = self.parts.chunk_by(|_, &(unit, at)| unit.parts()[at].start > 0).next()?;
         once.iter().map(|&(unit, at)| unit.input_of(at)).collect::<Option<Digest>>().filter(|digest| digest.items() > 0)
     }
 }
@@ -63,8 +63,8 @@ impl<'a> KnownFiles<'a> {
             hasher,
             whole_units: Mutex::default(),
         };
-        for unit in units {
-            for (at, part) in unit.parts.iter().enumerate() {
+        for unit in Done::all_of(units) {
+            for (at, part) in unit.parts().iter().enumerate() {
                 let Some(stamp) = part.stamp else { continue };
                 let number = *known.by_path.entry(&part.path).or_insert(known.files.len());
                 if number == known.files.len() {
@@ -152,7 +152,7 @@ impl<'a> KnownFiles<'a> {
     ) -> Result<Option<bool>> {
         for &(unit, at) in &known.parts {
             let Some(expected) = unit.input_of(at) else { return self.is_whole_unit_unchanged(unit, known, file) };
-            let Part { start, end, .. } = unit.parts[at];
+            let Part { start, end, .. } = unit.parts()[at];
             let digest = match digests.get(&(start, end)) {
                 Some(&digest) => digest,
                 None => self.digest(vec![Part { start, end, ..file.clone() }])?,
@@ -166,11 +166,11 @@ impl<'a> KnownFiles<'a> {
     }
 
     /// Earlier releases hashed a unit's files only together. If `file` has moved, the others are looked for beside it.
-    fn is_whole_unit_unchanged(&self, unit: &'a Receipt, known: &KnownFile, file: &Part) -> Result<Option<bool>> {
+    fn is_whole_unit_unchanged(&self, unit: Done<'a>, known: &KnownFile, file: &Part) -> Result<Option<bool>> {
         if known.path.name() != file.path.name() {
             return Ok(None);
         }
-        let key = (&*unit.name, file.path.parent());
+        let key = (&*unit.first().name, file.path.parent());
         if let Some(&answer) = self.whole_units.lock().get(&key) {
             return Ok(answer);
         }
@@ -178,8 +178,8 @@ impl<'a> KnownFiles<'a> {
             let has_moved_too = part.path.parent() == known.path.parent();
             Part::whole(&if has_moved_too { key.1.join(part.path.name()) } else { part.path.clone() }).ok()
         };
-        let answer = match unit.parts.iter().map(as_it_is_now).collect() {
-            Some(parts) => Some(self.digest(parts)? == Some(unit.input)),
+        let answer = match unit.parts().iter().map(as_it_is_now).collect() {
+            Some(parts) => Some(self.digest(parts)? == Some(unit.input())),
             None => None,
         };
         self.whole_units.lock().insert(key, answer);

@@ -1,5 +1,6 @@
 //! Finds the receipts that still stand for their units' input.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use crate::Result;
 use crate::digest::Digest;
 use crate::input::{Block, Budget, FileReader, Part, ReadOptions, Reader};
 use crate::storage::Location;
-use crate::store::Receipt;
+use crate::store::{Done, Receipt};
 
 pub(super) struct Hasher<'a> {
     pub options: &'a RecordOptions,
@@ -24,8 +25,8 @@ pub(super) struct Hashed {
 }
 
 impl Hashed {
-    pub fn is_that_of(&self, receipt: &Receipt) -> bool {
-        self.input == receipt.input && receipt.lines.starts_with(&self.lines)
+    pub fn is_that_of(&self, unit: Done) -> bool {
+        self.input == unit.input() && (unit.parts().len() == 1 || unit.first().lines.starts_with(&self.lines))
     }
 }
 
@@ -77,25 +78,10 @@ impl Hasher<'_> {
     }
 }
 
-impl Receipt {
-    /// How many lines stand behind the receipt's hash, if it did not read to the end.
-    pub(super) fn max_lines(&self) -> u64 {
-        if self.token_limit.is_some() { self.input.items() } else { u64::MAX }
-    }
-
-    /// Whether the unit would end as it did, with `limit` tokens left.
-    pub(super) fn fits(&self, limit: Option<u64>) -> bool {
-        match self.token_limit {
-            Some(_) => self.token_limit == limit,
-            None => limit.is_none_or(|limit| self.counts.tokens < limit),
-        }
-    }
-}
-
-/// Earlier receipts, by what they were read from.
+/// What earlier runs have done, by what it was read from.
 pub(super) struct Earlier<'a> {
-    by_parts: HashMap<&'a [Part], &'a Receipt>,
-    by_ranges: HashMap<Vec<(u64, u64)>, Vec<&'a Receipt>>,
+    by_parts: HashMap<&'a [Part], Done<'a>>,
+    by_ranges: HashMap<Vec<(u64, u64)>, Vec<Done<'a>>>,
 }
 
 fn ranges(parts: &[Part]) -> Vec<(u64, u64)> {
@@ -104,32 +90,36 @@ fn ranges(parts: &[Part]) -> Vec<(u64, u64)> {
 
 impl<'a> Earlier<'a> {
     pub fn new(receipts: &'a [Receipt]) -> Self {
-        let mut by_ranges: HashMap<_, Vec<_>> = HashMap::new();
-        for receipt in receipts.iter() {
-            by_ranges.entry(ranges(&receipt.parts)).or_default().push(receipt);
+        let mut units: Vec<_> = Done::all_of(receipts).collect();
+        // Of two that would do, the one that has come further is taken.
+        units.sort_by_key(|unit| Reverse((unit.is_complete(), unit.shards().len())));
+        let mut earlier = Self { by_parts: HashMap::new(), by_ranges: HashMap::new() };
+        for unit in units {
+            earlier.by_parts.entry(unit.parts()).or_insert(unit);
+            earlier.by_ranges.entry(ranges(unit.parts())).or_default().push(unit);
         }
-        Self { by_parts: receipts.iter().map(|receipt| (&receipt.parts[..], receipt)).collect(), by_ranges }
+        earlier
     }
 
     /// Reads the input only if its stamps have changed and some receipt has its sizes.
-    pub fn find(&self, parts: &[Part], limit: Option<u64>, hasher: &Hasher) -> Result<Option<&'a Receipt>> {
-        if let Some(receipt) = self.by_parts.get(parts).filter(|receipt| receipt.fits(limit)) {
-            return Ok(Some(receipt));
+    pub fn find(&self, parts: &[Part], limit: Option<u64>, hasher: &Hasher) -> Result<Option<Done<'a>>> {
+        if let Some(&unit) = self.by_parts.get(parts).filter(|unit| unit.fits(limit)) {
+            return Ok(Some(unit));
         }
         let mut hashes = HashMap::new();
-        for &receipt in self.by_ranges.get(&ranges(parts)).into_iter().flatten().filter(|receipt| receipt.fits(limit)) {
-            let hashed = match hashes.entry(receipt.max_lines()) {
+        for &unit in self.by_ranges.get(&ranges(parts)).into_iter().flatten().filter(|unit| unit.fits(limit)) {
+            let hashed = match hashes.entry(unit.max_lines()) {
                 std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
                 std::collections::hash_map::Entry::Vacant(new) => {
-                    match hasher.hash(&mut FileReader::new(parts.into(), hasher.reading.clone()), receipt.max_lines()) {
+                    match hasher.hash(&mut FileReader::new(parts.into(), hasher.reading.clone()), unit.max_lines()) {
                         // Encoding the unit will report the damage, with its line.
                         Err(error) if error.is_about_an_input_file() => return Ok(None),
                         hashed => new.insert(hashed?),
                     }
                 }
             };
-            if hashed.is_that_of(receipt) {
-                return Ok(Some(receipt));
+            if hashed.is_that_of(unit) {
+                return Ok(Some(unit));
             }
         }
         Ok(None)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::Result;
 use crate::input::{Block, Budget, FileReader, ReadOptions, Reader, Record, json};
 use crate::storage::Location;
-use crate::store::{Documents, Manifest, Receipt, first_lines};
+use crate::store::{Documents, Done, Manifest, Receipt, first_lines};
 
 /// The sample is spread over at most this many units.
 const MAX_UNITS: usize = 16;
@@ -19,13 +19,18 @@ pub fn source_texts(documents: &Documents, manifest: &Manifest, count: usize) ->
     else {
         return Ok(Vec::new());
     };
-    let step = manifest.units.len().div_ceil(MAX_UNITS).max(1);
-    let share = count.div_ceil(manifest.units.len().div_ceil(step).max(1));
+    let units = Done::all_of(&manifest.units).count();
+    let step = units.div_ceil(MAX_UNITS).max(1);
+    let share = count.div_ceil(units.div_ceil(step).max(1));
     let mut texts = Vec::new();
     let mut first = 0;
-    for (index, (unit, starts)) in manifest.units.iter().zip(first_lines(manifest)).enumerate() {
+    let mut numbers = 0..;
+    for (unit, starts) in manifest.units.iter().zip(first_lines(manifest)) {
         let own = unit.counts.documents as usize;
-        if index % step == 0 && unit.parts.iter().all(|part| part.stamp.is_some()) {
+        // A later shard could be reached only by decompressing all that comes before it.
+        let begins_a_unit = unit.shard.is_none_or(|place| place.number == 0);
+        let is_chosen = begins_a_unit && numbers.next().is_some_and(|number| number % step == 0);
+        if is_chosen && unit.parts.iter().all(|part| part.stamp.is_some()) {
             texts.extend(read_unit(documents, first..first + own.min(share), unit, &starts, field)?);
         }
         first += own;
@@ -56,7 +61,7 @@ fn read_unit(
         for record in block.records() {
             let origin = (&starts[block.part].0, next_lines[block.part]);
             next_lines[block.part] += 1;
-            if !wanted.is_empty() && documents.get(wanted.start)?.origin()? == Some(origin) {
+            if !wanted.is_empty() && documents.get(wanted.start)?.line_of_input()? == Some(origin) {
                 texts.extend(text_of(record, field, &mut buffer).map(|text| (wanted.start, text)));
                 wanted.start += 1;
             }

@@ -7,7 +7,7 @@ use crate::counts::Counts;
 use crate::digest::Digest;
 use crate::error::RecordPosition;
 use crate::input::{Block, Fault, Lease, Part, position_of};
-use crate::store::{DocumentBatch, Dtype, Folder, Receipt, ShardWriter, Slot};
+use crate::store::{DocumentBatch, Dtype, Folder, Receipt, ShardPlace, ShardWriter, Slot};
 use crate::{Error, Reason, Result};
 
 /// A block and what became of it. Its buffers are used again and again.
@@ -56,16 +56,34 @@ impl Work {
     }
 }
 
-/// A unit that needs doing.
+/// A unit that needs doing, from one of its shards on.
+#[derive(Clone)]
 pub(super) struct Task {
     pub index: usize,
     pub parts: Vec<Part>,
     /// For a stream, what a record's number counts.
     pub stream_noun: Option<&'static str>,
     pub token_limit: Option<u64>,
+    /// How many shards of the unit are done, and how many lines those have.
+    pub shards_before: u64,
+    pub lines_before: u64,
 }
 
 impl Task {
+    pub fn new(index: usize, parts: Vec<Part>, token_limit: Option<u64>) -> Self {
+        Self { index, parts, stream_noun: None, token_limit, shards_before: 0, lines_before: 0 }
+    }
+
+    /// What is left of it after this shard.
+    pub fn after(&self, shard: &Receipt) -> Self {
+        Self {
+            token_limit: self.token_limit.map(|limit| limit - shard.counts.tokens),
+            shards_before: self.shards_before + 1,
+            lines_before: self.lines_before + shard.input.items(),
+            ..self.clone()
+        }
+    }
+
     /// Where record `number` of a part, counted from 1, is in its input.
     fn position_of(&self, part: usize, number: u64) -> Result<RecordPosition> {
         let part = &self.parts[part];
@@ -82,6 +100,8 @@ pub(super) struct Assembly<'a> {
     receipt: Receipt,
     waiting: BTreeMap<u64, (Box<Work>, Lease<'a>)>,
     next: u64,
+    /// Whether the unit has a shard after this one.
+    goes_on: bool,
 }
 
 impl<'a> Assembly<'a> {
@@ -89,11 +109,17 @@ impl<'a> Assembly<'a> {
         let parts = task.parts.len();
         let part_inputs = if parts > 1 { vec![Digest::default(); parts] } else { Vec::new() };
         let receipt = Receipt { lines: vec![0; parts], part_inputs, ..Receipt::default() };
-        Self { task, writer, receipt, waiting: BTreeMap::new(), next: 0 }
+        Self { task, writer, receipt, waiting: BTreeMap::new(), next: 0, goes_on: false }
     }
 
     pub fn is_full(&self) -> bool {
         self.receipt.token_limit.is_some()
+    }
+
+    /// Ends the shard before its unit's end, and returns the task of the next.
+    pub fn cut(&mut self) -> Task {
+        self.goes_on = true;
+        self.task.after(&self.receipt)
     }
 
     /// Takes block `number`, and returns the blocks that can now be written. `redo` encodes the
@@ -125,7 +151,7 @@ impl<'a> Assembly<'a> {
 
     fn reserve_slot(&mut self, work: &mut Work) -> Result<Slot> {
         let part = work.block.part;
-        let first_line = self.receipt.lines[part];
+        let first_line = self.task.lines_before + self.receipt.lines[part];
         let next_line = first_line + work.input.items();
         let slot = match self.writer.reserve_slot(&work.batch, first_line) {
             Ok(slot) => slot,
@@ -141,7 +167,7 @@ impl<'a> Assembly<'a> {
             }
             return Err(error);
         }
-        self.receipt.lines[part] = next_line;
+        self.receipt.lines[part] += work.input.items();
         self.receipt.input.append(work.input);
         if let Some(own) = self.receipt.part_inputs.get_mut(part) {
             own.append(work.input);
@@ -154,7 +180,10 @@ impl<'a> Assembly<'a> {
     }
 
     pub fn publish(self, folder: &Folder) -> Result<(usize, Receipt)> {
-        let mut receipt = Receipt { parts: self.task.parts, ..self.receipt };
+        let Task { shards_before, lines_before, .. } = self.task;
+        let place = ShardPlace { number: shards_before, first_line: lines_before, is_last: !self.goes_on };
+        let shard = (self.goes_on || shards_before > 0).then_some(place);
+        let mut receipt = Receipt { parts: self.task.parts, shard, ..self.receipt };
         receipt.parts.iter().try_for_each(Part::check_unchanged)?;
         if self.task.stream_noun.is_some() {
             receipt.parts[0].end = receipt.parts[0].start + receipt.lines[0];

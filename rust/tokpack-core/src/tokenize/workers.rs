@@ -2,6 +2,7 @@
 //!
 //! A thread takes the reader of the earliest unit that has one free, gets a block, and gives the reader
 //! back. So all threads work on one plain file, and on as many compressed files as it takes to feed them.
+//! A unit that has a further shard is opened again for that, once the one before is written.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -14,7 +15,7 @@ use super::records::{RecordEncoder, Scratch};
 use super::unit::{Assembly, Task, Work};
 use crate::input::Reader;
 use crate::store::{Dtype, Folder, Receipt, ShardLayout, ShardWriter};
-use crate::{Error, Result};
+use crate::{Error, Result, watch};
 
 /// File systems let one thread at a time write to a file, so more than this would queue there.
 const MAX_THREADS_ON_A_UNIT: usize = 8;
@@ -35,6 +36,8 @@ struct OpenUnit<'a, 'r> {
     /// None while a thread is reading, and after the end.
     reader: Option<Reading<'r>>,
     has_ended: bool,
+    /// After the end, the reader of the unit's next shard.
+    rest: Option<Reading<'r>>,
     next_block: u64,
     threads: usize,
     assembly: Arc<Mutex<Assembly<'a>>>,
@@ -75,9 +78,9 @@ impl<'a> Workers<'a> {
         }
     }
 
-    /// Returns the tasks' receipts, with their indices.
+    /// Returns the receipts of the tasks' shards, with their units' indices, in any order.
     pub fn run<'r>(&self, tasks: Vec<(Task, Reading<'r>)>) -> Result<Vec<(usize, Receipt)>> {
-        let publishers = (self.threads / 4).max(2).min(tasks.len());
+        let publishers = (self.threads / 4).max(2);
         let state = State {
             unopened: tasks.into(),
             open: BTreeMap::new(),
@@ -105,10 +108,10 @@ impl<'a> Workers<'a> {
         };
         std::thread::scope(|scope| {
             for _ in 0..publishers {
-                drop(scope.spawn(|| guarded(Self::publish_units)));
+                drop(scope.spawn(watch::inherited(|| guarded(Self::publish_units))));
             }
             for _ in 1..self.threads {
-                drop(scope.spawn(|| guarded(Self::encode_blocks)));
+                drop(scope.spawn(watch::inherited(|| guarded(Self::encode_blocks))));
             }
             guarded(Self::encode_blocks);
         });
@@ -123,8 +126,10 @@ impl<'a> Workers<'a> {
             let lease = progress.budget.lease();
             lease.hold(0)?;
             let read = progress.serial_ns.time(|| reader.next(&mut work.block, &lease));
+            let goes_on = matches!(read, Ok(false)) && reader.goes_on(&lease);
             shared.change(unit, |open| match read {
                 Ok(true) if !open.has_ended => open.reader = Some(reader),
+                Ok(false) if goes_on => (open.has_ended, open.rest) = (true, Some(reader)),
                 _ => open.has_ended = true,
             });
             let mut done = Vec::new();
@@ -158,10 +163,11 @@ impl<'a> Workers<'a> {
 
     /// Waits for a unit to read from. Returns None when all are read.
     fn claim<'r>(&self, shared: &Shared<'a, 'r>) -> Result<Option<Claim<'a, 'r>>> {
+        let is_all_read = |open: &OpenUnit| open.has_ended && open.rest.is_none();
         let mut guard = shared.state.lock();
         loop {
             let state = &mut *guard;
-            if state.stopped || state.unopened.is_empty() && state.open.values().all(|open| open.has_ended) {
+            if state.stopped || state.unopened.is_empty() && state.open.values().all(is_all_read) {
                 return Ok(None);
             }
             let may_open = !state.unopened.is_empty() && state.open.len() + state.written.len() < MAX_OPEN_UNITS;
@@ -180,7 +186,14 @@ impl<'a> Workers<'a> {
                 let assembly = Arc::new(Mutex::new(Assembly::new(task, writer)));
                 state.open.insert(
                     index,
-                    OpenUnit { reader: Some(reader), has_ended: false, next_block: 0, threads: 0, assembly },
+                    OpenUnit {
+                        reader: Some(reader),
+                        has_ended: false,
+                        rest: None,
+                        next_block: 0,
+                        threads: 0,
+                        assembly,
+                    },
                 );
             } else {
                 shared.for_workers.wait(&mut guard);
@@ -231,8 +244,13 @@ impl<'a, 'r> Shared<'a, 'r> {
             self.for_workers.notify_all();
         }
         if open.has_ended && open.threads == 0 {
-            let assembly = state.open.remove(&unit).and_then(|open| Arc::into_inner(open.assembly));
-            state.written.push_back(assembly.expect("no thread is left in the unit").into_inner());
+            let open = state.open.remove(&unit).expect("it was just found");
+            let mut assembly = Arc::into_inner(open.assembly).expect("no thread is left in the unit").into_inner();
+            if let Some(reader) = open.rest.filter(|_| !assembly.is_full()) {
+                state.unopened.push_front((assembly.cut(), reader));
+            }
+            state.written.push_back(assembly);
+            self.for_workers.notify_all();
             self.for_publishers.notify_all();
         }
     }

@@ -7,9 +7,9 @@ use super::job::Input;
 use super::reuse::{Earlier, Hashed, Hasher};
 use super::unit::Task;
 use super::workers::{Reading, Workers};
-use crate::input::{FileReader, Part, Stream};
-use crate::store::Receipt;
-use crate::{Result, parallel};
+use crate::input::{FileReader, Part, ShardReader, Stream};
+use crate::store::{Done, Receipt};
+use crate::{Error, Result, parallel};
 
 pub(super) struct Writing<'a> {
     pub options: &'a JobOptions,
@@ -39,11 +39,12 @@ impl Writing<'_> {
     }
 
     /// Returns a test that a unit's files may be kept. A store is often replaced because it is damaged, so its are read.
-    fn is_sound(&self) -> impl Fn(&&Receipt) -> bool {
+    fn is_sound(&self) -> impl Fn(&Done) -> bool {
         let replaced: HashSet<&str> = self.replaced.iter().map(|receipt| &*receipt.name).collect();
-        move |receipt| {
+        let is_sound = move |receipt: &Receipt| {
             !replaced.contains(&*receipt.name) || receipt.is_intact(self.workers.folder.root(), self.workers.dtype)
-        }
+        };
+        move |unit| unit.shards().iter().all(&is_sound)
     }
 
     fn write_units(&self, units: &mut [Vec<Part>]) -> Result<Vec<Receipt>> {
@@ -65,39 +66,41 @@ impl Writing<'_> {
         // What is left of a token limit is known only once the units before are done.
         for together in mine.chunks(if limit.is_some() { 1 } else { usize::MAX }) {
             let kept = parallel::try_map(together.iter(), workers.threads, |&index| {
-                let Some(receipt) = earlier.find(&units[index], limit, hasher)?.filter(&is_sound) else {
-                    return Ok(None);
-                };
-                workers.progress.bytes.add(size(index));
-                workers.progress.units_reused.add(1);
-                workers.folder.reuse(receipt, first_unit + index, &units[index], workers.dtype).map(Some)
+                let done = earlier.find(&units[index], limit, hasher)?.filter(&is_sound);
+                let shards = done.map_or(&[][..], Done::shards).iter();
+                let reuse = |shard| workers.folder.reuse(shard, first_unit + index, &units[index], workers.dtype);
+                Ok::<_, Error>((done.is_some_and(Done::is_complete), shards.map(reuse).collect::<Result<Vec<_>>>()?))
             })?;
-            let mut tasks: Vec<(Task, Reading)> = Vec::new();
-            for (&index, receipt) in together.iter().zip(kept) {
-                match receipt {
-                    Some(receipt) => receipts.push((first_unit + index, receipt)),
-                    None => {
-                        let reader = Box::new(FileReader::new(units[index].clone(), hasher.reading.clone()));
-                        tasks.push((
-                            Task {
-                                index: first_unit + index,
-                                parts: units[index].clone(),
-                                stream_noun: None,
-                                token_limit: limit,
-                            },
-                            reader,
-                        ));
-                    }
+            let first_new = receipts.len();
+            let mut tasks = Vec::new();
+            for (&index, (is_complete, shards)) in together.iter().zip(kept) {
+                workers.progress.units_reused.add(shards.len() as u64);
+                if is_complete {
+                    workers.progress.bytes.add(size(index));
+                } else {
+                    tasks.push(self.rest_of(Task::new(first_unit + index, units[index].clone(), limit), &shards));
                 }
+                receipts.extend(shards.into_iter().map(|shard| (first_unit + index, shard)));
             }
             receipts.extend(workers.run(tasks)?);
-            limit = limit.zip(receipts.last()).map(|(limit, (_, last))| limit.saturating_sub(last.counts.tokens));
+            let tokens = receipts[first_new..].iter().map(|(_, shard)| shard.counts.tokens).sum();
+            limit = limit.map(|limit| limit.saturating_sub(tokens));
             if limit == Some(0) {
                 break;
             }
         }
-        receipts.sort_by_key(|(index, _)| *index);
+        receipts.sort_by_key(|(index, receipt)| (*index, receipt.shard.map(|place| place.number)));
         Ok(receipts.into_iter().map(|(_, receipt)| receipt).collect())
+    }
+
+    /// What is left to do of a unit after those of its shards, and the reader for that.
+    fn rest_of(&self, whole: Task, done: &[Receipt]) -> (Task, Reading<'static>) {
+        let task = done.iter().fold(whole, |task, shard| task.after(shard));
+        let file = FileReader::new(task.parts.clone(), self.hasher.reading.clone());
+        // Files that share a unit have no more than `unit_bytes` together.
+        let shard_bytes = if task.parts.len() == 1 { self.options.unit_bytes } else { u64::MAX };
+        let reader = ShardReader::new(file, shard_bytes, task.lines_before);
+        (task, Box::new(reader))
     }
 
     fn write_stream(&self, stream: &mut Stream) -> Result<Vec<Receipt>> {
@@ -114,21 +117,18 @@ impl Writing<'_> {
             }
             let index = first_unit + receipts.len();
             let parts = vec![Part { start, ..Part::named(stream.name.clone()) }];
-            let starts_here = |receipt: &&Receipt| matches!(&receipt.parts[..], [part] if part.stamp.is_none() && part.start == start);
-            let is_unchanged = |receipt: &&Receipt| {
+            let starts_here =
+                |unit: &Done| matches!(unit.parts(), [part] if part.stamp.is_none() && part.start == start);
+            let is_unchanged = |&unit: &Done| {
                 let mut hashed = Hashed::default();
-                stream.look_ahead(hasher.budget, |block| hasher.add(&mut hashed, block, receipt.max_lines()));
-                hashed.is_that_of(receipt)
+                stream.look_ahead(hasher.budget, |block| hasher.add(&mut hashed, block, unit.max_lines()));
+                hashed.is_that_of(unit)
             };
-            let receipt = match earlier
-                .iter()
-                .filter(starts_here)
-                .filter(|receipt| receipt.fits(limit))
-                .filter(is_unchanged)
-                .find(&is_sound)
-            {
-                Some(receipt) => {
-                    hasher.hash(stream, receipt.max_lines())?;
+            let candidates = Done::all_of(&earlier).filter(starts_here).filter(|unit| unit.fits(limit));
+            let receipt = match candidates.filter(is_unchanged).find(&is_sound) {
+                Some(unit) => {
+                    let receipt = unit.first();
+                    hasher.hash(stream, unit.max_lines())?;
                     workers.progress.units_reused.add(1);
                     workers.folder.reuse(
                         receipt,
@@ -138,7 +138,7 @@ impl Writing<'_> {
                     )?
                 }
                 None => {
-                    let task = Task { index, parts, stream_noun: Some(stream.record_noun), token_limit: limit };
+                    let task = Task { stream_noun: Some(stream.record_noun), ..Task::new(index, parts, limit) };
                     workers.run(vec![(task, Box::new(&mut *stream))])?.remove(0).1
                 }
             };

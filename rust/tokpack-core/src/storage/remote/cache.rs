@@ -1,63 +1,102 @@
-//! Blocks of a remote store on local disk, shared by all processes with no locks.
+//! Blocks of remote stores on local disk, shared by all processes with no locks.
 //!
 //! There is a fixed number of slots, a file each, which bounds the size. A block may lie in one of two, and replaces the
-//! older by a rename. A store's files are named by their contents, so a block never goes stale.
+//! older by a rename. Its key stands for its object's contents, so a block never goes stale.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
 
 use super::Url;
-use crate::Result;
-use crate::error::Doing;
 use crate::storage::{Location, write_cache_file};
 
-const BLOCK_BYTES: u64 = 256 << 10;
+pub(super) const BLOCK_BYTES: u64 = 256 << 10;
+const KEY_BYTES: u64 = 16;
+
+static IN_USE: Mutex<Vec<Weak<BlockCache>>> = Mutex::new(Vec::new());
 
 /// The default has no slots, and keeps nothing.
 #[derive(Default)]
 pub struct BlockCache {
     folder: PathBuf,
     slots: u64,
+    /// A block that was written later than this is probably still wanted.
+    opened: Option<SystemTime>,
+    /// The hashes of the objects that are read through it, and the blocks that they have in all.
+    objects: Mutex<HashSet<u64>>,
+    blocks_wanted: AtomicU64,
+    is_unwritable: AtomicBool,
+}
+
+/// One block of an object.
+pub(super) struct Block {
+    pub key: u128,
+    pub range: Range<u64>,
 }
 
 impl BlockCache {
-    pub fn new(folder: PathBuf, bytes: u64) -> Self {
-        Self { folder, slots: (bytes / (BLOCK_BYTES + 16)).max(1) }
+    /// All stores that this process has open with one folder and size get one cache, as they must fit in it together.
+    pub fn shared(folder: PathBuf, bytes: u64) -> Arc<Self> {
+        let slots = (bytes / (BLOCK_BYTES + KEY_BYTES)).max(1);
+        let mut in_use = IN_USE.lock();
+        in_use.retain(|cache| cache.strong_count() > 0);
+        let is_the_same = |cache: &Arc<Self>| cache.folder == folder && cache.slots == slots;
+        in_use.iter().filter_map(Weak::upgrade).find(is_the_same).unwrap_or_else(|| {
+            let cache = Arc::new(Self { folder, slots, opened: Some(SystemTime::now()), ..Self::default() });
+            in_use.push(Arc::downgrade(&cache));
+            cache
+        })
     }
 
-    /// Fills `out` from byte `start` on, of an object that must have `size` bytes.
-    pub fn read(&self, url: &Url, size: u64, mut start: u64, mut out: &mut [u8]) -> Result<()> {
-        while !out.is_empty() {
-            let block = start / BLOCK_BYTES * BLOCK_BYTES..size.min((start / BLOCK_BYTES + 1) * BLOCK_BYTES);
-            let part = out.split_off_mut(..out.len().min((block.end - start) as usize)).unwrap_or_default();
-            self.read_within(url, size, block.clone(), start - block.start, part)?;
-            start = block.end;
+    /// Counts an object among those that are read through it.
+    pub(super) fn expect(&self, url: &Url, size: u64) {
+        if self.objects.lock().insert(xxhash_rust::xxh3::xxh3_64(url.as_ref().as_encoded_bytes())) {
+            self.blocks_wanted.fetch_add(size.div_ceil(BLOCK_BYTES), Relaxed);
         }
-        Ok(())
     }
 
-    fn read_within(&self, url: &Url, size: u64, block: Range<u64>, offset: u64, out: &mut [u8]) -> Result<()> {
-        let key = xxhash_rust::xxh3::xxh3_128_with_seed(url.as_ref().as_encoded_bytes(), block.start);
-        let numbers = [key as u64, (key >> 64) as u64].into_iter().filter_map(|hash| hash.checked_rem(self.slots));
-        let slots: Vec<_> = numbers.map(|number| self.folder.join(format!("tokpack-block-{number}"))).collect();
-        // The key comes last in the file, so a slot that was cut short has none.
-        let mut is_hit = |slot: &PathBuf| {
+    pub(super) fn has_room_for_all(&self) -> bool {
+        self.blocks_wanted.load(Relaxed) <= self.slots
+    }
+
+    fn slots_of(&self, block: &Block) -> impl Iterator<Item = PathBuf> {
+        let hashes = [block.key as u64, (block.key >> 64) as u64];
+        let numbers = hashes.into_iter().filter_map(|hash| hash.checked_rem(self.slots));
+        numbers.map(|number| self.folder.join(format!("tokpack-block-{number}")))
+    }
+
+    /// Some bytes of an object, if the block that has them is here.
+    pub(super) fn read(&self, block: &Block, wanted: &Range<u64>) -> Option<Vec<u8>> {
+        self.slots_of(block).find_map(|slot| {
             let file = File::open(slot).ok()?;
-            let mut found = [0; 16];
-            file.read_exact_at(&mut found, block.end - block.start).ok().filter(|()| found == key.to_le_bytes())?;
-            file.read_exact_at(out, offset).ok()
-        };
-        if slots.iter().any(|slot| is_hit(slot).is_some()) {
-            return Ok(());
+            // The key comes last in the file, so a slot that was cut short has none.
+            let mut key = [0; KEY_BYTES as usize];
+            file.read_exact_at(&mut key, block.range.end - block.range.start).ok()?;
+            let mut bytes = (key == block.key.to_le_bytes()).then(|| vec![0; (wanted.end - wanted.start) as usize])?;
+            file.read_exact_at(&mut bytes, wanted.start - block.range.start).ok().map(|()| bytes)
+        })
+    }
+
+    /// Where a block may go. Blocks that push each other out would be fetched again and again for a few bytes each, so
+    /// only one that is needed whole takes the place of another that this cache has written.
+    pub(super) fn slot_for(&self, block: &Block, is_needed_whole: bool) -> Option<PathBuf> {
+        let with_age = |slot: PathBuf| (Location::from(slot.as_path()).modified(), slot);
+        let (written, slot) = self.slots_of(block).map(with_age).min()?;
+        let is_free = is_needed_whole || written < self.opened;
+        (is_free && !self.is_unwritable.load(Relaxed)).then_some(slot)
+    }
+
+    /// Training goes on without new blocks if the disk is full or read-only.
+    pub(super) fn write(&self, slot: &std::path::Path, block: &Block, bytes: &[u8]) {
+        if write_cache_file(slot, &[bytes, &block.key.to_le_bytes()]).is_err() {
+            self.is_unwritable.store(true, Relaxed);
         }
-        let bytes = super::read_range(url, block, size, None).doing("read", url)?;
-        out.copy_from_slice(&bytes[offset as usize..][..out.len()]);
-        // Training goes on without the cache if its disk is full or read-only.
-        if let Some(older) = slots.iter().min_by_key(|slot| Location::from(slot.as_path()).modified()) {
-            let _ = write_cache_file(older, &[&bytes, &key.to_le_bytes()]);
-        }
-        Ok(())
     }
 }

@@ -1,30 +1,40 @@
 //! One client for each bucket, with credentials and endpoints from the usual variables.
 
 use std::collections::HashMap;
-use std::error::Error;
+use std::ffi::OsString;
 use std::io;
 use std::sync::Arc;
 
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
-use object_store::client::HttpError;
+use object_store::aws::AmazonS3Builder;
+use object_store::client::{HttpClient, HttpConnector};
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::http::HttpBuilder;
+use object_store::multipart::MultipartStore;
 use object_store::path::Path as Key;
-use object_store::{ClientConfigKey, ObjectStore, RetryConfig};
+use object_store::{ClientOptions, ObjectStore, RetryConfig};
 use parking_lot::Mutex;
-use tokio::runtime::Runtime;
 
 use super::Url;
+use super::network::Network;
+use super::patience::{Connector, Patience, refusal};
 
-const MAX_RETRIES: usize = 10;
-const TIMEOUT: &str = "120s";
+pub(super) const ADVICE: &str = "Check the URL, the endpoint and the credentials. \
+    For a public bucket, set AWS_SKIP_SIGNATURE=true or GOOGLE_SKIP_SIGNATURE=true";
+
+/// The library is left only what it alone can retry, such as a reply that is cut off, from where it was cut.
+const LIBRARY_RETRIES: usize = 3;
+
+#[derive(Clone)]
+enum Client {
+    Bucket(Arc<dyn ObjectStore>, Arc<dyn MultipartStore>),
+    Web(HttpClient),
+}
 
 struct Clients {
-    process: u32,
+    network: &'static Network,
     /// The variables that the clients were made from.
-    variables: Vec<(std::ffi::OsString, std::ffi::OsString)>,
-    runtime: &'static Runtime,
-    stores: HashMap<String, Arc<dyn ObjectStore>>,
+    variables: Vec<(OsString, OsString)>,
+    by_origin: HashMap<String, Client>,
 }
 
 static CLIENTS: Mutex<Option<Clients>> = Mutex::new(None);
@@ -32,91 +42,116 @@ static CLIENTS: Mutex<Option<Clients>> = Mutex::new(None);
 /// The client for a URL's bucket, and the URL's key there.
 pub(super) struct Connection {
     pub store: Arc<dyn ObjectStore>,
+    /// A web server takes no uploads.
+    pub parts: Option<Arc<dyn MultipartStore>>,
     pub key: Key,
-    pub runtime: &'static Runtime,
+    pub network: &'static Network,
+    origin: String,
+    patience: Patience,
 }
 
 impl Connection {
     pub fn of(url: &Url) -> io::Result<Self> {
         let (scheme, host, key) = url.parts();
-        let key = if scheme.starts_with("http") { Key::from_url_path(key) } else { Key::parse(key) };
         let origin = format!("{scheme}://{host}");
-        let key = key.map_err(|error| failure(error.into()))?;
-
-        let mut guard = CLIENTS.lock();
-        // A forked process has none of the runtime's threads, and must not touch its parent's connections.
-        std::mem::forget(guard.take_if(|clients| clients.process != std::process::id()));
-        let clients = match &mut *guard {
-            Some(clients) => clients,
-            none => {
-                let threads = crate::parallel::available_threads().div_ceil(4);
-                let runtime = Box::leak(Box::new(
-                    tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?,
-                ));
-                none.insert(Clients {
-                    process: std::process::id(),
-                    variables: Vec::new(),
-                    runtime,
-                    stores: HashMap::new(),
-                })
+        let (client, network) = client_for(scheme, &origin)?;
+        let (store, parts, key) = match client {
+            Client::Bucket(store, parts) => {
+                (store, Some(parts), Key::parse(key).map_err(|error| failure(error.into()))?)
+            }
+            // As a key, the path would be decoded and encoded again, which turns `%2F` into `/`.
+            Client::Web(client) => {
+                let address = format!("{origin}/{}", key.replace('#', "%23"));
+                let builder = HttpBuilder::new().with_url(address).with_retry(library_retries());
+                let store = builder.with_http_connector(Existing(client)).build().map_err(failure)?;
+                (Arc::new(store) as _, None, Key::default())
             }
         };
-        let is_setting = |name: &std::ffi::OsString| {
-            ["AWS_", "GOOGLE_"].iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
-        };
-        let variables: Vec<_> = std::env::vars_os().filter(|(name, _)| is_setting(name)).collect();
-        if variables != clients.variables {
-            clients.variables = variables;
-            clients.stores = HashMap::new();
-        }
-        let store = match clients.stores.get(&origin) {
-            Some(store) => store.clone(),
-            None => connect(scheme, &origin).map_err(failure)?,
-        };
-        clients.stores.insert(origin, store.clone());
-        Ok(Self { store, key, runtime: clients.runtime })
+        Ok(Self { store, parts, key, network, origin, patience: Patience::from_environment()? })
     }
 
-    pub fn run<T>(&self, request: impl Future<Output = object_store::Result<T>>) -> io::Result<T> {
-        self.runtime.block_on(request).map_err(failure)
+    /// Makes a request, and again after each failure that may pass.
+    pub async fn send<T, F>(&self, request: impl Fn() -> F) -> io::Result<T>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        let _turn = self.network.turn_to_send().await;
+        self.patience.outlast(&self.origin, request).await?.map_err(failure)
     }
 
-    /// The library resumes an object whose body is cut off, but not a listing.
-    pub fn run_listing<T, F: Future<Output = object_store::Result<T>>>(
-        &self,
-        request: impl Fn() -> F,
-    ) -> io::Result<T> {
-        let is_cut = |result: &object_store::Result<T>| result.as_ref().is_err_and(is_cut_reply);
-        let mut attempts = std::iter::repeat_with(|| self.runtime.block_on(request())).take(MAX_RETRIES);
-        attempts.find(|result| !is_cut(result)).map_or_else(|| self.run(request()), |result| result.map_err(failure))
+    /// Like [`Self::send`], and waits for the result.
+    pub fn run<T, F>(&self, request: impl Fn() -> F) -> io::Result<T>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        self.network.wait_for(self.send(request))?
+    }
+
+    /// Like [`Self::run`], with the server's refusal inside, and outside the failure to get any answer.
+    pub fn run_to_refusal<T, F>(&self, request: impl Fn() -> F) -> io::Result<io::Result<T>>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        Ok(self.network.wait_for(self.patience.outlast(&self.origin, request))??.map_err(failure))
     }
 }
 
-/// The library reports a failure while reading a reply's body as the direct cause of its backend's error.
-/// A failure of the request itself, which it has already retried, lies deeper.
-fn is_cut_reply(error: &object_store::Error) -> bool {
-    error.source().and_then(Error::source).is_some_and(|cause| cause.is::<HttpError>())
+fn client_for(scheme: &str, origin: &str) -> io::Result<(Client, &'static Network)> {
+    let mut guard = CLIENTS.lock();
+    // A forked process has none of the network's threads, and must not touch its parent's connections.
+    std::mem::forget(guard.take_if(|clients| !clients.network.is_of_this_process()));
+    let clients = match &mut *guard {
+        Some(clients) => clients,
+        none => none.insert(Clients { network: Network::start()?, variables: Vec::new(), by_origin: HashMap::new() }),
+    };
+    let is_setting =
+        |name: &OsString| ["AWS_", "GOOGLE_"].iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()));
+    let variables: Vec<_> = std::env::vars_os().filter(|(name, _)| is_setting(name)).collect();
+    if variables != clients.variables {
+        clients.variables = variables;
+        clients.by_origin.clear();
+    }
+    if !clients.by_origin.contains_key(origin) {
+        clients.by_origin.insert(origin.into(), connect(scheme, origin).map_err(failure)?);
+    }
+    Ok((clients.by_origin[origin].clone(), clients.network))
 }
 
-fn connect(scheme: &str, origin: &str) -> object_store::Result<Arc<dyn ObjectStore>> {
-    let retry = RetryConfig { max_retries: MAX_RETRIES, ..RetryConfig::default() };
-    Ok(match scheme {
+fn library_retries() -> RetryConfig {
+    RetryConfig { max_retries: LIBRARY_RETRIES, ..RetryConfig::default() }
+}
+
+fn connect(scheme: &str, origin: &str) -> object_store::Result<Client> {
+    fn bucket(store: impl ObjectStore + MultipartStore) -> Client {
+        let store = Arc::new(store);
+        Client::Bucket(store.clone(), store)
+    }
+    match scheme {
         "s3" => {
             // Plain HTTP is only ever used where the endpoint variable asks for it.
-            let builder = AmazonS3Builder::from_env().with_allow_http(true).with_url(origin).with_retry(retry);
-            Arc::new(builder.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), TIMEOUT).build()?)
+            let builder = AmazonS3Builder::from_env().with_allow_http(true).with_url(origin);
+            builder.with_retry(library_retries()).with_http_connector(Connector).build().map(bucket)
         }
-        "gs" => Arc::new(GoogleCloudStorageBuilder::from_env().with_url(origin).with_retry(retry).build()?),
-        _ => {
-            let builder =
-                HttpBuilder::new().with_url(origin).with_retry(retry).with_config(ClientConfigKey::Timeout, TIMEOUT);
-            Arc::new(builder.with_config(ClientConfigKey::AllowHttp, (scheme == "http").to_string()).build()?)
+        "gs" => {
+            let builder = GoogleCloudStorageBuilder::from_env().with_url(origin);
+            builder.with_retry(library_retries()).with_http_connector(Connector).build().map(bucket)
         }
-    })
+        _ => Connector.connect(&ClientOptions::new().with_allow_http(scheme == "http")).map(Client::Web),
+    }
+}
+
+/// Gives the library a client that is connected already.
+#[derive(Debug)]
+struct Existing(HttpClient);
+
+impl HttpConnector for Existing {
+    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(self.0.clone())
+    }
 }
 
 /// A server's reply can quote the request, with its session token, so only the reply's code is kept.
-pub(super) fn failure(error: object_store::Error) -> io::Error {
+fn failure(error: object_store::Error) -> io::Error {
     use object_store::Error::*;
     let text = error.to_string();
     let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<')).map_or("", |(code, _)| code);
@@ -124,13 +159,6 @@ pub(super) fn failure(error: object_store::Error) -> io::Error {
     match error {
         NotFound { .. } => io::Error::new(io::ErrorKind::NotFound, "there is no such object"),
         AlreadyExists { .. } | Precondition { .. } => io::ErrorKind::AlreadyExists.into(),
-        _ => io::Error::new(
-            io::ErrorKind::ConnectionAborted,
-            format!(
-                "{}. Check the URL, the endpoint and the credentials. \
-                 For a public bucket, set AWS_SKIP_SIGNATURE=true or GOOGLE_SKIP_SIGNATURE=true",
-                cause.trim_end()
-            ),
-        ),
+        _ => refusal(format!("{}. {ADVICE}", cause.trim_end())),
     }
 }

@@ -1,0 +1,138 @@
+//! One file of a store in a bucket. Its bytes come from the cache, as whole blocks for the cache, or just as needed.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::Url;
+use super::cache::{BLOCK_BYTES, Block, BlockCache};
+use super::client::Connection;
+use super::network::Arrival;
+use super::ranges::{Expected, cut_at, fetch};
+
+const LARGEST_REQUEST: u64 = 4 << 20;
+/// For one long range.
+const REQUESTS_AT_ONCE: usize = 16;
+/// After this many reads that each began where the one before ended, the next ones likely will too.
+const READS_IN_ORDER: u64 = 3;
+
+pub struct CachedObject {
+    url: Url,
+    expected: Expected,
+    cache: Arc<BlockCache>,
+    /// Whether it has tokens or masks. The other files are small, and each of their blocks serves many documents.
+    is_bulk: bool,
+    last_end: AtomicU64,
+    reads_in_order: AtomicU64,
+}
+
+/// What is done about a range that is not at hand.
+#[derive(Clone, Copy, PartialEq)]
+enum Keeping {
+    /// Just the range is fetched.
+    Nothing,
+    /// Its blocks are fetched and kept, if there is room for them.
+    IfThereIsRoom,
+    /// They push others out, since the next reads will need the rest of them.
+    Always,
+}
+
+impl CachedObject {
+    pub fn new(url: Url, expected: Expected, cache: Arc<BlockCache>, is_bulk: bool) -> Self {
+        cache.expect(&url, expected.size);
+        Self { url, expected, cache, is_bulk, last_end: u64::MAX.into(), reads_in_order: 0.into() }
+    }
+
+    /// Reads a range within the object, from what this thread has read ahead if it is there.
+    pub fn read(self: &Arc<Self>, range: Range<u64>) -> io::Result<Vec<u8>> {
+        if range.is_empty() {
+            return Ok(Vec::new());
+        }
+        super::ahead::held_bytes(self, &range).map_or_else(|| self.start(range, &mut None)?.wait(), Ok)
+    }
+
+    pub fn url(&self) -> &Url {
+        &self.url
+    }
+
+    /// Starts to get a range. `connection` is this object's, and is made when it is first needed.
+    pub(super) fn start(
+        self: &Arc<Self>,
+        range: Range<u64>,
+        connection: &mut Option<Arc<Connection>>,
+    ) -> io::Result<Arrival> {
+        let keeping = self.keeping_for(&range);
+        if keeping != Keeping::Nothing
+            && let Some(bytes) = self.cached(&range)
+        {
+            return Ok(Arrival::Here(bytes));
+        }
+        let connection = match connection {
+            Some(connection) => connection.clone(),
+            none => none.insert(Connection::of(&self.url)?.into()).clone(),
+        };
+        let object = self.clone();
+        Ok(Arrival::Coming(connection.network.download(async move { object.load(&connection, range, keeping).await })))
+    }
+
+    fn keeping_for(&self, range: &Range<u64>) -> Keeping {
+        let follows = self.last_end.swap(range.end, Relaxed) == range.start;
+        let in_order = if follows { self.reads_in_order.load(Relaxed) + 1 } else { 0 };
+        self.reads_in_order.store(in_order, Relaxed);
+        if in_order >= READS_IN_ORDER && range.end - range.start < BLOCK_BYTES {
+            Keeping::Always
+        } else if !self.is_bulk || self.cache.has_room_for_all() {
+            Keeping::IfThereIsRoom
+        } else {
+            Keeping::Nothing
+        }
+    }
+
+    fn block_at(&self, offset: u64) -> Block {
+        let start = offset / BLOCK_BYTES * BLOCK_BYTES;
+        let name = xxhash_rust::xxh3::xxh3_128_with_seed(self.url.as_ref().as_encoded_bytes(), start);
+        // Another tool's file may be replaced under its name.
+        let version = self.expected.version.map_or(0, |version| (version as u128) << 64 | self.expected.size as u128);
+        Block { key: name ^ version, range: start..self.expected.size.min(start + BLOCK_BYTES) }
+    }
+
+    fn cached(&self, range: &Range<u64>) -> Option<Vec<u8>> {
+        let mut parts =
+            cut_at(range.clone(), BLOCK_BYTES).map(|part| self.cache.read(&self.block_at(part.start), &part));
+        parts.try_fold(Vec::new(), |bytes, part| Some(appended(bytes, part?)))
+    }
+
+    async fn load(&self, connection: &Connection, range: Range<u64>, keeping: Keeping) -> io::Result<Vec<u8>> {
+        let step = if keeping == Keeping::Nothing { LARGEST_REQUEST } else { BLOCK_BYTES };
+        let parts = stream::iter(cut_at(range, step)).map(|part| self.load_part(connection, part, keeping));
+        parts.buffered(REQUESTS_AT_ONCE).try_fold(Vec::new(), async |bytes, part| Ok(appended(bytes, part))).await
+    }
+
+    async fn load_part(&self, connection: &Connection, part: Range<u64>, keeping: Keeping) -> io::Result<Vec<u8>> {
+        if keeping != Keeping::Nothing {
+            let block = self.block_at(part.start);
+            let _turn = connection.network.turn_at_block(block.key).await;
+            if let Some(bytes) = self.cache.read(&block, &part) {
+                return Ok(bytes);
+            }
+            if let Some(slot) = self.cache.slot_for(&block, keeping == Keeping::Always) {
+                let bytes = fetch(connection, block.range.clone(), self.expected).await?;
+                self.cache.write(&slot, &block, &bytes);
+                let within = |offset: u64| (offset - block.range.start) as usize;
+                return Ok(bytes[within(part.start)..within(part.end)].into());
+            }
+        }
+        fetch(connection, part, self.expected).await
+    }
+}
+
+fn appended(mut bytes: Vec<u8>, part: Vec<u8>) -> Vec<u8> {
+    if bytes.is_empty() {
+        return part;
+    }
+    bytes.extend_from_slice(&part);
+    bytes
+}
