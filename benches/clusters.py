@@ -1,4 +1,4 @@
-"""Ray and S3 on loopback beside a local run, a store of 100,000 shards, and a report on 10 million documents."""
+"""Ray and S3 on loopback beside a local run, and a store of 100,000 shards."""
 
 import argparse
 import functools
@@ -12,7 +12,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import tokpack
 from measure import (
     BENCHES,
@@ -87,20 +86,7 @@ def many_shards(_: list[Path], scratch: Path) -> Iterator[list[str]]:
     yield ["Opening them in a new process", f"{opened.seconds:.2f} s", f"{opened.megabytes:.0f} MB"]
 
 
-def large_report(_: list[Path], scratch: Path) -> Iterator[list[str]]:
-    generator = np.random.default_rng(0)
-    offsets = np.concatenate([[0], generator.lognormal(4, 0.8, 10_000_000).astype(np.int64).cumsum()])
-    tokens = generator.integers(0, 50_000, offsets[-1], np.uint16)
-    store = tokpack.TokenStore.from_tokens(tokens, offsets=offsets, eos_id=0).save(scratch / "large")
-    run = run_process([*TOKPACK, "report", store.path, "-o", scratch / "report.html"])
-    yield [
-        f"A report on 10 million documents, {len(tokens) / 1e6:.0f} million tokens",
-        f"{run.seconds:.1f} s",
-        f"{run.megabytes:.0f} MB",
-    ]
-
-
-PARTS = {"ray": on_ray, "s3": on_s3, "report": large_report, "shards": many_shards}
+PARTS = {"ray": on_ray, "s3": on_s3, "shards": many_shards}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

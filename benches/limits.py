@@ -1,8 +1,10 @@
-"""Time and memory on extreme inputs, how fast refusals come, and how fast a signal ends a job."""
+"""Time and memory on extreme inputs, how fast refusals come and signals work, and the memory of each kind of work."""
 
 import argparse
+import base64
 import gzip
 import itertools
+import random
 import shutil
 import signal
 import subprocess
@@ -15,7 +17,7 @@ import numpy as np
 import orjson
 import tokpack
 import zstandard
-from measure import GPT2, TOKPACK, check, print_table, run_process
+from measure import BENCHES, GPT2, SMOLLM3, TOKPACK, check, print_table, python_of, run_process
 from tokenizers import Tokenizer
 
 FEW_FILES = ["prlimit", "--nofile=256"]
@@ -26,9 +28,9 @@ def line(text: str) -> bytes:
     return orjson.dumps({"text": text}) + b"\n"
 
 
-def command(source: Path, out: Path) -> list[object]:
+def command(source: Path, out: Path, tokenizer: str = GPT2) -> list[object]:
     shutil.rmtree(out, ignore_errors=True)
-    return [*TOKPACK, "tokenize", source, "--tokenizer", GPT2, "--output", out]
+    return [*TOKPACK, "tokenize", source, "--tokenizer", tokenizer, "--output", out]
 
 
 def sizes(prose: str, scratch: Path) -> Iterator[list[str]]:
@@ -60,6 +62,15 @@ def sizes(prose: str, scratch: Path) -> Iterator[list[str]]:
         check(np.array_equal(store[0][:-1], np.from_dlpack(theirs.ids_dlpack)), name)
     path.write_bytes(line((prose * 2)[:100_000_000]))
     yield row("One record of 100,000,000 characters of prose", path, 1)
+
+
+def one_record(prose: str, scratch: Path) -> Iterator[list[str]]:
+    size, path = 20_000_000, scratch / "data.jsonl"
+    noise = base64.b64encode(random.Random(0).randbytes(size * 3 // 4)).decode()
+    for name, text in {"Prose": prose[:size], "Spaces": " " * size, "Base64": noise}.items():
+        path.write_bytes(line(text))
+        runs = [run_process(command(path, scratch / "out", tokenizer)) for tokenizer in (GPT2, SMOLLM3)]
+        yield [name, *(f"{run.megabytes * 1e6 / size:.0f}x" for run in runs)]
 
 
 def refusals(scratch: Path) -> Iterator[list[str]]:
@@ -97,6 +108,28 @@ def stops(path: Path, scratch: Path) -> Iterator[list[str]]:
         yield [stop.name, "Python" if is_python else "command", f"{time.perf_counter() - start:.2f} s"]
 
 
+def other_stops(scratch: Path) -> Iterator[list[str]]:
+    """Each command is stopped in a Megatron pair of 200 GB, which takes no room on the disk."""
+    lengths = np.full(10_000_000, 10_000)
+    tokpack._native.write_index(scratch / "pair.idx", "uint16", lengths, None)
+    with (scratch / "pair.bin").open("wb") as file:
+        file.truncate(2 * lengths.sum())
+    for name, flags in {
+        "verify": [],
+        "report": ["-o", "a.html"],
+        "filter": ["--duplicates", "-o", "filtered"],
+        "pack": ["--seq-len", "512", "-o", "a.plan"],
+        "export": ["--format", "megatron", "--output-dtype", "uint16", "-o", "exported"],
+    }.items():
+        handled = ["env", "--default-signal=INT", *TOKPACK, name, "pair", *flags]
+        with subprocess.Popen(handled, stderr=subprocess.DEVNULL, cwd=scratch) as process:
+            time.sleep(2)
+            start = time.perf_counter()
+            process.send_signal(signal.SIGINT)
+            check(process.wait() == 128 + signal.SIGINT, f"the status of {name}")
+        yield ["SIGINT", f"`tokpack {name}`", f"{time.perf_counter() - start:.2f} s"]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="JSONL with over 50 MB of prose")
@@ -104,5 +137,9 @@ if __name__ == "__main__":
     with source.open("rb") as lines, tempfile.TemporaryDirectory() as folder:
         all_prose = "".join(orjson.loads(each)["text"] for each in lines)
         print_table(["Input, with 256 open files at most", "Time", "Memory"], sizes(all_prose, Path(folder)))
+        header = ["One record of 20 MB: memory over its size", "gpt2", "SmolLM3"]
+        print_table(header, one_record(all_prose, Path(folder)))
         print_table(["Refused, under a cap of 2 GB", "Time", "Memory"], refusals(Path(folder)))
-        print_table(["Signal", "Caller", "Until the process has ended"], stops(source, Path(folder)))
+        rows = itertools.chain(stops(source, Path(folder)), other_stops(Path(folder)))
+        print_table(["Signal", "Caller", "Until the process has ended"], rows)
+    subprocess.run([python_of("trainers"), BENCHES / "memory.py", source], check=True)

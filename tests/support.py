@@ -2,10 +2,13 @@
 
 import json
 import random
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import numpy as np
 import tokpack
 
 GPT2 = "openai-community/gpt2"
@@ -80,3 +83,32 @@ def counting_chats(folder, tokenizer):
     chats = write(folder / "chats.jsonl", [chat(number % 25 + 2) for number in range(150)])
     template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<eos>{% endfor %}"
     return tokpack.tokenize(chats, folder / "chats", tokenizer=tokenizer, chat_template=template)
+
+
+def random_store(documents, lengths=(100, 1100), seed=0):
+    """Returns a store in memory of random 16-bit ids, with lengths between those two."""
+    generator = np.random.default_rng(seed)
+    offsets = np.append(0, generator.integers(*lengths, documents).cumsum())
+    tokens = generator.integers(1, 50_000, offsets[-1], np.uint16)
+    tokens[offsets[1:] - 1] = 0
+    return tokpack.TokenStore.from_tokens(tokens, offsets=offsets, eos_id=0)
+
+
+def hear_ctrl_c():
+    """For `preexec_fn`, since a process in the background inherits a SIGINT that is ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def start(*arguments, **options):
+    """Starts a command of tokpack's."""
+    return subprocess.Popen([*TOKPACK, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+
+
+def wait_until(condition, process):
+    while not condition() and process.poll() is None:
+        time.sleep(0.001)
+
+
+def receipts(output):
+    """Returns how many shards an unfinished job has published."""
+    return len(list(output.glob("unfinished/*/0*.json")))

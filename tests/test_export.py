@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import subprocess
+import tracemalloc
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -117,6 +118,17 @@ def test_an_overwrite_that_fails_keeps_the_old_export(store, tmp_path, failing_a
         assert done.returncode == 1 and "No space" in done.stderr
         assert tokpack.open(tmp_path / "out").fingerprint == store.fingerprint
         failed_calls.add(re.search(r"injected in (\w+)", done.stderr)[1])
-        if "rename" in failed_calls:
+        # The first rename is that of the draft's lock, and the one after the sync would publish.
+        if "fsync" in failed_calls and "injected in rename" in done.stderr:
             break
-    assert "fsync" in failed_calls
+
+
+def test_s11_an_olmo_export_holds_no_python_object_for_each_document(tmp_path):
+    count = 1_000_000
+    store = tokpack.TokenStore.from_tokens(np.ones(2 * count, np.uint16), offsets=np.arange(0, 2 * count + 1, 2))
+    tracemalloc.start()
+    store.export(tmp_path / "olmo", "olmo")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 64 * count
+    assert np.array_equal(tokpack.open(tmp_path / "olmo").lengths, store.lengths)

@@ -80,7 +80,7 @@ def test_the_cache_is_keyed_by_content_and_recipe(tmp_path, cache, byte_tokenize
     old = JsonlDataset(tmp_path / "data", tokenizer=byte_tokenizer)
     write(tmp_path / "data/moved.jsonl", ["four", "to"])
     assert JsonlDataset(tmp_path / "data", tokenizer=byte_tokenizer).lengths.tolist() == [5, 3]
-    with pytest.raises(tokpack.MismatchError, match="line 1: it has changed"):
+    with pytest.raises(tokpack.MismatchError, match=r"moved\.jsonl: it has changed"):
         old[0]
 
 
@@ -159,3 +159,35 @@ for _ in range(3):
         [sys.executable, write(tmp_path / "script.py", script.encode())], capture_output=True, timeout=120
     )
     assert (done.stdout.split(), done.stderr, done.returncode) == ([b"100"] * 3, b"", 0)
+
+
+@pytest.mark.parametrize("is_tokenized_on_demand", [False, True])
+def test_s13_origins_are_the_users_file_and_line(dataset, tokenize, byte_tokenizer, tmp_path, is_tokenized_on_demand):
+    odd = dataset.filter(lambda record: record["n"] % 2, 1)
+    views = {
+        "filtered": odd,
+        "mapped": dataset.map(lambda record: record, 1),
+        "chained": odd.select(np.arange(150)[::-3]).map(lambda record: record, 1).select([7, 40, 7]),
+    }
+    for name, view in views.items():
+        expected = [dataset.origin(record["n"]) for record in view]
+        if is_tokenized_on_demand:
+            store = pickle.loads(pickle.dumps(JsonlDataset(view, tokenizer=byte_tokenizer)))
+        else:
+            store = tokenize(view, unit_bytes=2000)
+        for each in (view, store, store.save(tmp_path / name)):
+            assert [each.origin(at) for at in range(len(each))] == expected, (name, each)
+
+
+def test_s13_an_error_names_the_users_file_and_line(dataset, tokenize, tmp_path):
+    broken = dataset.map(lambda record: {} if record["n"] == 120 else record, 1)
+    for view in (broken, broken.select([5, 120])):
+        with pytest.raises(tokpack.InputError, match=r"data/c\.jsonl, line 21") as caught:
+            tokenize(view)
+        assert (str(caught.value.path), caught.value.line) == (f"{tmp_path}/data/c.jsonl", 21)
+
+
+def test_s12_a_long_chain_of_views_is_pickled(dataset):
+    for _ in range(1200):
+        dataset = dataset.select(np.arange(len(dataset))[::-1])
+    assert list(pickle.loads(pickle.dumps(dataset))) == RECORDS

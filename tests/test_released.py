@@ -8,6 +8,7 @@ import pytest
 import released
 import released_growing
 import released_pairs
+import released_shards
 import tokpack
 from support import tree, write
 
@@ -129,3 +130,16 @@ def test_released_pairs_and_labels_open_whole_and_their_runs_resume():
     for name, run in runs.items():
         run.load_state_dict(expected[name]["state"])
         assert released.fingerprint(run) == expected[name]["rest"]
+
+
+def test_released_shards_and_sources_open_whole_and_a_half_done_file_is_finished(tmp_path):
+    samples = shutil.copytree(Path(__file__).parent / "data/format-1/shards", tmp_path / "shards")
+    expected = json.loads((samples / "expected.json").read_text())
+    for name in ("finished", "filtered"):
+        store = tokpack.open(samples / name)
+        assert store.verify()["documents"] == len(store)
+        assert released_shards.described(store) == expected[name]
+    done = inodes(samples / "half-done")
+    store = released_shards.tokenize(samples / "text.jsonl.zst", samples / "half-done", on_error="skip")
+    assert done and done.items() < inodes(store.path).items()
+    assert released_shards.described(store) == expected["finished"]

@@ -12,7 +12,19 @@ import time
 
 import pytest
 import tokpack
-from support import TOKPACK, as_records, jsonl, mixed_texts, run_cli, tree, write
+from support import (
+    TOKPACK,
+    as_records,
+    hear_ctrl_c,
+    jsonl,
+    mixed_texts,
+    receipts,
+    run_cli,
+    start,
+    tree,
+    wait_until,
+    write,
+)
 
 TEXTS = mixed_texts(2000)
 
@@ -35,19 +47,6 @@ def job(tmp_path, byte_tokenizer):
         ]
 
     return arguments
-
-
-def start(*arguments, **options):
-    return subprocess.Popen([*TOKPACK, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
-
-
-def wait_until(condition, process):
-    while not condition() and process.poll() is None:
-        time.sleep(0.001)
-
-
-def receipts(output):
-    return len(list(output.glob("unfinished/*/0*.json")))
 
 
 def finish_and_compare(command, output, unbroken, units):
@@ -111,10 +110,7 @@ def test_a_signal_ends_a_job_that_waits_for_input(tmp_path, byte_tokenizer, stop
         f"import tokpack; tokpack.tokenize('-', {str(output)!r}, tokenizer={str(byte_tokenizer)!r}, unit_bytes=50_000)"
     )
     command = [sys.executable, "-c", call] if from_python else [*TOKPACK, *map(str, arguments)]
-    default_handler = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, preexec_fn=default_handler
-    ) as process:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, preexec_fn=hear_ctrl_c) as process:
         process.stdin.write(data[:-10_000])
         process.stdin.flush()
         wait_until(lambda: receipts(output) >= 3, process)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokpack
-from support import as_records, documents, mixed_texts, tree, write
+from support import as_records, documents, mixed_texts, random_store, tree, write
 from tokpack import TokenStore
 
 SEQUENCES = [[1, 2, 3], [], [4], [5, 70_000]]
@@ -171,3 +171,12 @@ def test_what_format_1_wrote_still_opens(tmp_path):
     plan = tokpack.PackPlan.load(folder / "text.plan")
     assert list(plan) == list(tokpack.pack(text, 8, seed=3))
     assert len(list(tokpack.PackedDataset(text.select([0, 1, 2]), 8, plan=plan))) == 3
+
+
+def test_s12_long_chains_of_views_are_pickled(tmp_path):
+    filtered = joined = store = random_store(700, (2, 5)).save(tmp_path / "store")
+    for _ in range(600):
+        filtered = filtered.filter(np.arange(len(filtered)) != 1)
+        joined = tokpack.TokenStore.concat([joined, store.select([0])])
+    for view in (filtered, joined):
+        assert documents(pickle.loads(pickle.dumps(view))) == documents(view)

@@ -80,7 +80,7 @@ class JobOptions(TypedDict, total=False):
         ByteCount,
         Option(
             256_000_000,
-            "About how much input goes into one shard, and is lost at most in a kill",
+            "About how much input goes into one shard. A kill loses only the shards that are not finished",
             minimum=1,
             unit="bytes",
         ),
@@ -238,7 +238,7 @@ class OpenOptions(TokenFileOptions, total=False):
         StrPath | None,
         Option(
             None,
-            "For a store in object storage, where the blocks that have been read are kept. Ranks may share it. "
+            "For a bucket, where blocks that will be needed again are kept. Ranks may share it. "
             "By default `$XDG_CACHE_HOME/tokpack/blocks`",
         ),
     ]

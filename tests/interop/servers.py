@@ -8,6 +8,7 @@ import os
 import random
 import socket
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -84,6 +85,8 @@ def seaweedfs(folder):
                     if not client.list_buckets()["Buckets"]:
                         client.create_bucket(Bucket="data")
                     client.put_object(Bucket="data", Key=".ready", Body=bytes(100_000))
+                    # For its first 15 s or so, the server holds back a write with a condition.
+                    client.put_object(Bucket="data", Key=".conditional", Body=b"ready", IfNoneMatch="*")
                     break
                 except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
                     assert server.poll() is None and time.monotonic() < deadline, (folder / "log").read_text()[-3000:]
@@ -93,8 +96,21 @@ def seaweedfs(folder):
             server.kill()
 
 
+def objects(client, prefix):
+    """Every object's bytes, by its key after the prefix."""
+    pages = client.get_paginator("list_objects_v2").paginate(Bucket="data", Prefix=prefix)
+    keys = [each["Key"] for page in pages for each in page.get("Contents", [])]
+    return {key.removeprefix(prefix): client.get_object(Bucket="data", Key=key)["Body"].read() for key in keys}
+
+
 class Proxy(http.server.ThreadingHTTPServer):
-    """Passes requests on to a port, counts the bytes of objects, and spoils a share of the replies."""
+    """Passes requests on to a port, counts the bytes of objects, and spoils a share of the replies.
+
+    Attributes:
+        before_reply: It is called with each request, and may hold it back or change it.
+        refusal: It may return a status and headers, which are then the reply.
+        requests: The method and the path of each.
+    """
 
     daemon_threads, request_queue_size = True, 128
 
@@ -102,8 +118,14 @@ class Proxy(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), ProxyHandler)
         self.target, self.share_spoiled, self.random = port, share_spoiled, random.Random(0)
         self.refused = self.cut = self.fetched = 0
-        self.before_reply = lambda request: None
+        self.before_reply = self.refusal = lambda request: None
+        self.requests = []
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def handle_error(self, *request):
+        # A client hangs up on what it has asked for ahead and no longer needs.
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(*request)
 
 
 class ProxyHandler(http.server.BaseHTTPRequestHandler):
@@ -111,13 +133,11 @@ class ProxyHandler(http.server.BaseHTTPRequestHandler):
 
     def forward(self):
         proxy, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        proxy.requests.append((self.command, self.path))
         proxy.before_reply(self)
         chance = proxy.random.random()
-        if chance < proxy.share_spoiled:
-            proxy.refused += 1
-            self.send_response(503)
-            self.send_header("Content-Length", "0")
-            return self.end_headers()
+        if refusal := (503, {}) if chance < proxy.share_spoiled else proxy.refusal(self):
+            return self.refuse(*refusal)
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", proxy.target)) as connection:
             connection.request(self.command, self.path, body, dict(self.headers))
             reply = connection.getresponse()
@@ -136,6 +156,13 @@ class ProxyHandler(http.server.BaseHTTPRequestHandler):
             content, self.close_connection = content[: len(content) // 2], True
         proxy.fetched += len(content)
         self.wfile.write(content)
+
+    def refuse(self, status, headers):
+        self.server.refused += 1
+        self.send_response(status)
+        for name, value in {"Content-Length": "0", **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 

@@ -11,36 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tokpack
-from servers import SECRET, Proxy, s3_variables, seaweedfs
+from servers import SECRET, objects
 from support import jsonl, mixed_texts, run_cli, tree, write
 
 TEXTS = mixed_texts(3000)
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as started:
-        yield started
-
-
-@pytest.fixture
-def connect(server, monkeypatch, tmp_path):
-    """Points tokpack at the server, through a proxy."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-
-    def through(share_spoiled=0.0):
-        proxy = Proxy(server[0], share_spoiled)
-        for name, value in s3_variables(proxy.server_port).items():
-            monkeypatch.setenv(name, value)
-        return proxy
-
-    return through
-
-
-def objects(client, prefix):
-    pages = client.get_paginator("list_objects_v2").paginate(Bucket="data", Prefix=prefix)
-    keys = [each["Key"] for page in pages for each in page.get("Contents", [])]
-    return {key.removeprefix(prefix): client.get_object(Bucket="data", Key=key)["Body"].read() for key in keys}
 
 
 @pytest.fixture(scope="module")

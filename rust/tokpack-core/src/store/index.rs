@@ -131,15 +131,15 @@ impl Index {
     #[inline]
     pub fn span(&self, document: u64) -> Result<Range<u64>> {
         let shift = self.dtype.width().trailing_zeros();
-        let start_of = |document: u64| {
-            if document == self.documents {
-                Ok(self.tokens)
-            } else {
-                self.blob.array(self.place_of_start(document)).map(|at| u64::from_le_bytes(at) >> shift)
-            }
+        let in_tokens = |start: [u8; 8]| u64::from_le_bytes(start) >> shift;
+        let place = self.place_of_start(document);
+        // Both starts are one read, which in a bucket is one request.
+        let (start, end) = if document + 1 == self.documents {
+            (in_tokens(self.blob.array(place)?), self.tokens)
+        } else {
+            let [own, next] = bytemuck::cast::<[u8; 16], [[u8; 8]; 2]>(self.blob.array(place)?);
+            (in_tokens(own), in_tokens(next))
         };
-        let start = start_of(document)?;
-        let end = start_of(document + 1)?;
         let length = u32::from_le_bytes(self.blob.array(self.place_of_length(document))?);
         if end > self.tokens || end.checked_sub(start) != Some(length.into()) {
             return Err(Error::damaged(

@@ -44,8 +44,11 @@ pub(super) fn replaced_file(path: impl AsRef<OsStr>) -> Error {
     Error::mismatch(Reason::Changed, text).about(path)
 }
 
-/// Makes a failure to find a store's file say so, if another store has taken that one's place.
+/// Makes a failure to read a file say so, if another object or another store has taken its place.
 pub(super) fn explained(error: Error) -> Error {
+    if let (ErrorKind::Io, Reason::Changed, Some(path)) = (error.kind(), error.reason(), error.path()) {
+        return replaced_file(path);
+    }
     let is_missing = (error.kind(), error.reason()) == (ErrorKind::Io, Reason::NotFound);
     let Some(path) = error.path().map(Location::parse).filter(|path| is_missing && has_unit_name(path)) else {
         return error;

@@ -3,9 +3,9 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 
 use super::Url;
 use super::cache::{BLOCK_BYTES, Block, BlockCache};
@@ -16,8 +16,8 @@ use super::ranges::{Expected, cut_at, fetch};
 const LARGEST_REQUEST: u64 = 4 << 20;
 /// For one long range.
 const REQUESTS_AT_ONCE: usize = 16;
-/// After this many reads that each began where the one before ended, the next ones likely will too.
-const READS_IN_ORDER: u64 = 3;
+/// After this many reads that each went on from an earlier one, the next ones likely will too.
+const READS_IN_ORDER: u64 = 4;
 
 pub struct CachedObject {
     url: Url,
@@ -25,8 +25,24 @@ pub struct CachedObject {
     cache: Arc<BlockCache>,
     /// Whether it has tokens or masks. The other files are small, and each of their blocks serves many documents.
     is_bulk: bool,
-    last_end: AtomicU64,
-    reads_in_order: AtomicU64,
+    recent: Mutex<RecentReads>,
+}
+
+#[derive(Default)]
+struct RecentReads {
+    /// Two, since an index is read in two places by turns.
+    ranges: [Range<u64>; 2],
+    in_order: u64,
+}
+
+impl RecentReads {
+    /// Returns whether the reads, with this one, go through the object in order.
+    fn note(&mut self, range: &Range<u64>) -> bool {
+        let follows = self.ranges.iter().any(|earlier| earlier.start < range.start && range.start <= earlier.end);
+        self.in_order = if follows { self.in_order + 1 } else { 0 };
+        self.ranges = [self.ranges[1].clone(), range.clone()];
+        self.in_order >= READS_IN_ORDER
+    }
 }
 
 /// What is done about a range that is not at hand.
@@ -43,7 +59,7 @@ enum Keeping {
 impl CachedObject {
     pub fn new(url: Url, expected: Expected, cache: Arc<BlockCache>, is_bulk: bool) -> Self {
         cache.expect(&url, expected.size);
-        Self { url, expected, cache, is_bulk, last_end: u64::MAX.into(), reads_in_order: 0.into() }
+        Self { url, expected, cache, is_bulk, recent: Mutex::default() }
     }
 
     /// Reads a range within the object, from what this thread has read ahead if it is there.
@@ -79,10 +95,9 @@ impl CachedObject {
     }
 
     fn keeping_for(&self, range: &Range<u64>) -> Keeping {
-        let follows = self.last_end.swap(range.end, Relaxed) == range.start;
-        let in_order = if follows { self.reads_in_order.load(Relaxed) + 1 } else { 0 };
-        self.reads_in_order.store(in_order, Relaxed);
-        if in_order >= READS_IN_ORDER && range.end - range.start < BLOCK_BYTES {
+        // It is only a hint, and in a forked process the lock may never be released.
+        let is_in_order = self.recent.try_lock().is_some_and(|mut recent| recent.note(range));
+        if is_in_order && range.end - range.start < BLOCK_BYTES {
             Keeping::Always
         } else if !self.is_bulk || self.cache.has_room_for_all() {
             Keeping::IfThereIsRoom

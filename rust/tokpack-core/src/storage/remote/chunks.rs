@@ -43,7 +43,10 @@ impl ChunkedObject {
         };
         let mut at_hand = self.at_hand.lock();
         let piece = self.take(&mut at_hand, number)?;
-        self.fetch_ahead(&mut at_hand, number)?;
+        // A job looks at its first records before it begins, and then needs no more than the first piece.
+        if number > 0 {
+            self.fetch_ahead(&mut at_hand, number)?;
+        }
         let bytes = piece.wait()?;
         let count = io::Read::read(&mut &bytes[(offset - range.start) as usize..], out);
         at_hand.push_back((number, Arrival::Here(bytes)));

@@ -1,0 +1,108 @@
+"""A file that changes under its reader gives an error that says so, never other data (S7, S8)."""
+
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tokpack
+from support import documents, jsonl, random_store, write
+from tokpack import JsonlDataset
+
+TEXTS = [f"the cat {number}" for number in range(300)]
+TRAINING = """
+import shutil, sys, time, tokpack
+store, plan, other, mmap = sys.argv[1:]
+rows = tokpack.PackedDataset(tokpack.open(store, mmap=mmap == "True"), 128, plan=plan)
+last = rows[-1]["input_ids"]
+shutil.copyfile(other, plan)
+time.sleep(0.02)
+try:
+    print((rows[-1]["input_ids"] == last).all())
+except tokpack.MismatchError as error:
+    print(error)
+"""
+
+
+def rename_over(path):
+    """As `sed -i` does."""
+    write(path.with_name("new"), path.read_bytes().replace(b"cat", b"dog")).replace(path)
+
+
+def append(path):
+    with path.open("ab") as file:
+        file.write(jsonl(["more"]))
+
+
+CHANGES = {
+    "rename": rename_over,
+    "in place": lambda path: write(path, path.read_bytes().replace(b"cat", b"dog")),
+    "append": append,
+    "cut": lambda path: os.truncate(path, len(jsonl(TEXTS[:5]))),
+}
+USES = {
+    "index": lambda dataset, _: dataset[-1],
+    "iterate": lambda dataset, _: list(dataset),
+    "pickle": lambda dataset, _: pickle.loads(pickle.dumps(dataset)),
+}
+USES_OF_RECORDS = {
+    "tokenize": lambda dataset, tokenize: tokenize(dataset),
+    "map": lambda dataset, _: dataset.map(lambda record: record, 1),
+}
+USES_OF_DOCUMENTS = {"pack": lambda dataset, _: tokpack.PackedDataset(dataset, 64)[0]}
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return write(tmp_path / "a.jsonl", TEXTS)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("is_tokenized", [False, True])
+def test_s7_a_jsonl_file_that_changes_is_refused(path, byte_tokenizer, tokenize, change, is_tokenized):
+    dataset = JsonlDataset(path, tokenizer=byte_tokenizer) if is_tokenized else JsonlDataset(path)
+    dataset[0]
+    CHANGES[change](path)
+    for use in (USES | (USES_OF_DOCUMENTS if is_tokenized else USES_OF_RECORDS)).values():
+        with pytest.raises(tokpack.MismatchError, match="changed"):
+            use(dataset, tokenize)
+
+
+def test_s7_touching_and_a_copy_in_its_place_are_no_changes(path, byte_tokenizer):
+    records, tokenized = JsonlDataset(path), JsonlDataset(path, tokenizer=byte_tokenizer)
+    os.utime(path, (0, 0))
+    assert records[5]["text"] + "<eos>" == tokenized.decode(5) == "the cat 5<eos>"
+    shutil.copy(path, path.with_name("copy")).replace(path)
+    assert records[6]["text"] + "<eos>" == tokenized.decode(6) == "the cat 6<eos>"
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+@pytest.mark.parametrize("other_documents", [10, 20_000])
+def test_s8_a_plan_that_is_copied_over_is_an_error_or_without_mapping_no_matter(tmp_path, mmap, other_documents):
+    store = random_store(20_000, (2, 60)).save(tmp_path / "store")
+    tokpack.pack(store, 128, output=tmp_path / "a.plan")
+    tokpack.pack(store.select(np.arange(other_documents)[::-1]), 128, output=tmp_path / "b.plan")
+    # A process of its own, since the fault was a SIGBUS.
+    command = [sys.executable, "-c", TRAINING, store.path, tmp_path / "a.plan", tmp_path / "b.plan", str(mmap)]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert "a.plan was overwritten while it was in use" in output if mmap else output == "True\n"
+
+
+def test_s8_a_plan_that_is_saved_over_stays_as_it_was_loaded(tmp_path):
+    loaded = tokpack.pack([3, 2, 4], 8, output=tmp_path / "a.plan")
+    tokpack.pack([1], 8, output=tmp_path / "a.plan")
+    assert list(loaded) == list(tokpack.pack([3, 2, 4], 8))
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+def test_s8_a_store_that_is_overwritten_under_its_reader_says_so(tmp_path, mmap):
+    random_store(100).save(tmp_path / "store", unit_bytes=10_000)
+    opened = tokpack.open(tmp_path / "store", mmap=mmap)
+    random_store(100, seed=1).save(tmp_path / "store", overwrite=True)
+    for use in (documents, lambda store: store.verify()):
+        with pytest.raises(tokpack.MismatchError, match="store was replaced after it was opened"):
+            use(opened)
