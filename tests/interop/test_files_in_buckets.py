@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import time
 
 import numpy as np
 import pytest
@@ -120,7 +119,6 @@ def test_the_commands_read_from_a_bucket_and_write_to_it(server):
 def test_s8_a_store_that_is_overwritten_under_its_reader_says_so():
     STORE.save("s3://data/overwritten")
     opened = tokpack.open("s3://data/overwritten")
-    time.sleep(1.1)  # Only older files are removed, and a bucket's times are whole seconds.
     STORE.select([0]).save("s3://data/overwritten", overwrite=True)
     with pytest.raises(tokpack.MismatchError, match="s3://data/overwritten was replaced after it was opened"):
         documents(opened)

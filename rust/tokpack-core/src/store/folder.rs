@@ -396,7 +396,14 @@ pub(super) fn tokenizer_path(root: &Location, name: &str) -> Location {
 }
 
 fn jobs(root: &Location) -> Result<Vec<Location>> {
-    Ok(root.join(JOBS).list()?.into_iter().filter(|path| is_hex(path.name(), 32)).collect())
+    let mut jobs = Vec::new();
+    for job in root.join(JOBS).list()?.into_iter().filter(|path| is_hex(path.name(), 32)) {
+        // Some servers go on listing a folder whose objects are gone. On a disk, an empty one has just been begun.
+        if job.on_disk().is_some() || !job.list()?.is_empty() {
+            jobs.push(job);
+        }
+    }
+    Ok(jobs)
 }
 
 fn read_job(job: &Location) -> Result<Option<JobFile>> {
