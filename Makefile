@@ -30,6 +30,7 @@ test-interop: install-trainers install-olmo install-titan .envs/seaweedfs/bin/we
 lint: install-dev
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
 	$(DEV)/mypy

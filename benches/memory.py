@@ -72,7 +72,8 @@ def running(sources: int, window: int | None, traces: bool = False) -> Case:
 def tokenizing(source: str, **options: Any) -> Case:
     tokpack.tokenize([{"text": "Imports"}], "out/first", tokenizer=GPT2)
     yield
-    tokpack.tokenize(source, "out/store", tokenizer=GPT2, **options)
+    # Five times, so that there is work for every thread.
+    tokpack.tokenize([source] * 5, "out/store", tokenizer=GPT2, **options)
 
 
 def splitting_turns(turns: int) -> Case:

@@ -14,11 +14,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let documents =
         Documents::in_memory(vec![7; 20], Dtype::Uint8, vec![0, 3, 3, 20], Some(vec![1; 20]), Grouping::None, vocabulary).unwrap();
     let _ = plan.check(&documents);
+    let packs = plan.header.stats.packs as usize;
     let rows = RowBuilder::new(documents.into(), plan.into(), RowOptions { pad_id: 0, separate_documents: true }).unwrap();
     let [mut input_ids, mut labels, mut position_ids] = [(); 3].map(|()| vec![0; seq_len]);
-    for pack in 0..rows.count() {
+    for pack in 0..packs {
         let _ = rows
             .fill(pack, RowBuffers { input_ids: &mut input_ids, labels: &mut labels, position_ids: &mut position_ids });
-        let _ = rows.targets(pack);
+        let _ = rows.segments(&[pack as i64]);
     }
 });

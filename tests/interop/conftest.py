@@ -3,7 +3,7 @@
 import pytest
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """The port of SeaweedFS, and a client for its bucket `data`."""
     from servers import seaweedfs

@@ -88,13 +88,13 @@ def test_masks_and_a_flat_array_that_is_scanned(server, chat_store, tmp_path):
 
 def test_a_token_file_that_is_replaced_is_not_mixed_with_its_cached_blocks(server):
     first, second = (tokpack.TokenStore.from_tokens([[id] * 200_000] * 3) for id in (1, 2))
-    first.export("s3://data/moving", "megatron")
-    opened = tokpack.open("s3://data/moving")
+    first.export("s3://data/replaced", "megatron")
+    opened = tokpack.open("s3://data/replaced")
     assert opened[0][0] == 1
-    second.export("s3://data/moving", "megatron", overwrite=True)
+    second.export("s3://data/replaced", "megatron", overwrite=True)
     with pytest.raises(tokpack.MismatchError, match="was replaced"):
         opened[2]
-    assert tokpack.open("s3://data/moving")[0][0] == 2
+    assert tokpack.open("s3://data/replaced")[0][0] == 2
 
 
 def test_an_export_that_is_cut_off_is_refused_and_then_done_again(proxy):

@@ -33,7 +33,7 @@ def data(server):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in s3_variables(server[0]).items():
             patch.setenv(name, value)
-        random_store(5000).save("s3://data/store")
+        random_store(5000).save("s3://data/outlasting")
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def begin(server, data, byte_tokenizer, tmp_path):
         name, relay = f"{tmp_path.name}-{len(started)}", Relay(server[0])
         if outage:
             relay.plan_outage(outage, OUTAGE_SECONDS, after_bytes=3_000_000)
-        command = [sys.executable, "-c", TRAINING, "s3://data/store"]
+        command = [sys.executable, "-c", TRAINING, "s3://data/outlasting"]
         if work == "job":
             command = [*TOKPACK, "tokenize", "s3://data/text.jsonl", "-t", byte_tokenizer, "-o", f"s3://data/{name}"]
             command += ["--unit-bytes", "2000000"]
@@ -86,10 +86,10 @@ def test_s1_the_patience_can_be_set(connect, data, monkeypatch):
     connect().refusal = lambda request: (503, {})
     monkeypatch.setenv("TOKPACK_PATIENCE_SECONDS", "1")
     with pytest.raises(tokpack.TokpackError, match=r"failed for 1 s: 503 .* raise TOKPACK_PATIENCE_SECONDS"):
-        tokpack.open("s3://data/store")
+        tokpack.open("s3://data/outlasting")
     monkeypatch.setenv("TOKPACK_PATIENCE_SECONDS", "long")
     with pytest.raises(tokpack.TokpackError, match="must be a number of seconds"):
-        tokpack.open("s3://data/store")
+        tokpack.open("s3://data/outlasting")
 
 
 @pytest.mark.parametrize("as_date", [False, True])
@@ -102,7 +102,7 @@ def test_s1_retry_after_is_honoured(connect, data, as_date):
             return 429, {"Retry-After": email.utils.formatdate(times[0] + 3, usegmt=True) if as_date else "2"}
 
     proxy.refusal = throttle_once
-    assert len(tokpack.open("s3://data/store")) == 5000
+    assert len(tokpack.open("s3://data/outlasting")) == 5000
     assert times[1] - times[0] >= 2
 
 
@@ -114,7 +114,7 @@ def test_s1_a_wrong_key_and_a_missing_object_are_not_tried_again(connect, data, 
     proxy.requests.clear()
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(tokpack.StoreError, match="credentials"):
-        tokpack.open("s3://data/store")
+        tokpack.open("s3://data/outlasting")
     assert len(proxy.requests) <= 4
 
 
@@ -164,7 +164,7 @@ def test_s14_without_keys_the_error_names_anonymous_access_which_asks_no_metadat
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_EC2_METADATA_DISABLED"):
         monkeypatch.delenv(name)
     with pytest.raises(tokpack.StoreError, match="AWS_SKIP_SIGNATURE=true"):
-        tokpack.open("s3://data/store")
+        tokpack.open("s3://data/outlasting")
     assert metadata.requests and not proxy.requests
 
     metadata.requests, signatures = 0, []
@@ -172,5 +172,5 @@ def test_s14_without_keys_the_error_names_anonymous_access_which_asks_no_metadat
     monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
     # This bucket is not public.
     with pytest.raises(tokpack.StoreError):
-        tokpack.open("s3://data/store")
+        tokpack.open("s3://data/outlasting")
     assert set(signatures) == {None} and not metadata.requests

@@ -30,13 +30,13 @@ LOADERS = {
 @pytest.fixture
 def proxy(connect):
     proxy = connect()
-    LOCAL.save("s3://data/store", unit_bytes=10_000_000)
+    LOCAL.save("s3://data/ahead", unit_bytes=10_000_000)
     proxy.fetched = 0
     return proxy
 
 
 def small_cache():
-    return tokpack.open("s3://data/store", cache_bytes=STORE_BYTES // 10)
+    return tokpack.open("s3://data/ahead", cache_bytes=STORE_BYTES // 10)
 
 
 def count_equal_tokens(ours, expected, steps=None):
@@ -75,13 +75,13 @@ def test_s2_the_requests_of_many_batches_are_under_way_at_once(proxy, kind):
 
 
 def test_s2_a_store_that_fits_the_cache_is_fetched_once(proxy):
-    store = tokpack.open("s3://data/store")
+    store = tokpack.open("s3://data/ahead")
     count_equal_tokens(LOADERS["best_fit"](store, epochs=2), LOADERS["best_fit"](LOCAL, epochs=2))
     assert proxy.fetched < 1.2 * STORE_BYTES
 
 
 def test_s2_documents_in_order_take_few_requests(proxy, tmp_path):
-    store = tokpack.open("s3://data/store", cache_bytes=STORE_BYTES // 10, cache_dir=tmp_path / "blocks")
+    store = tokpack.open("s3://data/ahead", cache_bytes=STORE_BYTES // 10, cache_dir=tmp_path / "blocks")
     proxy.requests.clear()
     assert all(np.array_equal(store[index], LOCAL[index]) for index in range(len(LOCAL)))
     assert len(proxy.requests) < len(LOCAL) / 100
@@ -127,7 +127,7 @@ def test_s4_what_is_named_in_full_is_read_where_listing_is_denied(server, proxy,
     LOCAL.select([0, 1]).export("s3://data/closed/pair", "megatron")
     proxy.refusal = lambda request: (403, {}) if "list-type" in request.path else None
     assert len(tokenize("s3://data/closed/a.jsonl")) == len(tokpack.open("s3://data/closed/pair")) == 2
-    assert len(tokpack.open("s3://data/store")) == len(LOCAL)
+    assert len(tokpack.open("s3://data/ahead")) == len(LOCAL)
     with pytest.raises(tokpack.InputError, match="credentials"):
         tokenize("s3://data/closed")
 
