@@ -191,3 +191,11 @@ def test_s12_a_long_chain_of_views_is_pickled(dataset):
     for _ in range(1200):
         dataset = dataset.select(np.arange(len(dataset))[::-1])
     assert list(pickle.loads(pickle.dumps(dataset))) == RECORDS
+
+
+def test_s13_a_reused_store_gets_the_lines_that_its_records_have_now(tokenize, tmp_path):
+    for blank_lines in (0, 3):
+        path = write(tmp_path / "a.jsonl", b"\n" * blank_lines + jsonl(RECORDS))
+        store = tokenize(JsonlDataset(path).select([7, 2]), tmp_path / "out")
+        assert [store.origin(at) for at in range(2)] == [(str(path), line + blank_lines) for line in (8, 3)]
+    assert len(list(store.path.glob("origins/*.sources"))) == 1

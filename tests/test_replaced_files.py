@@ -106,3 +106,15 @@ def test_s8_a_store_that_is_overwritten_under_its_reader_says_so(tmp_path, mmap)
     for use in (documents, lambda store: store.verify()):
         with pytest.raises(tokpack.MismatchError, match="store was replaced after it was opened"):
             use(opened)
+
+
+@pytest.mark.parametrize("format", ["megatron", "olmo"])
+def test_s8_a_worker_does_not_take_replaced_token_files_for_the_same(tmp_path, format):
+    first, second = (tokpack.TokenStore.from_tokens([[id] * 9] * 30) for id in (1, 2))
+    first.export(tmp_path / "out", format)
+    pickled = pickle.dumps(tokpack.PackedDataset(tokpack.open(tmp_path / "out").select([1, 2]), 32, pad_id=0))
+    first.export(tmp_path / "out", format, overwrite=True)
+    assert pickle.loads(pickled)[0]["input_ids"][0] == 1
+    second.export(tmp_path / "out", format, overwrite=True)
+    with pytest.raises(tokpack.MismatchError, match="has changed since it was first opened"):
+        pickle.loads(pickled)

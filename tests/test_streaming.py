@@ -165,3 +165,11 @@ def test_l14_without_a_shuffle_buffer_only_best_fit_reorders(tmp_path, byte_toke
     letters = [id for row in stream for id in row["input_ids"] if id < 256]
     assert (letters == sorted(letters)) == keeps_order
     assert "`best-fit` still reorders" in tokpack.StreamingDataset.__init__.__doc__
+
+
+def test_an_iterator_that_has_raised_does_not_pass_for_one_that_has_ended(tmp_path, byte_tokenizer):
+    path = write(tmp_path / "a.jsonl", jsonl(["fine"]) + b"broken\n")
+    rows = iter(tokpack.StreamingDataset(path, tokenizer=byte_tokenizer, seq_len=16))
+    for _ in range(2):
+        with pytest.raises(tokpack.InputError, match="line 2"):
+            next(rows)

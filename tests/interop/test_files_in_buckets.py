@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tokpack
 from servers import objects
-from support import documents, random_store, run_cli, tree
+from support import documents, jsonl, random_store, run_cli, tree
 
 STORE = random_store(300, (2, 200))
 EXPORTS = {
@@ -44,6 +44,8 @@ def test_a_plan_replaces_only_a_plan(server):
     server[1].put_object(Bucket="data", Key="notes.txt", Body=b"mine")
     with pytest.raises(tokpack.PlanError, match="is not a plan"):
         tokpack.pack(STORE, 256, output="s3://data/notes.txt")
+    with pytest.raises(tokpack.PlanError, match="is not a plan"):
+        tokpack.pack(STORE, 256, output=STORE.save("s3://data/taken").path)
     assert objects(server[1], "notes.txt") == {"": b"mine"}
     with pytest.raises(tokpack.FileError, match=r"s3://data/missing\.plan"):
         tokpack.PackPlan.load("s3://data/missing.plan")
@@ -122,3 +124,12 @@ def test_s8_a_store_that_is_overwritten_under_its_reader_says_so():
     STORE.select([0]).save("s3://data/overwritten", overwrite=True)
     with pytest.raises(tokpack.MismatchError, match="s3://data/overwritten was replaced after it was opened"):
         documents(opened)
+
+
+def test_a_name_that_exists_goes_before_what_it_matches_as_a_glob(server, tokenize):
+    for number, name in enumerate(["v[1]", "v1", "v?"]):
+        STORE.select([number]).export(f"s3://data/odd/{name}", "olmo")
+        server[1].put_object(Bucket="data", Key=f"odd/{name}.jsonl", Body=jsonl([name]))
+    for number, name in enumerate(["v[1]", "v1", "v?"]):
+        assert documents(tokpack.open(f"s3://data/odd/{name}")) == [STORE[number].tolist()]
+        assert documents(tokenize(f"s3://data/odd/{name}.jsonl", eos=False)) == [[*name.encode()]]

@@ -118,6 +118,34 @@ def test_s1_a_wrong_key_and_a_missing_object_are_not_tried_again(connect, data, 
     assert len(proxy.requests) <= 4
 
 
+def loader_of(kind, store):
+    if kind == "run":
+        stages = [tokpack.Stage(16 * 32 * length, seq_len=length, global_batch_size=32) for length in (2048, 1024)]
+        return tokpack.Loader(tokpack.Run({"web": store}, stages))
+    return tokpack.Loader(tokpack.PackedDataset(store, 2048), global_batch_size=32)
+
+
+@pytest.mark.parametrize("kind", ["dataset", "run"])
+def test_after_an_error_the_same_iterator_goes_on_with_the_same_batches_and_states(connect, data, monkeypatch, kind):
+    proxy = connect()
+    monkeypatch.setenv("TOKPACK_PATIENCE_SECONDS", "0")
+    loader, unbroken = (loader_of(kind, tokpack.open("s3://data/outlasting", cache_bytes=size)) for size in (1, 10**9))
+    expected = [(batch["input_ids"].tobytes(), unbroken.state_dict()) for batch in unbroken]
+    batches, errors, found = iter(loader), 0, []
+    while loader.step < len(loader):
+        try:
+            batch = next(batches)
+        except tokpack.FileError:
+            errors += 1
+            proxy.refusal = lambda request: None
+            continue
+        if batch.step == 0:
+            proxy.refusal = lambda request: (503, {})
+        # The first state is taken during the outage.
+        found.append((batch["input_ids"].tobytes(), loader.state_dict()))
+    assert errors and found == expected
+
+
 def google_variables(port):
     key = {"gcs_base_url": f"http://127.0.0.1:{port}", "disable_oauth": True}
     key |= dict.fromkeys(["client_email", "private_key", "private_key_id"], "")

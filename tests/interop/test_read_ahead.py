@@ -60,6 +60,9 @@ def test_s2_shuffled_training_fetches_what_it_uses_and_gives_the_local_batches(p
 def test_s2_the_requests_of_many_batches_are_under_way_at_once(proxy, kind):
     loader, many, waits = LOADERS[kind](small_cache()), threading.Event(), []
     held = []
+    # The first batch also reads what a state needs.
+    next(iter(loader))
+    loader.seek(200)
 
     def hold_until_there_are_many(request):
         if request.path.endswith(".bin"):

@@ -7,7 +7,8 @@ from typing import Any, Final
 
 from .. import _native
 from .._pack.dataset import PackedDataset
-from .._pack.identity import packing_identity, sample_fingerprint
+from .._pack.identity import packing_identity
+from .._store.comparing import sample_fingerprint
 from .._util.arguments import integer
 from ..errors import ArgumentError, MismatchError
 from ..results import BatchSizePhase, BlendPhase, LoaderState, SkippedRows, SourceIdentity, SourceState

@@ -1,9 +1,10 @@
 """Feeds a trainer: order, blend, ranks and resume."""
 
+import functools
 import itertools
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, cast, overload
 
 from .. import _native
@@ -16,6 +17,7 @@ from .._util.frameworks import accelerate_deals_out_to, is_read_by_lightning, re
 from .._util.keywords import takes
 from .._util.notices import warn
 from .._util.ranks import data_parallel
+from .._util.resuming import Resuming
 from .._util.stateful import Stateful
 from ..errors import ArgumentError, ArgumentIndexError, ArgumentTypeError, MismatchError
 from ..options import MAX_LENGTH, ReturnTensors, TreeMask
@@ -245,12 +247,12 @@ class Loader(Generic[State]):
         return steps
 
     def __iter__(self) -> Iterator[Batch]:
-        """Yields batches, from the first that has not been consumed."""
+        """Yields batches, from the first that has not been consumed. After an error, it tries that batch again."""
         if self._style.tree_mask == "dense":
             for shape in self._shapes_to_come():
                 check_dense_size(shape.batch_size // self.dp_world_size, shape.seq_len)
         batches = self._without_tree_masks()
-        return (batch._with_tree_mask() for batch in batches) if self._style.tree_mask else batches
+        return Resuming(lambda: (batch._with_tree_mask() for batch in batches)) if self._style.tree_mask else batches
 
     def _without_tree_masks(self) -> Iterator[Batch]:
         """Yields batches, for a trainer that needs masks only for its micro-batches."""
@@ -266,7 +268,7 @@ class Loader(Generic[State]):
                 "For validation, use Loader.for_evaluation"
             )
         self._generation += 1
-        return self._batches(self._generation)
+        return Resuming(functools.partial(self._batches, self._generation))
 
     def __getitem__(self, index: int) -> NoReturn:
         """Raises `TypeError`, with advice for those who take a loader for a dataset."""
@@ -293,7 +295,7 @@ class Loader(Generic[State]):
                 "Pass the loader through tokpack.lightning.DataModule"
             )
 
-    def _batches(self, generation: int) -> Iterator[Batch]:
+    def _batches(self, generation: int) -> Generator[Batch, None, None]:
         """Yields the rest of the run, and moves the schedule past each batch as it is handed over."""
         built_for = None
         while True:
@@ -313,6 +315,7 @@ class Loader(Generic[State]):
     def _build_ahead(self) -> Iterator[Batch]:
         """Yields each remaining batch, while threads build the next ones."""
         schedule = self._schedule
+        schedule.prepare_state()
         order, names = schedule.order()
         stores = {name: schedule.stores[name]._native for name in names}
         prefetcher = _native.Prefetcher(order)

@@ -130,6 +130,9 @@ class RunSchedule(Schedule):
         cursors: list[Any] = json.loads(self._walker.branch(self._course, row).cursors(row))
         return cursors
 
+    def _identity(self, name: str) -> Mapping[str, Any]:
+        return self.run._sources[name].identity
+
     def state(self) -> RunState:
         return run_state.saved(self.run, self.step, self._row_at(self.step), self._skips, self._cursors())
 

@@ -91,6 +91,16 @@ class Schedule(abc.ABC):
     def restored(self: Own, state: Mapping[str, Any]) -> Own:
         """Returns a schedule that goes on from a saved state. This one is left as it is."""
 
+    @abc.abstractmethod
+    def _identity(self, name: str) -> Mapping[str, Any]:
+        """Returns what a source's data must match. The first call reads some of it."""
+
+    def prepare_state(self) -> None:
+        """Reads what a state needs from buckets, so that one can be saved during an outage."""
+        for name, store in self.stores.items():
+            if store._native.is_remote:
+                self._identity(name)
+
     def frozen(self: Own) -> Own:
         """Returns a copy that stays where this one is now. Moves replace lists, so the two can share them."""
         return copy.copy(self)

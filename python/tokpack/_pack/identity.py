@@ -7,10 +7,6 @@ from the default that it first had, and whatever cannot change a row is never wr
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
-from .._store.store import TokenStore
-
 PACKING_KEYS = ("seq_len", "strategy", "overflow", "seed", "max_documents", "align", "window")
 
 
@@ -20,12 +16,6 @@ def packing_identity(options: Mapping[str, Any]) -> dict[str, Any]:
     if options.get("share_prefix"):
         identity["share_prefix"] = True
     return identity
-
-
-def sample_fingerprint(store: TokenStore, count: int) -> str:
-    """Returns the fingerprint of up to `count` documents, which are spread evenly."""
-    sampled = np.arange(0, len(store), len(store) // count + 1, dtype=np.int64)
-    return store._native.select(sampled).fingerprint()
 
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any], show: Callable[[Any], str] = str) -> list[str]:

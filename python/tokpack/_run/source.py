@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .. import _native
-from .._pack.identity import sample_fingerprint
 from .._pack.packing import check_rows_of_groups, decided_overflow, pack_settings, packing_for_rows, padding_id
 from .._store import opening
+from .._store.comparing import sample_fingerprint
 from .._store.store import TokenStore
 from .._util.definitions import resolved
 from ..errors import ArgumentError, ArgumentTypeError, PlanError

@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 FEWEST_WORDS = 5
 
 
+def sample_fingerprint(store: "TokenStore", count: int) -> str:
+    """Returns the fingerprint of up to `count` documents, which are spread evenly."""
+    sampled = np.arange(0, len(store), len(store) // count + 1, dtype=np.int64)
+    return store._native.select(sampled).fingerprint()
+
+
 def duplicates(documents: _native.Documents, progress: bool | None) -> NDArray[np.bool_]:
     if documents.preference_shape != "unpaired":
         return _repeats(documents, progress)

@@ -30,7 +30,7 @@ from .against_transformers import compare_with_transformers
 from .columns import Column, read_column
 from .in_memory import documents_in_memory
 from .joining import joined
-from .views import Remake, Selectable, checked_mask, checked_shares, pickled_flat, sampled
+from .views import Remake, Selectable, checked_mask, checked_shares, parents, pickled_flat, sampled
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -43,6 +43,7 @@ os.register_at_fork(
 )
 
 
+SAMPLED_DOCUMENTS = 16
 UNIT_BYTES: int = default(JobOptions, "unit_bytes")
 
 
@@ -143,7 +144,15 @@ class TokenStore(Selectable["TokenStore"]):
             masks = list(map(self.loss_mask, range(len(self)))) if self.has_loss_masks else None
             groups = None if self.has_pairs else self.groups
             return _from_pickled_tokens, (list(self), masks, self.eos_id, groups, self.has_pairs)
-        return pickled_flat(self, (_reopen, (*self._remake, len(self), self._native.known_fingerprint)))
+        expected = len(self), self._native.known_fingerprint, self._sample
+        return pickled_flat(self, (_reopen, (*self._remake, *expected)))
+
+    @functools.cached_property
+    def _sample(self) -> str | None:
+        """What other tools' files are known again by, since they have no fingerprint. A view relies on its parents."""
+        if self._native.known_fingerprint or list(parents(self)):
+            return None
+        return f"{self.counts['tokens']}:{comparing.sample_fingerprint(self, SAMPLED_DOCUMENTS)}"
 
     @functools.cached_property
     def lengths(self) -> Int64Array:
@@ -524,10 +533,15 @@ def _from_pickled_tokens(
 
 
 def _reopen(
-    make: Callable[..., TokenStore], arguments: tuple[Any, ...], count: int, fingerprint: str | None
+    make: Callable[..., TokenStore],
+    arguments: tuple[Any, ...],
+    count: int,
+    fingerprint: str | None,
+    sample: str | None = None,
 ) -> TokenStore:
     store = make(*arguments)
-    if len(store) != count or fingerprint not in (None, store._native.known_fingerprint):
+    is_other = len(store) != count or fingerprint not in (None, store._native.known_fingerprint)
+    if is_other or (sample and sample != store._sample):
         raise MismatchError(
             f"{store!r} has changed since it was first opened. Open it again", path=store.path, reason="changed"
         )

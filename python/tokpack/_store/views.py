@@ -60,18 +60,18 @@ def pickled_flat(view: Selectable[Any], remake: Remake) -> Remake:
     """
     oldest_first = []
     seen = {id(view)}
-    path = [(view, _parents(view))]
+    path = [(view, parents(view))]
     while path:
         parent = next(path[-1][1], None)
         if parent is None:
             oldest_first.append(path.pop()[0])
         elif id(parent) not in seen:
             seen.add(id(parent))
-            path.append((parent, _parents(parent)))
+            path.append((parent, parents(parent)))
     return _made_after, (oldest_first[:-1], *remake)
 
 
-def _parents(view: Selectable[Any]) -> Iterator[Selectable[Any]]:
+def parents(view: Selectable[Any]) -> Iterator[Selectable[Any]]:
     """Yields what a view was made from, which is its first argument: one sequence, or a list of them."""
     first = view._remake[1][0] if view._remake and view._remake[1] else None
     return (each for each in (first if isinstance(first, list) else [first]) if isinstance(each, Selectable))

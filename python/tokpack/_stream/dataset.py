@@ -1,10 +1,11 @@
 """Reads, tokenizes and packs on the fly."""
 
+import functools
 import importlib.util
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
@@ -30,6 +31,7 @@ from .._util.frameworks import (
 from .._util.keywords import takes
 from .._util.notices import warn
 from .._util.ranks import data_parallel
+from .._util.resuming import Resuming
 from .._util.stateful import Stateful
 from ..errors import ArgumentError, InputError, MismatchError, PlanError, TokenLossWarning
 from ..options import RecordOptions, RowOptions, StreamOptions, StrPath
@@ -219,7 +221,7 @@ class StreamingDataset:
             self._progress = start_of(self.epoch)
         self._resumed_guards = None
         self._last_worker_epoch = self.epoch if torch_worker() else None
-        return self._rows(self._progress)
+        return Resuming(functools.partial(self._rows, self._progress))
 
     def _next_epoch(self) -> int:
         # torchdata loads a state only after `set_epoch` has been called, and that state has its own epoch.
@@ -229,7 +231,7 @@ class StreamingDataset:
             return max(epoch, self._last_worker_epoch + 1)
         return epoch
 
-    def _rows(self, progress: StreamProgress) -> Iterator[Item]:
+    def _rows(self, progress: StreamProgress) -> Generator[Item, None, None]:
         """Yields rows, and keeps `progress` just past the last one that it has handed over."""
         worker, workers = torch_worker() or (0, 1)
         reader, readers = self._reader()

@@ -33,6 +33,9 @@ class Url(str):
         # The scheme, an empty part and the bucket come first.
         patterns = (depth for depth, part in enumerate(parts) if depth > 2 and GLOB.search(part))
         fixed = next(patterns, len(parts))
+        # As on a disk, something that has this very name goes before what the name matches.
+        if fixed < len(parts) and (names_in(self) or size_of(self) is not None):
+            fixed = len(parts)
         found = [each.split("/") for each in _native.list_objects("/".join(parts[:fixed]))]
         # A console's "Create folder" leaves an empty object with the folder's name.
         folders = {tuple(each[:depth]) for each in found for depth in range(fixed, len(each))}

@@ -21,7 +21,11 @@ const LOOK_EVERY_MS: u64 = 5;
 
 /// Makes the folder, and fails if `target` holds anything but a plan.
 pub(super) fn make_way(target: &Location) -> Result<()> {
-    let is_no_file = target.on_disk().is_some_and(|path| path.exists() && !path.is_file());
+    let is_no_file = match target.on_disk() {
+        Some(path) => path.exists() && !path.is_file(),
+        // A writer may have no right to list.
+        None => target.list().is_ok_and(|objects| !objects.is_empty()),
+    };
     if is_no_file || !MAGIC.starts_with(&store::first_bytes(target, MAGIC.len() as u64)?.unwrap_or_default()) {
         let fault = "exists and is not a plan, so it is left alone. Name another file";
         return Err(Error::plan(Reason::Exists, format!("{target} {fault}")).about(target));

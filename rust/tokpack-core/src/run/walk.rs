@@ -53,14 +53,19 @@ impl Walk {
         self.mix = None;
     }
 
-    /// Takes the next row, and shows `remember` its source's cursor as it was. `goal` is the row that the caller will
+    /// Takes the next row, and gives `remember` its source's cursor as it was. `goal` is the row that the caller will
     /// stop at, so that the windows up to there can be packed together.
-    pub fn next(&mut self, goal: u64, remember: impl FnOnce(&Cursor)) -> Result<RunRow> {
+    pub fn next(&mut self, goal: u64, remember: impl FnOnce(Cursor)) -> Result<RunRow> {
         let phase = self.course.phase_of(self.position.row);
         let seq_len = self.course.phases[phase].seq_len;
         let source = self.mix(phase).next();
-        remember(&self.position.cursors[source]);
-        let window = self.window_with_rows(source, seq_len, goal)?;
+        let before = self.position.cursors[source].clone();
+        let window = self.window_with_rows(source, seq_len, goal).inspect_err(|_| {
+            // A bucket may recover, and the walk then goes on from here.
+            self.position.cursors[source] = before.clone();
+            self.mix = None;
+        })?;
+        remember(before);
 
         let cursor = &mut self.position.cursors[source];
         let row = RunRow { source, number: cursor.rows, pack: cursor.taken as usize, window };

@@ -91,7 +91,7 @@ impl Walker {
         while !is_near && !self.approach(rows.start)? {}
         while self.walk.position.row < rows.end {
             let mut before = Cursor::default();
-            let row = self.walk.next(rows.end, |cursor| before = cursor.clone())?;
+            let row = self.walk.next(rows.end, |cursor| before = cursor)?;
             self.recent.push_back((row, before));
         }
         let first = self.reach().start;

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use super::jobs::{JOB_FILE, JOBS, JobFile, jobs, read_job, read_receipts, receipt_paths, remove_job};
 use super::manifest::{Kind, MANIFEST, VERSION, is_hex};
-use super::{Dtype, Manifest, Receipt, Recipe};
+use super::{Dtype, Manifest, Receipt, Recipe, Sources, attribute};
 use crate::digest::fingerprint;
 use crate::input::Part;
 use crate::storage::{Draft, Location};
@@ -286,17 +286,24 @@ impl Folder {
     }
 
     /// For a finished store that is used again: clears up after a run that was killed as it ended, and records the new
-    /// paths and stamps of inputs that `have_moved`. A job that began later is replacing the store, and is left alone.
-    pub fn refresh(root: &Location, manifest: &Manifest, have_moved: bool) -> Result<()> {
+    /// paths and stamps of inputs that `have_moved`, and new `sources`. A job that began later is replacing the store,
+    /// and is left alone.
+    pub fn refresh(root: &Location, manifest: &Manifest, have_moved: bool, sources: Option<&Sources>) -> Result<()> {
         let written = |path: Location| path.modified();
         if jobs(root)?.into_iter().any(|job| written(job.join(JOB_FILE)) > written(root.join(MANIFEST))) {
             return Ok(());
         }
         Self::tidy(root, &manifest.recipe)?;
+        let new_sources = sources.filter(|sources| manifest.appends.is_empty() && !sources.are_those_of(manifest));
+        let record = |folder: &Self| {
+            let mut updated = manifest.clone();
+            new_sources.map_or(Ok(()), |sources| attribute(&mut updated, Some(sources), folder))?;
+            folder.finish_over(manifest, &updated)
+        };
         // A store that is read-only, or that another run has changed meanwhile, serves as well without the new stamps.
-        if have_moved
+        if (have_moved || new_sources.is_some())
             && let Ok(folder) = Self::begin(root, &manifest.recipe, &[], false, 0)
-            && folder.finish_over(manifest, manifest).is_err()
+            && record(&folder).is_err()
         {
             folder.abandon();
         }

@@ -32,7 +32,28 @@ impl Sources {
     }
 
     pub(crate) fn in_memory(&self) -> Origins {
-        Origins::of_sources(Blob::memory(bytemuck::cast_slice(&self.runs).into()), &self.files)
+        Origins::of_sources(Blob::memory(self.bytes().into()), &self.files)
+    }
+
+    /// Whether a store of this input has these sources already.
+    pub(super) fn are_those_of(&self, manifest: &Manifest) -> bool {
+        self.of_units(manifest).zip(&manifest.units).all(|(share, unit)| share.receipt() == unit.sources)
+    }
+
+    fn bytes(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.runs)
+    }
+
+    fn receipt(&self) -> Option<SourcesReceipt> {
+        (!self.runs.is_empty()).then(|| SourcesReceipt { files: self.files.clone(), file: SideFile::of(self.bytes()) })
+    }
+
+    /// Each unit's share.
+    fn of_units(&self, manifest: &Manifest) -> impl Iterator<Item = Self> {
+        manifest.units.iter().zip(first_lines(manifest)).map(|(unit, parts)| {
+            let first = parts.first().map_or(0, |(_, line)| line - 1) + unit.shard.map_or(0, |place| place.first_line);
+            self.of_lines(first, unit.input.items())
+        })
     }
 
     /// Those of some lines of the input, with only the files that they name.
@@ -56,13 +77,11 @@ pub fn attribute(manifest: &mut Manifest, sources: Option<&Sources>, folder: &Fo
         manifest.units.iter_mut().for_each(|unit| unit.sources = None);
         return Ok(());
     };
-    let starts: Vec<_> = first_lines(manifest).collect();
-    parallel::try_map(manifest.units.iter_mut().zip(starts), folder.root().concurrency(), |(unit, parts)| {
-        let first = parts.first().map_or(0, |(_, line)| line - 1) + unit.shard.map_or(0, |place| place.first_line);
-        let Sources { files, runs } = sources.of_lines(first, unit.input.items());
-        let bytes = bytemuck::cast_slice(&runs);
-        unit.sources = (!runs.is_empty()).then(|| SourcesReceipt { files, file: SideFile::of(bytes) });
-        unit.sources.as_ref().map_or(Ok(()), |_| folder.publish_bytes(&unit.path(folder.root(), Kind::Sources), bytes))
+    let shares: Vec<_> = sources.of_units(manifest).collect();
+    parallel::try_map(manifest.units.iter_mut().zip(shares), folder.root().concurrency(), |(unit, share)| {
+        unit.sources = share.receipt();
+        let publish = |_| folder.publish_bytes(&unit.path(folder.root(), Kind::Sources), share.bytes());
+        unit.sources.as_ref().map_or(Ok(()), publish)
     })
     .map(drop)
 }

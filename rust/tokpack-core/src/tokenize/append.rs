@@ -127,7 +127,7 @@ impl<'a> Append<'a> {
         self.base.check_files(&self.job.output)?;
         // Tasks may run side by side, and leave the manifest to the call that finishes.
         if self.job.options.task.is_none() {
-            Folder::refresh(&self.job.output, &self.base, self.has_new_stamps)?;
+            Folder::refresh(&self.job.output, &self.base, self.has_new_stamps, None)?;
         }
         progress.units_reused.add(self.base.units.len() as u64);
         Ok(Outcome::of(&self.base))

@@ -53,7 +53,7 @@ impl Job {
                 }
             }
         }
-        Folder::refresh(&self.output, &manifest, has_moved)?;
+        Folder::refresh(&self.output, &manifest, has_moved, self.sources.as_ref())?;
         progress.units_reused.add(manifest.units.len() as u64);
         Ok(Outcome { has_older_rules, ..Outcome::of(&manifest) })
     }
