@@ -30,7 +30,7 @@ Case = Iterator[None]
 
 
 def short_documents(count: int, **structure: Any) -> tokpack.TokenStore:
-    """Returns random documents of about 75 tokens, which all begin alike."""
+    """Returns random documents of about 80 tokens, which all begin alike."""
     generator = np.random.default_rng(0)
     offsets = np.append(0, (generator.lognormal(4, 0.8, count).astype(np.int64) + 6).cumsum())
     tokens = generator.integers(1, 50_000, offsets[-1], np.uint16)

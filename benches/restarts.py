@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import pyarrow.json
+import pyarrow
 import pyarrow.parquet
 import zstandard
 from measure import GPT2, TOKPACK, check, print_table, run_process
@@ -27,7 +27,7 @@ def copies(source: Path, scratch: Path) -> Iterator[Path]:
     yield path
     (path := scratch / "data.jsonl.zst").write_bytes(zstandard.compress(source.read_bytes()))
     yield path
-    table = pyarrow.json.read_json(source, pyarrow.json.ReadOptions(block_size=64 << 20)).select(["text"])
+    table = pyarrow.table({"text": [json.loads(line)["text"] for line in source.read_bytes().splitlines()]})
     pyarrow.parquet.write_table(table, path := scratch / "data.parquet", row_group_size=len(table))
     check(pyarrow.parquet.read_metadata(path).num_row_groups == 1, "the row groups")
     yield path

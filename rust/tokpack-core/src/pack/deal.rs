@@ -77,17 +77,17 @@ pub(super) fn pack_window(cutter: &Cutter, window: Range<usize>, number: u64, pl
     }
 
     plan.reserve_packs(order.len())?;
-    for (pack, index) in order.into_iter().enumerate() {
-        if pack % CHECK_EVERY == 0 {
-            watch::check()?;
+    for some_packs in order.chunks(CHECK_EVERY) {
+        watch::check()?;
+        for &index in some_packs {
+            for &bucket in &recipes[recipe_starts[index as usize]..recipe_starts[index as usize + 1]] {
+                let piece = pieces[next[bucket as usize]];
+                next[bucket as usize] += 1;
+                let (start, length) = piece.extent(options.seq_len);
+                plan.push(window.start + piece.document as usize, start, length);
+            }
+            plan.end_pack();
         }
-        for &bucket in &recipes[recipe_starts[index as usize]..recipe_starts[index as usize + 1]] {
-            let piece = pieces[next[bucket as usize]];
-            next[bucket as usize] += 1;
-            let (start, length) = piece.extent(options.seq_len);
-            plan.push(window.start + piece.document as usize, start, length);
-        }
-        plan.end_pack();
     }
     Ok(())
 }

@@ -175,7 +175,7 @@ impl<'a> Cutter<'a> {
     }
 
     /// `documents` are counted from `first`, which is the start of their window.
-    #[inline]
+    #[inline(always)]
     fn for_each_of(&self, first: usize, documents: Range<usize>, visit: &mut impl FnMut(Piece, u32)) {
         let seq_len = self.options.seq_len;
         let all_trained = self.untrained.is_empty();
