@@ -83,6 +83,14 @@ def test_s2_a_store_that_fits_the_cache_is_fetched_once(proxy):
     assert proxy.fetched < 1.2 * STORE_BYTES
 
 
+def test_s2_a_first_batch_and_its_state_fetch_few_blocks_though_the_store_fits_the_cache(proxy):
+    loader = LOADERS["best_fit"](tokpack.open("s3://data/ahead"), prefetch=0)
+    next(iter(loader))
+    loader.state_dict()
+    # The state's sample has a document in nearly every block.
+    assert proxy.fetched < STORE_BYTES / 3
+
+
 def test_s2_documents_in_order_take_few_requests(proxy, tmp_path):
     store = tokpack.open("s3://data/ahead", cache_bytes=STORE_BYTES // 10, cache_dir=tmp_path / "blocks")
     proxy.requests.clear()

@@ -1,5 +1,6 @@
 //! One file of a store in a bucket. Its bytes come from the cache, as whole blocks for the cache, or just as needed.
 
+use std::collections::HashSet;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,6 +19,8 @@ const LARGEST_REQUEST: u64 = 4 << 20;
 const REQUESTS_AT_ONCE: usize = 16;
 /// After this many reads that each went on from an earlier one, the next ones likely will too.
 const READS_IN_ORDER: u64 = 4;
+/// A shorter read may be fetched alone, and later again with its block. This bounds what is fetched twice.
+const SMALL_READ: u64 = BLOCK_BYTES / 16;
 
 pub struct CachedObject {
     url: Url,
@@ -33,6 +36,8 @@ struct RecentReads {
     /// Two, since an index is read in two places by turns.
     ranges: [Range<u64>; 2],
     in_order: u64,
+    /// The numbers of the blocks in which a small read was fetched alone.
+    touched_blocks: HashSet<u64>,
 }
 
 impl RecentReads {
@@ -80,11 +85,15 @@ impl CachedObject {
         range: Range<u64>,
         connection: &mut Option<Arc<Connection>>,
     ) -> io::Result<Arrival> {
-        let keeping = self.keeping_for(&range);
+        let mut keeping = self.keeping_for(&range);
         if keeping != Keeping::Nothing
             && let Some(bytes) = self.cached(&range)
         {
             return Ok(Arrival::Here(bytes));
+        }
+        // A sample of documents, or a short run, never comes back to most blocks.
+        if keeping == Keeping::IfThereIsRoom && self.note_first_small_read(&range) {
+            keeping = Keeping::Nothing;
         }
         let connection = match connection {
             Some(connection) => connection.clone(),
@@ -104,6 +113,13 @@ impl CachedObject {
         } else {
             Keeping::Nothing
         }
+    }
+
+    /// Returns whether this is the first small read in its block of tokens or masks, and remembers it.
+    fn note_first_small_read(&self, range: &Range<u64>) -> bool {
+        let is_small = self.is_bulk && range.end - range.start < SMALL_READ;
+        let block = range.start / BLOCK_BYTES;
+        is_small && self.recent.try_lock().is_some_and(|mut recent| recent.touched_blocks.insert(block))
     }
 
     fn block_at(&self, offset: u64) -> Block {
