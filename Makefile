@@ -6,6 +6,9 @@ export PYO3_PYTHON := $(abspath $(DEV)/python)
 # One build serves the wheel, the Rust tests and the check of the MIR.
 export RUSTC_WORKSPACE_WRAPPER := $(abspath .ci/emit-mir)
 
+# uv installs no bytecode. If Python may not keep any, each process of a test compiles PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test quick test-interop lint docs wheel fuzz
 
 demo: install-dev
