@@ -7,6 +7,7 @@ for what users have on disk: never write them anew.
 import contextlib
 import json
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -18,7 +19,8 @@ from support import jsonl, write
 
 
 def tokenize(inputs, output, **options):
-    return tokpack.tokenize(inputs, output, tokenizer=TOKENIZER, unit_bytes=1_000_000, **options)
+    # A manifest names its tokenizer's folder, so this is the copy beside the samples and not the checkout's.
+    return tokpack.tokenize(inputs, output, tokenizer=output.parent / "tokenizer", unit_bytes=1_000_000, **options)
 
 
 def described(store):
@@ -28,6 +30,7 @@ def described(store):
 
 
 def write_samples(folder):
+    shutil.copytree(TOKENIZER, folder / "tokenizer")
     # A shard has at least one block of input, so the records have a long field that is not read.
     records = [{"text": f"Record {number}", "unread": " " * 200_000} for number in range(20)]
     text = write(folder / "text.jsonl.zst", zstandard.compress(jsonl(records[:15]) + b"broken\n" + jsonl(records[15:])))
