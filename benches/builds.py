@@ -4,14 +4,25 @@ import argparse
 import functools
 import os
 import shutil
-import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import tokpack
-from measure import GPT2, SMOLLM3, Run, check, in_turn, median_run, print_table, run_process
+from measure import (
+    GPT2,
+    SMOLLM3,
+    Ratio,
+    Run,
+    check,
+    in_turn,
+    median_run,
+    print_summary,
+    print_table,
+    run_process,
+    seconds_in,
+)
 
 
 def job(python: str, path: Path, tokenizer: str, out: Path) -> Run:
@@ -34,16 +45,16 @@ def main() -> None:
                 jobs = {
                     name: functools.partial(job, pythons[name], path, tokenizer, scratch / name) for name in pythons
                 }
-                this, other = map(median_run, in_turn(jobs, arguments.rounds).values())
+                this, other = in_turn(jobs, arguments.rounds).values()
                 fingerprints = {tokpack.open(scratch / name).fingerprint for name in pythons}
                 check(len(fingerprints) == 1, f"{tokenizer} on {path}")
-                ratios.append(other.seconds / this.seconds)
-                times = (f"{run.seconds:.2f} s, {run.megabytes:.0f} MB" for run in (this, other))
-                yield [path.name, os.path.basename(tokenizer), *times, f"{ratios[-1]:.2f}x"]
+                ratios.append(Ratio.of(seconds_in(other), seconds_in(this)))
+                times = (f"{run.seconds:.2f} s, {run.megabytes:.0f} MB" for run in map(median_run, (this, other)))
+                yield [path.name, os.path.basename(tokenizer), *times, ratios[-1]]
 
     with tempfile.TemporaryDirectory() as scratch:
         print_table(["Input", "Tokenizer", "This build", "The other", "Speed-up"], rows(Path(scratch)))
-    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x; worst {min(ratios):.2f}x")
+    print_summary(ratios)
 
 
 if __name__ == "__main__":

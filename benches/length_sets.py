@@ -37,5 +37,6 @@ SETS = {
     "two peaks": drawn(lambda random, count: random.normal(random.choice([700, 1900], count), 120), 1, 3000, 3000),
     "fifths": drawn(lambda random, count: random.integers(170, 290, count), 1, None, 1000),
     "long context": drawn(lambda random, count: random.gamma(9, 4000, count), 1, 131072, 131072),
+    "gamma": drawn(lambda random, count: random.gamma(4, 200, count), 1, 4096, 4096),
     "few sizes": drawn(lambda random, count: random.choice([230, 270, 310, 470, 520, 610], count), 1, None, 1024),
 }

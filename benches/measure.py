@@ -80,6 +80,35 @@ def median_run(runs: Sequence[Run]) -> Run:
     return sorted(runs)[len(runs) // 2]._replace(megabytes=max(run.megabytes for run in runs))
 
 
+class Ratio(NamedTuple):
+    """How many times as long one contender takes as another: the ratio of medians, and the ratio in each round."""
+
+    median: float
+    rounds: list[float]
+
+    @classmethod
+    def of(cls, slower: Sequence[float], faster: Sequence[float]) -> "Ratio":
+        rounds = [slow / fast for slow, fast in zip(slower, faster, strict=True)]
+        return cls(statistics.median(slower) / statistics.median(faster), rounds)
+
+    @classmethod
+    def geometric_mean(cls, ratios: Sequence["Ratio"]) -> "Ratio":
+        by_round = zip(*(ratio.rounds for ratio in ratios), strict=True)
+        median = statistics.geometric_mean(ratio.median for ratio in ratios)
+        return cls(median, [statistics.geometric_mean(each) for each in by_round])
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f}x ({min(self.rounds):.2f} to {max(self.rounds):.2f})"
+
+
+def seconds_in(runs: Iterable[Run]) -> list[float]:
+    return [run.seconds for run in runs]
+
+
+def print_summary(ratios: Sequence[Ratio]) -> None:
+    print(f"\nGeometric mean: {Ratio.geometric_mean(ratios)}. Worst case: {min(ratios)}")
+
+
 def check(condition: Any, what: str) -> None:
     if not condition:
         sys.exit(f"wrong answer: {what}")

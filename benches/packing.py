@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import tokpack
 from length_sets import SETS
-from measure import BENCHES, check, in_turn, print_table, python_of, run_process
+from measure import BENCHES, Ratio, check, in_turn, print_table, python_of, run_process
 
 ENVIRONMENTS = {"TRL": "trainers", "OLMo-core": "olmo"}
 MILLION = 1_000_000
@@ -23,7 +23,7 @@ class Packed(NamedTuple):
     megabytes: float
 
 
-def race(names: list[str], lengths: np.ndarray, seq_len: int) -> dict[str, Packed]:
+def race_in_rounds(names: list[str], lengths: np.ndarray, seq_len: int) -> dict[str, list[Packed]]:
     with tempfile.TemporaryDirectory() as scratch:
         np.save(path := Path(scratch, "lengths.npy"), lengths)
 
@@ -34,35 +34,45 @@ def race(names: list[str], lengths: np.ndarray, seq_len: int) -> dict[str, Packe
             seconds, packs = done.output.split()[-2:]
             return Packed(float(seconds), int(packs), done.megabytes)
 
-        runs = in_turn({name: functools.partial(run, name) for name in names}, 3)
-    return {name: statistics.median_low(each) for name, each in runs.items()}
+        return in_turn({name: functools.partial(run, name) for name in names}, 3)
+
+
+def race(names: list[str], lengths: np.ndarray, seq_len: int) -> dict[str, Packed]:
+    return {name: statistics.median_low(runs) for name, runs in race_in_rounds(names, lengths, seq_len).items()}
+
+
+def as_pieces(lengths: np.ndarray, seq_len: int) -> np.ndarray:
+    """lightbinpack does not split, so all packers get documents that are already split."""
+    if lengths.max() <= seq_len:
+        return lengths
+    pieces = tokpack.pack(lengths, seq_len, seed=None).lengths
+    return np.random.default_rng(0).permutation(pieces).astype(np.int64)
 
 
 def speed() -> Iterator[list[object]]:
-    for count, peers in {
-        MILLION: ["lightbinpack", "seqpacker", "TRL", "OLMo-core"],
-        10 * MILLION: ["lightbinpack"],
-    }.items():
-        runs = race(["tokpack", "seeded", *peers], *SETS["chat"](count))
-        for name, run in runs.items():
-            check(run.packs >= runs["tokpack"].packs, f"{name} needs fewer packs")
-            yield [
-                f"{count:,}",
-                name,
-                f"{run.packs:,}",
-                f"{run.seconds:.3f} s",
-                f"{run.seconds / runs['tokpack'].seconds:.1f}x",
-            ]
+    for name, make in SETS.items():
+        lengths, seq_len = make(10 * MILLION)
+        # A published histogram has a size of its own.
+        lengths = np.resize(as_pieces(lengths, seq_len), 10 * MILLION)
+        runs = race_in_rounds(["tokpack", "seeded", "lightbinpack"], lengths, seq_len)
+        check(runs["tokpack"][0].packs == runs["lightbinpack"][0].packs, f"the packs of {name}")
+        seconds = {packer: [run.seconds for run in each] for packer, each in runs.items()}
+        times = [f"{statistics.median(each):.3f} s" for each in seconds.values()]
+        yield [name, *times, Ratio.of(seconds["lightbinpack"], seconds["tokpack"])]
+
+
+def peers() -> Iterator[list[object]]:
+    runs = race(["tokpack", "seeded", "lightbinpack", "seqpacker", "TRL", "OLMo-core"], *SETS["chat"](MILLION))
+    for name, run in runs.items():
+        check(run.packs >= runs["tokpack"].packs, f"{name} needs fewer packs")
+        yield [name, f"{run.packs:,}", f"{run.seconds:.3f} s", f"{run.seconds / runs['tokpack'].seconds:.1f}x"]
 
 
 def tightness() -> Iterator[list[object]]:
     for name, make in SETS.items():
         lengths, seq_len = make(MILLION)
         plan = tokpack.pack(lengths, seq_len, seed=None)
-        # lightbinpack does not split, so all get the pieces.
-        runs = race(
-            ["tight", "lightbinpack"], np.random.default_rng(0).permutation(plan.lengths).astype(np.int64), seq_len
-        )
+        runs = race(["tight", "lightbinpack"], as_pieces(lengths, seq_len), seq_len)
         check(runs["tight"].packs <= len(plan) == runs["lightbinpack"].packs, f"the packs of {name}")
         bound = plan.stats.lower_bound
         packs = [f"{count:,} (+{count / bound - 1:.3%})" for count in (len(plan), runs["tight"].packs)]
@@ -77,7 +87,8 @@ def scale() -> Iterator[list[object]]:
 
 
 TABLES = {
-    "speed": (["Documents", "Packer", "Packs", "Time", "Over tokpack's"], speed),
+    "speed": (["Set", "`best-fit`", "With a seed", "lightbinpack", "Ratio"], speed),
+    "peers": (["Packer", "Packs", "Time", "Over tokpack's"], peers),
     "tightness": (
         ["Set", "`seq_len`", "Bound", "`best-fit`", "`tight`", "Time of `tight` over lightbinpack's"],
         tightness,

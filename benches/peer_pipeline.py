@@ -1,4 +1,4 @@
-"""What a user would script around a fast tokenizer: JSONL to one Megatron `.bin` and `.idx`.
+"""What a user would script around a fast tokenizer: JSONL or Parquet to one Megatron `.bin` and `.idx`.
 
     peer_pipeline.py ENGINE INPUT TOKENIZER_JSON EOS_ID DTYPE PREFIX
 
@@ -10,26 +10,41 @@ import itertools
 import struct
 import sys
 from collections.abc import Iterator
+from typing import BinaryIO
 
 import numpy as np
 
 BATCH_BYTES = 8 << 20
+BATCH_ROWS = 1000
 
 Batch = tuple[np.ndarray, np.ndarray]
 """Flat ids, and each document's length."""
 
 
+def open_lines(path: str) -> BinaryIO:
+    """Opens a file with the fastest library for its compression."""
+    if path.endswith(".zst"):
+        import zstandard
+
+        return io.BufferedReader(zstandard.open(path, "rb"), 1 << 20)
+    if path.endswith(".gz"):
+        from isal import igzip_threaded
+
+        return igzip_threaded.open(path, "rb")
+    return open(path, "rb", buffering=1 << 20)
+
+
 def text_batches(path: str) -> Iterator[list[str]]:
+    if path.endswith(".parquet"):
+        import pyarrow.parquet
+
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(BATCH_ROWS, columns=["text"]):
+            yield batch["text"].to_pylist()
+        return
+
     import orjson
 
-    with open(path, "rb", buffering=1 << 20) as file:
-        lines = file
-        if path.endswith(".zst"):
-            import zstandard
-
-            lines = io.BufferedReader(
-                zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True), 1 << 20
-            )
+    with open_lines(path) as lines:
         while batch := lines.readlines(BATCH_BYTES):
             yield [orjson.loads(line)["text"] for line in batch]
 
@@ -53,9 +68,10 @@ def with_fastokens(path: str, tokenizer_json: str) -> Iterator[Batch]:
 
 
 def with_gigatoken(path: str, tokenizer_json: str) -> Iterator[Batch]:
-    from gigatoken import JsonlFileSource, Tokenizer
+    from gigatoken import JsonlFileSource, ParquetFileSource, Tokenizer
 
-    layout = Tokenizer(tokenizer_json).encode_files(JsonlFileSource([path], field="text")).layout
+    source = ParquetFileSource([path]) if path.endswith(".parquet") else JsonlFileSource([path])
+    layout = Tokenizer(tokenizer_json).encode_files(source).layout
     ids, offsets = np.asarray(layout.content.data), np.asarray(layout.offsets.data)
     # In stretches that stay in the cache, which is faster than all at once.
     cuts = np.unique([0, *np.searchsorted(offsets, np.arange(0, len(ids), BATCH_BYTES // 4)), len(offsets) - 1])

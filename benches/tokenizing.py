@@ -5,27 +5,28 @@ import functools
 import math
 import os
 import shutil
-import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import orjson
 import tokpack
-import zstandard
+from forms import FORMS
 from measure import (
     BENCHES,
     GPT2,
     SMOLLM3,
     TOKPACK,
     CommandFailed,
+    Ratio,
     Run,
     check,
     in_turn,
     median_run,
+    print_summary,
     print_table,
     run_process,
+    seconds_in,
 )
 from peer_pipeline import ENGINES
 
@@ -33,22 +34,8 @@ from peer_pipeline import ENGINES
 CONTENDER_RATIO = 1.4
 
 
-def write_short_records(source: Path, target: Path, count: int = 1_000_000, size: int = 200) -> Path:
-    with source.open("rb") as lines, target.open("wb") as out:
-        texts = (orjson.loads(line)["text"] for line in lines)
-        pieces = (text[at : at + size] for text in texts for at in range(0, len(text), size))
-        out.writelines(orjson.dumps({"text": piece}) + b"\n" for _, piece in zip(range(count), pieces, strict=False))
-    return target
-
-
-def write_zstd(source: Path, target: Path) -> Path:
-    with source.open("rb") as plain, target.open("wb") as out:
-        zstandard.ZstdCompressor().copy_stream(plain, out)
-    return target
-
-
-def compare(path: Path, tokenizer: str, scratch: Path, rounds: int) -> dict[str, Run | str]:
-    """Returns each pipeline's median run or, for a peer that is left out, the reason."""
+def compare(path: Path, tokenizer: str, scratch: Path, rounds: int) -> dict[str, list[Run] | str]:
+    """Returns each pipeline's runs or, for a peer that is left out, the reason."""
     store = tokpack.tokenize(path, scratch / "expected", tokenizer=tokenizer, overwrite=True)
     out = scratch / "out"
 
@@ -79,11 +66,16 @@ def compare(path: Path, tokenizer: str, scratch: Path, rounds: int) -> dict[str,
     commands["copy"] = ["dd", f"if={path}", f"of={out}/copy", "bs=1M", "conv=fsync"]
     runs = {name: [first_runs.get(name) or fresh(*command)] for name, command in commands.items()}
     later = in_turn({name: functools.partial(fresh, *command) for name, command in commands.items()}, rounds - 1)
-    return first_runs | {name: median_run(runs[name] + later[name]) for name in runs} | left_out
+    return (
+        {name: [run] for name, run in first_runs.items()} | {name: runs[name] + later[name] for name in runs} | left_out
+    )
 
 
-def described(run: Run | str) -> str:
-    return run if isinstance(run, str) else f"{run.seconds:.2f} s, {run.megabytes:.0f} MB"
+def described(runs: list[Run] | str) -> str:
+    if isinstance(runs, str):
+        return runs
+    run = median_run(runs)
+    return f"{run.seconds:.2f} s, {run.megabytes:.0f} MB"
 
 
 def draw_chart(rates: dict[str, dict[str, float]], path: Path) -> None:
@@ -110,9 +102,7 @@ def main() -> None:
     parser.add_argument(
         "--tokenizer", action="append", help="one that adds no tokens itself (default: gpt2 and SmolLM3)"
     )
-    parser.add_argument(
-        "--as", dest="form", choices=("short", "zstd"), help="first cut into 200-byte records, or compress"
-    )
+    parser.add_argument("--as", dest="form", choices=FORMS, help="first cut into short records, or convert")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="also draw the rates into this .svg or .png")
     arguments = parser.parse_args()
@@ -120,23 +110,23 @@ def main() -> None:
 
     def rows(scratch: Path) -> Iterator[list[str]]:
         for path in arguments.files:
-            if arguments.form == "short":
-                path = write_short_records(path, scratch / f"{path.stem}-short.jsonl")
-            elif arguments.form == "zstd":
-                path = write_zstd(path, scratch / f"{path.name}.zst")
+            if arguments.form:
+                path = FORMS[arguments.form](path, scratch)
+            megabytes = path.stat().st_size / 1e6
             for tokenizer in arguments.tokenizer or (GPT2, SMOLLM3):
                 runs = compare(path.absolute(), tokenizer, scratch, arguments.rounds)
-                seconds = {name: runs[name].seconds for name in pipelines if isinstance(runs[name], Run)}
-                ratios.append(min(seconds[name] for name in ENGINES if name in seconds) / seconds["tokpack"])
-                times = [described(runs[name]) for name in pipelines]
-                megabytes = path.stat().st_size / 1e6
+                seconds = {name: median_run(each).seconds for name, each in runs.items() if not isinstance(each, str)}
+                contenders = [name for name in ENGINES if name in seconds and len(runs[name]) == arguments.rounds]
+                fastest = min(contenders, key=seconds.__getitem__)
+                ratios.append(Ratio.of(seconds_in(runs[fastest]), seconds_in(runs["tokpack"])))
                 case = [f"{path.name}, {megabytes:.0f} MB", os.path.basename(tokenizer)]
                 rates[f"{path.stem}\n{case[1]}"] = {name: megabytes / seconds.get(name, math.inf) for name in pipelines}
-                yield [*case, *times, f"{ratios[-1]:.2f}x", f"{runs['copy'].seconds:.2f} s"]
+                over_copy = f"{seconds['tokpack'] / seconds['copy']:.1f}x of {seconds['copy']:.2f} s"
+                yield [*case, *(described(runs[name]) for name in pipelines), ratios[-1], over_copy]
 
     with tempfile.TemporaryDirectory() as scratch:
-        print_table(["Input", "Tokenizer", *pipelines, "Over the fastest", "Copy and sync"], rows(Path(scratch)))
-    print(f"\nGeometric mean over the fastest peer: {statistics.geometric_mean(ratios):.2f}x; worst {min(ratios):.2f}x")
+        print_table(["Input", "Tokenizer", *pipelines, "Over the fastest", "Beside a copy"], rows(Path(scratch)))
+    print_summary(ratios)
     if arguments.chart:
         draw_chart(rates, arguments.chart)
 
