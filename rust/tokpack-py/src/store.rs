@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use serde_json::json;
 use tokpack_core::columns::ColumnType;
 use tokpack_core::storage::Location;
 use tokpack_core::storage::remote::BlockCache;
 use tokpack_core::store::foreign::{self, TokenFile};
-use tokpack_core::store::{self, Access, Dtype, Grouping, Manifest, TokenizerFiles};
+use tokpack_core::store::{self, Access, Dtype, Grouping, Manifest};
 use tokpack_core::{Error, memory, tokenize, with_integer};
 
 use crate::convert::{detached, exception, from_json, location_text, named, reading, skipped_list, to_json, watched};
@@ -236,7 +237,8 @@ impl Documents {
         watched(py, || tokenize::source_texts(&self.inner, manifest, count))
     }
 
-    fn save(&self, py: Python, root: PathBuf, tokenizer: TokenizerFiles, options: &str) -> PyResult<()> {
+    fn save(&self, py: Python, root: PathBuf, tokenizer: Vec<(String, PyBackedBytes)>, options: &str) -> PyResult<()> {
+        let tokenizer = crate::tokenizer::shared_files(tokenizer);
         let options = from_json(options)?;
         watched(py, || store::save(&self.inner, &Location::parse(root), &tokenizer, &options))
     }

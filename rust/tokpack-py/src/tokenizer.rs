@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
+use tokpack_core::store::TokenizerFiles;
 use tokpack_core::{Error, Reason, tokenize};
-use tokpack_encode::{EncoderPool, Format, SpecialTokens};
+use tokpack_encode::{EncoderPool, FileBytes, Format, SpecialTokens};
 
 use crate::convert::{self, from_json, to_json};
 
@@ -102,6 +103,11 @@ impl Tokenizer {
     }
 }
 
+/// A tokenizer's files, still in Python's memory: a copy of the main one would cost a tenth of its loading.
+pub fn shared_files(files: Vec<(String, PyBackedBytes)>) -> TokenizerFiles {
+    files.into_iter().map(|(name, bytes)| (name, Arc::new(bytes) as FileBytes)).collect()
+}
+
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Encoding(pub Arc<tokenize::Encoding>);
 
@@ -110,7 +116,7 @@ impl Encoding {
     #[new]
     fn new(tokenizer: Option<&Tokenizer>, files: Vec<(String, PyBackedBytes)>, settings: &str) -> PyResult<Self> {
         let tokenizer = tokenizer.map(|tokenizer| tokenizer.0.clone());
-        let tokenizer_files = files.into_iter().map(|(name, bytes)| (name, bytes.to_vec())).collect();
+        let tokenizer_files = shared_files(files);
         Ok(Self(tokenize::Encoding { tokenizer, tokenizer_files, settings: from_json(settings)? }.into()))
     }
 }

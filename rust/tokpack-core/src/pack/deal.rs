@@ -1,93 +1,128 @@
-//! Sorts a window's pieces by size, has the sizes packed, and deals the pieces out to the packs.
+//! Has the sizes of a window's pieces packed, and deals the pieces out to the packs.
 
 use std::ops::Range;
 
-use super::builder::Builder;
-use super::histogram::{Tally, count_packs};
+use super::builder::{Builder, Sink};
+use super::by_size::{BySize, shares};
+use super::histogram::{Pattern, count_packs};
 use super::pieces::{CHECK_EVERY, Cutter, Piece};
 use super::{SHUFFLE_PACKS, SHUFFLE_PIECES, Strategy, best_fit, tight};
 use crate::random::Key;
-use crate::{Result, memory, watch};
+use crate::{Result, memory, parallel, watch};
 
 pub(super) fn pack_window(cutter: &Cutter, window: Range<usize>, number: u64, plan: &mut Builder) -> Result<()> {
     let options = cutter.options;
-    let mut tally = Tally::new(options.size_of(cutter.longest), window.len());
-    cutter.for_each(window.clone(), |_, length| tally.add(options.size_of(length)))?;
-    let histogram = tally.histogram();
+    let mut sorted = BySize::new(cutter, window.clone())?;
     let patterns = match options.strategy {
-        Strategy::Tight => tight::tight(&histogram, options.bin()),
-        _ => best_fit::best_fit(&histogram, options.bin()),
+        Strategy::Tight => tight::tight(&sorted.histogram, options.bin()),
+        _ => best_fit::best_fit(&sorted.histogram, options.bin()),
     };
 
-    // A counting sort, with a bucket for each entry of the histogram.
-    let bucket_of = |size: u32| histogram.partition_point(|entry| entry.0 > size);
-    let mut total = 0;
-    // Where each bucket's next piece is.
-    let mut next = Vec::with_capacity(histogram.len());
-    for &(_, count) in &histogram {
-        next.push(total);
-        total += count as usize;
-    }
-    let mut pieces: Vec<Piece> = memory::zeroed(total)?;
-    let mut put = |piece, cursor: &mut u64| {
-        pieces[*cursor as usize] = piece;
-        *cursor += 1;
-    };
-    if let Tally::Table(cursors) = &mut tally {
-        for (&(size, _), &first) in histogram.iter().zip(&next) {
-            cursors[size as usize] = first as u64;
-        }
-        cutter.for_each(window.clone(), |piece, length| put(piece, &mut cursors[options.size_of(length) as usize]))?;
-    } else {
-        let mut cursors: Vec<u64> = next.iter().map(|&first| first as u64).collect();
-        cutter
-            .for_each(window.clone(), |piece, length| put(piece, &mut cursors[bucket_of(options.size_of(length))]))?;
-    }
-
-    // The sorting is done, so a table can now say where each size's bucket is.
-    if let Tally::Table(buckets) = &mut tally {
-        for (&(size, _), bucket) in histogram.iter().zip(0..) {
-            buckets[size as usize] = bucket;
-        }
-    }
-    let bucket_of = |size: u32| match &tally {
-        Tally::Table(buckets) => buckets[size as usize] as usize,
-        Tally::List(_) => bucket_of(size),
-    };
-    // The buckets of each pattern's pieces, one pattern after another.
-    let mut recipes: Vec<u32> = Vec::new();
-    let mut recipe_starts = vec![0];
-    for pattern in &patterns {
-        for &(size, times) in &pattern.sizes {
-            recipes.extend(std::iter::repeat_n(bucket_of(size) as u32, times as usize));
-        }
-        recipe_starts.push(recipes.len());
-    }
+    // The pattern of each pack.
     let mut order: Vec<u32> = memory::zeroed(count_packs(&patterns) as usize)?;
     let mut unassigned = &mut order[..];
     for (pattern, index) in patterns.iter().zip(0..) {
         unassigned.split_off_mut(..pattern.count as usize).unwrap_or_default().fill(index);
     }
     if let Some(seed) = options.seed {
-        for (&(size, count), &first) in histogram.iter().zip(&next) {
+        for (&(size, count), &first) in sorted.histogram.iter().zip(&sorted.starts) {
             watch::check()?;
-            Key::new(seed, &[SHUFFLE_PIECES, number, size.into()]).shuffle(&mut pieces[first..][..count as usize]);
+            let bucket = &mut sorted.pieces[first..][..count as usize];
+            Key::new(seed, &[SHUFFLE_PIECES, number, size.into()]).shuffle(bucket);
         }
         Key::new(seed, &[SHUFFLE_PACKS, number]).shuffle(&mut order);
     }
 
-    plan.reserve_packs(order.len())?;
-    for some_packs in order.chunks(CHECK_EVERY) {
-        watch::check()?;
-        for &index in some_packs {
-            for &bucket in &recipes[recipe_starts[index as usize]..recipe_starts[index as usize + 1]] {
-                let piece = pieces[next[bucket as usize]];
-                next[bucket as usize] += 1;
-                let (start, length) = piece.extent(options.seq_len);
-                plan.push(window.start + piece.document as usize, start, length);
-            }
-            plan.end_pack();
-        }
+    let dealer = Dealer {
+        recipes: Recipes::new(&patterns, &sorted),
+        pieces: &sorted.pieces,
+        first_document: window.start,
+        seq_len: options.seq_len,
+    };
+    if plan.is_in_memory() {
+        dealer.deal_on_threads(&order, sorted.starts, plan)
+    } else {
+        dealer.deal(&order, sorted.starts, plan)
     }
-    Ok(())
+}
+
+/// The buckets of each pattern's pieces, one pattern after another.
+struct Recipes {
+    buckets: Vec<u32>,
+    starts: Vec<usize>,
+}
+
+impl Recipes {
+    fn new(patterns: &[Pattern], sorted: &BySize) -> Self {
+        let mut buckets = Vec::new();
+        let mut starts = vec![0];
+        for pattern in patterns {
+            for &(size, times) in &pattern.sizes {
+                buckets.extend(std::iter::repeat_n(sorted.bucket_of(size) as u32, times as usize));
+            }
+            starts.push(buckets.len());
+        }
+        Self { buckets, starts }
+    }
+
+    #[inline]
+    fn of(&self, pattern: usize) -> &[u32] {
+        &self.buckets[self.starts[pattern]..self.starts[pattern + 1]]
+    }
+
+    /// Moves each bucket's `next` piece past what these packs take, and returns how many pieces that is.
+    fn pass_over(&self, packs: &[u32], next: &mut [usize]) -> usize {
+        let mut counts = vec![0; self.starts.len() - 1];
+        for same in packs.chunk_by(u32::eq) {
+            counts[same[0] as usize] += same.len();
+        }
+        let mut pieces = 0;
+        for (pattern, count) in counts.into_iter().enumerate() {
+            self.of(pattern).iter().for_each(|&bucket| next[bucket as usize] += count);
+            pieces += count * self.of(pattern).len();
+        }
+        pieces
+    }
+}
+
+struct Dealer<'a> {
+    recipes: Recipes,
+    pieces: &'a [Piece],
+    first_document: usize,
+    seq_len: u32,
+}
+
+impl Dealer<'_> {
+    /// Fills packs of these patterns. `next` has where each bucket's next piece is.
+    #[inline]
+    fn deal(&self, packs: &[u32], mut next: Vec<usize>, plan: &mut impl Sink) -> Result<()> {
+        for some_packs in packs.chunks(CHECK_EVERY) {
+            watch::check()?;
+            for &pattern in some_packs {
+                for &bucket in self.recipes.of(pattern as usize) {
+                    let piece = self.pieces[next[bucket as usize]];
+                    next[bucket as usize] += 1;
+                    let (start, length) = piece.extent(self.seq_len);
+                    plan.push(self.first_document + piece.document as usize, start, length);
+                }
+                plan.end_pack();
+            }
+        }
+        Ok(())
+    }
+
+    fn deal_on_threads(&self, packs: &[u32], mut next: Vec<usize>, plan: &mut Builder) -> Result<()> {
+        let mut unassigned = plan.extend(packs.len(), self.pieces.len())?;
+        let mut tasks = Vec::new();
+        for share in shares(packs.len(), self.pieces.len()) {
+            let own_next = next.clone();
+            let is_last = share.end == packs.len();
+            let packs = &packs[share];
+            let pieces = if is_last { unassigned.pieces() } else { self.recipes.pass_over(packs, &mut next) };
+            tasks.push((packs, own_next, unassigned.split_off(packs.len(), pieces)));
+        }
+        let threads = tasks.len();
+        parallel::try_map(tasks.into_iter(), threads, |(packs, next, mut own)| self.deal(packs, next, &mut own))?;
+        Ok(())
+    }
 }

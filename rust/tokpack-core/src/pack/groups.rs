@@ -1,6 +1,6 @@
 //! Packs whole groups. Each tree is packed as if it were one document of its size, and then gives way to its branches.
 
-use super::builder::Builder;
+use super::builder::{Builder, Sink};
 use super::spool::Scratch;
 use super::trees::{Branch, Trees};
 use super::{Binding, Options, Overflow, Plan, Strategy};

@@ -30,11 +30,15 @@ pub(super) enum Tally {
 
 impl Tally {
     pub fn new(largest: u32, about_how_many: usize) -> Self {
-        if largest as usize <= about_how_many.saturating_mul(16) {
+        if Self::is_table_for(largest, about_how_many) {
             Self::Table(vec![0; largest as usize + 1])
         } else {
             Self::List(Vec::new())
         }
+    }
+
+    pub fn is_table_for(largest: u32, about_how_many: usize) -> bool {
+        largest as usize <= about_how_many.saturating_mul(16)
     }
 
     #[inline]

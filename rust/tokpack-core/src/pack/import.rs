@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::builder::Builder;
+use super::builder::{Builder, Sink};
 use super::plan::Arrays;
 use super::{Binding, Options, Overflow, Plan, Stats, Strategy};
 use crate::store::Documents;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::builder::Builder;
+use super::builder::{Builder, Sink};
 use super::pieces::{CHECK_EVERY, Cutter, PieceStart, has_target};
 use super::plan::PlanData;
 use super::spool::Scratch;

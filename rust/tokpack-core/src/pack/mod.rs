@@ -1,13 +1,15 @@
 //! Lengths to a plan, and a plan to rows.
 //!
 //! `pieces` cuts documents to fit. `best_fit` and `tight` see only the `histogram` of the pieces' sizes, and
-//! return patterns, to which `deal` assigns the pieces. `in_order` holds the strategies that need no sorting.
+//! return patterns, to which `deal` assigns the pieces that `by_size` has sorted.
+//! `in_order` holds the strategies that need no sorting.
 //! Pairs and shared prefixes become `trees` first, which `groups` has packed by those same strategies.
 //! A run has no plan, and packs a few `spans` at a time.
 
 mod best_fit;
 mod binding;
 mod builder;
+mod by_size;
 mod deal;
 mod file;
 mod groups;

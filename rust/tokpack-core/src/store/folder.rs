@@ -7,6 +7,8 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use tokpack_encode::FileBytes;
+
 use super::jobs::{JOB_FILE, JOBS, JobFile, jobs, read_job, read_receipts, receipt_paths, remove_job};
 use super::manifest::{Kind, MANIFEST, VERSION, is_hex};
 use super::{Dtype, Manifest, Receipt, Recipe, Sources, attribute};
@@ -18,7 +20,7 @@ use crate::{Error, ErrorKind, Reason, Result, parallel};
 const TOKENIZERS: &str = "tokenizer";
 
 /// The tokenizer's files, by their paths inside its folder.
-pub type TokenizerFiles = Vec<(String, Vec<u8>)>;
+pub type TokenizerFiles = Vec<(String, FileBytes)>;
 
 pub struct Folder {
     root: Location,
@@ -200,13 +202,13 @@ impl Folder {
 
     /// Returns the name of the folder that the files are in.
     pub fn write_tokenizer(&self, tokenizer: &TokenizerFiles) -> Result<String> {
-        let listing: String =
-            tokenizer.iter().map(|(name, bytes)| format!("{name} {}\n", fingerprint(bytes))).collect();
+        let files = || tokenizer.iter().map(|(name, bytes)| (name, (**bytes).as_ref()));
+        let listing: String = files().map(|(name, bytes)| format!("{name} {}\n", fingerprint(bytes))).collect();
         let name = fingerprint(listing.as_bytes())[..16].to_string();
         let folder = tokenizer_path(&self.root, &name);
-        for (file, bytes) in tokenizer {
+        for (file, bytes) in files() {
             let path = folder.join(file);
-            if path.read_if_present()?.as_ref() != Some(bytes) {
+            if path.read_if_present()?.as_deref() != Some(bytes) {
                 path.parent().make_folder()?;
                 Draft::with(&self.job, |out| out.write_all(bytes))?.publish(&path)?;
             }

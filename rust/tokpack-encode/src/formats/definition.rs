@@ -3,12 +3,11 @@
 //! `tokenizers` 1.x saves a newer dialect ("2.0") than the Hub's files use. Every engine is given
 //! the older one, so the newer is translated here.
 
-use std::borrow::Cow;
-
 use serde::Deserialize;
-use serde_json::value::RawValue;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use super::outline::{Outline, Section};
 use crate::kernel::AddedToken;
 use crate::kernel::split::{GPT2_PATTERN, Syntax};
 use crate::{Error, Result};
@@ -27,25 +26,31 @@ pub(crate) struct Definition<'a> {
     post_processor: Value,
     #[serde(default)]
     pub decoder: Value,
-    #[serde(borrow)]
-    pub model: Model<'a>,
+    pub model: Model,
+    /// The model's tokens and merges, which are not parsed yet.
+    #[serde(skip)]
+    pub vocab: Option<Section<'a>>,
+    #[serde(skip)]
+    pub merges: Option<Section<'a>>,
     /// The patterns that the newer dialect marks as written for fancy-regex.
     #[serde(skip)]
     fancy_patterns: Vec<String>,
 }
 
 #[derive(Deserialize)]
-pub(crate) struct Model<'a> {
-    #[serde(borrow)]
-    pub vocab: &'a RawValue,
-    #[serde(borrow)]
-    pub merges: Option<&'a RawValue>,
-    pub unk_token: Option<Cow<'a, str>>,
+pub(crate) struct Model {
+    /// Every model has one.
+    #[serde(rename = "vocab")]
+    _vocab: IgnoredAny,
+    /// Named so that a second one is refused.
+    #[serde(rename = "merges")]
+    _merges: Option<IgnoredAny>,
+    pub unk_token: Option<String>,
     pub byte_fallback: Option<bool>,
     pub fuse_unk: Option<bool>,
     pub dropout: Option<f64>,
-    pub continuing_subword_prefix: Option<Cow<'a, str>>,
-    pub end_of_word_suffix: Option<Cow<'a, str>>,
+    pub continuing_subword_prefix: Option<String>,
+    pub end_of_word_suffix: Option<String>,
     #[serde(default)]
     pub ignore_merges: bool,
     #[serde(default)]
@@ -54,7 +59,10 @@ pub(crate) struct Model<'a> {
 
 impl<'a> Definition<'a> {
     pub fn parse(json: &'a str) -> Result<Self> {
-        let mut definition: Self = serde_json::from_str(json).map_err(Error::new)?;
+        let Outline { vocab, merges, rest } = Outline::of(json);
+        // Only the whole file gives an error its right line.
+        let parsed = serde_json::from_str(&rest).or_else(|_| serde_json::from_str(json));
+        let mut definition = Self { vocab, merges, ..parsed.map_err(Error::new)? };
         if definition.model.dropout.is_some_and(|share| share > 0.0) {
             return Err(Error::new("it uses BPE dropout, which makes ids random; set model.dropout to null"));
         }

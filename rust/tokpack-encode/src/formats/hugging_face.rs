@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::outline::Section;
 use super::sentencepiece::splitter_for_merges;
 use super::{Definition, json_model};
 use crate::kernel::normalize::{Normalizer, PieceNormalizer, PrefixSpace, normalize};
@@ -20,7 +21,8 @@ struct Family {
 
 pub(crate) fn kernel(definition: &Definition) -> Result<Kernel> {
     let model = &definition.model;
-    let merges = model.merges.ok_or(Error::new("its model is not BPE"))?;
+    let sections = definition.vocab.as_ref().zip(definition.merges.as_ref());
+    let (vocab, merges) = sections.ok_or(Error::new("its model is not BPE"))?;
     let affixes = [&model.continuing_subword_prefix, &model.end_of_word_suffix];
     if affixes.into_iter().flatten().any(|affix| !affix.is_empty()) {
         return Err(Error::new("its tokens mark the starts or ends of words"));
@@ -30,8 +32,8 @@ pub(crate) fn kernel(definition: &Definition) -> Result<Kernel> {
     let is_byte_level = definition.split_steps().iter().any(|step| step["type"] == "ByteLevel");
     let Family { piece_normalizer, splitter, model } = match (is_byte_level, has_metaspace) {
         (true, true) => return Err(unknown_step("normalizer", "Replace")),
-        (true, false) => byte_level(definition, merges)?,
-        (false, _) => sentencepiece(definition, merges, has_metaspace)?,
+        (true, false) => byte_level(definition, vocab, merges)?,
+        (false, _) => sentencepiece(definition, vocab, merges, has_metaspace)?,
     };
 
     let mut added = definition.added_tokens.clone();
@@ -55,7 +57,7 @@ pub(crate) fn kernel(definition: &Definition) -> Result<Kernel> {
     })
 }
 
-fn byte_level(definition: &Definition, merges: &serde_json::value::RawValue) -> Result<Family> {
+fn byte_level(definition: &Definition, vocab: &Section, merges: &Section) -> Result<Family> {
     let mut steps = definition.split_steps();
     let last = steps.pop_if(|step| step["type"] == "ByteLevel");
     let last = last.ok_or(Error::new("it splits again after ByteLevel"))?;
@@ -70,7 +72,7 @@ fn byte_level(definition: &Definition, merges: &serde_json::value::RawValue) -> 
     let splitter = splitter_for(&steps)?;
 
     let file = &definition.model;
-    let (vocabulary, merges) = json_model::read(file.vocab, merges, Spelling::ByteLevel, None)?;
+    let (vocabulary, merges) = json_model::read(vocab, merges, Spelling::ByteLevel, None)?;
     let model = Model::of_bytes(vocabulary, &merges, file.ignore_merges)?;
     if model.lacks_bytes() && (file.unk_token.is_some() || file.byte_fallback == Some(true)) {
         return Err(Error::new("it has an unknown token in place of some bytes"));
@@ -91,7 +93,7 @@ fn split_step(definition: &Definition, step: &Value) -> Result<Step> {
 }
 
 /// `has_metaspace` says whether the normalizer has already made `▁` of each space.
-fn sentencepiece(definition: &Definition, merges: &serde_json::value::RawValue, has_metaspace: bool) -> Result<Family> {
+fn sentencepiece(definition: &Definition, vocab: &Section, merges: &Section, has_metaspace: bool) -> Result<Family> {
     let mut steps = definition.split_steps();
     // Gemma splits at spaces when none are left.
     steps.retain(|step| !(has_metaspace && step["pattern"]["String"] == " " && step["invert"] == false));
@@ -109,7 +111,7 @@ fn sentencepiece(definition: &Definition, merges: &serde_json::value::RawValue, 
         return Err(Error::new("it is SentencePiece with ignore_merges"));
     }
     let unknown_name = file.unk_token.as_deref().filter(|_| file.byte_fallback != Some(true));
-    let (vocabulary, merges) = json_model::read(file.vocab, merges, Spelling::Metaspace, unknown_name)?;
+    let (vocabulary, merges) = json_model::read(vocab, merges, Spelling::Metaspace, unknown_name)?;
     let unknown = match unknown_name.and_then(|name| vocabulary.id_of_name(name)) {
         _ if file.byte_fallback == Some(true) => Unknown::as_bytes(&vocabulary)?,
         Some(id) if file.fuse_unk == Some(true) => Unknown::Token(id),

@@ -2,14 +2,17 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::ops::Range;
 
 use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
-use serde_json::value::RawValue;
 
+use super::outline::Section;
 use crate::kernel::spelling::{Spelling, fallback_byte};
-use crate::kernel::{Merge, Tokens, Vocabulary};
+use crate::kernel::{Merge, Probe, Tokens, Vocabulary};
 use crate::{Error, Result, parallel};
+
+const RULES_AT_ONCE: usize = 64;
 
 /// A JSON string that is copied only if it has escapes.
 #[derive(Deserialize)]
@@ -17,65 +20,129 @@ pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 /// `unknown` is the token that stands for other text than its own, if there is one.
 pub(super) fn read(
-    vocab: &RawValue,
-    merges: &RawValue,
+    vocab: &Section,
+    merges: &Section,
     spelling: Spelling,
     unknown: Option<&str>,
 ) -> Result<(Vocabulary, Vec<Merge>)> {
-    let (vocabulary, rules) = parallel::join(
-        || serde_json::Deserializer::from_str(vocab.get()).deserialize_map(Entries { spelling, unknown }),
-        || serde_json::from_str::<Vec<Rule>>(merges.get()),
-    );
-    let vocabulary = vocabulary.map_err(Error::new)?;
-    let rules = rules.map_err(Error::new)?;
-    let chunks = parallel::map_chunks(&rules, |first, rules| resolve(rules, first as u32, &vocabulary, spelling));
-    let chunks: Option<Vec<_>> = chunks.into_iter().collect();
-    let merges = chunks.ok_or(Error::new("one of its merges is not of two tokens of text"))?.concat();
-    Ok((vocabulary, merges))
+    let mut tokens = Tokens::default();
+    for share in parallel::map_shares(vocab.stretch_count(), |share| read_tokens(vocab, share, spelling, unknown)) {
+        tokens.append(share?)?;
+    }
+    let vocabulary = tokens.finish();
+
+    let mut list = Vec::new();
+    for share in parallel::map_shares(merges.stretch_count(), |share| read_merges(merges, share, spelling, &vocabulary))
+    {
+        if list.is_empty() { list = share? } else { list.extend(share?) }
+    }
+    for (merge, rank) in list.iter_mut().zip(0..) {
+        merge.rank = rank;
+    }
+    Ok((vocabulary, list))
 }
 
-fn resolve(rules: &[Rule], first_rank: u32, vocabulary: &Vocabulary, spelling: Spelling) -> Option<Vec<Merge>> {
-    let mut merges = Vec::with_capacity(rules.len());
-    let mut joined = Vec::new();
-    for (rule, rank) in rules.iter().zip(first_rank..) {
-        let (left, right) = rule.sides()?;
-        joined.clear();
-        spelling.read(left, &mut joined)?;
-        let middle = joined.len();
-        spelling.read(right, &mut joined)?;
-        let left = vocabulary.id(&joined[..middle])?;
-        let right = vocabulary.id(&joined[middle..])?;
-        merges.push(Merge { left, right, merged: vocabulary.id(&joined)?, rank });
+fn read_tokens(vocab: &Section, stretches: Range<usize>, spelling: Spelling, unknown: Option<&str>) -> Result<Tokens> {
+    let mut tokens = Tokens::default();
+    let mut json = String::new();
+    for index in stretches {
+        vocab.write_stretch(index, &mut json);
+        let entries = Entries { spelling, unknown, tokens: &mut tokens };
+        serde_json::Deserializer::from_str(&json).deserialize_map(entries).map_err(Error::new)?;
     }
-    Some(merges)
+    Ok(tokens)
+}
+
+/// The ranks are left at 0.
+fn read_merges(
+    merges: &Section,
+    stretches: Range<usize>,
+    spelling: Spelling,
+    vocabulary: &Vocabulary,
+) -> Result<Vec<Merge>> {
+    let mut list = Vec::new();
+    let mut json = String::new();
+    let mut resolver = Resolver::default();
+    for index in stretches {
+        merges.write_stretch(index, &mut json);
+        let rules: Vec<Rule> = serde_json::from_str(&json).map_err(Error::new)?;
+        for rules in rules.chunks(RULES_AT_ONCE) {
+            let resolved = resolver.resolve(rules, spelling, vocabulary, &mut list);
+            resolved.ok_or_else(|| Error::new("one of its merges is not of two tokens of text"))?;
+        }
+    }
+    Ok(list)
+}
+
+/// Finds the ids of rules' tokens, with all searches begun before any is ended.
+#[derive(Default)]
+struct Resolver {
+    bytes: Vec<u8>,
+    /// Where each rule's left side, right side and both are in `bytes`.
+    tokens: Vec<Range<usize>>,
+    probes: Vec<Probe>,
+}
+
+impl Resolver {
+    fn resolve(
+        &mut self,
+        rules: &[Rule],
+        spelling: Spelling,
+        vocabulary: &Vocabulary,
+        list: &mut Vec<Merge>,
+    ) -> Option<()> {
+        let Self { bytes, tokens, probes } = self;
+        bytes.clear();
+        tokens.clear();
+        probes.clear();
+        for rule in rules {
+            let (left, right) = rule.sides()?;
+            let start = bytes.len();
+            spelling.read(left, bytes)?;
+            let middle = bytes.len();
+            spelling.read(right, bytes)?;
+            tokens.extend([start..middle, middle..bytes.len(), start..bytes.len()]);
+        }
+        // A probe is quicker with bytes to spare.
+        bytes.extend([0; 16]);
+        for token in tokens.iter() {
+            probes.push(vocabulary.probe(&bytes[token.start..], token.len()));
+        }
+        let id = |index: usize| vocabulary.find(&probes[index], &bytes[tokens[index].clone()]);
+        for first in (0..tokens.len()).step_by(3) {
+            list.push(Merge { left: id(first)?, right: id(first + 1)?, merged: id(first + 2)?, rank: 0 });
+        }
+        Some(())
+    }
 }
 
 struct Entries<'a> {
     spelling: Spelling,
     unknown: Option<&'a str>,
+    tokens: &'a mut Tokens,
 }
 
 impl<'de> Visitor<'de> for Entries<'_> {
-    type Value = Vocabulary;
+    type Value = ();
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("a map from tokens to ids")
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> std::result::Result<Vocabulary, A::Error> {
-        let mut tokens = Tokens::default();
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> std::result::Result<(), A::Error> {
+        let Self { spelling, unknown, tokens } = self;
         let mut bytes = Vec::new();
         while let Some((Text(name), id)) = entries.next_entry::<Text, u32>()? {
             bytes.clear();
-            let is_text = !name.is_empty() && Some(&*name) != self.unknown;
-            let added = match fallback_byte(&name).filter(|_| self.spelling == Spelling::Metaspace) {
+            let is_text = !name.is_empty() && Some(&*name) != unknown;
+            let added = match fallback_byte(&name).filter(|_| spelling == Spelling::Metaspace) {
                 Some(byte) => tokens.add_named(id, &name, &[byte]),
-                None if is_text && self.spelling.read(&name, &mut bytes).is_some() => tokens.add(id, &bytes),
+                None if is_text && spelling.read(&name, &mut bytes).is_some() => tokens.add(id, &bytes),
                 None => tokens.add_named(id, &name, name.as_bytes()),
             };
             added.map_err(de::Error::custom)?;
         }
-        Ok(tokens.finish())
+        Ok(())
     }
 }
 

@@ -3,6 +3,7 @@
 mod definition;
 mod hugging_face;
 mod json_model;
+mod outline;
 mod ranks;
 mod sentencepiece;
 

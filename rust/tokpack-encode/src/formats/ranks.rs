@@ -102,8 +102,8 @@ fn load(
     }
     let vocabulary = tokens.finish();
     let ranked: Vec<_> = vocabulary.text_tokens().collect();
-    let merges = parallel::map_chunks(&ranked, |_, ranked| {
-        let ways = ranked.iter().flat_map(|&(id, bytes)| vocabulary.halves(bytes).map(move |pair| (pair, id)));
+    let merges = parallel::map_shares(ranked.len(), |share| {
+        let ways = ranked[share].iter().flat_map(|&(id, bytes)| vocabulary.halves(bytes).map(move |pair| (pair, id)));
         ways.map(|((left, right), merged)| Merge { left, right, merged, rank: merged }).collect::<Vec<_>>()
     });
     let model = Model::of_bytes(vocabulary, &merges.concat(), true)?;

@@ -1,79 +1,146 @@
 //! One thread's memory of pieces and their ids. Its size is fixed; what does not fit is forgotten.
 
 use std::hash::BuildHasher;
+use std::hint::select_unpredictable;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast};
+use foldhash::fast::FixedState;
 
 use super::table::{Table, prefetch};
+use super::vectors::{Vectors, Wide};
 
 /// The longest piece whose bytes fit in a [`Key`].
-pub(super) const SHORT_BYTES: usize = 15;
+const SHORT_BYTES: usize = 15;
 /// Longer pieces hardly ever repeat.
 const LONG_BYTES: usize = 256;
+/// Nor do longer pieces outside ASCII, which are whole phrases. Their parts do.
+const PHRASE_BYTES: usize = 32;
 const BUCKET_BITS: u32 = 17;
 const LONG_SLOT_BITS: u32 = 18;
-const ARENA_WORDS: usize = 3 << 20;
+const ARENA_WORDS: usize = 2 << 20;
 
-/// A short piece: its bytes, zero-padded, with its length and two flags in the last byte.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Key([u64; 2]);
+/// A part of a piece may have other ids than an equal whole piece, so the two are kept apart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Piece,
+    Part,
+}
 
-/// Marks an entry whose ids are in the arena, so that the fast path's one comparison fails on it.
-const SPILLED: u64 = 1 << 63;
-/// Marks a part of a piece, where its ids may differ from those of an equal whole piece.
-const PART: u64 = 1 << 62;
+/// Where the cache would have some bytes.
+#[derive(Clone, Copy)]
+pub(super) enum Address {
+    /// The key and its hash.
+    Short(Key, u32),
+    /// A hash of the bytes.
+    Long(u64),
+    /// They are not worth keeping.
+    Nowhere,
+}
 
-/// For each length, the bits to keep and the bits to set. Every longer piece gets one key that is never stored.
-static KEY_SHAPES: [(u128, u128); SHORT_BYTES + 2] = {
-    let mut shapes = [(0, 16 << 120); _];
-    let mut len = 0;
-    while len <= SHORT_BYTES {
-        shapes[len] = ((1 << (8 * len)) - 1, (len as u128) << 120);
-        len += 1;
+impl Address {
+    /// The address of the first `len` bytes of `padded`, which has 16 at least.
+    #[inline(always)]
+    pub fn new(vectors: impl Vectors, padded: &[u8], len: usize, kind: Kind) -> Self {
+        let bytes = &padded[..len];
+        match len {
+            1..=SHORT_BYTES => {
+                let key = Key::new(vectors, padded.first_chunk().expect("padded"), len, kind);
+                Self::Short(key, key.hash(vectors))
+            }
+            _ if len > LONG_BYTES || len > PHRASE_BYTES && kind == Kind::Piece && !bytes.is_ascii() => Self::Nowhere,
+            // The lowest bit is part of the tag, so one kind is never taken for the other.
+            _ => Self::Long(FixedState::default().hash_one(bytes) & !1 | kind as u64),
+        }
     }
-    shapes
-};
+
+    /// Whether the piece with this address is ASCII. A key says so with no loop to mispredict.
+    #[inline(always)]
+    pub fn is_ascii(self, piece: &[u8]) -> bool {
+        match self {
+            Self::Short(Key([low, high]), _) => {
+                let top_bits = (low & 0x8080_8080_8080_8080).count_ones() + (high & 0x8080_8080_8080_8080).count_ones();
+                top_bits as usize == piece.len()
+            }
+            _ => piece.is_ascii(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn hash(self) -> Option<u32> {
+        match self {
+            Self::Short(_, hash) => Some(hash),
+            Self::Long(hash) => Some(hash as u32),
+            Self::Nowhere => None,
+        }
+    }
+}
+
+/// A short piece: its bytes inverted, then zeros, and flags in the last byte.
+///
+/// UTF-8 has no byte above 0xF4. So the zeros show the length, and the sixteenth byte of a longer piece is never
+/// taken for flags: its key is one that is never stored.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C, align(16))]
+pub(super) struct Key(Wide);
+
+const PART: u64 = 1 << 56;
+/// Marks an entry whose ids are in the arena, so that the fast path's one comparison fails on it.
+const SPILLED: u64 = 2 << 56;
+
+/// The 16 bytes from `16 - len` on are a mask for the first `len`.
+#[repr(align(32))]
+struct Masks([[u8; 16]; 2]);
+static MASKS: Masks = Masks([[0xFF; 16], [0; 16]]);
 
 impl Key {
     /// The key of the first `len` of these bytes.
     #[inline(always)]
-    pub fn new(bytes: &[u8; 16], len: usize) -> Self {
-        let (keep, set) = KEY_SHAPES[len.min(SHORT_BYTES + 1)];
-        let key = u128::from_le_bytes(*bytes) & keep | set;
-        Self([key as u64, (key >> 64) as u64])
+    pub fn new(vectors: impl Vectors, bytes: &[u8; 16], len: usize, kind: Kind) -> Self {
+        let mask: [u8; 16] = *MASKS.0.as_flattened()[16_usize.saturating_sub(len)..].first_chunk().expect("it has 32");
+        let [low, high] = vectors.and_not(cast(mask), cast(*bytes));
+        Self([low, if kind == Kind::Part { high ^ PART } else { high }])
     }
 
-    pub fn of_part(self) -> Self {
-        Self([self.0[0], self.0[1] | PART])
+    #[inline(always)]
+    pub fn hash(self, vectors: impl Vectors) -> u32 {
+        vectors.hash(self.0)
     }
 
     fn spilled(self) -> Self {
         Self([self.0[0], self.0[1] | SPILLED])
     }
+}
 
-    #[inline(always)]
-    pub fn bucket(self) -> usize {
-        let mixed = (self.0[0] ^ self.0[1].wrapping_mul(0xD6E8_FEB8_6659_FD93).rotate_left(32))
-            .wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        (mixed >> (64 - BUCKET_BITS)) as usize
-    }
+/// The bucket of a key with this hash. Its bits are those of the bucket's offset in bytes, which spares a shift.
+#[inline(always)]
+pub(super) fn bucket_of(hash: u32) -> usize {
+    hash as usize / size_of::<Bucket>() % (1 << BUCKET_BITS)
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Entry {
-    pub key: Key,
-    /// Up to four ids with their count in the top byte, or a start and a count in the arena.
+    key: Key,
+    /// Up to four ids with their count in the last byte, or a start and a count in the arena.
     ids: [u32; 4],
 }
 
 impl Entry {
-    /// Four ids, and how many of them count.
+    /// Whether it is for `key`, and has its ids inline.
     #[inline(always)]
-    pub fn inline_ids(&self) -> ([u32; 4], usize) {
-        let mask = [u32::MAX, u32::MAX, u32::MAX, 0xFF_FFFF];
-        (std::array::from_fn(|lane| self.ids[lane] & mask[lane]), (self.ids[3] >> 24) as usize)
+    pub fn has_inline(&self, vectors: impl Vectors, key: Key) -> bool {
+        vectors.equal(self.key.0, key.0)
+    }
+
+    /// Four ids, and how many of them count, which is at most four.
+    #[inline(always)]
+    pub fn inline_ids(&self, vectors: impl Vectors) -> ([u32; 4], usize) {
+        let count = bytemuck::bytes_of(&self.ids)[15];
+        (cast(vectors.and_not(cast(self.ids), cast([0, 0, 0, 0xFF00_0000_u32]))), count.into())
+    }
+
+    fn is_spilled(&self) -> bool {
+        self.key == self.key.spilled()
     }
 }
 
@@ -87,7 +154,6 @@ pub(super) struct Cache {
     long_slots: Table<[u32; 2]>,
     arena: Table<u32>,
     arena_used: usize,
-    hasher: foldhash::fast::FixedState,
 }
 
 impl Default for Cache {
@@ -97,7 +163,6 @@ impl Default for Cache {
             long_slots: Table::zeroed(1 << LONG_SLOT_BITS),
             arena: Table::zeroed(ARENA_WORDS),
             arena_used: 1,
-            hasher: Default::default(),
         }
     }
 }
@@ -108,10 +173,50 @@ impl Cache {
         self.buckets.first_chunk().expect("the table has that size")
     }
 
-    /// Appends the ids of a short piece, if it is known.
-    #[inline]
-    pub fn get_short(&mut self, key: Key, ids: &mut Vec<u32>) -> bool {
-        let bucket = &mut self.buckets[key.bucket()];
+    /// Asks for the memory that [`Self::prefetch_ids`] reads.
+    #[inline(always)]
+    pub fn prefetch_slot(&self, address: Address) {
+        if let Address::Long(hash) = address {
+            prefetch(&self.long_slots[long_slot(hash)]);
+        }
+    }
+
+    /// Asks for the memory that [`Self::get`] reads in the arena.
+    #[inline(always)]
+    pub fn prefetch_ids(&self, address: Address) {
+        let start = match address {
+            Address::Short(_, hash) => {
+                let entry = &self.buckets[bucket_of(hash)][0];
+                select_unpredictable(entry.is_spilled(), entry.ids[0], 0)
+            }
+            Address::Long(hash) => self.long_slots[long_slot(hash)][1],
+            Address::Nowhere => return,
+        };
+        prefetch(&self.arena[start as usize % ARENA_WORDS]);
+    }
+
+    /// Appends the ids of a piece, if it is known.
+    #[inline(always)]
+    pub fn get(&mut self, vectors: impl Vectors, address: Address, piece: &[u8], ids: &mut Vec<u32>) -> bool {
+        match address {
+            Address::Short(key, hash) => self.get_short(vectors, key, hash, ids),
+            Address::Long(hash) => self.get_long(hash, piece, ids),
+            Address::Nowhere => false,
+        }
+    }
+
+    #[inline(always)]
+    pub fn put(&mut self, address: Address, piece: &[u8], ids: &[u32]) {
+        match address {
+            Address::Short(key, hash) => self.put_short(key, hash, ids),
+            Address::Long(hash) => self.put_long(hash, piece, ids),
+            Address::Nowhere => {}
+        }
+    }
+
+    #[inline(always)]
+    fn get_short(&mut self, vectors: impl Vectors, key: Key, hash: u32, ids: &mut Vec<u32>) -> bool {
+        let bucket = &mut self.buckets[bucket_of(hash)];
         if bucket[0].key.spilled() != key.spilled() {
             if bucket[1].key.spilled() != key.spilled() {
                 return false;
@@ -120,7 +225,7 @@ impl Cache {
         }
         let entry = &bucket[0];
         if entry.key == key {
-            let (inline, count) = entry.inline_ids();
+            let (inline, count) = entry.inline_ids(vectors);
             append_first(ids, &inline, count);
         } else {
             let spilled: &[u32; 16] =
@@ -130,31 +235,25 @@ impl Cache {
         true
     }
 
-    pub fn put_short(&mut self, key: Key, ids: &[u32]) {
-        let mut entry = Entry { key, ids: [0; 4] };
-        if ids.len() <= 4 {
-            entry.ids[..ids.len()].copy_from_slice(ids);
-            entry.ids[3] |= (ids.len() as u32) << 24;
+    #[inline(always)]
+    fn put_short(&mut self, key: Key, hash: u32, ids: &[u32]) {
+        let entry = if ids.len() <= 4 {
+            let mut inline: [u32; 4] = std::array::from_fn(|lane| ids.get(lane).copied().unwrap_or(0));
+            inline[3] |= (ids.len() as u32) << 24;
+            Entry { key, ids: inline }
         } else {
             let start = self.allocate(ids.len());
             self.arena[start..][..ids.len()].copy_from_slice(ids);
-            entry = Entry { key: key.spilled(), ids: [start as u32, ids.len() as u32, 0, 0] };
-        }
-        let bucket = &mut self.buckets[key.bucket()];
+            Entry { key: key.spilled(), ids: [start as u32, ids.len() as u32, 0, 0] }
+        };
+        let bucket = &mut self.buckets[bucket_of(hash)];
         *bucket = [entry, bucket[0]];
     }
 
-    #[inline]
-    pub fn prefetch_long(&self, piece: &[u8]) {
-        prefetch(&self.long_slots[self.long_slot(piece).0]);
-    }
-
-    /// Appends the ids of a long piece, if it is known.
-    #[inline]
-    pub fn get_long(&self, piece: &[u8], ids: &mut Vec<u32>) -> bool {
-        let (slot, tag) = self.long_slot(piece);
-        let [found, start] = self.long_slots[slot];
-        if found != tag {
+    #[inline(always)]
+    fn get_long(&self, hash: u64, piece: &[u8], ids: &mut Vec<u32>) -> bool {
+        let [tag, start] = self.long_slots[long_slot(hash)];
+        if tag != hash as u32 {
             return false;
         }
         let record = &self.arena[start as usize..];
@@ -166,31 +265,21 @@ impl Cache {
         true
     }
 
-    pub fn put_long(&mut self, piece: &[u8], ids: &[u32]) {
-        if piece.len() > LONG_BYTES {
-            return;
-        }
+    fn put_long(&mut self, hash: u64, piece: &[u8], ids: &[u32]) {
         let words = piece.len().div_ceil(4);
         let start = self.allocate(2 + words + ids.len());
         let record = &mut self.arena[start..];
         record[..2].copy_from_slice(&[piece.len() as u32, ids.len() as u32]);
         bytemuck::cast_slice_mut(&mut record[2..])[..piece.len()].copy_from_slice(piece);
         record[2 + words..][..ids.len()].copy_from_slice(ids);
-        let (slot, tag) = self.long_slot(piece);
-        self.long_slots[slot] = [tag, start as u32];
-    }
-
-    #[inline]
-    fn long_slot(&self, piece: &[u8]) -> (usize, u32) {
-        let hash = self.hasher.hash_one(piece);
-        ((hash >> (64 - LONG_SLOT_BITS)) as usize, hash as u32)
+        self.long_slots[long_slot(hash)] = [hash as u32, start as u32];
     }
 
     /// Word 0 stays zero, so that an unused long slot points to a record that matches nothing.
     fn allocate(&mut self, words: usize) -> usize {
         if self.arena_used + words + 16 > ARENA_WORDS {
             self.long_slots.fill([0; 2]);
-            for entry in self.buckets.as_flattened_mut().iter_mut().filter(|entry| entry.key == entry.key.spilled()) {
+            for entry in self.buckets.as_flattened_mut().iter_mut().filter(|entry| entry.is_spilled()) {
                 entry.key = Key::default();
             }
             self.arena_used = 1;
@@ -198,6 +287,11 @@ impl Cache {
         self.arena_used += words;
         self.arena_used - words
     }
+}
+
+#[inline(always)]
+fn long_slot(hash: u64) -> usize {
+    (hash >> (64 - LONG_SLOT_BITS)) as usize
 }
 
 /// Copying a fixed amount and cutting back is quicker than a copy of varying length.

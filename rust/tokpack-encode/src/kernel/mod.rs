@@ -3,11 +3,16 @@
 //! A text passes through four layers:
 //! 1. `added` cuts out added tokens, before and after `normalize`.
 //! 2. `split` cuts what lies between them into pieces.
-//! 3. `cache` answers pieces that this thread has seen before, which is nearly all of them.
-//! 4. `model` and `merge` run BPE on the rest, after `seams` has cut them where no merge can cross.
+//! 3. `lookup` finds in the `cache` the pieces that this thread has seen before, which is nearly all of them.
+//! 4. `model` and `merge` run BPE on a `batch` of the rest, after `seams` has cut them where no merge can cross.
+//!
+//! `pieces` joins the last two layers.
 
 mod added;
+mod batch;
 mod cache;
+mod hits;
+mod lookup;
 mod merge;
 mod model;
 pub(crate) mod normalize;
@@ -17,8 +22,9 @@ mod spans;
 pub(crate) mod spelling;
 pub(crate) mod split;
 mod table;
+mod token_index;
 mod unicode;
-mod vectors;
+pub(crate) mod vectors;
 mod vocabulary;
 
 use std::ops::Range;
@@ -34,7 +40,7 @@ use self::pieces::PieceEncoder;
 pub(crate) use self::spans::{Spans, marker};
 use self::spelling::Spelling;
 use self::split::Splitter;
-pub use self::vectors::bit_mask;
+pub(crate) use self::token_index::Probe;
 pub(crate) use self::vocabulary::{Tokens, Vocabulary};
 use crate::{Error, Result, SpecialTokens};
 

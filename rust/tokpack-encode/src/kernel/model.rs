@@ -1,6 +1,6 @@
 //! What turns one piece into ids: the symbols that it starts as, and the merges.
 
-use super::merge::{MAX_SHORT_SYMBOLS, Merge, Merges, NO_RANK};
+use super::merge::{LANE_SYMBOLS, Lane, MAX_LANES, MAX_SHORT_SYMBOLS, Merge, Merges, NO_RANK};
 use super::seams::Seams;
 use super::spelling::{Spelling, fallback_name};
 use super::unicode::{char_len, occurs_in_utf8};
@@ -15,7 +15,7 @@ pub(crate) struct Model {
     pub(super) seams: Seams,
     merges: Merges,
     alphabet: Alphabet,
-    backend: Backend,
+    pub(super) backend: Backend,
 }
 
 /// The symbols before any merge.
@@ -123,14 +123,20 @@ impl Model {
         text.find(is_known).unwrap_or(text.len())
     }
 
-    /// The one token that a piece is without merging, if the model works so.
+    /// Whether a piece that is in the vocabulary is that token, without merging.
     #[inline]
-    pub(super) fn whole_piece(&self, piece: &[u8]) -> Option<u32> {
-        matches!(self.alphabet, Alphabet::Bytes { whole_pieces: true, .. }).then(|| self.vocabulary.id(piece))?
+    pub(super) fn has_whole_pieces(&self) -> bool {
+        matches!(self.alphabet, Alphabet::Bytes { whole_pieces: true, .. })
     }
 
-    #[inline]
-    pub(super) fn leaves_bytes_out_of(&self, piece: &[u8]) -> bool {
+    /// Whether the parts between a piece's seams give its ids.
+    #[inline(always)]
+    pub(super) fn may_cut(&self, piece: &[u8]) -> bool {
+        !self.leaves_bytes_out_of(piece)
+    }
+
+    #[inline(always)]
+    fn leaves_bytes_out_of(&self, piece: &[u8]) -> bool {
         matches!(&self.alphabet, Alphabet::Bytes { missing, .. } if missing.iter().any(|byte| piece.contains(byte)))
     }
 
@@ -141,13 +147,58 @@ impl Model {
 
     #[inline(always)]
     fn merge_inline(&self, piece: &[u8], symbols: &mut Vec<u32>, ids: &mut Vec<u32>) {
+        if let Alphabet::Bytes { ids: byte_ids, pair_ranks, .. } = &self.alphabet
+            && piece.len() <= MAX_SHORT_SYMBOLS
+            && !self.leaves_bytes_out_of(piece)
+        {
+            let rank_at = |at: usize| pair_ranks[usize::from(piece[at]) << 8 | usize::from(piece[at + 1])];
+            return self.merges.apply_short(piece.len(), |at| byte_ids[piece[at] as usize], rank_at, ids);
+        }
+        self.first_symbols(piece, symbols);
+        self.merges.apply(symbols, ids);
+        if symbols.capacity() > 1 << 16 {
+            *symbols = Vec::new();
+        }
+    }
+
+    /// Puts a piece in a lane for [`Self::merge_lanes`], if it fits. `symbols` is scratch space.
+    #[inline(always)]
+    pub(super) fn start_lane(&self, piece: &[u8], symbols: &mut Vec<u32>, lane: &mut Lane) -> bool {
+        if let Alphabet::Bytes { ids, pair_ranks, .. } = &self.alphabet {
+            if !(1..=LANE_SYMBOLS).contains(&piece.len()) || self.leaves_bytes_out_of(piece) {
+                return false;
+            }
+            lane.start(piece.len());
+            lane.symbols[0] = ids[usize::from(piece[0])];
+            for (position, pair) in piece.windows(2).enumerate() {
+                lane.symbols[position + 1] = ids[usize::from(pair[1])];
+                lane.set_rank(position, pair_ranks[usize::from(pair[0]) << 8 | usize::from(pair[1])]);
+            }
+            return true;
+        }
+        self.first_symbols(piece, symbols);
+        let Some(own) = lane.symbols.get_mut(..symbols.len()) else { return false };
+        own.copy_from_slice(symbols);
+        lane.start(symbols.len());
+        true
+    }
+
+    /// Merges the first `count` lanes.
+    #[inline(always)]
+    pub(super) fn merge_lanes(&self, lanes: &mut [Lane; MAX_LANES], count: usize) {
+        // Pairs of bytes have had their ranks from a table of their own.
+        if let Alphabet::Characters { .. } = self.alphabet {
+            self.merges.rank_lanes(&mut lanes[..count]);
+        }
+        self.merges.apply_in_lanes(lanes, count);
+    }
+
+    /// Sets `symbols` to those of a piece before any merge.
+    #[inline(always)]
+    fn first_symbols(&self, piece: &[u8], symbols: &mut Vec<u32>) {
         symbols.clear();
         match &self.alphabet {
-            Alphabet::Bytes { ids: byte_ids, pair_ranks, .. } => {
-                if piece.len() <= MAX_SHORT_SYMBOLS && !self.leaves_bytes_out_of(piece) {
-                    let rank_at = |at: usize| pair_ranks[usize::from(piece[at]) << 8 | usize::from(piece[at + 1])];
-                    return self.merges.apply_short(piece.len(), |at| byte_ids[piece[at] as usize], rank_at, ids);
-                }
+            Alphabet::Bytes { ids: byte_ids, .. } => {
                 symbols.extend(piece.iter().map(|&byte| byte_ids[byte as usize]).filter(|&id| id != NO_ID));
             }
             Alphabet::Characters { ids: character_ids, unknown } => {
@@ -162,10 +213,6 @@ impl Model {
                     }
                 }
             }
-        }
-        self.merges.apply(symbols, ids);
-        if symbols.capacity() > 1 << 16 {
-            *symbols = Vec::new();
         }
     }
 }

@@ -1,136 +1,197 @@
-//! Turns the pieces of a slice into ids, from the cache where it can.
+//! Turns the pieces of a slice into ids: from the cache where it can, and else by their parts or by merging.
 
-use super::cache::{Buckets, Cache, Key, SHORT_BYTES};
+use std::ops::Range;
+
+use super::Probe;
+use super::batch::Batch;
+use super::cache::{Address, Cache, Kind};
+use super::lookup::{Lookup, Unknown};
 use super::model::Model;
-use super::table::prefetch;
+use super::split::PADDING_BYTES;
+use super::vectors::{Vectors, Work};
 
-/// Pieces whose cache lines are asked for together, before any of them is read.
-const BATCH: usize = 128;
-/// The same for the parts of one piece.
-const PART_BATCH: usize = 16;
+/// Pieces are taken this many bytes at a time, which bounds the buffers. A longer piece is taken alone.
+const ROUND_BYTES: u32 = 16 << 10;
 
+/// Follows each piece's parts as a part of its own. UTF-8 has no such byte, and no vocabulary has its id.
+const SEPARATOR: u8 = 0xFE;
+const SEPARATOR_ID: u32 = u32::MAX;
+
+#[derive(Default)]
 pub(super) struct PieceEncoder {
+    pieces: Lookup,
+    parts: Lookup,
     cache: Cache,
-    probes: [(Key, usize); BATCH],
-    symbols: Vec<u32>,
+    batch: Batch,
+    probes: Vec<Probe>,
+    cut: CutPieces,
 }
 
-impl Default for PieceEncoder {
-    fn default() -> Self {
-        Self { cache: Cache::default(), probes: [Default::default(); BATCH], symbols: Vec::new() }
-    }
+/// The unknown pieces that have several parts, copied one after another.
+///
+/// A piece in ASCII is not cut, since its seams are too few to pay for the search.
+#[derive(Default)]
+struct CutPieces {
+    answers: Vec<usize>,
+    text: Vec<u8>,
+    bounds: Vec<u32>,
+    ids: Vec<u32>,
 }
 
 impl PieceEncoder {
     /// Piece `i` is `text[bounds[i]..bounds[i + 1]]`, and 16 bytes of padding follow the last.
     pub fn encode(&mut self, model: &Model, text: &[u8], bounds: &[u32], ids: &mut Vec<u32>) {
-        for first in (0..bounds.len() - 1).step_by(BATCH) {
-            let bounds = &bounds[first..bounds.len().min(first + BATCH + 1)];
-            let count = bounds.len() - 1;
-            let buckets = self.cache.buckets();
-            for (probe, piece) in self.probes.iter_mut().zip(bounds.windows(2)) {
-                let key = key_at(text, piece[0] as usize, (piece[1] - piece[0]) as usize);
-                *probe = (key, key.bucket());
-                prefetch(&buckets[key.bucket()]);
-            }
-            let mut done = 0;
-            let mut has_asked_for_long = false;
-            loop {
-                done += append_hits(self.cache.buckets(), &self.probes[done..count], ids);
-                if done == count {
-                    break;
-                }
-                // Most batches have no long piece, so they are not looked for before one comes.
-                if !has_asked_for_long && bounds[done + 1] - bounds[done] > SHORT_BYTES as u32 {
-                    self.prefetch_long_pieces(text, &bounds[done + 1..]);
-                    has_asked_for_long = true;
-                }
-                self.encode_piece(model, text, bounds[done] as usize, bounds[done + 1] as usize, ids);
-                done += 1;
+        for bounds in rounds(bounds) {
+            match as_huge(bounds) {
+                Some(piece) => self.encode_huge(model, text, piece, ids),
+                None => model.backend.run(EncodePieces { encoder: self, model, text, bounds, ids }),
             }
         }
     }
 
-    #[inline(never)]
-    fn prefetch_long_pieces(&self, text: &[u8], bounds: &[u32]) {
-        for piece in bounds.windows(2).filter(|piece| piece[1] - piece[0] > SHORT_BYTES as u32) {
-            self.cache.prefetch_long(&text[piece[0] as usize..piece[1] as usize]);
-        }
-    }
-
-    #[inline(never)]
-    fn encode_piece(&mut self, model: &Model, text: &[u8], start: usize, end: usize, ids: &mut Vec<u32>) {
-        let piece = &text[start..end];
-        let key = key_at(text, start, end - start);
-        let short = piece.len() <= SHORT_BYTES;
-        if if short { self.cache.get_short(key, ids) } else { self.cache.get_long(piece, ids) } {
-            return;
-        }
-        let first_id = ids.len();
-        if let Some(id) = model.whole_piece(piece) {
-            ids.push(id);
-        } else if piece.is_ascii() || model.leaves_bytes_out_of(piece) {
-            model.merge(piece, &mut self.symbols, ids);
-        } else {
-            self.encode_parts(model, text, start, end, ids);
-        }
-        if short {
-            self.cache.put_short(key, &ids[first_id..]);
-        } else {
-            self.cache.put_long(piece, &ids[first_id..]);
-        }
-    }
-
-    fn encode_parts(&mut self, model: &Model, text: &[u8], mut start: usize, end: usize, ids: &mut Vec<u32>) {
-        let mut bounds = [0; PART_BATCH + 1];
-        while start < end {
-            bounds[0] = start;
-            let count = model.seams.part_ends(text, start..end, &mut bounds[1..]);
-            let key_of = |part: &[usize]| key_at(text, part[0], part[1] - part[0]).of_part();
-            for part in bounds[..=count].windows(2) {
-                prefetch(&self.cache.buckets()[key_of(part).bucket()]);
+    #[inline(always)]
+    fn encode_round(&mut self, vectors: impl Vectors, model: &Model, text: &[u8], bounds: &[u32], ids: &mut Vec<u32>) {
+        let Self { pieces, parts, cache, batch, probes, cut } = self;
+        pieces.ask(vectors, cache, text, bounds, Kind::Piece);
+        probes.clear();
+        if model.has_whole_pieces() {
+            for Unknown { bytes, .. } in &pieces.unknown {
+                probes.push(model.vocabulary.probe(&text[bytes.start..], bytes.len()));
             }
-            for part in bounds[..=count].windows(2) {
-                let bytes = &text[part[0]..part[1]];
-                let key = key_of(part);
-                if bytes.len() > SHORT_BYTES {
-                    model.merge(bytes, &mut self.symbols, ids);
-                } else if !self.cache.get_short(key, ids) {
-                    let first_id = ids.len();
-                    model.merge(bytes, &mut self.symbols, ids);
-                    self.cache.put_short(key, &ids[first_id..]);
+        }
+        cut.clear();
+        for (index, unknown) in pieces.unknown.iter().enumerate() {
+            let piece = &text[unknown.bytes.clone()];
+            if let Some(id) = probes.get(index).and_then(|probe| model.vocabulary.find(probe, piece)) {
+                pieces.answers.set(unknown.answer, |ids| ids.push(id));
+            } else if !(!unknown.address.is_ascii(piece) && model.may_cut(piece) && cut.add(model, text, unknown)) {
+                batch.add(unknown.answer, unknown.bytes.clone());
+            }
+        }
+        batch.merge(model, text, &mut pieces.answers);
+
+        if !cut.answers.is_empty() {
+            cut.text.extend([0; PADDING_BYTES]);
+            let CutPieces { text, bounds, ids, .. } = cut;
+            vectors.run(EncodeParts { parts, cache, batch, model, text, bounds, ids });
+            for (&answer, own) in cut.answers.iter().zip(cut.ids.split(|&id| id == SEPARATOR_ID)) {
+                pieces.answers.set(answer, |ids| ids.extend_from_slice(own));
+            }
+        }
+        pieces.finish(cache, text, ids);
+    }
+
+    /// Its parts are taken a round at a time, so that no buffer grows with it.
+    fn encode_huge(&mut self, model: &Model, text: &[u8], mut piece: Range<usize>, ids: &mut Vec<u32>) {
+        let Self { parts, cache, batch, cut, .. } = self;
+        let bytes = &text[piece.clone()];
+        if let Some(id) = model.has_whole_pieces().then(|| model.vocabulary.id(bytes)).flatten() {
+            return ids.push(id);
+        }
+        if bytes.is_ascii() || !model.may_cut(bytes) {
+            return model.merge(bytes, &mut batch.symbols, ids);
+        }
+        cut.bounds.resize(ROUND_BYTES as usize / 4, 0);
+        while !piece.is_empty() {
+            cut.bounds[0] = piece.start as u32;
+            let count = model.seams.part_ends(text, piece.clone(), &mut cut.bounds[1..]);
+            for bounds in rounds(&cut.bounds[..=count]) {
+                match as_huge(bounds) {
+                    Some(part) => model.merge(&text[part], &mut batch.symbols, ids),
+                    None => model.backend.run(EncodeParts { parts, cache, batch, model, text, bounds, ids }),
                 }
             }
-            start = bounds[count];
+            piece.start = cut.bounds[count] as usize;
         }
     }
 }
 
-#[inline(always)]
-fn key_at(text: &[u8], start: usize, len: usize) -> Key {
-    Key::new(text[start..start + 16].try_into().expect("16 bytes"), len)
+impl CutPieces {
+    fn clear(&mut self) {
+        self.answers.clear();
+        self.text.clear();
+        self.bounds.clear();
+        self.bounds.push(0);
+        self.ids.clear();
+    }
+
+    /// Takes a piece, unless it is all one part and the cache will keep it as a piece.
+    #[inline(always)]
+    fn add(&mut self, model: &Model, text: &[u8], piece: &Unknown) -> bool {
+        let first = self.bounds.len();
+        self.bounds.resize(first + piece.bytes.len(), 0);
+        let count = model.seams.part_ends(text, piece.bytes.clone(), &mut self.bounds[first..]);
+        if count == 1 && !matches!(piece.address, Address::Nowhere) {
+            self.bounds.truncate(first);
+            return false;
+        }
+        self.bounds.truncate(first + count);
+        for end in &mut self.bounds[first..] {
+            *end = *end - piece.bytes.start as u32 + self.text.len() as u32;
+        }
+        self.text.extend_from_slice(&text[piece.bytes.clone()]);
+        self.text.push(SEPARATOR);
+        self.bounds.push(self.text.len() as u32);
+        self.answers.push(piece.answer);
+        true
+    }
 }
 
-/// Appends the ids of pieces for as long as each is first in its bucket, and returns how many were.
-#[inline(always)]
-#[allow(unsafe_code)]
-fn append_hits(buckets: &Buckets, probes: &[(Key, usize)], ids: &mut Vec<u32>) -> usize {
-    ids.reserve(4 * probes.len());
-    let base = ids.as_mut_ptr();
-    let mut len = ids.len();
-    let mut hits = 0;
-    for &(key, bucket) in probes {
-        let entry = &buckets[bucket % buckets.len()][0];
-        if entry.key != key {
-            break;
-        }
-        let (four, count) = entry.inline_ids();
-        // SAFETY: four ids were reserved for each probe, and an inline entry counts at most four.
-        unsafe { base.add(len).cast::<[u32; 4]>().write(four) };
-        len += count;
-        hits += 1;
+/// Cuts `bounds` into those of rounds.
+fn rounds(mut bounds: &[u32]) -> impl Iterator<Item = &[u32]> {
+    std::iter::from_fn(move || {
+        let [first, .., last] = *bounds else { return None };
+        let fits = |&bound: &u32| bound - first <= ROUND_BYTES;
+        let count = if fits(&last) { bounds.len() } else { bounds.partition_point(fits).max(2) };
+        let round = &bounds[..count];
+        bounds = &bounds[count - 1..];
+        Some(round)
+    })
+}
+
+/// The one piece of a round, if it is longer than a round should be.
+fn as_huge(bounds: &[u32]) -> Option<Range<usize>> {
+    (bounds[1] - bounds[0] > ROUND_BYTES).then_some(bounds[0] as usize..bounds[1] as usize)
+}
+
+struct EncodePieces<'a> {
+    encoder: &'a mut PieceEncoder,
+    model: &'a Model,
+    text: &'a [u8],
+    bounds: &'a [u32],
+    ids: &'a mut Vec<u32>,
+}
+
+impl Work for EncodePieces<'_> {
+    #[inline(always)]
+    fn run(self, vectors: impl Vectors) {
+        self.encoder.encode_round(vectors, self.model, self.text, self.bounds, self.ids);
     }
-    // SAFETY: everything below `len` was written above, within the capacity.
-    unsafe { ids.set_len(len) };
-    hits
+}
+
+struct EncodeParts<'a> {
+    parts: &'a mut Lookup,
+    cache: &'a mut Cache,
+    batch: &'a mut Batch,
+    model: &'a Model,
+    text: &'a [u8],
+    bounds: &'a [u32],
+    ids: &'a mut Vec<u32>,
+}
+
+impl Work for EncodeParts<'_> {
+    #[inline(always)]
+    fn run(self, vectors: impl Vectors) {
+        let Self { parts, cache, batch, model, text, bounds, ids } = self;
+        parts.ask(vectors, cache, text, bounds, Kind::Part);
+        for unknown in &parts.unknown {
+            if text[unknown.bytes.start] == SEPARATOR {
+                parts.answers.set(unknown.answer, |ids| ids.push(SEPARATOR_ID));
+            } else {
+                batch.add(unknown.answer, unknown.bytes.clone());
+            }
+        }
+        batch.merge(model, text, &mut parts.answers);
+        parts.finish(cache, text, ids);
+    }
 }

@@ -34,8 +34,8 @@ impl Seams {
 
     /// Writes the ends of the next parts of `text[piece]`, as many as fit, and returns how many there are.
     /// The piece is valid UTF-8 and not empty, and at least four bytes follow it.
-    #[inline]
-    pub fn part_ends(&self, text: &[u8], piece: Range<usize>, ends: &mut [usize]) -> usize {
+    #[inline(always)]
+    pub fn part_ends(&self, text: &[u8], piece: Range<usize>, ends: &mut [u32]) -> usize {
         let character_at = |at: usize| {
             let len = char_len(text[at]);
             (u32::from_be_bytes(*text[at..].first_chunk().expect("padded")) >> (32 - 8 * len), len)
@@ -51,7 +51,7 @@ impl Seams {
             let joins_fragment =
                 |filter: &Filter<_>| filter.has(before, lead) | filter.has(last, after) | filter.has(last, lead);
             let is_joined = self.characters.has(before, after) | self.fragments.as_ref().is_some_and(joins_fragment);
-            ends[count] = at;
+            ends[count] = at as u32;
             count += usize::from(!is_joined);
             if count == ends.len() {
                 return count;
@@ -59,7 +59,7 @@ impl Seams {
             before = after;
             at += len;
         }
-        ends[count] = piece.end;
+        ends[count] = piece.end as u32;
         count + 1
     }
 }

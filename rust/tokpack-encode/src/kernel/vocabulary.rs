@@ -1,14 +1,11 @@
 //! A model's tokens as raw bytes, by id and by content.
 
-use std::hash::BuildHasher;
-
-use foldhash::fast::RandomState;
-use hashbrown::HashTable;
-
+use super::token_index::{Probe, TokenIndex};
 use crate::{Error, Result};
 
 /// Ids must fit the packed entries of the merge table.
 pub(super) const ID_BITS: u32 = 21;
+const PROBES_AT_ONCE: usize = 64;
 
 #[derive(Clone, Copy, Default)]
 struct Token {
@@ -28,16 +25,46 @@ pub(crate) struct Tokens {
 impl Tokens {
     /// Adds a token that stands for these bytes of text.
     pub fn add(&mut self, id: u32, bytes: &[u8]) -> Result<()> {
-        if id >= (1 << ID_BITS) - 1 || self.bytes.len() + bytes.len() > u32::MAX as usize {
+        self.place(Token { start: self.bytes.len() as u32, len: bytes.len() as u32, id })?;
+        self.add_bytes(bytes)
+    }
+
+    /// Adds the tokens that another thread has read.
+    pub fn append(&mut self, other: Self) -> Result<()> {
+        if self.by_id.is_empty() {
+            *self = other;
+            return Ok(());
+        }
+        let offset = self.bytes.len() as u32;
+        self.add_bytes(&other.bytes)?;
+        for (token, id) in other.by_id.into_iter().zip(0..) {
+            if token.len > 0 || other.names.contains_key(&id) {
+                self.place(Token { start: offset + token.start, ..token })?;
+            }
+        }
+        self.names.extend(other.names);
+        Ok(())
+    }
+
+    fn place(&mut self, token: Token) -> Result<()> {
+        let id = token.id as usize;
+        if id >= (1 << ID_BITS) - 1 {
             return Err(Error::new("it has over two million ids"));
         }
-        if self.by_id.len() <= id as usize {
-            self.by_id.resize(id as usize + 1, Token::default());
+        if self.by_id.len() <= id {
+            self.by_id.resize(id + 1, Token::default());
         }
-        if self.by_id[id as usize].len > 0 {
+        if self.by_id[id].len > 0 {
             return Err(Error::new(format!("two of its tokens have the id {id}")));
         }
-        self.by_id[id as usize] = Token { start: self.bytes.len() as u32, len: bytes.len() as u32, id };
+        self.by_id[id] = token;
+        Ok(())
+    }
+
+    fn add_bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        if self.bytes.len() + bytes.len() > u32::MAX as usize {
+            return Err(Error::new("its tokens have over 4 GiB"));
+        }
         self.bytes.extend_from_slice(bytes);
         Ok(())
     }
@@ -50,11 +77,18 @@ impl Tokens {
 
     pub fn finish(self) -> Vocabulary {
         let Self { bytes, by_id, names } = self;
-        let hasher = RandomState::default();
-        let hash = |token: &Token| hasher.hash_one(&bytes[token.start as usize..][..token.len as usize]);
-        let mut by_content = HashTable::with_capacity(by_id.len());
-        for token in by_id.iter().filter(|token| token.len > 0 && !names.contains_key(&token.id)) {
-            by_content.insert_unique(hash(token), *token, hash);
+        let is_text = |token: &&Token| token.len > 0 && !names.contains_key(&token.id);
+        let mut by_content = TokenIndex::with_room_for(by_id.len());
+        let mut text_count = 0;
+        let mut probes = Vec::new();
+        for tokens in by_id.chunks(PROBES_AT_ONCE) {
+            let probe =
+                |token: &Token| (by_content.probe(&bytes[token.start as usize..], token.len as usize), token.id);
+            probes.extend(tokens.iter().filter(is_text).map(probe));
+            text_count += probes.len();
+            for (probe, id) in probes.drain(..) {
+                by_content.insert(&probe, id);
+            }
         }
         Vocabulary {
             short_lengths: by_id.iter().map(|token| token.len.try_into().unwrap_or(0)).collect(),
@@ -63,7 +97,7 @@ impl Tokens {
             by_id,
             by_content,
             names,
-            hasher,
+            text_count,
         }
     }
 }
@@ -73,10 +107,11 @@ pub(crate) struct Vocabulary {
     by_id: Vec<Token>,
     /// Small enough to stay in the processor's cache. It has 0 for very long tokens.
     short_lengths: Vec<u8>,
-    by_content: HashTable<Token>,
+    by_content: TokenIndex,
+    /// How many tokens `by_content` has.
+    text_count: usize,
     names: foldhash::HashMap<u32, String>,
     by_name: foldhash::HashMap<String, u32>,
-    hasher: RandomState,
 }
 
 impl Vocabulary {
@@ -87,7 +122,7 @@ impl Vocabulary {
 
     /// The number of tokens.
     pub fn count(&self) -> u32 {
-        (self.by_content.len() + self.names.len()) as u32
+        (self.text_count + self.names.len()) as u32
     }
 
     /// A token's bytes; none for an id that is not in use.
@@ -106,7 +141,19 @@ impl Vocabulary {
     /// The token that these bytes of text make.
     #[inline]
     pub fn id(&self, bytes: &[u8]) -> Option<u32> {
-        self.by_content.find(self.hasher.hash_one(bytes), |token| self.content(token) == bytes).map(|token| token.id)
+        self.find(&self.probe(bytes, bytes.len()), bytes)
+    }
+
+    /// Begins [`Self::id`] for the first `len` of these bytes. Many searches are quicker begun together.
+    #[inline(always)]
+    pub fn probe(&self, bytes: &[u8], len: usize) -> Probe {
+        self.by_content.probe(bytes, len)
+    }
+
+    /// Ends the search for `bytes`.
+    #[inline(always)]
+    pub fn find(&self, probe: &Probe, bytes: &[u8]) -> Option<u32> {
+        self.by_content.find(probe, |id| self.bytes(id) == bytes)
     }
 
     /// The tokens that [`Self::id`] finds, in the order of their ids.

@@ -4,6 +4,7 @@
 //! libraries allow: `NaN`, `Infinity`, numbers of any size and lone surrogates.
 
 mod scalars;
+mod simple_escapes;
 mod string;
 #[cfg(test)]
 mod tests;

@@ -1,6 +1,6 @@
 //! Unescapes JSON strings, 64 bytes at a time.
 
-use super::Malformed;
+use super::{Malformed, simple_escapes};
 
 /// A buffer for one unescaped string, to be used again and again.
 #[derive(Default)]
@@ -58,6 +58,11 @@ fn scan<const KEEP: bool>(source: &[u8], mut at: usize, text: &mut Text) -> Resu
     let mut written = 0;
     let mut padded;
     loop {
+        if KEEP {
+            let (read, wrote) = simple_escapes::unescape(&source[at..], &mut text.bytes[written..]);
+            at += read;
+            written += wrote;
+        }
         // Escapes that start in the first 64 bytes are handled, and each copy is 64 bytes whatever is needed.
         let window: &[u8; 128] = match source[at..].first_chunk() {
             Some(window) => window,

@@ -1,12 +1,16 @@
 //! The BPE merge loop: join the adjacent pair of lowest rank, leftmost first, until none is left.
 //!
-//! `short` does it for the pieces of ordinary text, and `long` for those of any length.
+//! `lanes` does it for many short pieces at once, `short` for one, and `long` for a piece of any length.
 
+mod lanes;
 mod long;
 mod short;
 #[cfg(test)]
 mod tests;
 
+use std::hint::select_unpredictable;
+
+pub(super) use self::lanes::{LANE_SYMBOLS, Lane, MAX_LANES};
 pub(super) use self::short::MAX_SHORT_SYMBOLS;
 use super::table::{Table, prefetch};
 use super::vocabulary::ID_BITS;
@@ -93,16 +97,21 @@ impl Merges {
         self.rank(&self.pairs, left, right)
     }
 
-    /// Whether the pair is there is a toss-up, so it is found without a branch on that.
     #[inline(always)]
     fn rank(&self, pairs: &[Bucket], left: u32, right: u32) -> u32 {
-        let key = pair_key(left, right);
+        self.rank_by_key(pairs, pair_key(left, right))
+    }
+
+    /// Whether the pair is there is a toss-up, so it is found without a branch on that.
+    #[inline(always)]
+    fn rank_by_key(&self, pairs: &[Bucket], key: u64) -> u32 {
         let mut index = self.home(key);
         let mut rank = u64::from(NO_RANK);
         loop {
             let bucket = &pairs[index & (pairs.len() - 1)];
             // Only the pair's own entry loses its high bits.
-            rank = bucket.iter().fold(rank, |rank, entry| rank.min(entry ^ key));
+            let lower = |left: u64, right: u64| select_unpredictable(left < right, left, right);
+            rank = lower(rank, lower(lower(bucket[0] ^ key, bucket[1] ^ key), lower(bucket[2] ^ key, bucket[3] ^ key)));
             if bucket[3] == 0 {
                 return rank as u32;
             }
@@ -113,7 +122,12 @@ impl Merges {
     /// What a pair of that rank becomes, or [`TIED`].
     #[inline(always)]
     fn merged_by_rank(&self, rank: u32) -> u32 {
-        self.merged_by_rank[(rank as usize).min(self.merged_by_rank.len() - 1)]
+        *self.merged_by_rank_entry(rank)
+    }
+
+    #[inline(always)]
+    fn merged_by_rank_entry(&self, rank: u32) -> &u32 {
+        &self.merged_by_rank[(rank as usize).min(self.merged_by_rank.len() - 1)]
     }
 
     /// What a pair becomes, given what its rank says.

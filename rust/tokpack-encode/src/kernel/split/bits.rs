@@ -1,6 +1,7 @@
 //! Operations on masks that run on from block to block.
 
 use crate::Result;
+use crate::kernel::vectors::BIT_POSITIONS;
 
 /// A mask moved one byte on: it then marks the bytes that follow marked ones. Call it once for each block.
 #[derive(Default)]
@@ -96,7 +97,7 @@ impl Marked {
     pub fn list_bounds(&mut self) {
         let mut count = 0;
         for (&word, base) in self.starts.iter().zip((0..).step_by(64)) {
-            if self.bounds.len() < count + 64 {
+            if self.bounds.len() < count + 72 {
                 self.bounds.resize(count + 1024, 0);
             }
             count += write_positions(word, base, self.bounds[count..].first_chunk_mut().expect("sized above"));
@@ -116,20 +117,12 @@ impl Marked {
 
 /// Writes the positions of the set bits, and junk after them: fixed rounds spare a mispredicted branch.
 #[inline(always)]
-fn write_positions(mut word: u64, base: u32, positions: &mut [u32; 64]) -> usize {
-    let count = word.count_ones() as usize;
-    let mut write = |positions: &mut [u32]| {
-        for position in positions {
-            *position = base + word.trailing_zeros();
-            word &= word.wrapping_sub(1);
-        }
-    };
-    write(&mut positions[..24]);
-    if count > 24 {
-        write(&mut positions[24..40]);
-        if count > 40 {
-            write(&mut positions[40..]);
-        }
+fn write_positions(word: u64, base: u32, positions: &mut [u32; 72]) -> usize {
+    let mut count = 0;
+    for (byte, base) in word.to_le_bytes().into_iter().zip((base..).step_by(8)) {
+        let eight = BIT_POSITIONS[usize::from(byte)].map(|position| base + u32::from(position));
+        positions[count % 64..][..8].copy_from_slice(&eight);
+        count += byte.count_ones() as usize;
     }
     count
 }

@@ -23,7 +23,7 @@ use crate::{Error, Result};
 /// Text is split this much at a time, so that the working arrays stay in the first-level cache.
 const SLICE_BYTES: usize = 8 << 10;
 /// Follows the last piece, so that the cache can read a whole key at any piece.
-const PADDING_BYTES: usize = 16;
+pub(super) const PADDING_BYTES: usize = 16;
 
 /// Fails for a text whose offsets would not fit in the 31 bits that splitters keep.
 #[inline]

@@ -79,6 +79,8 @@ impl Whitespace {
     }
 }
 
+const EVERY_THIRD_BIT: u64 = 0x9249_2492_4924_9249;
+
 /// `\p{N}` or `\p{N}{1,3}`
 pub(super) struct Numbers {
     in_threes: bool,
@@ -102,7 +104,19 @@ impl Numbers {
         starts[block] |= run_starts;
         let fourth_byte_is_number = here.number >> 3 | next.number << 61;
         for position in positions(block, run_starts & fourth_byte_is_number) {
-            start_every_third_digit(masks, starts, position);
+            let wide = |low: u64, high: u64| (u128::from(high) << 64 | u128::from(low)) >> (position % 64);
+            let numbers = wide(here.number, next.number) as u64;
+            let run = numbers & !numbers.wrapping_add(1);
+            // Most runs are short and in ASCII, where a digit is a byte.
+            if run != u64::MAX && run & wide(here.continuation, next.continuation) as u64 == 0 {
+                let marks = u128::from(run & EVERY_THIRD_BIT) << (position % 64);
+                starts[block] |= marks as u64;
+                if let Some(next_starts) = starts.get_mut(block + 1) {
+                    *next_starts |= (marks >> 64) as u64;
+                }
+            } else {
+                start_every_third_digit(masks, starts, position);
+            }
         }
     }
 }
