@@ -2,12 +2,15 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Write};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
 use object_store::PutMode;
-use tempfile::NamedTempFile;
+use tempfile::TempPath;
 
+use super::syncer::Syncer;
 use super::{Location, folder_of, remote};
 use crate::error::Doing;
 use crate::{Result, watch};
@@ -17,9 +20,12 @@ const STRETCH: u64 = 4 << 20;
 
 /// A file under a temporary name, which is removed unless it is published.
 pub struct Draft {
-    file: NamedTempFile,
+    file: Arc<File>,
+    path: TempPath,
     /// A draft for object storage waits in the system's temporary folder, and need never reach the disk.
     is_for_disk: bool,
+    /// Started once a stretch is written. None if the system has no thread to give.
+    syncer: OnceLock<Option<Syncer>>,
 }
 
 impl Draft {
@@ -27,48 +33,52 @@ impl Draft {
         let waits_in = folder.folder_for_drafts();
         let mut builder = tempfile::Builder::new();
         builder.prefix(PREFIX).permissions(Permissions::from_mode(0o666));
-        let file = builder.tempfile_in(&waits_in).doing("write in", &waits_in)?;
-        Ok(Self { file, is_for_disk: folder.on_disk().is_some() })
+        let (file, path) = builder.tempfile_in(&waits_in).doing("write in", &waits_in)?.into_parts();
+        Ok(Self { file: file.into(), path, is_for_disk: folder.on_disk().is_some(), syncer: OnceLock::new() })
     }
 
     /// A draft with what `fill` writes.
     pub fn with(folder: &Location, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<Self> {
         let draft = Self::new(folder)?;
-        let mut writer = BufWriter::with_capacity(1 << 20, draft.file.as_file());
+        let mut writer = BufWriter::with_capacity(1 << 20, &*draft.file);
         fill(&mut writer).and_then(|()| writer.flush()).doing("write in", folder)?;
         drop(writer);
         if draft.is_for_disk {
-            start_writeback(draft.file.as_file(), 0, 0);
+            start_writeback(&draft.file, 0, 0);
         }
         Ok(draft)
     }
 
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
-        self.file.as_file().write_all_at(bytes, offset).doing("write in", folder_of(self.file.path()))?;
-        if self.is_for_disk {
-            write_back_stretches(self.file.as_file(), offset, bytes.len());
+        self.file.write_all_at(bytes, offset).doing("write in", folder_of(&self.path))?;
+        if self.is_for_disk
+            && !completed_stretches(offset, bytes.len()).is_empty()
+            && let Some(syncer) = self.syncer.get_or_init(|| Syncer::start(self.file.clone()).ok())
+        {
+            syncer.request();
         }
         Ok(())
     }
 
+    fn sync(&mut self) -> io::Result<()> {
+        self.syncer.take().flatten().map_or(Ok(()), Syncer::finish)?;
+        self.file.sync_all()
+    }
+
     /// Gives the file its name, which is durable only after [`Location::sync_folder`].
-    pub fn publish(self, target: &Location) -> Result<()> {
+    pub fn publish(mut self, target: &Location) -> Result<()> {
         let published = match target {
-            Location::Disk(path) => {
-                self.file.as_file().sync_all().and_then(|()| Ok(self.file.persist(path).map(drop)?))
-            }
-            Location::Remote(url) => remote::upload(self.file.as_file(), url, PutMode::Overwrite),
+            Location::Disk(path) => self.sync().and_then(|()| Ok(self.path.persist(path)?)),
+            Location::Remote(url) => remote::upload(&self.file, url, PutMode::Overwrite),
         };
         published.doing("write", target)
     }
 
     /// Like [`Self::publish`], but returns false, and changes nothing, if the name is taken.
-    pub fn publish_new(self, target: &Location) -> Result<bool> {
+    pub fn publish_new(mut self, target: &Location) -> Result<bool> {
         let published = match target {
-            Location::Disk(path) => {
-                self.file.as_file().sync_all().and_then(|()| Ok(self.file.persist_noclobber(path).map(drop)?))
-            }
-            Location::Remote(url) => remote::upload(self.file.as_file(), url, PutMode::Create),
+            Location::Disk(path) => self.sync().and_then(|()| Ok(self.path.persist_noclobber(path)?)),
+            Location::Remote(url) => remote::upload(&self.file, url, PutMode::Create),
         };
         unless_taken(published).doing("write", target)
     }
@@ -76,22 +86,22 @@ impl Draft {
     /// Like [`Self::publish`], but returns false, and changes nothing, unless the file that is there `is_expected`.
     ///
     /// Object storage makes sure that it is still that file. A disk cannot, so there a rival must remove this draft.
-    pub fn publish_over(self, target: &Location, is_expected: impl FnOnce(&[u8]) -> bool) -> Result<bool> {
+    pub fn publish_over(mut self, target: &Location, is_expected: impl FnOnce(&[u8]) -> bool) -> Result<bool> {
         let published = match target {
             Location::Disk(path) => {
                 // Syncing is slow, so it stays out of the gap between the look and the rename.
-                self.file.as_file().sync_all().doing("write", target)?;
+                self.sync().doing("write", target)?;
                 if !is_expected(&target.read()?) {
                     return Ok(false);
                 }
-                self.file.persist(path).map(drop).map_err(io::Error::from)
+                self.path.persist(path).map_err(io::Error::from)
             }
             Location::Remote(url) => {
                 let (bytes, version) = remote::read_with_version(url).doing("read", target)?;
                 if !is_expected(&bytes) {
                     return Ok(false);
                 }
-                remote::upload(self.file.as_file(), url, PutMode::Update(version))
+                remote::upload(&self.file, url, PutMode::Update(version))
             }
         };
         unless_taken(published).doing("write", target)
@@ -122,7 +132,11 @@ impl Write for WrittenBack {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         watch::check().map_err(io::Error::other)?;
         let count = self.file.write(&bytes[..bytes.len().min(STRETCH as usize)])?;
-        write_back_stretches(&self.file, self.written, count);
+        let completed = completed_stretches(self.written, count);
+        // A page that is being written back cannot be changed, so only whole stretches are sent.
+        if !completed.is_empty() {
+            start_writeback(&self.file, completed.start, completed.end - completed.start);
+        }
         self.written += count as u64;
         Ok(count)
     }
@@ -142,13 +156,9 @@ pub fn write_cache_file(path: &Path, parts: &[&[u8]]) -> io::Result<()> {
     Ok(draft.persist(path).map(drop)?)
 }
 
-/// Sends off the stretches that a write has completed. A page that is being written back cannot be changed.
-fn write_back_stretches(file: &File, offset: u64, len: usize) {
-    let before = offset / STRETCH;
-    let after = (offset + len as u64) / STRETCH;
-    if after > before {
-        start_writeback(file, before * STRETCH, (after - before) * STRETCH);
-    }
+/// The bytes of the stretches whose ends a write has reached.
+fn completed_stretches(offset: u64, len: usize) -> Range<u64> {
+    offset / STRETCH * STRETCH..(offset + len as u64) / STRETCH * STRETCH
 }
 
 /// Lets the disk work while the job does, so that the final sync finds little left.

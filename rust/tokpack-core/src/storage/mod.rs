@@ -7,6 +7,7 @@ mod draft;
 mod draft_folder;
 mod location;
 pub mod remote;
+mod syncer;
 
 pub use self::draft::{Draft, WrittenBack, write_cache_file};
 pub use self::draft_folder::{DraftFolder, UNFINISHED_MARK};

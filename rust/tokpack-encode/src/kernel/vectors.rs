@@ -10,6 +10,9 @@ pub(crate) trait Vectors: Copy {
     /// Bit `i` is set if byte `i` has any of these bits.
     fn has_any(self, block: &[u8; 64], bits: u8) -> u64;
 
+    /// The positions of a byte's set bits, each plus `base`, and then junk.
+    fn bit_positions(self, byte: u8, base: u32) -> [u32; 8];
+
     /// `left & !right`
     fn and_not(self, left: Wide, right: Wide) -> Wide;
 
@@ -74,6 +77,11 @@ impl Vectors for Portable {
     #[inline(always)]
     fn has_any(self, block: &[u8; 64], bits: u8) -> u64 {
         bit_mask(block, |byte| byte & bits != 0)
+    }
+
+    #[inline(always)]
+    fn bit_positions(self, byte: u8, base: u32) -> [u32; 8] {
+        BIT_POSITIONS[usize::from(byte)].map(|position| base + u32::from(position))
     }
 
     #[inline(always)]
@@ -142,7 +150,7 @@ mod avx2 {
 
     use bytemuck::cast;
 
-    use super::{Vectors, Wide, Work};
+    use super::{BIT_POSITIONS, Vectors, Wide, Work};
 
     /// Proves that the processor has AVX2, AES and the bit instructions that came with them.
     #[derive(Clone, Copy, Debug)]
@@ -199,6 +207,15 @@ mod avx2 {
                 let shared = [_mm256_and_si256(first, bits), _mm256_and_si256(second, bits)];
                 !self.equal_bytes(shared, [_mm256_setzero_si256(); 2])
             }
+        }
+
+        #[inline(always)]
+        fn bit_positions(self, byte: u8, base: u32) -> [u32; 8] {
+            // SAFETY: `new` has found AVX2.
+            cast(unsafe {
+                let positions = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(cast(BIT_POSITIONS[usize::from(byte)])));
+                _mm256_add_epi32(positions, _mm256_set1_epi32(base as i32))
+            })
         }
 
         #[inline(always)]

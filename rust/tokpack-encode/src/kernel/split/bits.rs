@@ -1,7 +1,7 @@
 //! Operations on masks that run on from block to block.
 
 use crate::Result;
-use crate::kernel::vectors::BIT_POSITIONS;
+use crate::kernel::vectors::Vectors;
 
 /// A mask moved one byte on: it then marks the bytes that follow marked ones. Call it once for each block.
 #[derive(Default)]
@@ -94,13 +94,13 @@ impl Marked {
 
     /// Turns the marks into a list of positions.
     #[inline(always)]
-    pub fn list_bounds(&mut self) {
+    pub fn list_bounds(&mut self, vectors: impl Vectors) {
         let mut count = 0;
         for (&word, base) in self.starts.iter().zip((0..).step_by(64)) {
-            if self.bounds.len() < count + 72 {
+            if self.bounds.len() < count + 64 {
                 self.bounds.resize(count + 1024, 0);
             }
-            count += write_positions(word, base, self.bounds[count..].first_chunk_mut().expect("sized above"));
+            count += write_positions(vectors, word, base, self.bounds[count..].first_chunk_mut().expect("sized above"));
         }
         self.bound_count = count;
     }
@@ -117,11 +117,11 @@ impl Marked {
 
 /// Writes the positions of the set bits, and junk after them: fixed rounds spare a mispredicted branch.
 #[inline(always)]
-fn write_positions(word: u64, base: u32, positions: &mut [u32; 72]) -> usize {
+fn write_positions(vectors: impl Vectors, word: u64, base: u32, positions: &mut [u32; 64]) -> usize {
     let mut count = 0;
-    for (byte, base) in word.to_le_bytes().into_iter().zip((base..).step_by(8)) {
-        let eight = BIT_POSITIONS[usize::from(byte)].map(|position| base + u32::from(position));
-        positions[count % 64..][..8].copy_from_slice(&eight);
+    for (index, byte) in word.to_le_bytes().into_iter().enumerate() {
+        let eight = vectors.bit_positions(byte, base + 8 * index as u32);
+        positions[count..][..8].copy_from_slice(&eight);
         count += byte.count_ones() as usize;
     }
     count

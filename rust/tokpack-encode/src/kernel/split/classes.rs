@@ -58,7 +58,8 @@ impl<V: Vectors> Block<'_, V> {
 
     #[inline(always)]
     pub fn ascii_letters(&self) -> u64 {
-        self.within(b'a', b'z') | self.within(b'A', b'Z')
+        // This bit is all that tells the cases apart.
+        self.vectors.within(&self.bytes.map(|byte| byte | 0x20), b'a', b'z')
     }
 
     /// The characters outside ASCII that have any of these properties.
@@ -83,7 +84,7 @@ impl<V: Vectors> Block<'_, V> {
             space,
             newline: self.equal_to(b'\n') | self.equal_to(b'\r'),
             apostrophe: self.equal_to(b'\''),
-            continuation: self.within(0x80, 0xBF),
+            continuation: if self.non_ascii == 0 { 0 } else { self.within(0x80, 0xBF) },
             own,
         }
     }

@@ -80,7 +80,7 @@ impl Work for FindBounds<'_> {
         }
         starts[self.len / 64] &= bit(self.len) - 1;
         set(starts, self.len);
-        self.marked.list_bounds();
+        self.marked.list_bounds(vectors);
     }
 }
 

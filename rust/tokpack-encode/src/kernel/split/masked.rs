@@ -20,6 +20,15 @@ pub(super) trait Pattern: Copy + Send + Sync + 'static {
         unicode::properties(point)
     }
 
+    /// Gives its properties to each byte of the characters that start at `leads`, which all have `LEN` bytes.
+    #[inline(always)]
+    fn look_up<const LEN: usize>(self, window: &[u8; 68], leads: u64, properties: &mut [u8; 68]) {
+        for start in positions(0, leads) {
+            let point = unicode::code_point_of::<LEN>(*window[start..].first_chunk().expect("it starts in the block"));
+            properties[start..][..LEN].fill(self.properties(point));
+        }
+    }
+
     fn classify(self, block: &Block<impl Vectors>) -> Masks<Self::Own>;
 
     /// Sets a bit in `starts` for the first byte of each piece. `masks` has one empty block more than `starts`.
@@ -53,10 +62,11 @@ impl<P: Pattern> MaskedSplitter<P> {
             let non_ascii = vectors.has_any(bytes, 0x80);
             if non_ascii != 0 {
                 properties.copy_within(64.., 0);
-                for start in positions(block, vectors.within(bytes, 0xC0, 0xFF)) {
-                    let point = unicode::code_point(text[start..start + 4].try_into().expect("four bytes"));
-                    properties[start % 64..][..4].copy_from_slice(&[self.pattern.properties(point); 4]);
-                }
+                let window = text[block * 64..].first_chunk().expect("the text is padded");
+                // A block is mostly in one script, so a loop for each length is seldom run in vain.
+                self.pattern.look_up::<2>(window, vectors.within(bytes, 0xC0, 0xDF), &mut properties);
+                self.pattern.look_up::<3>(window, vectors.within(bytes, 0xE0, 0xEF), &mut properties);
+                self.pattern.look_up::<4>(window, vectors.within(bytes, 0xF0, 0xFF), &mut properties);
             }
             let present = if block == len / 64 { (1 << (len % 64)) - 1 } else { u64::MAX };
             let properties = properties.first_chunk().expect("it is longer");
@@ -78,7 +88,7 @@ impl<P: Pattern> Work for FindBounds<'_, P> {
         let MaskedSplitter { pattern, masks, marked, .. } = self.splitter;
         pattern.mark_starts(&marked.padded, masks, &mut marked.starts);
         set(&mut marked.starts, self.len);
-        marked.list_bounds();
+        marked.list_bounds(vectors);
     }
 }
 

@@ -29,6 +29,12 @@ pub(crate) fn code_point(bytes: [u8; 4]) -> u32 {
     rest.iter().fold(first & 0x7F >> len, |point, byte| point << 6 | byte & 0x3F) >> (6 * (4 - len))
 }
 
+/// Decodes a character that is known to have `LEN` bytes, from two to four.
+#[inline(always)]
+pub(crate) fn code_point_of<const LEN: usize>(bytes: [u8; LEN]) -> u32 {
+    bytes[1..].iter().fold(u32::from(bytes[0] & 0x7F >> LEN), |point, byte| point << 6 | u32::from(byte & 0x3F))
+}
+
 #[inline(always)]
 pub(crate) fn is_continuation(byte: u8) -> bool {
     byte & 0xC0 == 0x80
