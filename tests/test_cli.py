@@ -84,4 +84,4 @@ def test_tokenizing_loads_no_heavy_package(tmp_path, byte_tokenizer):
     ]
     script = f"import sys, tokpack.cli; assert not tokpack.cli.main({arguments}); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"numpy", "torch", "transformers", "huggingface_hub", "datasets"} & set(loaded)
+    assert not {"numpy", "torch", "transformers", "huggingface_hub", "datasets", "logging"} & set(loaded)

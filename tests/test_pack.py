@@ -174,6 +174,23 @@ def test_released_plans_never_change(strategy):
 
 
 @pytest.mark.parametrize(
+    ("options", "on_one_thread"),
+    [
+        ({}, "0f2d4cebcb5c60be"),
+        ({"seed": None}, "89d376191dcbe253"),
+        ({"align": 8, "max_documents": 3}, "a8509e747e4757ba"),
+        ({"window": 550_000}, "2880ef4a08a3ed10"),
+    ],
+)
+def test_threads_give_the_plan_that_the_first_release_made_on_one(options, on_one_thread, tmp_path):
+    lengths = np.random.RandomState(0).geometric(1 / 300, 1_200_000) - 1
+    for output in (None, tmp_path / "plan"):
+        plan = tokpack.pack(lengths, 1024, output=output, **options)
+        arrays = (plan.offsets, plan.documents, plan.starts, plan.lengths)
+        assert hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16] == on_one_thread
+
+
+@pytest.mark.parametrize(
     ("lengths", "options", "error", "message"),
     [
         ([-1], {}, ValueError, "document 0 has length -1"),

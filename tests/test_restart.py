@@ -101,6 +101,18 @@ def test_a_write_failure_at_each_step(job, tmp_path, failing_at):
     assert failed_calls >= {"write", "pwrite64", "fsync"}
 
 
+def test_a_sync_that_fails_while_a_shard_is_written_fails_the_job(tmp_path, byte_tokenizer, failing_at):
+    source = tmp_path / "large.jsonl"
+    source.write_text('{"text": "%s"}\n' % ("word " * 2000) * 1000)
+    command = ["tokenize", source, "--tokenizer", byte_tokenizer, "--output", tmp_path / "out"]
+    with start(*command, env=failing_at(1) | {"FAIL_IN": "fdatasync"}) as process:
+        errors = process.communicate(timeout=60)[1].decode()
+    assert process.returncode == 1 and "injected in fdatasync" in errors and "Free some space" in errors
+    assert not list((tmp_path / "out").glob("tokens/*"))
+    run_cli(*command)
+    assert len(tokpack.open(tmp_path / "out")) == 1000
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("from_python", [False, True])
 def test_a_signal_ends_a_job_that_waits_for_input(tmp_path, byte_tokenizer, stop, from_python):

@@ -52,7 +52,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     check_fields(bytes);
     // Parquet, Arrow and compression are libraries' work. Going through a file is slow, so only some inputs do.
     let is_ours = bytes.first().is_some_and(|first| b"{[ \n\xEF".contains(first));
-    if is_ours && xxhash_rust::xxh3::xxh3_64(bytes).is_multiple_of(64) {
+    if is_ours && twox_hash::XxHash3_64::oneshot(bytes).is_multiple_of(64) {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         file.write_all(bytes).unwrap();
         let whole = records(file.path(), 1 << 20);

@@ -1,11 +1,11 @@
 """Checks what a loader is given to blend."""
 
-import logging
 from collections.abc import Mapping
 
 from .._pack.dataset import PackedDataset
 from .._store.joining import joined
 from .._util.arguments import boolean, integer, optional_integer, random_seed
+from .._util.notices import log
 from .._util.weights import whole_weights
 from ..errors import ArgumentError, ArgumentTypeError
 from .blend_schedule import UNNAMED, BlendSchedule
@@ -52,7 +52,7 @@ def schedule(
     )
     repeated = [f"{name!r} {times:.2f} times" for name, times in blend.repeats.items() if times > 1.005]
     if repeated and logs_repeats:
-        logging.getLogger("tokpack").warning("each epoch of the blend goes through %s", ", ".join(repeated))
+        log("each epoch of the blend goes through " + ", ".join(repeated))
     return blend
 
 

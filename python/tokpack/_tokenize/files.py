@@ -1,13 +1,12 @@
 """Finds the data files that paths, folders and globs stand for."""
 
 import glob
-import logging
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from .._util.notices import warn
+from .._util.notices import log, warn
 from .._util.storage import Url, absolute, locate
 from ..errors import InputError
 from ..options import StrPath
@@ -16,8 +15,6 @@ DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|txt|arrow|parquet)(\.gz|\.zst|\.zs
 STORE_FILE = re.compile(r"/tokens/\d+-[0-9a-f]{16}\.idx\Z")
 # What `datasets` writes beside its Arrow files.
 DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-
-logger = logging.getLogger("tokpack")
 
 
 def expand(pattern: StrPath) -> list[str]:
@@ -57,7 +54,7 @@ def find_data_files(paths: StrPath | Iterable[StrPath], output: str | None = Non
         found += data
         passed_over += sorted(set(files) - set(data))
     if passed_over:
-        logger.warning("passed over %d that are not data files: %s", len(passed_over), _some(passed_over))
+        log(f"passed over {len(passed_over)} that are not data files: {_some(passed_over)}")
     _warn_of_repeats(found)
     return found
 

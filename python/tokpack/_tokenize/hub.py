@@ -2,12 +2,12 @@
 
 import contextlib
 import fnmatch
-import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from .._util.drafts import published
+from .._util.notices import log
 from .._util.storage import cache_folder, cache_home
 from ..errors import TokenizerError
 
@@ -30,9 +30,7 @@ def tokenizer_folder(name: str, revision: str | None, main_files: Sequence[str],
         if not cached or not any((cached / file).exists() for file in main_files):
             raise _unavailable(name, revision, error) from error
         if not (cached / "tokenizer_config.json").exists():
-            logging.getLogger("tokpack").warning(
-                "the Hub does not answer, and the cached copy of %s may lack its special tokens and chat template", name
-            )
+            log(f"the Hub does not answer, and the cached copy of {name} may lack its special tokens and chat template")
         # It is not remembered, since the cache may hold only some of the files.
         return cached
     main = next((file for file in main_files if file in files), None)

@@ -1,12 +1,12 @@
 """A loaded tokenizer, with the settings that lie beside its file."""
 
 import json
-import logging
 import os
 from typing import Any
 
 from .. import _native
 from .._util.arguments import integer, unicode_text
+from .._util.notices import log
 from .._util.storage import absolute
 from ..errors import ArgumentError, ArgumentTypeError, MismatchError, TokenizerError
 from ..options import StrPath
@@ -61,15 +61,12 @@ class Tokenizer:
         if revision is not None and not (isinstance(revision, str) and revision):
             raise ArgumentTypeError(f"tokenizer_revision must be a branch, tag or commit, not {revision!r}")
         tokenizer = cls(source, revision=revision)
-        log = logging.getLogger("tokpack")
         if reason := tokenizer.native.why_slow:
-            log.warning("%s runs on a slow engine (%s), since %s", tokenizer.name, tokenizer.native.engine, reason)
+            log(f"{tokenizer.name} runs on a slow engine ({tokenizer.native.engine}), since {reason}")
         if unmatched := tokenizer._unmatched_special_tokens():
-            log.warning(
-                "the config of %s names special tokens that are not among its added tokens, so a text spells them "
-                "out: %s. transformers adds them; to get its ids, pass its loaded tokenizer",
-                tokenizer.name,
-                unmatched[:10],
+            log(
+                f"the config of {tokenizer.name} names special tokens that are not among its added tokens, so a text "
+                f"spells them out: {unmatched[:10]}. transformers adds them; to get its ids, pass its loaded tokenizer"
             )
         return tokenizer
 

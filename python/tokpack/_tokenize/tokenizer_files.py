@@ -1,6 +1,5 @@
 """A tokenizer's files: from a folder, a file or the Hub, or written from a loaded object."""
 
-import base64
 import json
 import os
 import re
@@ -123,6 +122,8 @@ def _config(loaded: Any) -> bytes:
 
 def _tiktoken_file(encoding: Any) -> bytes:
     """Returns an encoding as a file. tiktoken's own documentation reads these three attributes to extend one."""
+    import base64
+
     ranks = sorted(encoding._mergeable_ranks.items(), key=lambda entry: entry[1])
     file = {
         "pattern": encoding._pat_str,

@@ -1,10 +1,13 @@
-"""Warnings that point at the caller's own code."""
+"""Tells the user of something: by a warning that points at the caller's own code, or in the `tokpack` log."""
 
 import os
 import sys
 import warnings
+from typing import Any
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+_log_settings: dict[str, Any] = {}
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -15,3 +18,19 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
         frame = frame.f_back
         level += 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def log(message: str) -> None:
+    """Logs a warning."""
+    # Most jobs log nothing, and this import is a tenth of their start.
+    import logging
+
+    if _log_settings:
+        logging.basicConfig(**_log_settings)
+        _log_settings.clear()
+    logging.getLogger("tokpack").warning("%s", message)
+
+
+def configure_log(**settings: Any) -> None:
+    """Has `logging.basicConfig` called with these settings, before the first message."""
+    _log_settings.update(settings)

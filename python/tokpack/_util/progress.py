@@ -2,11 +2,12 @@
 
 import contextlib
 import contextvars
-import logging
 import sys
 import time
 from collections.abc import Iterator
 from typing import Any
+
+from .notices import log
 
 # A job that is over by then is spared the import of the bar.
 BAR_AFTER_SECONDS = 0.5
@@ -73,7 +74,7 @@ def show_documents(done: int, total: int) -> None:
 
 def show_wait(notice: str) -> None:
     """Says that a bucket fails and is being tried again. The core calls it."""
-    logging.getLogger("tokpack").warning("%s", notice)
+    log(notice)
 
 
 def _start_bar(label: str) -> Any:

@@ -3,13 +3,13 @@
 import argparse
 import atexit
 import gc
-import logging
 import os
 import sys
 from collections.abc import Container, Sequence
 from importlib import import_module
 
 from .._native import VERSION as __version__
+from .._util.notices import configure_log
 from .._util.text import suggestion
 from .failures import add_traceback, run_command
 from .output import printable
@@ -76,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         _refuse(arguments.parser, unknown)
-    logging.basicConfig(format="%(name)s: %(message)s", level=logging.ERROR if arguments.quiet else logging.WARNING)
+    configure_log(format="%(name)s: %(message)s", level="ERROR" if arguments.quiet else "WARNING")
     return run_command(lambda: arguments.run(arguments), arguments.traceback, "resumes" in arguments)
 
 

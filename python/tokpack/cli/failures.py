@@ -1,16 +1,15 @@
 """Turns whatever ends a command into one message and an exit status."""
 
-import logging
 import os
 import signal
 import sys
-import traceback
 import warnings
 from argparse import ArgumentParser
 from collections.abc import Callable
 from typing import NoReturn
 
 from .. import _native
+from .._util.notices import log
 from ..errors import ArgumentError, ArgumentIndexError, ArgumentTypeError, TokpackError
 from .output import printable
 
@@ -59,6 +58,8 @@ def run_command(work: Callable[[], object], show_traceback: bool = False, resume
 
 def _report(error: BaseException, show_traceback: bool) -> int:
     if show_traceback:
+        import traceback
+
         print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
     if isinstance(error, ARGUMENT_ERRORS + OTHER_EXPECTED_ERRORS):
         print(f"tokpack: error: {printable(str(error))}", file=sys.stderr)
@@ -77,4 +78,4 @@ def _terminate(*_: object) -> NoReturn:
 
 
 def _log_warning(message: Warning | str, *_: object, **__: object) -> None:
-    logging.getLogger("tokpack").warning("warning: %s", printable(str(message)))
+    log(f"warning: {printable(str(message))}")

@@ -1,7 +1,7 @@
 //! The values that `keep` stores beside documents, and the rule for which types one column may mix.
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 /// Up to here, a float holds every integer exactly.
 const EXACT_IN_A_FLOAT: u64 = 1 << 53;
@@ -43,15 +43,15 @@ impl Scalar<'_> {
     /// The same for equal values, so also for 1 and 1.0. `split` depends on every bit of it.
     pub fn hash(self) -> u64 {
         match self {
-            Self::Null => xxh3_64_with_seed(&[], 0),
-            Self::Boolean(boolean) => xxh3_64_with_seed(&[boolean.into()], 1),
-            Self::Integer(integer) => xxh3_64_with_seed(&integer.to_le_bytes(), 2),
+            Self::Null => XxHash3_64::oneshot_with_seed(0, &[]),
+            Self::Boolean(boolean) => XxHash3_64::oneshot_with_seed(1, &[boolean.into()]),
+            Self::Integer(integer) => XxHash3_64::oneshot_with_seed(2, &integer.to_le_bytes()),
             Self::Float(float) if float.fract() == 0.0 && float.abs() <= EXACT_IN_A_FLOAT as f64 => {
                 Self::Integer(float as i64).hash()
             }
-            Self::Float(float) if float.is_nan() => xxh3_64_with_seed(&[], 3),
-            Self::Float(float) => xxh3_64_with_seed(&float.to_le_bytes(), 3),
-            Self::Text(text) => xxh3_64_with_seed(text.as_bytes(), 4),
+            Self::Float(float) if float.is_nan() => XxHash3_64::oneshot_with_seed(3, &[]),
+            Self::Float(float) => XxHash3_64::oneshot_with_seed(3, &float.to_le_bytes()),
+            Self::Text(text) => XxHash3_64::oneshot_with_seed(4, text.as_bytes()),
         }
     }
 

@@ -1,7 +1,7 @@
 //! A hash of a sequence of items that can be computed in pieces, on any thread, and joined.
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_128, xxh3_128_with_seed};
+use twox_hash::{XxHash3_64, XxHash3_128};
 
 const PRIME: u64 = (1 << 61) - 1;
 const BASES: [u64; 2] = [0x0B7E_1516_28AE_D2A6, 0x043F_6A88_85A3_08D3];
@@ -21,7 +21,7 @@ impl Digest {
 
     #[inline]
     pub fn push_record(&mut self, bytes: &[u8]) {
-        self.push(xxh3_128(bytes));
+        self.push(XxHash3_128::oneshot(bytes));
     }
 
     #[inline]
@@ -77,18 +77,18 @@ impl TryFrom<String> for Digest {
 
 #[inline]
 pub fn hash_document(ids: &[u32], mask: Option<&[u8]>) -> u128 {
-    xxh3_128_with_seed(bytemuck::cast_slice(ids), seed_of_mask(mask))
+    XxHash3_128::oneshot_with_seed(seed_of_mask(mask), bytemuck::cast_slice(ids))
 }
 
 /// A mask that trains everything hashes like no mask.
 #[inline]
 pub fn seed_of_mask(mask: Option<&[u8]>) -> u64 {
-    mask.filter(|mask| mask.contains(&0)).map_or(0, xxh3_64)
+    mask.filter(|mask| mask.contains(&0)).map_or(0, XxHash3_64::oneshot)
 }
 
 /// 32 hexadecimal digits that stand for `bytes`.
 pub fn fingerprint(bytes: &[u8]) -> String {
-    format!("{:032x}", xxh3_128(bytes))
+    format!("{:032x}", XxHash3_128::oneshot(bytes))
 }
 
 #[inline]

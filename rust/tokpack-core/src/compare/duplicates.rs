@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
+use twox_hash::XxHash3_128;
 
 use crate::digest::{hash_document, seed_of_mask};
 use crate::memory::{self, Scratch};
@@ -76,18 +76,18 @@ impl Hasher {
     #[inline]
     fn ids_and_mask(&mut self, document: &Document) -> Result<u128> {
         if let Some(bytes) = document.plain_16_bit_ids()? {
-            return Ok(xxh3_128(&bytes));
+            return Ok(XxHash3_128::oneshot(&bytes));
         }
         self.contents.load(document)?;
         let ids = &self.contents.ids;
         let seed = seed_of_mask(self.contents.mask());
         if ids.iter().fold(0, |bits, id| bits | id) > u16::MAX.into() {
             // With another seed, since these bytes could also be read as 16-bit ids.
-            return Ok(xxh3_128_with_seed(bytemuck::cast_slice(ids), !seed));
+            return Ok(XxHash3_128::oneshot_with_seed(!seed, bytemuck::cast_slice(ids)));
         }
         self.narrow.clear();
         self.narrow.extend(ids.iter().map(|&id| id as u16));
-        Ok(xxh3_128_with_seed(bytemuck::cast_slice(&self.narrow), seed))
+        Ok(XxHash3_128::oneshot_with_seed(seed, bytemuck::cast_slice(&self.narrow)))
     }
 }
 

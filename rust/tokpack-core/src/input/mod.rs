@@ -70,8 +70,7 @@ impl ReadOptions {
             arrow_values: Some(Arc::default()),
             max_record_bytes,
             skip_oversized,
-            block_bytes: unit_bytes.min(std::env::var("TMPBLOCK").map_or(BLOCK_BYTES as u64, |v| v.parse().unwrap()))
-                as usize,
+            block_bytes: unit_bytes.min(BLOCK_BYTES as u64) as usize,
         }
     }
 

@@ -1,7 +1,7 @@
 //! Ties a plan to the documents that it was made for.
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::pieces::PieceStart;
 use super::trees::{Branch, Trees};
@@ -43,7 +43,7 @@ impl Binding {
         Self {
             lengths: lengths
                 .chunks(block_size(lengths.len()))
-                .map(|block| xxh3_64(bytemuck::cast_slice(block)))
+                .map(|block| XxHash3_64::oneshot(bytemuck::cast_slice(block)))
                 .collect(),
             untrained: fingerprint(bytemuck::cast_slice(&untrained)),
             content: documents.and_then(Documents::known_fingerprint),

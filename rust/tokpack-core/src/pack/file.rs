@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memmap2::{Mmap, MmapMut};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 use super::plan::{Arrays, PlanData};
 use super::saving::SharedFile;
@@ -58,7 +58,7 @@ impl Plan {
         if arrays.offsets[0] != 0 || arrays.offsets[arrays.packs()] as u64 != pieces {
             return Err(damaged(path, "its offsets do not go from 0 to the number of pieces"));
         }
-        let header_hash = xxh3_64(&map[..start]);
+        let header_hash = XxHash3_64::oneshot(&map[..start]);
         let file =
             PlanFile { map, header_hash, path: path.clone(), shared, start, packs, pieces, is_checked: false.into() };
         if file.map.len() <= EAGER_BYTES {
@@ -71,7 +71,12 @@ impl Plan {
 pub(super) fn write(out: &mut dyn Write, header: &Header, arrays: Arrays) -> io::Result<()> {
     let mut header = serde_json::json!(header).to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
-    let preamble = [*MAGIC, VERSION.to_le_bytes(), xxh3_64(&header).to_le_bytes(), (header.len() as u64).to_le_bytes()];
+    let preamble = [
+        *MAGIC,
+        VERSION.to_le_bytes(),
+        XxHash3_64::oneshot(&header).to_le_bytes(),
+        (header.len() as u64).to_le_bytes(),
+    ];
     [preamble.as_flattened(), &header].into_iter().chain(arrays.bytes()).try_for_each(|bytes| out.write_all(bytes))?;
     let mut blocks = (0..).map_while(|number| block(arrays, number));
     blocks.try_for_each(|block| out.write_all(&checksum(block).to_le_bytes()))
@@ -88,7 +93,7 @@ fn read_header(bytes: &[u8], path: &Location) -> Result<(Header, usize)> {
         return Err(Error::newer_format(ErrorKind::Plan, path, version, VERSION));
     }
     let text = bytes[PREAMBLE_BYTES..].get(..size as usize).ok_or_else(|| damaged(path, "it ends in its header"))?;
-    if version == 0 || !agree(expected, xxh3_64(text)) {
+    if version == 0 || !agree(expected, XxHash3_64::oneshot(text)) {
         return Err(damaged(path, "its header's checksum is wrong"));
     }
     let header: Header = serde_json::from_slice(text).map_err(|error| damaged(path, error))?;
@@ -124,7 +129,7 @@ impl PlanFile {
     #[inline]
     fn check_unchanged(&self) -> Result<()> {
         // The header has the plan's fingerprint.
-        let is_intact = || xxh3_64(&self.map[..self.start]) == self.header_hash;
+        let is_intact = || XxHash3_64::oneshot(&self.map[..self.start]) == self.header_hash;
         self.shared.as_ref().map_or(Ok(()), |file| file.check(is_intact))
     }
 
@@ -164,7 +169,7 @@ fn block(arrays: Arrays, number: usize) -> Option<Arrays> {
 }
 
 fn checksum(block: Arrays) -> u64 {
-    block.bytes().into_iter().fold(0, |seed, bytes| xxh3_64_with_seed(bytes, seed))
+    block.bytes().into_iter().fold(0, |seed, bytes| XxHash3_64::oneshot_with_seed(seed, bytes))
 }
 
 /// A fuzzer could never get past a checksum.

@@ -33,7 +33,7 @@ impl DraftFolder {
     pub fn new(folder: &Location) -> Result<Self> {
         folder.make_folder()?;
         let parent = folder.folder_for_drafts();
-        let prefix = format!("{PREFIX}{:08x}-", xxhash_rust::xxh3::xxh3_64(&host_name()) as u32);
+        let prefix = format!("{PREFIX}{:08x}-", twox_hash::XxHash3_64::oneshot(&host_name()) as u32);
         remove_abandoned(&parent, &prefix);
         let make = || {
             let folder = tempfile::Builder::new().prefix(&prefix).tempdir_in(&parent)?;

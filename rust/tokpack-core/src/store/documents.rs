@@ -1,5 +1,6 @@
 //! The documents of some shards, or a selection from them.
 
+use std::hash::Hasher;
 use std::sync::{Arc, OnceLock};
 
 use super::blob::Blob;
@@ -247,13 +248,13 @@ impl Documents {
     /// The number of tokens, and a hash of all lengths that does not depend on the shards.
     pub fn summarize_lengths(&self) -> Result<(u64, String)> {
         let mut tokens = 0;
-        let mut hash = xxhash_rust::xxh3::Xxh3::new();
+        let mut hash = twox_hash::XxHash3_64::new();
         self.lengths_in_parts(|lengths| {
             tokens += lengths.iter().sum::<i64>() as u64;
-            hash.update(bytemuck::cast_slice(lengths));
+            hash.write(bytemuck::cast_slice(lengths));
             Ok(())
         })?;
-        Ok((tokens, format!("{:016x}", hash.digest())))
+        Ok((tokens, format!("{:016x}", hash.finish())))
     }
 
     /// A view of the documents at `indices`, which count from the end if negative.

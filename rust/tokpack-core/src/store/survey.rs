@@ -1,7 +1,7 @@
 //! One pass over all documents, for what a person should know before training on them.
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::Documents;
 use crate::{Result, watch};
@@ -63,7 +63,7 @@ pub fn survey(documents: &Documents, special: &SpecialIds) -> Result<Survey> {
         found.double_bos.note(special.bos.is_some_and(|bos| ids.len() > 2 && ids.starts_with(&[bos, bos])), index);
         let inner = ids.get(1..ids.len().saturating_sub(1)).unwrap_or_default();
         found.control_strings.note(inner.iter().any(|&id| is_special.get(id as usize) == Some(&true)), index);
-        hashes.push(u128::from(xxh3_64(bytemuck::cast_slice(ids))) << 64 | index as u128);
+        hashes.push(u128::from(XxHash3_64::oneshot(bytemuck::cast_slice(ids))) << 64 | index as u128);
     })?;
     let mut whole = Survey::default();
     let mut hashes = Vec::with_capacity(documents.count());

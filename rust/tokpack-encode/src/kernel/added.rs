@@ -98,13 +98,13 @@ impl AddedTokens {
     /// The finder's own skipping gives up on a first byte outside ASCII, such as one of DeepSeek's tokens has.
     fn find(&self, text: &[u8], from: usize) -> Option<aho_corasick::Match> {
         let finder = self.finder.as_ref()?;
+        let match_at = |offset| finder.find(Input::new(text).range(from + offset..).anchored(Anchored::Yes));
         let [a, b, c] = match self.first_bytes[..] {
-            [a] => [a, a, a],
+            [a] => return memchr::memchr_iter(a, &text[from..]).find_map(match_at),
             [a, b] => [a, b, b],
             [a, b, c] => [a, b, c],
             _ => return finder.find(Input::new(text).range(from..)),
         };
-        let mut candidates = memchr::memchr3_iter(a, b, c, &text[from..]);
-        candidates.find_map(|offset| finder.find(Input::new(text).range(from + offset..).anchored(Anchored::Yes)))
+        memchr::memchr3_iter(a, b, c, &text[from..]).find_map(match_at)
     }
 }

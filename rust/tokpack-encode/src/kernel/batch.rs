@@ -13,7 +13,7 @@ const MIN_PIECES: usize = 4;
 pub(super) struct Batch {
     /// Scratch space for [`Model::merge`].
     pub symbols: Vec<u32>,
-    /// Each one's answer and bytes.
+    /// Each one's gap and bytes.
     pieces: Vec<(usize, Range<usize>)>,
     lanes: Box<[Lane; MAX_LANES]>,
 }
@@ -26,8 +26,8 @@ impl Default for Batch {
 
 impl Batch {
     #[inline(always)]
-    pub fn add(&mut self, answer: usize, bytes: Range<usize>) {
-        self.pieces.push((answer, bytes));
+    pub fn add(&mut self, gap: usize, bytes: Range<usize>) {
+        self.pieces.push((gap, bytes));
     }
 
     /// Sets the answers of all the pieces, and leaves the batch empty.
@@ -36,8 +36,8 @@ impl Batch {
         if self.pieces.len() >= MIN_PIECES {
             model.backend.run(MergeInLanes { batch: self, model, text, answers });
         } else {
-            for (answer, bytes) in &self.pieces {
-                answers.set(*answer, |ids| model.merge(&text[bytes.clone()], &mut self.symbols, ids));
+            for (gap, bytes) in &self.pieces {
+                answers.set(*gap, |ids| model.merge(&text[bytes.clone()], &mut self.symbols, ids));
             }
         }
         self.pieces.clear();
@@ -58,20 +58,20 @@ impl Work for MergeInLanes<'_> {
         // In even shares, since a last one of a few pieces would take nearly as long as a full one.
         let share = pieces.len().div_ceil(pieces.len().div_ceil(MAX_LANES));
         for pieces in pieces.chunks(share) {
-            let mut answer_of_lane = [0; MAX_LANES];
+            let mut gap_of_lane = [0; MAX_LANES];
             let mut count = 0;
-            for (answer, bytes) in pieces {
+            for (gap, bytes) in pieces {
                 let piece = &text[bytes.clone()];
                 if piece.len() <= 4 * LANE_SYMBOLS && model.start_lane(piece, symbols, &mut lanes[count]) {
-                    answer_of_lane[count] = *answer;
+                    gap_of_lane[count] = *gap;
                     count += 1;
                 } else {
-                    answers.set(*answer, |ids| model.merge(piece, symbols, ids));
+                    answers.set(*gap, |ids| model.merge(piece, symbols, ids));
                 }
             }
             model.merge_lanes(lanes, count);
-            for (lane, &answer) in lanes.iter().zip(&answer_of_lane[..count]) {
-                answers.set(answer, |ids| lane.append_ids(ids));
+            for (lane, &gap) in lanes.iter().zip(&gap_of_lane[..count]) {
+                answers.set(gap, |ids| lane.append_ids(ids));
             }
         }
     }

@@ -10,7 +10,7 @@ use super::table::{Table, prefetch};
 use super::vectors::{Vectors, Wide};
 
 /// The longest piece whose bytes fit in a [`Key`].
-const SHORT_BYTES: usize = 15;
+pub(super) const SHORT_BYTES: usize = 15;
 /// Longer pieces hardly ever repeat.
 const LONG_BYTES: usize = 256;
 /// Nor do longer pieces outside ASCII, which are whole phrases. Their parts do.
@@ -38,21 +38,6 @@ pub(super) enum Address {
 }
 
 impl Address {
-    /// The address of the first `len` bytes of `padded`, which has 16 at least.
-    #[inline(always)]
-    pub fn new(vectors: impl Vectors, padded: &[u8], len: usize, kind: Kind) -> Self {
-        let bytes = &padded[..len];
-        match len {
-            1..=SHORT_BYTES => {
-                let key = Key::new(vectors, padded.first_chunk().expect("padded"), len, kind);
-                Self::Short(key, key.hash(vectors))
-            }
-            _ if len > LONG_BYTES || len > PHRASE_BYTES && kind == Kind::Piece && !bytes.is_ascii() => Self::Nowhere,
-            // The lowest bit is part of the tag, so one kind is never taken for the other.
-            _ => Self::Long(FixedState::default().hash_one(bytes) & !1 | kind as u64),
-        }
-    }
-
     /// Whether the piece with this address is ASCII. A key says so with no loop to mispredict.
     #[inline(always)]
     pub fn is_ascii(self, piece: &[u8]) -> bool {
@@ -106,6 +91,7 @@ impl Key {
         vectors.hash(self.0)
     }
 
+    #[inline(always)]
     fn spilled(self) -> Self {
         Self([self.0[0], self.0[1] | SPILLED])
     }
@@ -126,10 +112,15 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    /// Whether it is for `key`, and has its ids inline.
+    /// A piece's own key is that of an entry with its ids inline.
     #[inline(always)]
-    pub fn has_inline(&self, vectors: impl Vectors, key: Key) -> bool {
+    pub fn has_key(&self, vectors: impl Vectors, key: Key) -> bool {
         vectors.equal(self.key.0, key.0)
+    }
+
+    #[inline(always)]
+    fn is_for(&self, vectors: impl Vectors, key: Key) -> bool {
+        self.has_key(vectors, key) | self.has_key(vectors, key.spilled())
     }
 
     /// Four ids, and how many of them count, which is at most four.
@@ -142,6 +133,12 @@ impl Entry {
     fn is_spilled(&self) -> bool {
         self.key == self.key.spilled()
     }
+}
+
+/// Whether the cache has a short piece, and where its ids are.
+pub(super) struct Presence {
+    pub is_inline: bool,
+    pub is_spilled: bool,
 }
 
 /// One cache line, with the more recently used entry first.
@@ -173,85 +170,77 @@ impl Cache {
         self.buckets.first_chunk().expect("the table has that size")
     }
 
-    /// Asks for the memory that [`Self::prefetch_ids`] reads.
+    /// Looks in both entries of a bucket, with no branch, and makes the piece's the first. It appends the piece's ids
+    /// if they are inline, and else junk. If they are spilled, it asks for their memory.
     #[inline(always)]
-    pub fn prefetch_slot(&self, address: Address) {
+    pub fn get_inline(&mut self, vectors: impl Vectors, key: Key, hash: u32, ids: &mut Vec<u32>) -> Presence {
+        let bucket = &mut self.buckets[bucket_of(hash)];
+        let way = usize::from(bucket[1].is_for(vectors, key));
+        let entry = bucket[way];
+        *bucket = [entry, bucket[1 - way]];
+        let (inline, count) = entry.inline_ids(vectors);
+        append_first(ids, &inline, count);
+        let is_spilled = entry.has_key(vectors, key.spilled());
+        prefetch(&self.arena[select_unpredictable(is_spilled, entry.ids[0] as usize, 0)]);
+        Presence { is_inline: entry.has_key(vectors, key), is_spilled }
+    }
+
+    /// Appends the ids of a piece that [`Self::get_inline`] has found spilled, with no `put` since.
+    #[inline(always)]
+    pub fn get_spilled(&self, vectors: impl Vectors, key: Key, hash: u32, ids: &mut Vec<u32>) {
+        let bucket = &self.buckets[bucket_of(hash)];
+        let [start, count, ..] = bucket[usize::from(bucket[1].is_for(vectors, key))].ids;
+        let spilled: &[u32; 16] = self.arena[start as usize..].first_chunk().expect("the arena ends in slack");
+        append_first(ids, spilled, count as usize);
+    }
+
+    /// Returns a long piece's address, and asks for the memory that [`Self::prefetch_record`] reads.
+    #[inline(always)]
+    pub fn prefetch_slot(&self, piece: &[u8], kind: Kind) -> Address {
+        if piece.len() > LONG_BYTES || piece.len() > PHRASE_BYTES && kind == Kind::Piece && !piece.is_ascii() {
+            return Address::Nowhere;
+        }
+        // The lowest bit is part of the tag, so one kind is never taken for the other.
+        let hash = FixedState::default().hash_one(piece) & !1 | kind as u64;
+        prefetch(&self.long_slots[long_slot(hash)]);
+        Address::Long(hash)
+    }
+
+    /// Asks for the memory that [`Self::get_long`] reads.
+    #[inline(always)]
+    pub fn prefetch_record(&self, address: Address) {
         if let Address::Long(hash) = address {
-            prefetch(&self.long_slots[long_slot(hash)]);
+            prefetch(&self.arena[self.long_slots[long_slot(hash)][1] as usize]);
         }
     }
 
-    /// Asks for the memory that [`Self::get`] reads in the arena.
+    /// Keeps the first `count` of `ids` for a piece that the cache lacks. `ids` has four at least.
     #[inline(always)]
-    pub fn prefetch_ids(&self, address: Address) {
-        let start = match address {
-            Address::Short(_, hash) => {
-                let entry = &self.buckets[bucket_of(hash)][0];
-                select_unpredictable(entry.is_spilled(), entry.ids[0], 0)
-            }
-            Address::Long(hash) => self.long_slots[long_slot(hash)][1],
-            Address::Nowhere => return,
-        };
-        prefetch(&self.arena[start as usize % ARENA_WORDS]);
-    }
-
-    /// Appends the ids of a piece, if it is known.
-    #[inline(always)]
-    pub fn get(&mut self, vectors: impl Vectors, address: Address, piece: &[u8], ids: &mut Vec<u32>) -> bool {
+    pub fn put(&mut self, address: Address, piece: &[u8], ids: &[u32], count: usize) {
         match address {
-            Address::Short(key, hash) => self.get_short(vectors, key, hash, ids),
-            Address::Long(hash) => self.get_long(hash, piece, ids),
-            Address::Nowhere => false,
-        }
-    }
-
-    #[inline(always)]
-    pub fn put(&mut self, address: Address, piece: &[u8], ids: &[u32]) {
-        match address {
-            Address::Short(key, hash) => self.put_short(key, hash, ids),
-            Address::Long(hash) => self.put_long(hash, piece, ids),
+            Address::Short(key, hash) => self.put_short(key, hash, ids, count),
+            Address::Long(hash) => self.put_long(hash, piece, &ids[..count]),
             Address::Nowhere => {}
         }
     }
 
     #[inline(always)]
-    fn get_short(&mut self, vectors: impl Vectors, key: Key, hash: u32, ids: &mut Vec<u32>) -> bool {
-        let bucket = &mut self.buckets[bucket_of(hash)];
-        if bucket[0].key.spilled() != key.spilled() {
-            if bucket[1].key.spilled() != key.spilled() {
-                return false;
-            }
-            bucket.swap(0, 1);
-        }
-        let entry = &bucket[0];
-        if entry.key == key {
-            let (inline, count) = entry.inline_ids(vectors);
-            append_first(ids, &inline, count);
+    fn put_short(&mut self, key: Key, hash: u32, ids: &[u32], count: usize) {
+        let entry = if count <= 4 {
+            Entry { key, ids: [ids[0], ids[1], ids[2], ids[3] & 0xFF_FFFF | (count as u32) << 24] }
         } else {
-            let spilled: &[u32; 16] =
-                self.arena[entry.ids[0] as usize..].first_chunk().expect("the arena ends in slack");
-            append_first(ids, spilled, entry.ids[1] as usize);
-        }
-        true
-    }
-
-    #[inline(always)]
-    fn put_short(&mut self, key: Key, hash: u32, ids: &[u32]) {
-        let entry = if ids.len() <= 4 {
-            let mut inline: [u32; 4] = std::array::from_fn(|lane| ids.get(lane).copied().unwrap_or(0));
-            inline[3] |= (ids.len() as u32) << 24;
-            Entry { key, ids: inline }
-        } else {
-            let start = self.allocate(ids.len());
-            self.arena[start..][..ids.len()].copy_from_slice(ids);
-            Entry { key: key.spilled(), ids: [start as u32, ids.len() as u32, 0, 0] }
+            let start = self.allocate(count);
+            self.arena[start..][..count].copy_from_slice(&ids[..count]);
+            Entry { key: key.spilled(), ids: [start as u32, count as u32, 0, 0] }
         };
         let bucket = &mut self.buckets[bucket_of(hash)];
         *bucket = [entry, bucket[0]];
     }
 
+    /// Appends the ids of a long piece, if it is known.
     #[inline(always)]
-    fn get_long(&self, hash: u64, piece: &[u8], ids: &mut Vec<u32>) -> bool {
+    pub fn get_long(&self, address: Address, piece: &[u8], ids: &mut Vec<u32>) -> bool {
+        let Address::Long(hash) = address else { return false };
         let [tag, start] = self.long_slots[long_slot(hash)];
         if tag != hash as u32 {
             return false;

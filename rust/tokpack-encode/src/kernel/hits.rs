@@ -36,7 +36,7 @@ impl Default for Hits {
 }
 
 impl Hits {
-    pub const SPARE_IDS: usize = 16;
+    pub const SPARE_IDS: usize = 32;
 
     /// The ids of all pieces but the gaps, followed by at least `SPARE_IDS` of junk.
     pub fn padded_ids(&self) -> &[u32] {
@@ -153,7 +153,7 @@ impl<V: Vectors> Cursor<'_, V> {
     #[inline(always)]
     fn take(&mut self, piece: usize, (key, hash): (Key, u32)) {
         let entry = &self.buckets[bucket_of(hash)][0];
-        if entry.has_inline(self.vectors, key) {
+        if entry.has_key(self.vectors, key) {
             let (four, count) = entry.inline_ids(self.vectors);
             // SAFETY: `ids` has room for four of each piece, and each piece before this one has counted at most four.
             unsafe { self.ids.as_mut_ptr().add(self.id_count).cast::<[u32; 4]>().write(four) };

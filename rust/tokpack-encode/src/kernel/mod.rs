@@ -22,6 +22,8 @@ mod spans;
 pub(crate) mod spelling;
 pub(crate) mod split;
 mod table;
+#[cfg(test)]
+mod tests;
 mod token_index;
 mod unicode;
 pub(crate) mod vectors;

@@ -60,9 +60,13 @@ impl Model {
     pub fn of_bytes(vocabulary: Vocabulary, list: &[Merge], whole_pieces: bool) -> Result<Self> {
         let (merges, seams) = index(&vocabulary, list)?;
         let ids: [u32; 256] = std::array::from_fn(|byte| vocabulary.id(&[byte as u8]).unwrap_or(NO_ID));
-        let rank = |left, right| if left == NO_ID || right == NO_ID { NO_RANK } else { merges.rank_of(left, right) };
+        let mut pair_ranks = vec![NO_RANK; 1 << 16];
+        for merge in list.iter().filter(|merge| vocabulary.length(merge.merged) == 2) {
+            let pair = vocabulary.bytes(merge.merged);
+            pair_ranks[usize::from(pair[0]) << 8 | usize::from(pair[1])] = merges.rank_of(merge.left, merge.right);
+        }
         let alphabet = Alphabet::Bytes {
-            pair_ranks: ids.iter().flat_map(|&left| ids.map(|right| rank(left, right))).collect(),
+            pair_ranks,
             missing: (0..=255).filter(|&byte| occurs_in_utf8(byte) && ids[byte as usize] == NO_ID).collect(),
             ids: ids.into(),
             whole_pieces,

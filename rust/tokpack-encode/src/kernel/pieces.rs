@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Probe;
 use super::batch::Batch;
 use super::cache::{Address, Cache, Kind};
-use super::lookup::{Lookup, Unknown};
+use super::lookup::{Lookup, SEPARATOR_ID, Unknown};
 use super::model::Model;
 use super::split::PADDING_BYTES;
 use super::vectors::{Vectors, Work};
@@ -13,9 +13,8 @@ use super::vectors::{Vectors, Work};
 /// Pieces are taken this many bytes at a time, which bounds the buffers. A longer piece is taken alone.
 const ROUND_BYTES: u32 = 16 << 10;
 
-/// Follows each piece's parts as a part of its own. UTF-8 has no such byte, and no vocabulary has its id.
+/// Follows each piece's parts as a part of its own, whose id is [`SEPARATOR_ID`]. UTF-8 has no such byte.
 const SEPARATOR: u8 = 0xFE;
-const SEPARATOR_ID: u32 = u32::MAX;
 
 #[derive(Default)]
 pub(super) struct PieceEncoder {
@@ -32,7 +31,7 @@ pub(super) struct PieceEncoder {
 /// A piece in ASCII is not cut, since its seams are too few to pay for the search.
 #[derive(Default)]
 struct CutPieces {
-    answers: Vec<usize>,
+    gaps: Vec<usize>,
     text: Vec<u8>,
     bounds: Vec<u32>,
     ids: Vec<u32>,
@@ -53,30 +52,29 @@ impl PieceEncoder {
     fn encode_round(&mut self, vectors: impl Vectors, model: &Model, text: &[u8], bounds: &[u32], ids: &mut Vec<u32>) {
         let Self { pieces, parts, cache, batch, probes, cut } = self;
         pieces.ask(vectors, cache, text, bounds, Kind::Piece);
+        let (unknowns, answers) = pieces.questions();
         probes.clear();
         if model.has_whole_pieces() {
-            for Unknown { bytes, .. } in &pieces.unknown {
+            for Unknown { bytes, .. } in unknowns {
                 probes.push(model.vocabulary.probe(&text[bytes.start..], bytes.len()));
             }
         }
         cut.clear();
-        for (index, unknown) in pieces.unknown.iter().enumerate() {
+        for (index, unknown) in unknowns.iter().enumerate() {
             let piece = &text[unknown.bytes.clone()];
             if let Some(id) = probes.get(index).and_then(|probe| model.vocabulary.find(probe, piece)) {
-                pieces.answers.set(unknown.answer, |ids| ids.push(id));
+                answers.set(unknown.gap, |ids| ids.push(id));
             } else if !(!unknown.address.is_ascii(piece) && model.may_cut(piece) && cut.add(model, text, unknown)) {
-                batch.add(unknown.answer, unknown.bytes.clone());
+                batch.add(unknown.gap, unknown.bytes.clone());
             }
         }
-        batch.merge(model, text, &mut pieces.answers);
+        batch.merge(model, text, answers);
 
-        if !cut.answers.is_empty() {
+        if !cut.gaps.is_empty() {
             cut.text.extend([0; PADDING_BYTES]);
             let CutPieces { text, bounds, ids, .. } = cut;
             vectors.run(EncodeParts { parts, cache, batch, model, text, bounds, ids });
-            for (&answer, own) in cut.answers.iter().zip(cut.ids.split(|&id| id == SEPARATOR_ID)) {
-                pieces.answers.set(answer, |ids| ids.extend_from_slice(own));
-            }
+            answers.set_separated(&cut.gaps, &cut.ids);
         }
         pieces.finish(cache, text, ids);
     }
@@ -108,7 +106,7 @@ impl PieceEncoder {
 
 impl CutPieces {
     fn clear(&mut self) {
-        self.answers.clear();
+        self.gaps.clear();
         self.text.clear();
         self.bounds.clear();
         self.bounds.push(0);
@@ -132,7 +130,7 @@ impl CutPieces {
         self.text.extend_from_slice(&text[piece.bytes.clone()]);
         self.text.push(SEPARATOR);
         self.bounds.push(self.text.len() as u32);
-        self.answers.push(piece.answer);
+        self.gaps.push(piece.gap);
         true
     }
 }
@@ -184,14 +182,15 @@ impl Work for EncodeParts<'_> {
     fn run(self, vectors: impl Vectors) {
         let Self { parts, cache, batch, model, text, bounds, ids } = self;
         parts.ask(vectors, cache, text, bounds, Kind::Part);
-        for unknown in &parts.unknown {
+        let (unknowns, answers) = parts.questions();
+        for unknown in unknowns {
             if text[unknown.bytes.start] == SEPARATOR {
-                parts.answers.set(unknown.answer, |ids| ids.push(SEPARATOR_ID));
+                answers.set(unknown.gap, |ids| ids.push(SEPARATOR_ID));
             } else {
-                batch.add(unknown.answer, unknown.bytes.clone());
+                batch.add(unknown.gap, unknown.bytes.clone());
             }
         }
-        batch.merge(model, text, &mut parts.answers);
+        batch.merge(model, text, answers);
         parts.finish(cache, text, ids);
     }
 }

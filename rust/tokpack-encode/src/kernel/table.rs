@@ -45,11 +45,11 @@ impl<T: Pod> DerefMut for Table<T> {
 /// Asks for the cache line of `item` ahead of its use.
 #[inline(always)]
 #[allow(unsafe_code, unused_variables)]
-pub(super) fn prefetch<T>(item: &T) {
+pub(super) fn prefetch<T>(item: *const T) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has SSE, and a prefetch changes nothing that a program can see.
+    // SAFETY: every x86-64 processor has SSE, and a prefetch of any address changes nothing that a program can see.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(item).cast());
+        _mm_prefetch::<_MM_HINT_T0>(item.cast());
     }
 }

@@ -39,6 +39,26 @@ fn agrees_with_serde_on_records_with_random_damage() {
 }
 
 #[test]
+fn escapes_of_every_kind_at_any_place_in_a_block_agree_with_serde() {
+    let mut random = fastrand::Rng::with_seed(3);
+    let common = ["n", "t", "r", "x", "é", "\\n", "\\t", "\\r", "\\\\", "\\\\\\\\", "\\\""];
+    let rare = ["\\/", "\\b", "\\f", "\\u00e9", "\\ud83d\\ude00", "\\", "\\x", "\"", "\t", "\0"];
+    // One buffer serves all, as in a job, so that there is room for whole blocks.
+    let mut text = Text::default();
+    for _ in 0..20_000 {
+        let mut parts: Vec<&str> = (0..random.usize(1..300)).map(|_| common[random.usize(..common.len())]).collect();
+        for _ in 0..random.usize(..3) {
+            parts.insert(random.usize(..parts.len()), rare[random.usize(..rare.len())]);
+        }
+        let record = format!(r#"{{"text": "{}", "after": "{}"}}"#, parts.concat(), "y".repeat(random.usize(..100)));
+        let expected = serde_json::from_str::<Value>(&record).ok().map(|value| value["text"].clone());
+        let found = read_text(&record, "text", 8, &mut text).ok().map(|()| Value::from(text.as_str()));
+        // serde alone refuses lone surrogates, which a stray backslash can leave.
+        assert!(found == expected || text.replaced_surrogates > 0, "{record}");
+    }
+}
+
+#[test]
 fn takes_what_python_writes() {
     assert_eq!(text_of(r#"{"a": NaN, "b": [-Infinity, 1e999], "text": "x"}"#, "text").unwrap(), "x");
     assert_eq!(text_of(r#"{"text": "\ud800x\udc00\ud800\u0041"}"#, "text").unwrap(), "\u{fffd}x\u{fffd}\u{fffd}A");

@@ -57,7 +57,7 @@ impl BlockCache {
 
     /// Counts an object among those that are read through it.
     pub(super) fn expect(&self, url: &Url, size: u64) {
-        if self.objects.lock().insert(xxhash_rust::xxh3::xxh3_64(url.as_ref().as_encoded_bytes())) {
+        if self.objects.lock().insert(twox_hash::XxHash3_64::oneshot(url.as_ref().as_encoded_bytes())) {
             self.blocks_wanted.fetch_add(size.div_ceil(BLOCK_BYTES), Relaxed);
         }
     }

@@ -124,7 +124,7 @@ impl CachedObject {
 
     fn block_at(&self, offset: u64) -> Block {
         let start = offset / BLOCK_BYTES * BLOCK_BYTES;
-        let name = xxhash_rust::xxh3::xxh3_128_with_seed(self.url.as_ref().as_encoded_bytes(), start);
+        let name = twox_hash::XxHash3_128::oneshot_with_seed(start, self.url.as_ref().as_encoded_bytes());
         // Another tool's file may be replaced under its name.
         let version = self.expected.version.map_or(0, |version| (version as u128) << 64 | self.expected.size as u128);
         Block { key: name ^ version, range: start..self.expected.size.min(start + BLOCK_BYTES) }

@@ -50,7 +50,8 @@ pub struct Object {
 
 impl From<&ObjectMeta> for Object {
     fn from(meta: &ObjectMeta) -> Self {
-        let tag = meta.e_tag.as_ref().map(|tag| xxhash_rust::xxh3::xxh3_64(tag.trim_matches('"').as_bytes()) as i64);
+        let tag =
+            meta.e_tag.as_ref().map(|tag| twox_hash::XxHash3_64::oneshot(tag.trim_matches('"').as_bytes()) as i64);
         Self {
             size: meta.size,
             version: tag.unwrap_or(meta.last_modified.timestamp()),

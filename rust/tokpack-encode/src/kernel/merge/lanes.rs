@@ -5,7 +5,7 @@
 
 use std::hint::select_unpredictable;
 
-use super::{Merges, NO_RANK, pair_key};
+use super::{Merges, NO_RANK, pair_key, rank_from};
 use crate::kernel::table::prefetch;
 
 pub(in crate::kernel) const LANE_SYMBOLS: usize = 32;
@@ -28,15 +28,22 @@ pub(in crate::kernel) struct Lane {
     /// For the pair that starts at each position.
     candidates: [i32; LANE_SYMBOLS],
     pub symbols: [u32; LANE_SYMBOLS],
-    alive: u64,
+    alive: u32,
     best: i32,
-    /// The two pairs that the last merge has made: their positions and keys.
-    new_pairs: [(usize, u64); 2],
+    /// The two that the last merge has made.
+    new_pairs: [Pair; 2],
+}
+
+#[derive(Clone, Copy, Default)]
+struct Pair {
+    position: usize,
+    key: u64,
+    home: usize,
 }
 
 impl Default for Lane {
     fn default() -> Self {
-        Self { candidates: [0; _], symbols: [0; _], alive: 0, best: 0, new_pairs: [(0, 0); 2] }
+        Self { candidates: [0; _], symbols: [0; _], alive: 0, best: 0, new_pairs: Default::default() }
     }
 }
 
@@ -45,7 +52,7 @@ impl Lane {
     #[inline(always)]
     pub fn start(&mut self, len: usize) {
         self.candidates = [NO_CANDIDATE; _];
-        self.alive = (1 << len) - 1;
+        self.alive = ((1_u64 << len) - 1) as u32;
     }
 
     #[inline(always)]
@@ -95,7 +102,7 @@ impl Merges {
             for index in 0..count {
                 let number = active[index % MAX_LANES];
                 let lane = &mut lanes[usize::from(number) % MAX_LANES];
-                lane.best = lane.candidates.iter().fold(NO_CANDIDATE, |best, &next| best.min(next));
+                lane.best = lane.candidates.iter().fold(i32::MAX, |best, &next| best.min(next));
                 prefetch(self.merged_by_rank_entry(lane.best as u32 / LANE_SYMBOLS as u32));
                 active[still_active % MAX_LANES] = number;
                 still_active += usize::from(lane.best < NO_CANDIDATE);
@@ -104,14 +111,14 @@ impl Merges {
             for &number in &active[..count] {
                 let lane = &mut lanes[usize::from(number) % MAX_LANES];
                 self.merge_best(lane);
-                for (_, key) in lane.new_pairs {
-                    prefetch(&pairs[self.home(key)]);
+                for pair in lane.new_pairs {
+                    prefetch(pairs.as_ptr().wrapping_add(pair.home));
                 }
             }
             for &number in &active[..count] {
                 let lane = &mut lanes[usize::from(number) % MAX_LANES];
-                for (position, key) in lane.new_pairs {
-                    lane.set_rank(position, self.rank_by_key(pairs, key));
+                for Pair { position, key, home } in lane.new_pairs {
+                    lane.set_rank(position, rank_from(pairs, home, key));
                 }
             }
         }
@@ -129,13 +136,14 @@ impl Merges {
         candidates[absorbed] = NO_CANDIDATE;
 
         // Without a neighbour before it, the absorbed symbol's slot takes a rank that never counts.
-        let earlier = *alive & !(u64::MAX << position);
+        let earlier = *alive & !(u32::MAX << position);
         let later = *alive & (!1 << position);
         let previous = select_unpredictable(earlier == 0, absorbed, (earlier | 1).ilog2() as usize % LANE_SYMBOLS);
         let next = later.trailing_zeros() as usize % LANE_SYMBOLS;
+        let pair = |position, key| Pair { position, key, home: self.home(key) };
         *new_pairs = [
-            (previous, select_unpredictable(earlier == 0, NO_PAIR, pair_key(symbols[previous], merged))),
-            (position, select_unpredictable(later == 0, NO_PAIR, pair_key(merged, symbols[next]))),
+            pair(previous, select_unpredictable(earlier == 0, NO_PAIR, pair_key(symbols[previous], merged))),
+            pair(position, select_unpredictable(later == 0, NO_PAIR, pair_key(merged, symbols[next]))),
         ];
     }
 }

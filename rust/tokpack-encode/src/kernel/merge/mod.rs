@@ -8,7 +8,7 @@ mod short;
 #[cfg(test)]
 mod tests;
 
-use std::hint::select_unpredictable;
+use std::hint::{cold_path, select_unpredictable};
 
 pub(super) use self::lanes::{LANE_SYMBOLS, Lane, MAX_LANES};
 pub(super) use self::short::MAX_SHORT_SYMBOLS;
@@ -99,24 +99,8 @@ impl Merges {
 
     #[inline(always)]
     fn rank(&self, pairs: &[Bucket], left: u32, right: u32) -> u32 {
-        self.rank_by_key(pairs, pair_key(left, right))
-    }
-
-    /// Whether the pair is there is a toss-up, so it is found without a branch on that.
-    #[inline(always)]
-    fn rank_by_key(&self, pairs: &[Bucket], key: u64) -> u32 {
-        let mut index = self.home(key);
-        let mut rank = u64::from(NO_RANK);
-        loop {
-            let bucket = &pairs[index & (pairs.len() - 1)];
-            // Only the pair's own entry loses its high bits.
-            let lower = |left: u64, right: u64| select_unpredictable(left < right, left, right);
-            rank = lower(rank, lower(lower(bucket[0] ^ key, bucket[1] ^ key), lower(bucket[2] ^ key, bucket[3] ^ key)));
-            if bucket[3] == 0 {
-                return rank as u32;
-            }
-            index += 1;
-        }
+        let key = pair_key(left, right);
+        rank_from(pairs, self.home(key), key)
     }
 
     /// What a pair of that rank becomes, or [`TIED`].
@@ -133,12 +117,37 @@ impl Merges {
     /// What a pair becomes, given what its rank says.
     #[inline(always)]
     fn untie(&self, merged: u32, left: u32, right: u32) -> u32 {
-        if merged == TIED { self.tied[&(left, right)] } else { merged }
+        if merged == TIED { self.tied_token(left, right) } else { merged }
+    }
+
+    /// Out of line, where it takes no registers from the loops.
+    #[cold]
+    #[inline(never)]
+    fn tied_token(&self, left: u32, right: u32) -> u32 {
+        self.tied[&(left, right)]
     }
 
     #[inline(always)]
     fn home(&self, key: u64) -> usize {
-        ((key >> RANK_BITS).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> self.shift) as usize
+        (key.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> self.shift) as usize
+    }
+}
+
+/// The rank of a key whose home bucket is at `index`. Whether it is there is a toss-up, so no branch hangs on that.
+#[inline(always)]
+fn rank_from(pairs: &[Bucket], mut index: usize, key: u64) -> u32 {
+    let lower = |left: u64, right: u64| select_unpredictable(left < right, left, right);
+    let mut rank = u64::from(NO_RANK);
+    loop {
+        let bucket = &pairs[index];
+        // Only the pair's own entry loses its high bits.
+        let [a, b, c, d] = bucket.map(|entry| entry ^ key);
+        rank = lower(rank, lower(lower(a, b), lower(c, d)));
+        if bucket[3] == 0 {
+            return rank as u32;
+        }
+        cold_path();
+        index = (index + 1) & (pairs.len() - 1);
     }
 }
 
