@@ -160,6 +160,29 @@ def test_a_damaged_file_fails_by_name_even_when_skipping(tokenize, tmp_path, nam
         tokpack.open(tmp_path / "out")
 
 
+@pytest.mark.parametrize("use_dictionary", [True, False])
+def test_parquet_that_is_decoded_ahead_keeps_its_order_and_the_place_of_its_damage(tokenize, tmp_path, use_dictionary):
+    texts = [None if row % 50 == 7 else f"{row} " * (row % 4000) for row in range(8000)]
+    path = tmp_path / "large.parquet"
+    options = {"row_group_size": 1000, "use_dictionary": use_dictionary, "write_page_checksum": True}
+    pq.write_table(pa.table({"text": texts}), path, **options)
+    expected = tokenize([{"text": text} for text in texts if text]).fingerprint
+    for threads in (1, 4):
+        with pytest.warns(tokpack.TokenLossWarning):
+            assert tokenize(path, threads=threads, on_error="skip").fingerprint == expected
+
+    damaged = bytearray(path.read_bytes())
+    column = pq.ParquetFile(path).metadata.row_group(6).column(0)
+    damaged[(column.dictionary_page_offset or column.data_page_offset) + 500] ^= 1
+    write(path, damaged)
+    rows = set()
+    for threads in (1, 4):
+        with pytest.raises(tokpack.InputError, match="damaged") as caught:
+            tokenize(path, threads=threads, on_error="skip")
+        rows.add(caught.value.line)
+    assert len(rows) == 1 and 5800 < rows.pop() <= 6001
+
+
 def test_every_kind_of_source_has_one_fingerprint(tokenize, tmp_path, clean, byte_tokenizer):
     rows = [{"text": text, "when": datetime.date(2020, 1, 1)} for text in TEXTS]
     dataset = datasets.Dataset.from_list(rows)

@@ -7,6 +7,7 @@
 #[cfg(target_endian = "big")]
 compile_error!("tokpack maps little-endian files straight into memory");
 
+mod allocator;
 pub mod columns;
 pub mod compare;
 pub mod counts;

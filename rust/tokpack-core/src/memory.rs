@@ -1,4 +1,4 @@
-//! Large arrays on huge pages. Faulting in small pages costs more than filling them.
+//! Large arrays: zeroed, in a file, or used again. `allocator` puts them on huge pages.
 
 use std::io::Write;
 use std::sync::{Arc, Weak};
@@ -6,18 +6,15 @@ use std::sync::{Arc, Weak};
 use bytemuck::Zeroable;
 use parking_lot::Mutex;
 
+use crate::allocator::HUGE_PAGE;
 use crate::error::Doing;
 use crate::{Error, Result};
 
-const HUGE_PAGE: usize = 2 << 20;
 /// More only pile up if the user has kept many.
 const MAX_FREE: usize = 2;
 
 pub fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
-    let vector =
-        bytemuck::try_zeroed_vec(len).map_err(|()| Error::out_of_memory(len.saturating_mul(size_of::<T>())))?;
-    advise_huge_pages(&vector);
-    Ok(vector)
+    bytemuck::try_zeroed_vec(len).map_err(|()| Error::out_of_memory(len.saturating_mul(size_of::<T>())))
 }
 
 /// A zeroed array in memory or, so that the system can page it out, in a temporary file.
@@ -92,18 +89,5 @@ impl Drop for Pooled {
         {
             free.push(std::mem::take(&mut self.memory));
         }
-    }
-}
-
-#[allow(unsafe_code, unused_variables)]
-fn advise_huge_pages<T>(items: &[T]) {
-    #[cfg(target_os = "linux")]
-    if size_of_val(items) >= 2 * HUGE_PAGE {
-        let start = items.as_ptr().cast::<u8>();
-        let skipped = start.align_offset(HUGE_PAGE);
-        // SAFETY: the range lies inside the slice, and this advice does not change its contents.
-        unsafe {
-            libc::madvise(start.add(skipped).cast_mut().cast(), size_of_val(items) - skipped, libc::MADV_HUGEPAGE)
-        };
     }
 }

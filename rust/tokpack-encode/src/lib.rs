@@ -14,8 +14,8 @@ mod tokenizer;
 
 pub use encoder::{Encoder, EncoderPool, SpecialTokens};
 pub use formats::{Config, Format};
-pub use kernel::AddedToken;
 pub use kernel::vectors::{BIT_POSITIONS, bit_mask, escapers};
+pub use kernel::{AddedToken, prefetch};
 pub use tokenizer::{FileBytes, Tokenizer};
 
 /// Names the rules by which a tokenizer's file gives ids. It is part of a store's recipe, so it changes only when ids

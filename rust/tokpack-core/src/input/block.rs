@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::decode_ahead::DecodeAhead;
 use super::lines::LineRange;
 use super::{BLOCK_BYTES, Lease};
 use crate::Result;
@@ -54,6 +55,8 @@ pub struct Block {
     entries: Vec<(Kind, Range<usize>)>,
     entries_taken: usize,
     pub(super) unread: Option<LineRange>,
+    /// The table that the block is from, if whoever loads the block should decode ahead in it.
+    pub(super) table: Option<DecodeAhead>,
 }
 
 impl Block {
@@ -65,6 +68,7 @@ impl Block {
         self.input_bytes = 0;
         self.lines = 0..0;
         self.unread = None;
+        self.table = None;
         self.first_byte = None;
         self.entries_taken = 0;
         self.entries.clear();
@@ -72,6 +76,9 @@ impl Block {
 
     /// Does the reading that the reader left to be done.
     pub fn load(&mut self, lease: &Lease) -> Result<()> {
+        if let Some(table) = self.table.take() {
+            table.fill();
+        }
         self.unread.take().map_or(Ok(()), |range| range.read_into(self, lease))
     }
 

@@ -252,11 +252,13 @@ pub struct FileReader {
     options: Arc<ReadOptions>,
     index: usize,
     current: Option<Box<dyn Reader>>,
+    /// Whether several threads are going to take its blocks.
+    pub is_shared: bool,
 }
 
 impl FileReader {
     pub fn new(parts: Vec<Part>, options: Arc<ReadOptions>) -> Self {
-        Self { parts, options, index: 0, current: None }
+        Self { parts, options, index: 0, current: None, is_shared: false }
     }
 
     fn open_part(&self, part: &Part) -> Result<Box<dyn Reader>> {
@@ -266,7 +268,7 @@ impl FileReader {
             _ if bytes.is_plain_lines() => {
                 Ok(Box::new(LineRange { file, path: bytes.path, size, range: part.start..part.end, options }))
             }
-            Format::Parquet if !bytes.compressed => columnar::parquet(file, &part.path, size, options),
+            Format::Parquet if !bytes.compressed => columnar::parquet(file, &part.path, size, options, self.is_shared),
             Format::ArrowFile if !bytes.compressed => columnar::arrow_file(file, &part.path, size, options),
             _ => bytes.into_reader(options),
         }

@@ -6,6 +6,7 @@ mod block;
 mod budget;
 pub mod chat;
 mod columnar;
+mod decode_ahead;
 mod fault;
 mod file;
 pub mod json;
@@ -14,6 +15,7 @@ mod parquet_file;
 mod random_access;
 mod shards;
 mod stream;
+mod table_rows;
 pub mod tokens;
 mod units;
 

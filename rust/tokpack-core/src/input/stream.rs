@@ -9,8 +9,8 @@ use std::time::Duration;
 use arrow_array::RecordBatch;
 use parking_lot::{Condvar, Mutex};
 
-use super::columnar::TableCursor;
 use super::file::{Bytes, unreadable};
+use super::table_rows::TableCursor;
 use super::{Block, Budget, Lease, ReadOptions, Reader};
 use crate::Result;
 use crate::storage::Location;

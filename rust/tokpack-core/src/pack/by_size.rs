@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use tokpack_encode::prefetch;
+
 use super::histogram::{Histogram, Tally};
 use super::pieces::{Cutter, Piece};
 use crate::{Result, memory, parallel};
@@ -11,13 +13,12 @@ const MIN_ITEMS_PER_THREAD: usize = 1 << 18;
 /// Memory is the limit, which more threads do not raise.
 const MAX_THREADS: usize = 8;
 
-/// Cuts `0..len` into one range for each thread that `items` documents or pieces are worth.
-pub(super) fn shares(len: usize, items: usize) -> Vec<Range<usize>> {
-    let threads = match items / MIN_ITEMS_PER_THREAD {
+/// How many threads so many documents or pieces are worth.
+pub(super) fn threads_for(items: usize) -> usize {
+    match items / MIN_ITEMS_PER_THREAD {
         0 | 1 => 1,
         most => most.min(MAX_THREADS).min(parallel::available_threads()),
-    };
-    parallel::ranges(len, len.div_ceil(threads).max(1)).collect()
+    }
 }
 
 /// A counting sort, with a bucket for each entry of the histogram.
@@ -34,7 +35,8 @@ impl BySize {
     pub fn new(cutter: &Cutter, window: Range<usize>) -> Result<Self> {
         let options = cutter.options;
         let largest = options.size_of(cutter.longest);
-        let shares = shares(window.len(), window.len());
+        let share_len = window.len().div_ceil(threads_for(window.len()));
+        let shares: Vec<_> = parallel::ranges(window.len(), share_len.max(1)).collect();
         let histograms = parallel::try_map(shares.iter(), shares.len(), |share| {
             let mut tally = Tally::new(largest, share.len());
             cutter.for_each_in(window.start, share.clone(), |_, length| tally.add(options.size_of(length)))?;
@@ -54,9 +56,13 @@ impl BySize {
             }
         }
         parallel::try_map(shares.iter().zip(stretches), shares.len(), |(share, mut stretches)| {
+            let mut writes = DelayedWrites::default();
             cutter.for_each_in(window.start, share.clone(), |piece, length| {
-                *stretches[sorted.bucket_of(options.size_of(length))].next().expect("it was counted") = piece;
-            })
+                let stretch = &mut stretches[sorted.bucket_of(options.size_of(length))];
+                writes.add(stretch.next().expect("it was counted"), piece);
+            })?;
+            writes.finish();
+            Result::Ok(())
         })?;
         Ok(Self { pieces, ..sorted })
     }
@@ -89,6 +95,31 @@ impl BySize {
         match self.bucket_by_size.get(size as usize) {
             Some(&bucket) => bucket as usize,
             None => self.histogram.partition_point(|entry| entry.0 > size),
+        }
+    }
+}
+
+/// Asks for a piece's place well before it writes there. With many buckets, each write would else wait for memory.
+#[derive(Default)]
+struct DelayedWrites<'a> {
+    waiting: [Option<(&'a mut Piece, Piece)>; 32],
+    count: usize,
+}
+
+impl<'a> DelayedWrites<'a> {
+    #[inline]
+    fn add(&mut self, place: &'a mut Piece, piece: Piece) {
+        prefetch(place);
+        let oldest = self.count % self.waiting.len();
+        if let Some((place, piece)) = self.waiting[oldest].replace((place, piece)) {
+            *place = piece;
+        }
+        self.count += 1;
+    }
+
+    fn finish(self) {
+        for (place, piece) in self.waiting.into_iter().flatten() {
+            *place = piece;
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::builder::{Builder, Sink};
-use super::by_size::{BySize, shares};
+use super::by_size::{BySize, threads_for};
 use super::histogram::{Pattern, count_packs};
 use super::pieces::{CHECK_EVERY, Cutter, Piece};
 use super::{SHUFFLE_PACKS, SHUFFLE_PIECES, Strategy, best_fit, tight};
@@ -70,6 +70,22 @@ impl Recipes {
         &self.buckets[self.starts[pattern]..self.starts[pattern + 1]]
     }
 
+    /// Cuts packs with so many `pieces` in all into a share for each thread, with about as many in each.
+    fn shares(&self, packs: &[u32], pieces: usize) -> Vec<Range<usize>> {
+        const SAMPLE_EVERY: usize = 64;
+        let threads = threads_for(pieces);
+        let mut cuts = vec![0];
+        let mut pieces_before = 0;
+        for index in (0..packs.len()).step_by(SAMPLE_EVERY) {
+            if cuts.len() < threads && pieces_before >= pieces / threads * cuts.len() {
+                cuts.push(index);
+            }
+            pieces_before += SAMPLE_EVERY * self.of(packs[index] as usize).len();
+        }
+        cuts.push(packs.len());
+        cuts.windows(2).map(|cuts| cuts[0]..cuts[1]).collect()
+    }
+
     /// Moves each bucket's `next` piece past what these packs take, and returns how many pieces that is.
     fn pass_over(&self, packs: &[u32], next: &mut [usize]) -> usize {
         let mut counts = vec![0; self.starts.len() - 1];
@@ -114,7 +130,7 @@ impl Dealer<'_> {
     fn deal_on_threads(&self, packs: &[u32], mut next: Vec<usize>, plan: &mut Builder) -> Result<()> {
         let mut unassigned = plan.extend(packs.len(), self.pieces.len())?;
         let mut tasks = Vec::new();
-        for share in shares(packs.len(), self.pieces.len()) {
+        for share in self.recipes.shares(packs, self.pieces.len()) {
             let own_next = next.clone();
             let is_last = share.end == packs.len();
             let packs = &packs[share];

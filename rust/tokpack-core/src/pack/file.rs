@@ -169,7 +169,7 @@ fn block(arrays: Arrays, number: usize) -> Option<Arrays> {
 }
 
 fn checksum(block: Arrays) -> u64 {
-    block.bytes().into_iter().fold(0, |seed, bytes| XxHash3_64::oneshot_with_seed(seed, bytes))
+    block.bytes().into_iter().fold(0, XxHash3_64::oneshot_with_seed)
 }
 
 /// A fuzzer could never get past a checksum.

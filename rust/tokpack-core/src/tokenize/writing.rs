@@ -73,12 +73,18 @@ impl Writing<'_> {
             })?;
             let first_new = receipts.len();
             let mut tasks = Vec::new();
+            // With a unit for each thread, none waits for another's reader.
+            let is_shared = kept.iter().filter(|(is_complete, _)| !is_complete).count() < workers.threads;
             for (&index, (is_complete, shards)) in together.iter().zip(kept) {
                 workers.progress.units_reused.add(shards.len() as u64);
                 if is_complete {
                     workers.progress.bytes.add(size(index));
                 } else {
-                    tasks.push(self.rest_of(Task::new(first_unit + index, units[index].clone(), limit), &shards));
+                    tasks.push(self.rest_of(
+                        Task::new(first_unit + index, units[index].clone(), limit),
+                        &shards,
+                        is_shared,
+                    ));
                 }
                 receipts.extend(shards.into_iter().map(|shard| (first_unit + index, shard)));
             }
@@ -94,9 +100,10 @@ impl Writing<'_> {
     }
 
     /// What is left to do of a unit after those of its shards, and the reader for that.
-    fn rest_of(&self, whole: Task, done: &[Receipt]) -> (Task, Reading<'static>) {
+    fn rest_of(&self, whole: Task, done: &[Receipt], is_shared: bool) -> (Task, Reading<'static>) {
         let task = done.iter().fold(whole, |task, shard| task.after(shard));
-        let file = FileReader::new(task.parts.clone(), self.hasher.reading.clone());
+        let mut file = FileReader::new(task.parts.clone(), self.hasher.reading.clone());
+        file.is_shared = is_shared;
         // Files that share a unit have no more than `unit_bytes` together.
         let shard_bytes = if task.parts.len() == 1 { self.options.unit_bytes } else { u64::MAX };
         let reader = ShardReader::new(file, shard_bytes, task.lines_before);

@@ -42,6 +42,7 @@ use self::pieces::PieceEncoder;
 pub(crate) use self::spans::{Spans, marker};
 use self::spelling::Spelling;
 use self::split::Splitter;
+pub use self::table::prefetch;
 pub(crate) use self::token_index::Probe;
 pub(crate) use self::vocabulary::{Tokens, Vocabulary};
 use crate::{Error, Result, SpecialTokens};

@@ -44,8 +44,8 @@ impl<T: Pod> DerefMut for Table<T> {
 
 /// Asks for the cache line of `item` ahead of its use.
 #[inline(always)]
-#[allow(unsafe_code, unused_variables)]
-pub(super) fn prefetch<T>(item: *const T) {
+#[allow(unsafe_code, unused_variables, clippy::not_unsafe_ptr_arg_deref)]
+pub fn prefetch<T>(item: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has SSE, and a prefetch of any address changes nothing that a program can see.
     unsafe {
