@@ -174,7 +174,7 @@ def test_parquet_that_is_decoded_ahead_keeps_its_order_and_the_place_of_its_dama
     damaged = bytearray(path.read_bytes())
     column = pq.ParquetFile(path).metadata.row_group(6).column(0)
     damaged[(column.dictionary_page_offset or column.data_page_offset) + 500] ^= 1
-    write(path, damaged)
+    path.write_bytes(damaged)
     rows = set()
     for threads in (1, 4):
         with pytest.raises(tokpack.InputError, match="damaged") as caught:

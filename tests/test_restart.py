@@ -103,7 +103,7 @@ def test_a_write_failure_at_each_step(job, tmp_path, failing_at):
 
 def test_a_sync_that_fails_while_a_shard_is_written_fails_the_job(tmp_path, byte_tokenizer, failing_at):
     source = tmp_path / "large.jsonl"
-    source.write_text('{"text": "%s"}\n' % ("word " * 2000) * 1000)
+    source.write_text((json.dumps({"text": "word " * 2000}) + "\n") * 1000)
     command = ["tokenize", source, "--tokenizer", byte_tokenizer, "--output", tmp_path / "out"]
     with start(*command, env=failing_at(1) | {"FAIL_IN": "fdatasync"}) as process:
         errors = process.communicate(timeout=60)[1].decode()

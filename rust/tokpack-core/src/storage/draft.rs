@@ -2,7 +2,6 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Write};
-use std::ops::Range;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -17,6 +16,8 @@ use crate::{Result, watch};
 
 pub(super) const PREFIX: &str = ".draft-";
 const STRETCH: u64 = 4 << 20;
+/// Each sync has a cost of its own, however little it has to do.
+const SYNC_EVERY: u64 = 16 << 20;
 
 /// A file under a temporary name, which is removed unless it is published.
 pub struct Draft {
@@ -24,7 +25,7 @@ pub struct Draft {
     path: TempPath,
     /// A draft for object storage waits in the system's temporary folder, and need never reach the disk.
     is_for_disk: bool,
-    /// Started once a stretch is written. None if the system has no thread to give.
+    /// Started once the file is large. None if the system has no thread to give.
     syncer: OnceLock<Option<Syncer>>,
 }
 
@@ -52,7 +53,7 @@ impl Draft {
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
         self.file.write_all_at(bytes, offset).doing("write in", folder_of(&self.path))?;
         if self.is_for_disk
-            && !completed_stretches(offset, bytes.len()).is_empty()
+            && (offset + bytes.len() as u64) / SYNC_EVERY > offset / SYNC_EVERY
             && let Some(syncer) = self.syncer.get_or_init(|| Syncer::start(self.file.clone()).ok())
         {
             syncer.request();
@@ -132,11 +133,7 @@ impl Write for WrittenBack {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         watch::check().map_err(io::Error::other)?;
         let count = self.file.write(&bytes[..bytes.len().min(STRETCH as usize)])?;
-        let completed = completed_stretches(self.written, count);
-        // A page that is being written back cannot be changed, so only whole stretches are sent.
-        if !completed.is_empty() {
-            start_writeback(&self.file, completed.start, completed.end - completed.start);
-        }
+        write_back_stretches(&self.file, self.written, count);
         self.written += count as u64;
         Ok(count)
     }
@@ -156,9 +153,13 @@ pub fn write_cache_file(path: &Path, parts: &[&[u8]]) -> io::Result<()> {
     Ok(draft.persist(path).map(drop)?)
 }
 
-/// The bytes of the stretches whose ends a write has reached.
-fn completed_stretches(offset: u64, len: usize) -> Range<u64> {
-    offset / STRETCH * STRETCH..(offset + len as u64) / STRETCH * STRETCH
+/// Sends off the stretches that a write has completed. A page that is being written back cannot be changed.
+fn write_back_stretches(file: &File, offset: u64, len: usize) {
+    let before = offset / STRETCH;
+    let after = (offset + len as u64) / STRETCH;
+    if after > before {
+        start_writeback(file, before * STRETCH, (after - before) * STRETCH);
+    }
 }
 
 /// Lets the disk work while the job does, so that the final sync finds little left.

@@ -10,7 +10,7 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::JoinHandle;
 
 /// Writers wait once they are this many requests ahead, which bounds the time that a stop takes on a slow disk.
-const MAX_REQUESTS: usize = 16;
+const MAX_REQUESTS: usize = 4;
 
 /// If it is dropped, its thread ends after the sync that it is in.
 pub(super) struct Syncer {

@@ -1,6 +1,6 @@
 //! The loop that nearly all pieces pass through and no other: it copies the ids of those that are first in their bucket.
 
-use std::hint::cold_path;
+use std::hint::{assert_unchecked, cold_path};
 
 use super::cache::{Buckets, Key, Kind, bucket_of};
 use super::table::prefetch;
@@ -23,6 +23,8 @@ pub(super) struct Gap {
 pub(super) struct Hits {
     /// The key and hash of piece `i` wait in place `i % LOOK_AHEAD`.
     waiting: [(Key, u32); LOOK_AHEAD],
+    /// For each piece, by how many bytes it is shorter than 16.
+    shortfalls: Vec<u32>,
     ids: Vec<u32>,
     id_count: usize,
     gaps: Vec<Gap>,
@@ -31,7 +33,14 @@ pub(super) struct Hits {
 
 impl Default for Hits {
     fn default() -> Self {
-        Self { waiting: [Default::default(); _], ids: Vec::new(), id_count: 0, gaps: Vec::new(), gap_count: 0 }
+        Self {
+            waiting: [Default::default(); _],
+            shortfalls: Vec::new(),
+            ids: Vec::new(),
+            id_count: 0,
+            gaps: Vec::new(),
+            gap_count: 0,
+        }
     }
 }
 
@@ -56,6 +65,7 @@ impl Hits {
     pub fn find(&mut self, vectors: impl Vectors, buckets: &Buckets, text: &[u8], bounds: &[u32], kind: Kind) {
         if self.gaps.len() < bounds.len() {
             self.gaps.resize(bounds.len(), Gap::default());
+            self.shortfalls.resize(bounds.len(), 0);
             self.ids.resize(4 * bounds.len() + Self::SPARE_IDS, 0);
         }
         match kind {
@@ -78,37 +88,46 @@ impl<const ARE_PARTS: bool> Work for FindHits<'_, ARE_PARTS> {
     fn run(self, vectors: impl Vectors) {
         let Self { hits, buckets, text, bounds } = self;
         let count = bounds.len() - 1;
-        assert!(hits.ids.len() >= 4 * count);
+        let starts = &bounds[..count];
+        let shortfalls = &mut hits.shortfalls[..count];
+        // In a loop of its own this is vectorized, and takes a quarter of the instructions out of the main one.
+        let mut last_start = 0;
+        for ((shortfall, &start), &end) in shortfalls.iter_mut().zip(starts).zip(&bounds[1..]) {
+            *shortfall = 16 - end.wrapping_sub(start).min(16);
+            last_start = last_start.max(start);
+        }
+        assert!(last_start as usize + 16 <= text.len() && hits.ids.len() >= 4 * count);
+
         let mut cursor = Cursor {
             vectors,
             kind: if ARE_PARTS { Kind::Part } else { Kind::Piece },
             buckets,
             text,
-            last_start: text.len().checked_sub(16).expect("the text is padded"),
-            start: bounds[0] as usize,
             ids: &mut hits.ids,
             id_count: 0,
             gaps: &mut hits.gaps,
             gap_count: 0,
         };
-        let (first_ends, later_ends) = bounds[1..].split_at(count.min(LOOK_AHEAD));
-        for (place, &end) in hits.waiting.iter_mut().zip(first_ends) {
-            *place = cursor.ask(end);
+        let ahead = count.min(LOOK_AHEAD);
+        for piece in 0..ahead {
+            hits.waiting[piece] = cursor.ask(starts[piece], shortfalls[piece]);
         }
-        let (groups, last_ends) = later_ends.as_chunks::<UNROLLED>();
+        let start_groups = starts[ahead..].as_chunks::<UNROLLED>().0.chunks(LOOK_AHEAD / UNROLLED);
+        let shortfall_groups = shortfalls[ahead..].as_chunks::<UNROLLED>().0.chunks(LOOK_AHEAD / UNROLLED);
         let mut taken = 0;
-        for groups in groups.chunks(LOOK_AHEAD / UNROLLED) {
-            for (places, ends) in hits.waiting.as_chunks_mut::<UNROLLED>().0.iter_mut().zip(groups) {
+        for (starts, shortfalls) in start_groups.zip(shortfall_groups) {
+            let places = hits.waiting.as_chunks_mut::<UNROLLED>().0;
+            for ((places, starts), shortfalls) in places.iter_mut().zip(starts).zip(shortfalls) {
                 for index in 0..UNROLLED {
                     cursor.take(taken + index, places[index]);
-                    places[index] = cursor.ask(ends[index]);
+                    places[index] = cursor.ask(starts[index], shortfalls[index]);
                 }
                 taken += UNROLLED;
             }
         }
-        for &end in last_ends {
+        for piece in ahead + taken..count {
             cursor.take(taken, hits.waiting[taken % LOOK_AHEAD]);
-            hits.waiting[taken % LOOK_AHEAD] = cursor.ask(end);
+            hits.waiting[taken % LOOK_AHEAD] = cursor.ask(starts[piece], shortfalls[piece]);
             taken += 1;
         }
         for piece in taken..count {
@@ -123,10 +142,6 @@ struct Cursor<'a, V> {
     kind: Kind,
     buckets: &'a Buckets,
     text: &'a [u8],
-    /// The last position in the text that 16 bytes follow.
-    last_start: usize,
-    /// Of the next piece to ask for.
-    start: usize,
     /// It has room for four ids of every piece.
     ids: &'a mut [u32],
     id_count: usize,
@@ -136,14 +151,15 @@ struct Cursor<'a, V> {
 
 #[allow(unsafe_code)]
 impl<V: Vectors> Cursor<'_, V> {
-    /// Asks for the bucket of the next piece, and returns its key and hash.
+    /// Asks for the bucket of one of the pieces, and returns its key and hash.
     #[inline(always)]
-    fn ask(&mut self, end: u32) -> (Key, u32) {
-        let start = std::mem::replace(&mut self.start, end as usize);
-        assert!(start <= self.last_start);
-        // SAFETY: 16 bytes follow `last_start`, and so they follow `start`.
-        let bytes = unsafe { &*self.text.as_ptr().add(start).cast::<[u8; 16]>() };
-        let key = Key::new(self.vectors, bytes, (end as usize).wrapping_sub(start), self.kind);
+    fn ask(&self, start: u32, shortfall: u32) -> (Key, u32) {
+        // SAFETY: `run` has checked that 16 bytes follow every start, and has made each shortfall at most 16.
+        let bytes = unsafe {
+            assert_unchecked(shortfall <= 16);
+            &*self.text.as_ptr().add(start as usize).cast::<[u8; 16]>()
+        };
+        let key = Key::new(self.vectors, bytes, 16 - shortfall as usize, self.kind);
         let hash = key.hash(self.vectors);
         prefetch(&self.buckets[bucket_of(hash)]);
         (key, hash)
