@@ -103,6 +103,14 @@ def test_the_kernel_takes_only_what_it_knows_in_full(tokenize, tmp_path, name, e
     assert documents(store) == expected(store, texts)
 
 
+@pytest.mark.parametrize(("token", "id"), [("the", 1169), ("Ġinternational", 3230)])
+def test_a_token_that_is_listed_twice_has_its_last_id(tokenize, tmp_path, token, id):
+    path = edited(tmp_path, GPT2, lambda definition: definition.update(added_tokens=[]))
+    entry = f"{json.dumps(token)}: {id}"
+    path.write_text(path.read_text().replace(entry, f"{entry}, {json.dumps(token)}: 50257"))
+    assert documents(tokenize(as_records([token.replace("Ġ", " ")]), tokenizer=path, eos=False)) == [[50257]]
+
+
 def test_saved_truncation_and_padding_are_off(tokenize, tmp_path):
     truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
     path = edited(tmp_path, BERT, lambda definition: definition.update(truncation=truncation))

@@ -62,8 +62,8 @@ def find_data_files(paths: StrPath | Iterable[StrPath], output: str | None = Non
 def _warn_of_repeats(files: list[str]) -> None:
     if repeated := [file for file, count in Counter(files).items() if count > 1]:
         warn(
-            f"{len(repeated):,} files are among the inputs more than once, and are read each time: {_some(repeated)}. "
-            "Unless that is meant, name each file or folder once"
+            f"a file that is among the inputs more than once is read each time, as for {len(repeated):,} here: "
+            f"{_some(repeated)}. Unless that is meant, name each file or folder once"
         )
 
 

@@ -30,6 +30,10 @@ pub(super) fn read(
         tokens.append(share?)?;
     }
     let vocabulary = tokens.finish();
+    // Hugging Face's library takes the id that comes last in the file.
+    if vocabulary.repeats_a_token() {
+        return Err(Error::new("its vocabulary lists a token twice"));
+    }
 
     let mut list = Vec::new();
     for share in parallel::map_shares(merges.stretch_count(), |share| read_merges(merges, share, spelling, &vocabulary))

@@ -78,8 +78,10 @@ impl Tokens {
     pub fn finish(self) -> Vocabulary {
         let Self { bytes, by_id, names } = self;
         let is_text = |token: &&Token| token.len > 0 && !names.contains_key(&token.id);
+        let content = |id: u32| &bytes[by_id[id as usize].start as usize..][..by_id[id as usize].len as usize];
         let mut by_content = TokenIndex::with_room_for(by_id.len());
         let mut text_count = 0;
+        let mut has_repeats = false;
         let mut probes = Vec::new();
         for tokens in by_id.chunks(PROBES_AT_ONCE) {
             let probe =
@@ -87,6 +89,7 @@ impl Tokens {
             probes.extend(tokens.iter().filter(is_text).map(probe));
             text_count += probes.len();
             for (probe, id) in probes.drain(..) {
+                has_repeats |= by_content.find(&probe, |other| content(other) == content(id)).is_some();
                 by_content.insert(&probe, id);
             }
         }
@@ -98,6 +101,7 @@ impl Tokens {
             by_content,
             names,
             text_count,
+            has_repeats,
         }
     }
 }
@@ -110,6 +114,8 @@ pub(crate) struct Vocabulary {
     by_content: TokenIndex,
     /// How many tokens `by_content` has.
     text_count: usize,
+    /// Whether two of those have the same bytes.
+    has_repeats: bool,
     names: foldhash::HashMap<u32, String>,
     by_name: foldhash::HashMap<String, u32>,
 }
@@ -123,6 +129,11 @@ impl Vocabulary {
     /// The number of tokens.
     pub fn count(&self) -> u32 {
         (self.text_count + self.names.len()) as u32
+    }
+
+    /// Whether one token has two ids, of which only one can be found.
+    pub fn repeats_a_token(&self) -> bool {
+        self.has_repeats || self.by_name.len() < self.names.len()
     }
 
     /// A token's bytes; none for an id that is not in use.
