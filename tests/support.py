@@ -110,5 +110,12 @@ def wait_until(condition, process):
 
 
 def receipts(output):
-    """Returns how many shards an unfinished job has published."""
-    return len(list(output.glob("unfinished/*/0*.json")))
+    """Returns how many shards of an unfinished job a rerun can keep.
+
+    Several threads publish, so a unit's shard can appear before the one that it follows. Until then it does not count.
+    """
+    published = set()
+    for path in output.glob("unfinished/*/0*.json"):
+        unit, *shard, _ = path.name.split("-")
+        published.add((path.parent / unit, int(shard[0]) if shard else 0))
+    return sum(all((unit, earlier) in published for earlier in range(shard)) for unit, shard in published)

@@ -83,7 +83,8 @@ def test_a_missing_shard_in_the_middle_is_made_again(command, tmp_path):
     run_cli(*command(*inputs), output, "--threads", 1, status=1)
     sorted(output.glob("unfinished/*/0*.json"))[2].unlink()
     write(inputs[1], ["mended"])
-    assert json.loads(run_cli(*command(*inputs), output).stdout)["units_reused"] >= 2
+    assert receipts(output) == 2
+    assert json.loads(run_cli(*command(*inputs), output).stdout)["units_reused"] == 2
     run_cli(*command(*inputs), tmp_path / "unbroken")
     assert tree(output) == tree(tmp_path / "unbroken")
 
