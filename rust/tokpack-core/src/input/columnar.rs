@@ -53,7 +53,7 @@ pub(super) fn parquet(
     let is_one_column = has_field && leaves.len() == 1;
     let projection = ProjectionMask::leaves(builder.parquet_schema(), leaves);
     let rows = builder.metadata().file_metadata().num_rows().max(1) as u64;
-    let builder = match with_text_as_views(&builder, &options).filter(|_| is_one_column) {
+    let builder = match is_one_column.then(|| with_text_as_views(&builder, &options)).flatten() {
         Some(metadata) => ParquetRecordBatchReaderBuilder::new_with_metadata(file.clone(), metadata),
         None => builder,
     };

@@ -66,7 +66,7 @@ impl<'a> Builder<'a> {
 
     #[cold]
     fn spill(&mut self) {
-        assert!(!self.spools.is_empty(), "a plan in memory has room for all of its pieces");
+        assert!(!self.is_in_memory(), "a plan in memory has room for all of its pieces");
         if self.failure.is_none() {
             let mut writes = self.spools.iter_mut().zip(self.held.arrays().bytes());
             self.failure = writes.try_for_each(|(spool, bytes)| spool.append(bytes)).err();
@@ -82,7 +82,7 @@ impl<'a> Builder<'a> {
     }
 
     pub fn seal(mut self) -> Result<PlanData> {
-        if self.spools.is_empty() {
+        if self.is_in_memory() {
             return Ok(PlanData::Memory(self.held));
         }
         self.spill();

@@ -133,14 +133,9 @@ impl Model {
         matches!(self.alphabet, Alphabet::Bytes { whole_pieces: true, .. })
     }
 
-    /// Whether the parts between a piece's seams give its ids.
+    /// Whether a piece has bytes with no token. Their neighbours then meet, so it cannot be cut at its seams.
     #[inline(always)]
-    pub(super) fn may_cut(&self, piece: &[u8]) -> bool {
-        !self.leaves_bytes_out_of(piece)
-    }
-
-    #[inline(always)]
-    fn leaves_bytes_out_of(&self, piece: &[u8]) -> bool {
+    pub(super) fn leaves_bytes_out_of(&self, piece: &[u8]) -> bool {
         matches!(&self.alphabet, Alphabet::Bytes { missing, .. } if missing.iter().any(|byte| piece.contains(byte)))
     }
 

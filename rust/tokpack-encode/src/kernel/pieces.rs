@@ -64,7 +64,10 @@ impl PieceEncoder {
             let piece = &text[unknown.bytes.clone()];
             if let Some(id) = probes.get(index).and_then(|probe| model.vocabulary.find(probe, piece)) {
                 answers.set(unknown.gap, |ids| ids.push(id));
-            } else if !(!unknown.address.is_ascii(piece) && model.may_cut(piece) && cut.add(model, text, unknown)) {
+                continue;
+            }
+            let stays_whole = unknown.address.is_ascii(piece) || model.leaves_bytes_out_of(piece);
+            if stays_whole || !cut.add(model, text, unknown) {
                 batch.add(unknown.gap, unknown.bytes.clone());
             }
         }
@@ -86,7 +89,7 @@ impl PieceEncoder {
         if let Some(id) = model.has_whole_pieces().then(|| model.vocabulary.id(bytes)).flatten() {
             return ids.push(id);
         }
-        if bytes.is_ascii() || !model.may_cut(bytes) {
+        if bytes.is_ascii() || model.leaves_bytes_out_of(bytes) {
             return model.merge(bytes, &mut batch.symbols, ids);
         }
         cut.bounds.resize(ROUND_BYTES as usize / 4, 0);

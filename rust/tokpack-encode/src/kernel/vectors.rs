@@ -177,7 +177,11 @@ mod avx2 {
         fn top_bits(self, halves: [__m256i; 2]) -> u64 {
             // SAFETY: `new` has found AVX2.
             let (low, high) = unsafe { (_mm256_movemask_epi8(halves[0]), _mm256_movemask_epi8(halves[1])) };
-            u64::from(low as u32) | u64::from(high as u32) << 32
+            let mut bits = u64::from(low as u32) | u64::from(high as u32) << 32;
+            // Where LLVM sees two such masks joined, it may make them vectors again, one bit at a time.
+            // SAFETY: the block has no instruction, so it only hides where the value came from.
+            unsafe { std::arch::asm!("/* {} */", inout(reg) bits, options(pure, nomem, nostack, preserves_flags)) };
+            bits
         }
     }
 

@@ -14,6 +14,12 @@ struct Token {
     id: u32,
 }
 
+impl Token {
+    fn within(self, bytes: &[u8]) -> &[u8] {
+        &bytes[self.start as usize..][..self.len as usize]
+    }
+}
+
 /// Tokens on their way into a [`Vocabulary`].
 #[derive(Default)]
 pub(crate) struct Tokens {
@@ -78,7 +84,7 @@ impl Tokens {
     pub fn finish(self) -> Vocabulary {
         let Self { bytes, by_id, names } = self;
         let is_text = |token: &&Token| token.len > 0 && !names.contains_key(&token.id);
-        let content = |id: u32| &bytes[by_id[id as usize].start as usize..][..by_id[id as usize].len as usize];
+        let content = |id: u32| by_id[id as usize].within(&bytes);
         let mut by_content = TokenIndex::with_room_for(by_id.len());
         let mut text_count = 0;
         let mut has_repeats = false;
@@ -138,7 +144,7 @@ impl Vocabulary {
 
     /// A token's bytes; none for an id that is not in use.
     pub fn bytes(&self, id: u32) -> &[u8] {
-        self.by_id.get(id as usize).map_or(&[], |token| self.content(token))
+        self.by_id.get(id as usize).map_or(&[], |token| token.within(&self.bytes))
     }
 
     #[inline]
@@ -170,7 +176,7 @@ impl Vocabulary {
     /// The tokens that [`Self::id`] finds, in the order of their ids.
     pub fn text_tokens(&self) -> impl Iterator<Item = (u32, &[u8])> {
         let tokens = self.by_id.iter().filter(|token| token.len > 0 && !self.names.contains_key(&token.id));
-        tokens.map(|token| (token.id, self.content(token)))
+        tokens.map(|token| (token.id, token.within(&self.bytes)))
     }
 
     /// Every way to make `bytes` of two tokens.
@@ -184,9 +190,5 @@ impl Vocabulary {
 
     pub fn id_of_name(&self, name: &str) -> Option<u32> {
         self.by_name.get(name).copied()
-    }
-
-    fn content(&self, token: &Token) -> &[u8] {
-        &self.bytes[token.start as usize..][..token.len as usize]
     }
 }
