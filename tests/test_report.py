@@ -1,13 +1,14 @@
 import html.parser
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 import tokpack
 from small_chats import PLAIN, chat
-from support import TOKPACK, mixed_texts, run_cli, write
+from support import GPT2, TOKPACK, mixed_texts, run_cli, write
 from test_foreign import megatron
 
 HOSTILE = '<script>alert(1)</script><img src="http://127.0.0.1:9/x">\x1b[2J'
@@ -17,6 +18,9 @@ class Page(html.parser.HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.tags, self.links, self.text = set(), [], ""
+        self.charts = re.findall('<img alt="(.*?)"', path.read_text())
+        rows = re.findall("<tr>(.*?)</tr>", path.read_text())
+        self.rows = [[html.unescape(cell) for cell in re.findall("<t[dh].*?>(.*?)</t[dh]>", row)] for row in rows]
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attributes):
@@ -36,7 +40,7 @@ def test_markup_stays_text_and_nothing_is_fetched(tokenize, tmp_path):
     assert all(
         part in page.text for part in (HOSTILE.replace("\x1b", "\\x1b"), "<i>x.jsonl, line 1", "<u>out", "Packed rows")
     )
-    assert f"{store.counts['trained_tokens']:,}trained tokens" in page.text and len(page.links) == 5
+    assert f"{store.counts['trained_tokens']:,}trained tokens" in page.text and "mark" in page.tags
 
 
 def test_unread_keys_are_listed_as_text(run, tmp_path):
@@ -58,6 +62,47 @@ def test_warnings(tokenize, tmp_path):
     ]
     for warning, (count, what, first) in zip(found, expected, strict=True):
         assert warning.startswith(count) and what in warning and warning.endswith(f"document {first}.")
+
+
+def test_figures_by_file_and_by_column(tokenize, tmp_path, byte_tokenizer):
+    first = [{"text": "abc", "lang": "en"}, {"text": "abc", "lang": "<b>"}]
+    inputs = [write(tmp_path / "in/a.jsonl", first), write(tmp_path / "in/b.jsonl", ["é" * 5 + "a"])]
+    tokenize(inputs, keep=["lang"]).report(tmp_path / "a.html")
+    page = Page(tmp_path / "a.html")
+    for row in [
+        ["a.jsonl", "2", "8", "40.0%", "50.0%", "0.75"],
+        ["b.jsonl", "1", "12", "60.0%", "0.0%", "0.92"],
+        ["<b>", "1", "4", "20.0%", "100.0%", "0.75"],
+        ["en", "1", "4", "20.0%", "0.0%", "0.75"],
+        ["(no value)", "1", "12", "60.0%", "0.0%", "0.92"],
+    ]:
+        assert row in page.rows
+    for part in f"Tokenizer: {byte_tokenizer}", "4tokens in duplicates (20.0%)", "0.85bytes per token":
+        assert part in page.text
+    assert "mark" not in page.tags and "trained" not in page.text.lower()
+
+
+def test_many_values_are_summed_up_and_bytes_per_token_are_near_the_truth(tokenize, tmp_path):
+    texts = mixed_texts(2000)
+    records = [{"text": text, "score": at / 1000, "site": f"s{at % 40}"} for at, text in enumerate(texts)]
+    store = tokenize(records, tokenizer=GPT2, keep=["score", "site"], special_tokens="text")
+    store.report(tmp_path / "a.html")
+    page = Page(tmp_path / "a.html")
+    by_name = {row[0]: row for row in page.rows}
+    assert by_name["0 to 0.398"][1:3] == ["399", f"{store.lengths[:399].sum():,}"]
+    assert by_name["26 others"][1] == "1,300"
+    shown = float(re.search(r"%\)([\d.]+)bytes per token", page.text)[1])
+    assert shown == pytest.approx(len("".join(texts).encode()) / store.counts["tokens"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "charts"),
+    [([6, 6], []), ([4, 4], ["Padding, on a log scale"]), ([2, 4], ["Share of documents", "Share of tokens"])],
+)
+def test_no_chart_is_empty(tmp_path, lengths, charts):
+    store = tokpack.TokenStore.from_tokens([[1] * length for length in lengths])
+    store.report(tmp_path / "a.html", seq_lens=[6])
+    assert Page(tmp_path / "a.html").charts == charts
 
 
 def test_other_tools_files(tmp_path):

@@ -11,6 +11,7 @@ from .._util.arrays import Int64Array
 
 COLOURS = ("#2f6fb3", "#e08a1e", "#3d9970", "#9467bd", "#c8483f", "#2aa5b8", "#8c6d4a", "#8a94a0")
 BINS = 48
+SHARE_TICKS = (0, 1e-5, 1e-4, 1e-3, 0.01, 0.1, 1)
 
 
 def _axes(title: str, x_label: str) -> Any:
@@ -36,7 +37,10 @@ def _images(*charts: Any) -> str:
 
 
 def lengths(values: Int64Array) -> str:
+    """Draws how documents and tokens are spread over the lengths, unless there is only one length."""
     distinct, counts = np.unique(values.clip(1), return_counts=True)
+    if len(distinct) == 1:
+        return ""
     edges = np.unique(np.geomspace(distinct[0], distinct[-1] + 1, BINS).round())
     charts = []
     for title, weights, colour in [
@@ -52,21 +56,28 @@ def lengths(values: Int64Array) -> str:
 
 
 def packing(results: list[dict[str, Any]]) -> str:
+    """Draws each strategy's padding and loss, where there is any."""
+    shares = {"Padding": "padding_share", "Tokens lost": "lost_share"}
+    wanted = {title: name for title, name in shares.items() if any(result[name] for result in results)}
+    return _images(*(_bars_by_strategy(title, name, results) for title, name in wanted.items()))
+
+
+def _bars_by_strategy(title: str, name: str, results: list[dict[str, Any]]) -> Any:
+    axes = _axes(f"{title}, on a log scale", "seq_len")
     strategies = list(dict.fromkeys(result["strategy"] for result in results))
-    charts = []
-    for title, name in [("Padding", "padding_share"), ("Tokens lost", "lost_share")]:
-        axes = _axes(title, "seq_len")
-        charts.append(axes)
-        for at, strategy in enumerate(strategies):
-            own = [result for result in results if result["strategy"] == strategy]
-            positions = np.arange(len(own)) + (at - (len(strategies) - 1) / 2) * 0.2
-            axes.bar(positions, [result[name] for result in own], 0.19, label=strategy, color=COLOURS[at])
-        axes.set_xticks(range(len(own)), [f"{result['seq_len']:,}" for result in own])
-        axes.set_ylim(0, max(0.01, *(1.3 * result[name] for result in results)))
-        axes.legend(frameon=False, ncols=len(strategies), loc="upper center", fontsize=8, columnspacing=1)
-        if not any(result[name] for result in results):
-            axes.text(0.5, 0.45, "none", transform=axes.transAxes, ha="center", color="grey")
-    return _images(*charts)
+    for at, strategy in enumerate(strategies):
+        own = [result for result in results if result["strategy"] == strategy]
+        positions = np.arange(len(own)) + (at - (len(strategies) - 1) / 2) * 0.2
+        axes.bar(positions, [result[name] for result in own], 0.19, label=strategy, color=COLOURS[at])
+    axes.set_xticks(range(len(own)), [f"{result['seq_len']:,}" for result in own])
+    # One strategy often pads a thousand times as much as another. Below the lowest tick the scale is linear, to show 0.
+    axes.set_yscale("symlog", linthresh=SHARE_TICKS[1], linscale=0.5)
+    axes.set_yticks(SHARE_TICKS, [f"{100 * share:g}%" for share in SHARE_TICKS])
+    axes.set_ylim(0, 1)
+    axes.grid(axis="y", color="#e6eaf0")
+    axes.set_axisbelow(True)
+    axes.figure.legend(frameon=False, ncols=len(strategies), loc="outside lower center", fontsize=9, columnspacing=1)
+    return axes
 
 
 def mix_and_passes(borders: Sequence[int], shares: Sequence[Any], steps: Sequence[int], passes: Sequence[Any]) -> str:

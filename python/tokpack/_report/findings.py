@@ -4,6 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any, get_args
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .._store.store import TokenStore
 from .._tokenize.losses import DISCARDS
 from ..errors import RecordReason
@@ -19,17 +22,23 @@ MEANINGS = {
 }
 
 
-def survey(store: TokenStore) -> dict[str, Any]:
+def survey(store: TokenStore, is_duplicate: NDArray[np.bool_]) -> dict[str, Any]:
     """Reads every document, and returns how many have each of the `MEANINGS`."""
     bos = store._vocabulary["bos_id"]
-    special = {store.eos_id}
     if store._tokenizer_files():
-        tokenizer = store._tokenizer
-        bos = next(iter(tokenizer.native.prefix), tokenizer._special_id("bos"))
-        added = json.loads(tokenizer.native.added_tokens)
+        bos = next(iter(store._tokenizer.native.prefix), store._tokenizer._special_id("bos"))
+    found = json.loads(store._native.survey(json.dumps({"bos": bos, "all": control_ids(store)})))
+    return {**found, "duplicates": {"documents": int(is_duplicate.sum()), "first": int(is_duplicate.argmax())}}
+
+
+def control_ids(store: TokenStore) -> list[int]:
+    """Returns the ids that stand for no text."""
+    ids = set() if store.eos_id is None else {store.eos_id}
+    if store._tokenizer_files():
+        added = json.loads(store._tokenizer.native.added_tokens)
         # The unknown token stands for text, and controls nothing.
-        special |= {token["id"] for token in added if token["special"] and "unk" not in token["content"].lower()}
-    return dict(json.loads(store._native.survey(json.dumps({"bos": bos, "all": [*special - {None}]}))))
+        ids |= {token["id"] for token in added if token["special"] and "unk" not in token["content"].lower()}
+    return sorted(ids)
 
 
 def warnings(store: TokenStore, found: dict[str, Any]) -> list[str]:

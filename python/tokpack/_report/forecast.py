@@ -22,7 +22,7 @@ def write_forecast(forecast: Forecast, path: Location) -> None:
         *_charts(forecast),
         "<h2>Stages</h2>",
         "<p>A stage's passes are the share of the source that it uses up, dropped tokens included.</p>",
-        table(HEADER, forecast._cells()),
+        table(HEADER, forecast._cells(), left=[HEADER.index("source")]),
     ]
     write_page(path, "Forecast", body)
 

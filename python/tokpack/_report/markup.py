@@ -1,7 +1,7 @@
 """What the pages have in common. Everything from the data passes through `text`."""
 
 import html
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from .._util.storage import Location
 from .._util.text import visible
 from ..errors import ArgumentError
 
+# A longer cell may wrap, so that a table of paths fits a phone.
+LONGEST_UNBROKEN = 16
 PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
@@ -23,16 +25,24 @@ def text(value: object) -> str:
     return html.escape(visible(str(value)))
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Container[int] = ()) -> str:
+    """Returns a table. The columns whose numbers are in `left` hold words, and the others figures."""
+
+    def cell(tag: str, column: int, value: str) -> str:
+        if column not in left:
+            return f"<{tag}>{text(value)}</{tag}>"
+        kind = "words long" if len(value) > LONGEST_UNBROKEN else "words"
+        return f'<{tag} class="{kind}">{text(value)}</{tag}>'
+
     def line(tag: str, row: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{text(cell)}</{tag}>" for cell in row) + "</tr>"
+        return "<tr>" + "".join(cell(tag, column, value) for column, value in enumerate(row)) + "</tr>"
 
     return f'<div class="scrolls"><table>{line("th", header)}{"".join(line("td", row) for row in rows)}</table></div>'
 
 
-def cards(figures: Iterable[tuple[int, str]]) -> str:
+def cards(figures: Iterable[tuple[float, str]]) -> str:
     """Returns each number, large, above its label."""
-    each = "".join(f"<div><b>{number:,}</b>{label}</div>" for number, label in figures)
+    each = "".join(f"<div><b>{round(number, 2):,}</b>{label}</div>" for number, label in figures)
     return f'<div class="cards">{each}</div>'
 
 

@@ -326,6 +326,11 @@ impl Documents {
         watched(py, || store::survey(&self.inner, &special_ids)).map(to_json)
     }
 
+    fn input_files<'py>(&self, py: Python<'py>) -> PyResult<(Vec<OsString>, Bound<'py, PyArray1<i32>>)> {
+        let (files, of_each) = watched(py, || store::input_files(&self.inner))?;
+        Ok((files.into_iter().map(location_text).collect(), of_each.into_pyarray(py)))
+    }
+
     fn verify(&self, py: Python, seq_len: Option<u64>) -> PyResult<String> {
         watched(py, || {
             if let Some((root, manifest)) = self.store.as_deref() {

@@ -117,7 +117,7 @@ pub fn duplicates(documents: &Documents, offsets: Option<&[i64]>, max_in_memory:
 }
 
 /// Sorts entries that begin with a hash, on all cores. Unlike the library's sort, it can be stopped.
-pub(crate) fn sort_hashes(entries: &mut [u128]) -> Result<()> {
+fn sort_hashes(entries: &mut [u128]) -> Result<()> {
     sort(entries, size_of::<u128>() - 1, parallel::available_threads())
 }
 

@@ -6,7 +6,6 @@ mod words;
 
 use std::ops::Range;
 
-pub(crate) use self::duplicates::sort_hashes;
 pub use self::duplicates::{MAX_IN_MEMORY, content_hashes, duplicates};
 pub use self::overlaps::{MAX_WORDS, Needles, overlaps};
 use crate::{Result, parallel, watch};

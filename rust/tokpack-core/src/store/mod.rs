@@ -51,6 +51,6 @@ pub(crate) use self::shard::{Array, Metadata, TokenMaker};
 pub use self::shard::{Contents, Document};
 pub use self::sources::Sources;
 pub(crate) use self::sources::attribute;
-pub use self::survey::survey;
+pub use self::survey::{input_files, survey};
 pub use self::verify::{Verification, verify};
 pub use self::writer::{DocumentBatch, ShardLayout, ShardWriter, Slot};

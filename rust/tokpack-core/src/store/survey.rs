@@ -1,10 +1,12 @@
 //! One pass over all documents, for what a person should know before training on them.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
-use twox_hash::XxHash3_64;
 
 use super::Documents;
-use crate::{Result, watch};
+use crate::storage::Location;
+use crate::{Result, memory, watch};
 
 /// A chat template may write this many tokens after the last EOS.
 const TOKENS_AFTER_EOS: usize = 2;
@@ -22,8 +24,6 @@ pub struct Survey {
     pub double_bos: Finding,
     /// With a special token that is neither the first nor the last.
     pub control_strings: Finding,
-    /// Equal to an earlier document.
-    pub duplicates: Finding,
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
@@ -51,7 +51,7 @@ pub fn survey(documents: &Documents, special: &SpecialIds) -> Result<Survey> {
         is_special[id as usize] = true;
     }
     watch::begin_pass(documents.count());
-    let stretches = documents.visit(|(found, hashes): &mut (Survey, Vec<u128>), index, _, contents| {
+    let stretches = documents.visit(|found: &mut Survey, index, _, contents| {
         let ids = &contents.ids;
         let ending = if contents.mask().is_some() { 1 + TOKENS_AFTER_EOS } else { 1 };
         found.trained_tokens +=
@@ -63,20 +63,31 @@ pub fn survey(documents: &Documents, special: &SpecialIds) -> Result<Survey> {
         found.double_bos.note(special.bos.is_some_and(|bos| ids.len() > 2 && ids.starts_with(&[bos, bos])), index);
         let inner = ids.get(1..ids.len().saturating_sub(1)).unwrap_or_default();
         found.control_strings.note(inner.iter().any(|&id| is_special.get(id as usize) == Some(&true)), index);
-        hashes.push(u128::from(XxHash3_64::oneshot(bytemuck::cast_slice(ids))) << 64 | index as u128);
     })?;
     let mut whole = Survey::default();
-    let mut hashes = Vec::with_capacity(documents.count());
-    for (found, more) in stretches {
+    for found in stretches {
         whole.trained_tokens += found.trained_tokens;
         whole.without_eos.join(found.without_eos);
         whole.double_bos.join(found.double_bos);
         whole.control_strings.join(found.control_strings);
-        hashes.extend(more);
-    }
-    crate::compare::sort_hashes(&mut hashes)?;
-    for pair in hashes.windows(2) {
-        whole.duplicates.note(pair[0] >> 64 == pair[1] >> 64, pair[1] as u64 as usize);
     }
     Ok(whole)
+}
+
+/// The files that the documents came from, and each document's index among them. It is -1 where none is known.
+pub fn input_files(documents: &Documents) -> Result<(Vec<&Location>, Vec<i32>)> {
+    let mut files = Vec::new();
+    let mut numbers = HashMap::new();
+    let mut of_each = memory::zeroed(documents.count())?;
+    for (index, own) in of_each.iter_mut().enumerate() {
+        watch::check()?;
+        *own = match documents.get(index)?.origin()? {
+            Some((file, _)) => *numbers.entry(file).or_insert_with(|| {
+                files.push(file);
+                files.len() as i32 - 1
+            }),
+            None => -1,
+        };
+    }
+    Ok((files, of_each))
 }
