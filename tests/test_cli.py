@@ -56,10 +56,43 @@ def test_a_failure_is_one_line(store, tmp_path, byte_tokenizer):
         (["show", store, 2], 2),
         (["pack", store, "--seq-len", 0], 2),
         (["info", tmp_path / "nothing"], 1),
+        (["info", store, tmp_path / "nothing"], 1),
+        (["info", store, store, "--weight", 1], 2),
+        ([], 2),
+        (["pakc", store], 2),
+        (["pack", store], 2),
+        (["pack", store, "--seq-len", 8, "--strategy", "best"], 2),
+        (["pack", store, "--seq-len", 8, "--window", "1.5"], 2),
+        (["show", store, 0, "--jsno"], 2),
         (["tokenize", tmp_path / "missing.jsonl", "-t", byte_tokenizer, "-o", tmp_path / "new"], 1),
     ]:
         done = run_cli(*arguments, status=status)
         assert done.stdout == b"" and done.stderr.startswith(b"tokpack: error: ") and done.stderr.count(b"\n") == 1
+
+
+@pytest.mark.parametrize(("written", "count"), [("1M", 10**6), ("10B", 10**10), ("1e9", 10**9), ("1500", 1500)])
+def test_counts_take_units(store, tmp_path, byte_tokenizer, written, count):
+    assert result("pack", store, "--seq-len", 100, "--window", written)["window"] == count
+    result(
+        "tokenize",
+        write(tmp_path / "a.jsonl", ["a"]),
+        "-t",
+        byte_tokenizer,
+        "-o",
+        tmp_path / "a",
+        "--max-tokens",
+        written,
+    )
+    assert result("info", tmp_path / "a")["recipe"]["max_tokens"] == count
+
+
+def test_info_describes_several_stores_and_adds_them_up(store, tmp_path, byte_tokenizer):
+    other = tokpack.TokenStore.from_tokens([[1, 2, 3]]).save(tmp_path / "other").path
+    lines = run_cli("info", store, other, "--json").stdout.splitlines()
+    assert list(map(json.loads, lines)) == [result("info", store), result("info", other)]
+    first, second, total = run_cli("info", store, other).stdout.decode().split("\n\n")
+    assert str(byte_tokenizer) in first and str(other) in second
+    assert total.split() == ["in", "all", "2", "stores", "documents", "3", "tokens", "150,018"]
 
 
 def test_a_closed_pipe_ends_quietly(store):

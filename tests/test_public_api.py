@@ -43,7 +43,10 @@ def test_released_flags_stay(release):
     now = public_api.describe()["commands"]
     for command, flags in json.loads(release.read_text())["commands"].items():
         for flag, then in flags.items():
-            assert now[command][flag]["values"] == then["values"], (command, flag)
+            values = then["values"], now[command][flag]["values"]
+            # A command's only positional argument may come to take several values.
+            is_widened = flag == "argument 0" and "argument 1" not in flags and values == (None, "+")
+            assert values[0] == values[1] or is_widened, (command, flag)
             choices = now[command][flag]["choices"]
             assert not choices or (then["choices"] and set(then["choices"]) <= set(choices)), (command, flag)
         required = {flag for flag, entry in now[command].items() if entry["required"]}

@@ -23,7 +23,7 @@ class Counts(_Totals, total=False):
     replaced_surrogates: int
     removed_padding: int
 
-    # `docs/finetuning.md` says what each count of chats means.
+    # `docs/chats.md` says what each count of chats means.
     converted_roles: int
     converted_parts: int
     converted_contents: int

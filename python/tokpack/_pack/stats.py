@@ -63,4 +63,6 @@ def warn_of_loss(stats: PackStats) -> None:
     )
     if stats.tokens_untrained:
         message += f"; {stats.tokens_untrained:,} of the tokens are in pieces with nothing to learn"
+    if stats.tokens_dropped > stats.tokens_untrained:
+        message += ". To keep those that are too long, raise seq_len"
     warn(message, TokenLossWarning)

@@ -2,16 +2,18 @@
 
 import argparse
 import atexit
+import functools
 import gc
 import os
 import sys
 from collections.abc import Container, Sequence
 from importlib import import_module
+from typing import Any, NoReturn
 
 from .._native import VERSION as __version__
 from .._util.notices import configure_log
 from .._util.text import suggestion
-from .failures import add_traceback, run_command
+from .failures import BAD_ARGUMENTS, add_traceback, run_command
 from .output import printable
 
 # Each is the first line of its module's docstring. They stand here so that only the command in use is imported.
@@ -21,7 +23,7 @@ COMMANDS = {
     "pack": "Pack a store's documents into rows, and print the accounts",
     "forecast": "Print exactly what each stage of a run will take of each source",
     "trace": "Name the documents in one step of a run",
-    "info": "Describe a store, or say what is left of an unfinished one",
+    "info": "Describe stores, or say what is left of an unfinished one",
     "verify": "Check every byte of a store, and compare its boundaries with a scan for EOS",
     "show": "Print one document, with its origin and its trained tokens",
     "report": "Write one HTML page that shows a store's data",
@@ -29,6 +31,7 @@ COMMANDS = {
     "completion": "Print the code that makes a shell complete tokpack's commands",
 }
 
+LAYOUT = argparse.RawDescriptionHelpFormatter
 EXAMPLES = """examples:
   tokpack tokenize data/*.jsonl.zst --tokenizer openai-community/gpt2 --output out/web
   tokpack pack out/web --seq-len 4096 --output out/web-4096.plan
@@ -36,17 +39,32 @@ EXAMPLES = """examples:
 """
 
 
+class Parser(argparse.ArgumentParser):
+    """Reports a wrong argument in one line, without the usage."""
+
+    def __init__(self, **keywords: Any) -> None:
+        # argparse makes a formatter for every flag, and one without a width imports shutil, which is slow.
+        super().__init__(formatter_class=functools.partial(LAYOUT, width=80), **keywords)
+
+    def format_help(self) -> str:
+        self.formatter_class = LAYOUT
+        return super().format_help()
+
+    def error(self, message: str) -> NoReturn:
+        end = "" if message.endswith("?") else f". See {self.prog} --help"
+        self.exit(BAD_ARGUMENTS, f"tokpack: error: {printable(message)}{end}\n")
+
+
 def build_parser(wanted: Container[str] = COMMANDS) -> argparse.ArgumentParser:
     """Returns the parser. It lists all commands, and has the flags of those that are `wanted`."""
-    layout = argparse.RawDescriptionHelpFormatter
     description = "Turns text and chat data into training batches for language models."
-    parser = argparse.ArgumentParser("tokpack", description=description, epilog=EXAMPLES, formatter_class=layout)
+    parser = Parser(prog="tokpack", description=description, epilog=EXAMPLES)
     parser.add_argument("--version", action="version", version=f"tokpack {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         # An abbreviated flag would stop working as soon as a new one shared its start.
         command = commands.add_parser(
-            name, help=summary, description=summary, formatter_class=layout, allow_abbrev=False, add_help=name in wanted
+            name, help=summary, description=summary, allow_abbrev=False, add_help=name in wanted
         )
         if name in wanted:
             _add_flags(command, name)
@@ -84,4 +102,4 @@ def _refuse(command: argparse.ArgumentParser, unknown: list[str]) -> None:
     flags = [flag for action in command._actions for flag in action.option_strings]
     first = unknown[0].partition("=")[0]
     offer = suggestion(first, flags) if first.startswith("-") else ""
-    command.error(printable(f"unrecognized arguments: {' '.join(unknown)}{offer}"))
+    command.error(f"unrecognized arguments: {' '.join(unknown)}{offer}")

@@ -5,7 +5,7 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace, _Ac
 from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
-from .._util.counts import row_length
+from .._util.counts import row_length, token_count
 from .._util.definitions import Definition, definitions, picked
 from .._util.progress import showing
 from ..options import TokenFileOptions
@@ -24,6 +24,18 @@ def escaped_text(text: str) -> str:
 
 def integer_or_none(text: str) -> int | None:
     return None if text.lower() == "none" else int(text)
+
+
+def count(text: str) -> int:
+    """Reads an integer, or a count such as `1M` or `1e9`. The library checks its range."""
+    try:
+        return int(text)
+    except ValueError:
+        pass
+    try:
+        return token_count("it", text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def row_tokens(text: str) -> int:
@@ -45,6 +57,8 @@ PARTICULARS: dict[str, dict[str, Any]] = {
     "keep": {"nargs": "+", "action": "extend", "metavar": "FIELD"},
     "eos_id": {"metavar": "ID"},
     "bos_id": {"metavar": "ID"},
+    "max_documents": {"type": count},
+    "window": {"type": count},
     "seq_len": {"type": row_tokens},
     "seed": {"type": integer_or_none},
     "tokenizer_name": {"metavar": "NAME"},
@@ -84,15 +98,15 @@ def given_options(arguments: Namespace, group: Any) -> dict[str, Any]:
     return picked(group, vars(arguments))
 
 
-def add_store(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "store", metavar="STORE", help="a store, or another tool's token files: a prefix, file, folder or glob"
-    )
+def add_store(parser: ArgumentParser, several: bool = False) -> None:
+    meaning = "a store, or another tool's token files: a prefix, file, folder or glob"
+    parser.add_argument("store", metavar="STORE", nargs="+" if several else None, help=meaning)
     add_options(parser.add_argument_group("other tools' token files"), TokenFileOptions)
 
 
-def open_store(arguments: Namespace) -> "TokenStore":
+def open_store(arguments: Namespace, path: str | None = None) -> "TokenStore":
+    """Opens the command's store or, of several, the one at `path`."""
     from .._store.opening import open
 
     with showing("opening", not arguments.quiet):
-        return open(arguments.store, **given_options(arguments, TokenFileOptions))
+        return open(arguments.store if path is None else path, **given_options(arguments, TokenFileOptions))

@@ -1,9 +1,12 @@
-"""Describe a store, or say what is left of an unfinished one
+"""Describe stores, or say what is left of an unfinished one
 
 examples:
   tokpack info out/web
+  tokpack info out/web out/code
   tokpack info out/web --weight 0.7
   tokpack info out/web --skipped --json
+
+With --json, each store has a line of its own.
 """
 
 import json
@@ -13,28 +16,55 @@ from typing import Any
 
 from .. import _native
 from .._util.storage import locate, may_be_store
+from ..errors import ArgumentError
 from . import data_path as megatron
 from .flags import add_store, open_store
-from .output import account_rows, report, skipped_rows
+from .output import Row, account_rows, report, skipped_rows
+
+# The same facts as JSON, and as rows for people.
+Description = tuple[dict[str, Any], list[Row]]
 
 
 def add(parser: ArgumentParser) -> None:
-    add_store(parser)
+    add_store(parser, several=True)
     parser.add_argument("--skipped", action="store_true", help="list every record that --on-error skip left out")
     parser.add_argument("--weight", type=float, help="this store's share of a Megatron blend, spread over its shards")
 
 
 def run(arguments: Namespace) -> None:
-    job = _unfinished_job(arguments.store)
+    paths = arguments.store
+    if len(paths) > 1 and arguments.weight is not None:
+        raise ArgumentError("--weight is one store's share, so run the command for each store")
+    # All are opened first, so that a mistake in the last leaves no half of a list.
+    described = [_describe(arguments, path) for path in paths]
+    is_for_people = not arguments.json and not arguments.quiet
+    for path, (result, rows) in zip(paths, described, strict=True):
+        report(arguments, {"store": path, **result}, rows)
+        if len(paths) > 1 and is_for_people:
+            print()
+    if len(paths) > 1 and is_for_people:
+        report(arguments, {}, _total([result for result, _ in described]))
+
+
+def _total(results: list[dict[str, Any]]) -> list[Row]:
+    counts = [result["counts"] for result in results if result["finished"]]
+    unfinished = len(results) - len(counts)
+    return [
+        ("in all", f"{len(counts):,} stores" + (f", and {unfinished:,} unfinished" if unfinished else "")),
+        *((name, sum(own[name] for own in counts)) for name in ("documents", "tokens")),
+    ]
+
+
+def _describe(arguments: Namespace, path: str) -> Description:
+    job = _unfinished_job(path)
     if job is None or job["replaces_a_store"]:
-        _describe_store(arguments, job)
-        return
+        return _describe_store(arguments, path, job)
     rows = [
-        ("store", f"{arguments.store} is unfinished; the same tokenize command finishes it"),
+        ("store", f"{path} is unfinished; the same tokenize command finishes it"),
         ("units done", f"{job['units_done']:,}" + (f" of {job['units']:,}" if job["units"] else "")),
         ("bytes left", job["bytes_left"] if job["units"] else None),
     ]
-    report(arguments, {"finished": False, **job}, rows)
+    return {"finished": False, **job}, rows
 
 
 def _unfinished_job(path: str) -> dict[str, Any] | None:
@@ -44,10 +74,10 @@ def _unfinished_job(path: str) -> dict[str, Any] | None:
     return job
 
 
-def _describe_store(arguments: Namespace, job: dict[str, Any] | None) -> None:
+def _describe_store(arguments: Namespace, path: str, job: dict[str, Any] | None) -> Description:
     import numpy as np
 
-    store = open_store(arguments)
+    store = open_store(arguments, path)
     summary = json.loads(store._native.summary) or {}
     quantiles = np.quantile(store.lengths if len(store) else [0], [0, 0.5, 0.99, 1], method="lower").tolist()
     lengths = dict(zip(("min", "median", "p99", "max"), quantiles, strict=True))
@@ -64,7 +94,7 @@ def _describe_store(arguments: Namespace, job: dict[str, Any] | None) -> None:
     revisions = [len(revision) for revision in store.revisions]
     skipped = store.skipped() if arguments.skipped else []
     data_path = megatron.data_path(store, arguments.weight)
-    warnings = megatron.warnings(store, arguments.store, arguments.weight)
+    warnings = megatron.warnings(store, path, arguments.weight)
     if job is not None:
         warnings.append(
             f"an append or overwrite is unfinished, with {job['units_done']:,} units done, which are not part of the "
@@ -86,7 +116,7 @@ def _describe_store(arguments: Namespace, job: dict[str, Any] | None) -> None:
         **({"skipped": skipped} if arguments.skipped else {}),
     }
     rows = [
-        ("store", arguments.store),
+        ("store", path),
         *account_rows(store.counts),
         ("lengths", ", ".join(f"{name} {length:,}" for name, length in lengths.items())),
         ("loss masks", "yes" if store.has_loss_masks else "no"),
@@ -99,4 +129,4 @@ def _describe_store(arguments: Namespace, job: dict[str, Any] | None) -> None:
         *(("warning", warning) for warning in warnings),
         *skipped_rows(skipped),
     ]
-    report(arguments, result, rows)
+    return result, rows

@@ -17,7 +17,7 @@ from .._tokenize.tables import HubDataset
 from .._util.storage import locate
 from ..errors import ArgumentError
 from ..options import ChatOptions, JobOptions, KeepOptions, ReadOptions, TokenizeOptions
-from .flags import add_options, given_options
+from .flags import add_options, count, given_options
 from .output import account_rows, report, skipped_rows
 
 HUB_ARGUMENTS = ("config", "split", "streaming", "max_records", "seed")
@@ -25,8 +25,8 @@ MAX_SKIPPED_SHOWN = 10
 
 
 def share(text: str) -> tuple[int, int]:
-    index, count = text.split("/")
-    return int(index), int(count)
+    index, tasks = text.split("/")
+    return int(index), int(tasks)
 
 
 def add(parser: ArgumentParser) -> None:
@@ -56,7 +56,7 @@ def add(parser: ArgumentParser) -> None:
     hub.add_argument(
         "--hf-streaming", dest="streaming", action="store_const", const=True, help="do not download it first"
     )
-    hub.add_argument("--max-records", type=int, metavar="N", help="take N records, drawn by --seed")
+    hub.add_argument("--max-records", type=count, metavar="N", help="take N records, drawn by --seed")
     hub.add_argument("--seed", type=int)
 
 

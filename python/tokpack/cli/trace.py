@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from .._util.text import aligned
 from ..errors import ArgumentError, MismatchError
+from .flags import count
 from .output import report_table
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ WORDS = [HEADER.index(name) for name in ("source", "origin", "columns")]
 
 def add(parser: ArgumentParser) -> None:
     parser.add_argument("file", metavar="RUN.yaml")
-    parser.add_argument("step", type=int, metavar="STEP")
+    parser.add_argument("step", type=count, metavar="STEP")
     parser.add_argument("--state", metavar="FILE", help="a loader's state as JSON, whose skips are then followed")
     parser.add_argument("--dp-rank", type=int, metavar="N", help="with --dp-world-size, only that rank's rows")
     parser.add_argument("--dp-world-size", type=int, metavar="N")
