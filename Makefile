@@ -43,6 +43,7 @@ lint: install-dev
 
 docs: install-dev
 	$(DEV)/python docs/options.py > docs/options.md
+	$(DEV)/python docs/packed_row.py > docs/packed-row.svg
 
 wheel:
 	envs/make dev

@@ -14,6 +14,8 @@ The command line takes the same names with dashes, and `tokpack COMMAND --help` 
 
 A count of tokens may be written as `1e9`, `"256M"`, `"900B"` or `"1.5T"`, and one of bytes as `"256MB"`.
 The units are decimal, so `seq_len` takes none.
+On the command line, counts of documents, records and steps take `1M` too.
+[Concepts](concepts.md#glossary) explains the words.
 
 `tokpack.options` has their types, so a type checker finds a misspelt name or choice. It also types your own settings:
 
@@ -22,19 +24,28 @@ import tokpack
 from tokpack.options import PackOptions
 
 packing: PackOptions = {"strategy": "next-fit", "seed": None}
-print(tokpack.pack([3, 2, 4], 5, **packing)[0])  # [(0, 0, 3), (1, 0, 2)]
+print(tokpack.pack([3, 2, 4], 5, **packing)[0])
 ```
 
-Without a type checker, the call raises `TypeError` or `ValueError`, and offers the closest name:
+```text
+[(0, 0, 3), (1, 0, 2)]
+```
+
+A misspelt name is refused, with the closest one. In Python that is a `TypeError`, and a wrong choice a `ValueError`.
+
+```sh
+tokpack pack out/web --seq-len 4096 --stratgy tight
+```
 
 ```text
-pack() got an unexpected keyword argument 'stratgy'. Did you mean 'strategy'?
+tokpack: error: unrecognized arguments: --stratgy tight. Did you mean '--strategy'?
 ```"""
 
 # Each section's title, its group, and what takes it.
 SECTIONS: list[tuple[str, Any, str]] = [
     ("Jobs", options.JobOptions, "`tokenize`"),
     ("Records", options.ReadOptions, "`tokenize`, `JsonlDataset` and `StreamingDataset`"),
+    ("Columns", options.KeepOptions, "`tokenize` and `JsonlDataset`"),
     ("Chats", options.ChatOptions, "`tokenize`, `JsonlDataset` and `StreamingDataset`"),
     ("Opening", options.OpenOptions, "`open`. The first four are for other tools' token files"),
     (
@@ -46,7 +57,7 @@ SECTIONS: list[tuple[str, Any, str]] = [
     (
         "Exports",
         options.WriteOptions,
-        "`TokenStore.export`. With `seq_len`, `parquet` also takes `plan`, `separate_documents` and `pad_id`",
+        "`TokenStore.export`. With `seq_len`, `parquet` also takes `separate_documents` and `pad_id`",
     ),
 ]
 
@@ -66,6 +77,8 @@ def main() -> None:
         print(f"\n## {title}\n\nFor {takers}.\n\n| Option | Default | Meaning |\n|---|---|---|")
         for definition in definitions(group).values():
             print(row(definition))
+        if group is options.WriteOptions:
+            print(row(definitions(options.ExportOptions)["plan"]))
 
 
 if __name__ == "__main__":

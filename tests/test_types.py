@@ -5,13 +5,12 @@ import subprocess
 import sys
 
 import pytest
-from test_docs import BLOCK, PAGES
+from manual import blocks_of, pages_for
 
+# The Python of each page that needs only tokpack, as one program.
 EXAMPLES = {
-    f"{page.stem}_{number}": code
-    for page in PAGES
-    for number, (language, code) in enumerate(BLOCK.findall(page.read_text()))
-    if language == "python"
+    page.stem: "".join(each.code for each in blocks_of(page) if (each.environment, each.language) == ("dev", "python"))
+    for page in pages_for("dev")
 }
 PRELUDE = """
 import tokpack

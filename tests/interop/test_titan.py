@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import manual
 import numpy as np
 import pytest
 import tokpack
@@ -54,6 +55,11 @@ def test_a_microbatch_equals_what_torchtitan_collates_from_the_same_documents(ch
         expected["input"][expected["padding_mask"]] = chat_store.eos_id
         assert type(microbatch) is TokenizedTrainingMicrobatch
         torch.testing.assert_close(dataclasses.asdict(microbatch), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("page", manual.pages_for("titan"), ids=lambda page: page.name)
+def test_a_page_of_the_manual_prints_what_it_shows(page, tmp_path):
+    manual.check(page, "titan", tmp_path)
 
 
 def test_a_run_resumes_on_another_number_of_ranks(sources, tmp_path):
