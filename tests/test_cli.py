@@ -57,7 +57,7 @@ def test_a_failure_is_one_line(store, tmp_path, byte_tokenizer):
         (["pack", store, "--seq-len", 0], 2),
         (["info", tmp_path / "nothing"], 1),
         (["info", store, tmp_path / "nothing"], 1),
-        (["info", store, store, "--weight", 1], 2),
+        (["info", store, tmp_path, "--weight", 1], 2),
         ([], 2),
         (["pakc", store], 2),
         (["pack", store], 2),
@@ -90,9 +90,9 @@ def test_info_describes_several_stores_and_adds_them_up(store, tmp_path, byte_to
     other = tokpack.TokenStore.from_tokens([[1, 2, 3]]).save(tmp_path / "other").path
     lines = run_cli("info", store, other, "--json").stdout.splitlines()
     assert list(map(json.loads, lines)) == [result("info", store), result("info", other)]
-    first, second, total = run_cli("info", store, other).stdout.decode().split("\n\n")
+    first, second, total = run_cli("info", store, other, store).stdout.decode().split("\n\n")
     assert str(byte_tokenizer) in first and str(other) in second
-    assert total.split() == ["in", "all", "2", "stores", "documents", "3", "tokens", "150,018"]
+    assert total.split() == ["in", "all", "2", "stores", "records", "4", "documents", "3", "tokens", "150,018"]
 
 
 def test_a_closed_pipe_ends_quietly(store):

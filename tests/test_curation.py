@@ -274,3 +274,12 @@ def test_an_empty_result_is_refused_and_replaces_nothing(tokenize):
     refused = run_cli("filter", store.path, "--overlaps", store.path, "--output", store.path, "--overwrite", status=1)
     assert b"no documents to save" in refused.stderr
     assert tokpack.open(store.path).verify()["documents"] == 1
+
+
+def test_a_join_of_whole_stores_keeps_what_they_dropped(tokenize):
+    first, second = tokenize([{"text": "a"}, {"text": ""}]), tokenize([{"text": "a"}])
+    expected = {"records": 3, "documents": 2, "tokens": 4, "dropped": {"empty": 1}}
+    nested = tokpack.TokenStore.concat([tokpack.TokenStore.concat([first]), second])
+    for whole in tokpack.TokenStore.concat([first, second]), nested, tokpack.open([first.path, second.path]):
+        assert whole.counts == expected
+        assert whole.filter(~whole.duplicates(), reason="duplicate").counts["dropped"] == {"empty": 1, "duplicate": 1}

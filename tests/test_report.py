@@ -89,10 +89,32 @@ def test_many_values_are_summed_up_and_bytes_per_token_are_near_the_truth(tokeni
     store.report(tmp_path / "a.html")
     page = Page(tmp_path / "a.html")
     by_name = {row[0]: row for row in page.rows}
-    assert by_name["0 to 0.398"][1:3] == ["399", f"{store.lengths[:399].sum():,}"]
+    assert by_name["0 to 0.399"][1:3] == ["400", f"{store.lengths[:400].sum():,}"]
     assert by_name["26 others"][1] == "1,300"
     shown = float(re.search(r"%\)([\d.]+)bytes per token", page.text)[1])
     assert shown == pytest.approx(len("".join(texts).encode()) / store.counts["tokens"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("value", "names"),
+    [
+        (lambda at: at if at >= 80 else 0, ["0", "80 to 99"]),
+        (lambda at: 1.7e9 + at * 10.5, ["1700000000 to 1700000199.5", "1700000840 to 1700001039.5"]),
+        (lambda at: "x" * 90 + str(at % 2), ["x" * 40 + "…" + "x" * 39 + digit for digit in "01"]),
+    ],
+)
+def test_a_columns_groups_can_be_told_apart(tokenize, tmp_path, value, names):
+    tokenize([{"text": "a", "v": value(at), "id": f"#{at}"} for at in range(100)], keep=["v", "id"]).report(
+        tmp_path / "a.html"
+    )
+    page = Page(tmp_path / "a.html")
+    assert set(names) <= {row[0] for row in page.rows} and "By id\nNo two documents" in page.text
+
+
+def test_one_of_the_usual_lengths_holds_the_longest_chat(tmp_path):
+    sequences = [[1] * 20] * 30 + [[1] * 1347]
+    tokpack.TokenStore.from_tokens(sequences, loss_masks=sequences).report(tmp_path / "a.html")
+    assert ["2,048", "best-fit", "1", "4.93%", "0.00%", "0"] in Page(tmp_path / "a.html").rows
 
 
 @pytest.mark.parametrize(

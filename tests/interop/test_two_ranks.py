@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import tokpack
 import torch
+import transformers
 from launching import torchrun
 from support import counting_chats, write
 from tiny_model import tiny_llama
@@ -104,3 +105,18 @@ def test_l5_the_trainer_evaluates_every_target_once(ranks, store):
     assert len(tokpack.PackedDataset(store, 200)) % 20
     for rank in ranks:
         assert rank["evaluation"]["value"] == pytest.approx([float(sum(losses) / sum(targets))] * 2, abs=1e-5)
+
+
+def test_the_final_training_loss_is_that_of_all_ranks(ranks):
+    losses = [loss for rank in ranks for loss in rank["final losses"]["value"]]
+    assert losses == pytest.approx([losses[1]] * 4, rel=1e-5)
+
+
+def test_processes_that_would_each_train_alone_are_refused(store, tmp_path, monkeypatch):
+    args = transformers.TrainingArguments(tmp_path)
+    loader = tokpack.Loader(tokpack.PackedDataset(store, 200), global_batch_size=8)
+    # This is what torchrun sets, and what transformers makes nothing of on a CPU.
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match=r"each would train alone.*use_cpu=True"):
+        tokpack.hf.Trainer(tiny_llama(store.vocab_size), args, None, loader)

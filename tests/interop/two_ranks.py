@@ -95,6 +95,18 @@ def trainer_with(ranks):
     return tokpack.hf.Trainer(tiny_llama(257), transformers.TrainingArguments(output, use_cpu=True), None, loader)
 
 
+def final_losses():
+    """Returns the loss that a short run reports at its end: without a log before that, and with one for each step."""
+
+    def final_loss(logging_steps):
+        loader = tokpack.Loader(tokpack.PackedDataset(store, 200), global_batch_size=2, **RANKS)
+        settings = {"max_steps": 2, "per_device_train_batch_size": 1, "save_strategy": "no", "use_cpu": True}
+        args = transformers.TrainingArguments(output, logging_steps=logging_steps, **settings)
+        return tokpack.hf.Trainer(tiny_llama(store.vocab_size), args, None, loader).train().training_loss
+
+    return final_loss(500), final_loss(1)
+
+
 SET_UPS = {
     "stream, real ranks": lambda: prepared(stream(RANKS)),
     "stream, real ranks, no dispatch": lambda: prepared(stream(RANKS), dispatch_batches=False),
@@ -117,6 +129,7 @@ SET_UPS = {
     ),
     "trainer, other ranks": lambda: trainer_with(ALONE),
     "predictions": predictions,
+    "final losses": final_losses,
     "sample gradients": sample_gradients,
     "evaluation": lambda: [evaluation(True), evaluation(False)],
 }

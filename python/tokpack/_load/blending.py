@@ -25,7 +25,8 @@ def named(data: PackedDataset | Mapping[str, PackedDataset]) -> dict[str, Packed
     # Refuses stores of different tokenizers, and preference data beside other data.
     joined([dataset.documents.select([]) for dataset in datasets.values()], list(datasets))
     if empty := [name for name, dataset in datasets.items() if not len(dataset)]:
-        raise ArgumentError(f"the dataset {empty[0]!r} has no rows")
+        name = f" {empty[0]!r}" if empty[0] else ""
+        raise ArgumentError(f"the dataset{name} has no rows. Check that its filter or split has left some documents")
     return dict(sorted(datasets.items()))
 
 

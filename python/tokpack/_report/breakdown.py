@@ -45,9 +45,10 @@ class Breakdown:
         if len(documents) <= DECODED_DOCUMENTS:
             weights = lengths
         else:
-            # A document is drawn as often as a random token falls in it.
+            # One random token is drawn from each of so many equal stretches, and stands for its document.
             ends = lengths.cumsum()
-            tokens = np.random.default_rng(0).integers(ends[-1], size=DECODED_DOCUMENTS)
+            places = np.arange(DECODED_DOCUMENTS) + np.random.default_rng(0).random(DECODED_DOCUMENTS)
+            tokens = (places / DECODED_DOCUMENTS * ends[-1]).astype(int)
             documents, weights = np.unique(documents[ends.searchsorted(tokens, "right")], return_counts=True)
         return float(np.average([self._bytes_per_token_of(index) for index in documents], weights=weights))
 
@@ -84,7 +85,11 @@ class Breakdown:
             yield f"<h2>By {text(name)}</h2>"
             if is_sample:
                 yield f'<p class="facts">In a random sample of {len(documents):,} documents</p>'
-            yield self._table(name, documents, _groups_of(values))
+            names, numbers = _groups_of(values)
+            if len(documents) > MAX_GROUPS and np.bincount(numbers).max() == 1:
+                yield "<p>No two documents have the same value.</p>"
+            else:
+                yield self._table(name, documents, (names, numbers))
 
     def _table(self, title: str, documents: Int64Array, groups: Groups) -> str:
         names, numbers = groups
@@ -125,26 +130,44 @@ def _groups_of(values: Column) -> Groups:
     is_missing = np.ma.getmaskarray(values)
     if values.dtype.kind == "f":
         is_missing = is_missing | np.isnan(values.data)
-    distinct, inverse = np.unique(values.data[~is_missing], return_inverse=True)
+    distinct, inverse, counts = np.unique(values.data[~is_missing], return_inverse=True, return_counts=True)
     if values.dtype.kind in "if" and len(distinct) >= MAX_GROUPS:
-        # Each range begins at a value that occurs, and has about as many documents as the others.
-        firsts = np.unique(np.quantile(inverse, np.arange(NUMBER_RANGES) / NUMBER_RANGES, method="lower"))
+        firsts = _range_starts(counts)
         lasts = np.append(firsts[1:], len(distinct)) - 1
+        ends = np.union1d(firsts, lasts)
+        labels = dict(zip(ends, _labels(distinct[ends].tolist()), strict=True))
         names = [
-            _range(distinct[first].item(), distinct[last].item()) for first, last in zip(firsts, lasts, strict=True)
+            labels[first] if first == last else f"{labels[first]} to {labels[last]}"
+            for first, last in zip(firsts, lasts, strict=True)
         ]
         inverse = firsts.searchsorted(inverse, "right") - 1
     else:
-        names = [_label(value) for value in distinct.tolist()]
+        names = _labels(distinct.tolist())
     numbers = np.full(len(values), len(names))
     numbers[~is_missing] = inverse
     return [*names, "(no value)"], numbers
 
 
-def _range(low: float, high: float) -> str:
-    return _label(low) if low == high else f"{_label(low)} to {_label(high)}"
+def _range_starts(counts: Int64Array) -> Int64Array:
+    """Cuts sorted values with these counts into ranges of about equal size. A value that fills one stands alone."""
+    size = counts.sum() / NUMBER_RANGES
+    starts = counts.cumsum().searchsorted(np.arange(NUMBER_RANGES) * size, "right")
+    frequent = np.flatnonzero(counts >= size)
+    starts = np.unique(np.concatenate([starts, frequent, frequent + 1]))
+    return starts[starts < len(counts)]
 
 
-def _label(value: object) -> str:
-    label = f"{value:.6g}" if isinstance(value, float) else str(value) or "(empty)"
-    return label if len(label) <= MAX_LABEL_CHARACTERS else label[:MAX_LABEL_CHARACTERS] + "…"
+def _labels(values: list[Any]) -> list[str]:
+    """Returns short texts for distinct values. Floats get as many digits as it takes to tell them apart."""
+    if not values or not isinstance(values[0], float):
+        return [_shortened(str(value)) or "(empty)" for value in values]
+    for digits in (4, 8, 12):
+        labels = [f"{value:.{digits}g}" for value in values]
+        if len(set(labels)) == len(labels):
+            return labels
+    return list(map(repr, values))
+
+
+def _shortened(label: str) -> str:
+    half = MAX_LABEL_CHARACTERS // 2
+    return label if len(label) <= MAX_LABEL_CHARACTERS else f"{label[:half]}…{label[-half:]}"

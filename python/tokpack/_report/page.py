@@ -16,7 +16,8 @@ from . import charts, findings, samples
 from .breakdown import Breakdown
 from .markup import cards, check_page, table, text, write_page
 
-OVERFLOW_WORDS = {"drop": "dropped, since a chat should not be cut", "split": "split"}
+OVERFLOW_WORDS = {"drop": "dropped", "split": "split"}
+BYTES_PER_TOKEN = '<p class="facts">Bytes per token are those of a sample, in which control tokens have no bytes.</p>'
 
 
 def write_report(store: TokenStore, path: Location, seq_lens: Sequence[int] | None) -> list[str]:
@@ -37,7 +38,8 @@ def write_report(store: TokenStore, path: Location, seq_lens: Sequence[int] | No
     body = [
         _tokenizer(store),
         cards(_figures(store, survey["trained_tokens"], breakdown)),
-        _accounts(store.counts),
+        BYTES_PER_TOKEN if breakdown.can_decode else "",
+        _accounts(store),
         "<h2>Warnings</h2>",
         "".join(f'<p class="warning">{text(warning)}</p>' for warning in warnings) or "<p>Nothing stands out.</p>",
         *breakdown.by_file(),
@@ -58,7 +60,8 @@ def write_report(store: TokenStore, path: Location, seq_lens: Sequence[int] | No
 def _suitable_seq_lens(store: TokenStore) -> list[int]:
     """Returns powers of two around the first that holds 90% of the documents, or of the pairs."""
     lengths = store.lengths.reshape(-1, 2).sum(axis=1) if store.has_pairs else store.lengths
-    length = max(float(np.quantile(lengths, 0.9)), 1)
+    # Longer chats are lost, so the largest of the four must hold them all.
+    length = max(float(np.quantile(lengths, 0.9)), lengths.max() / 4 if store.has_loss_masks else 0, 1)
     exponent = int(np.clip(np.ceil(np.log2(length)), 8, 15))
     return [2 ** (exponent + step) for step in (-1, 0, 1, 2)]
 
@@ -82,22 +85,24 @@ def _figures(store: TokenStore, trained: int, breakdown: Breakdown) -> list[tupl
         (counts["documents"], "documents"),
         (tokens, "tokens"),
     ]
+    if store.has_pairs:
+        figures.append((len(store) // 2, "pairs"))
     if store.has_loss_masks:
         figures.append((trained, f"trained tokens ({trained / tokens:.1%})"))
     repeated = breakdown.duplicate_tokens()
     figures.append((repeated, f"tokens in duplicates ({repeated / tokens:.1%})"))
     if breakdown.can_decode:
-        figures.append((breakdown.bytes_per_token(np.arange(len(store))), "bytes per token, in a sample"))
+        figures.append((breakdown.bytes_per_token(np.arange(len(store))), "bytes per token"))
     return figures
 
 
-def _accounts(counts: Mapping[str, Any]) -> str:
-    notes = {
-        name: count
-        for name, count in counts.items()
-        if name not in ("records", "documents", "tokens", "dropped", "trained_tokens", "unread_keys")
-    }
+def _accounts(store: TokenStore) -> str:
+    counts: Mapping[str, Any] = store.counts
+    shown_elsewhere = ["records", "documents", "tokens", "dropped", "trained_tokens", "unread_keys"]
+    if store.has_pairs:
+        shown_elsewhere.append("further_turns")
+    notes = {name: count for name, count in counts.items() if name not in shown_elsewhere}
     details = {f"dropped: {reason}": count for reason, count in counts["dropped"].items()} | notes
     rows = [[name.replace("_", " "), f"{count:,}"] for name, count in details.items()]
     rows += [[f"unread key: {key}", f"{count:,}"] for key, count in counts.get("unread_keys", {}).items()]
-    return table(["while tokenizing", "count"], rows, left=[0]) if rows else ""
+    return table(["on the way", "count"], rows, left=[0]) if rows else ""

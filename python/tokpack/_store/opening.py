@@ -83,9 +83,13 @@ def _open_found(
                 store = store.revision(appends[root])
             _warn_of_an_unused_dtype(root, store, settings["dtype"])
             parts.append(store.with_vocabulary(json.dumps(json.loads(store.vocabulary) | special_ids)))
-    native = parts[0] if len(parts) == 1 else joined([TokenStore(part, None) for part in parts])
+    stores = [TokenStore(part, None) for part in parts]
+    native = parts[0] if len(parts) == 1 else joined(stores)
     is_one_store = len(found) == 1 and may_be_store(found[0])
-    return TokenStore(native, (_open_found, (found, settings, appends)), found[0] if is_one_store else None)
+    whole = TokenStore(native, (_open_found, (found, settings, appends)), found[0] if is_one_store else None)
+    if len(stores) > 1:
+        whole._add_up_accounts(stores)
+    return whole
 
 
 def _warn_of_an_unused_dtype(root: Location, store: _native.Documents, given: str | None) -> None:

@@ -84,6 +84,8 @@ class TokenStore(Selectable["TokenStore"]):
         self._remake = remake
         # Of a view that was filtered with a reason.
         self._accounts: Counts | None = None
+        # Of a join of stores that have dropped records. Like those of one store, they are not saved.
+        self._joined_accounts: Counts | None = None
         self.path: Path | str | None = path
         """The folder or URL, if this is a whole tokpack store."""
 
@@ -122,7 +124,13 @@ class TokenStore(Selectable["TokenStore"]):
         whole = TokenStore(joined(parts), (TokenStore.concat, (parts,)), tokenizer=loaded)
         if any(part._kept_accounts() for part in parts):
             whole._accounts = accounts.added([part.counts for part in parts])
+        whole._add_up_accounts(parts)
         return whole
+
+    def _add_up_accounts(self, parts: Sequence["TokenStore"]) -> None:
+        """Gives a join the accounts of its parts, if any of those has dropped records."""
+        if any(part._joined_accounts or (part._native.summary != "null" and part.counts["dropped"]) for part in parts):
+            self._joined_accounts = accounts.added([part.counts for part in parts])
 
     def __len__(self) -> int:
         return len(self._native)
@@ -165,10 +173,10 @@ class TokenStore(Selectable["TokenStore"]):
     def counts(self) -> Counts:
         """The accounts: `records`, `documents`, `tokens`, and `dropped` by reason.
 
-        A view counts only what it holds, unless it was filtered with a `reason`.
+        A view counts only what it holds, unless it joins whole stores or was filtered with a `reason`.
         """
-        if self._accounts:
-            return copy.deepcopy(self._accounts)
+        if known := self._accounts or self._joined_accounts:
+            return copy.deepcopy(known)
         if summary := json.loads(self._native.summary):
             counts: Counts = summary["counts"]
             return counts

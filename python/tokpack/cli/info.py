@@ -32,7 +32,7 @@ def add(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    paths = arguments.store
+    paths = list(dict.fromkeys(arguments.store))
     if len(paths) > 1 and arguments.weight is not None:
         raise ArgumentError("--weight is one store's share, so run the command for each store")
     # All are opened first, so that a mistake in the last leaves no half of a list.
@@ -47,11 +47,14 @@ def run(arguments: Namespace) -> None:
 
 
 def _total(results: list[dict[str, Any]]) -> list[Row]:
-    counts = [result["counts"] for result in results if result["finished"]]
+    finished = [result for result in results if result["finished"]]
+    counts = [result["counts"] for result in finished]
     unfinished = len(results) - len(counts)
+    tokenizers = {(result["tokenizer"], result["vocab_size"]) for result in finished if result["tokenizer"]}
     return [
         ("in all", f"{len(counts):,} stores" + (f", and {unfinished:,} unfinished" if unfinished else "")),
-        *((name, sum(own[name] for own in counts)) for name in ("documents", "tokens")),
+        *((name, sum(own[name] for own in counts)) for name in ("records", "documents", "tokens")),
+        ("warning", "these stores name different tokenizers" if len(tokenizers) > 1 else None),
     ]
 
 

@@ -13,7 +13,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
-from .flags import add_store, open_store
+from .flags import add_store, count, open_store
 from .output import Row, printable, report
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ PLAIN = "\x1b[0m"
 
 def add(parser: ArgumentParser) -> None:
     add_store(parser)
-    parser.add_argument("index", type=int, metavar="INDEX", help="from 0; a negative one counts from the end")
+    parser.add_argument("index", type=count, metavar="INDEX", help="from 0; a negative one counts from the end")
 
 
 def run(arguments: Namespace) -> None:

@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import os
 from typing import Any, NamedTuple
 
 from .._load.blend_schedule import BlendSchedule
@@ -16,6 +17,11 @@ DEFAULT_EPOCHS = 3
 
 def fitted(args: Any, loader: Loader | None) -> Any:
     """Returns a copy of the arguments under which one step of the trainer is one batch of the loader."""
+    if "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1 and args.world_size == 1:
+        raise ArgumentError(
+            f"{os.environ['WORLD_SIZE']} processes were launched, but transformers has not joined them, so each would "
+            "train alone on all of the data. Without a GPU, pass use_cpu=True to TrainingArguments"
+        )
     args = copy.copy(args)
     # It makes the trainer undo DDP's averaging, since the loss is already divided by all ranks' targets.
     args.average_tokens_across_devices = True

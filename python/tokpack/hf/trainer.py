@@ -170,6 +170,11 @@ class Trainer(_Trainer):  # type: ignore[misc]
             loop["steps_trained_in_current_epoch"] = (loader.step - first_step) * count
         super()._run_epoch(**loop)
 
+    def _finalize_training(self, *arguments: Any, **keywords: Any) -> Any:
+        # For the steps since its last log, transformers would report this rank's share as the loss of all.
+        self._tr_loss: Any = self.accelerator.reduce(self._tr_loss, "mean")
+        return super()._finalize_training(*arguments, **keywords)
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # It goes first, so that a checkpoint that transformers has finished always has it.
         if self.args.should_save:

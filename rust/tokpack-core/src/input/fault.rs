@@ -110,7 +110,7 @@ impl Fault {
                 "this is preference data, with chosen and rejected answers. Pass shape=\"preference\" for the pairs. To fine-tune on the chosen ones, put each at the end of its chat in \"messages\", or pass field=\"chosen\" if that is the whole chat, {SKIP}"
             ),
             Self::NoPrompt(Some(name)) => format!(
-                "the pair's prompt seems to be in {name:?}, which is not read. Pass shape=\"preference\" and field={name:?}, {SKIP}"
+                "the pair's prompt seems to be in {name:?}, which is not read. Pass shape=\"preference\" and field={name:?} (--shape and --field), {SKIP}"
             ),
             Self::NoPrompt(None) => format!(
                 "the pair has no \"prompt\", and its sides have no common start. Pass shape=\"preference\" and name the prompt with `field`, or set \"prompt\" to \"\" if there is none, {SKIP}"

@@ -104,7 +104,7 @@ impl RecordOptions {
             let held = if matches!(shape, Shape::Text(_)) { "text" } else { "ids" };
             let names = idle.join(", ");
             return Err(Error::argument(format!(
-                "{names} would have no effect, as the field {:?} holds {held}",
+                "{names} would have no effect, as the field {:?} holds {held}. If the records are chats or pairs, name their `shape` (--shape)",
                 shape.field()
             )));
         }
