@@ -4,6 +4,7 @@ import json
 import pickle
 import random
 import signal
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -117,6 +118,17 @@ def test_no_document_changes_sides_after_an_append_and_copies_stay_together(toke
         earlier = now
     assert np.bincount(list(now.values())) / len(now) == pytest.approx([0.8, 0.1, 0.1], abs=0.03)
     assert side_of_each(store.select(range(len(store))[::-1]).save(tmp_path / "saved")) == now
+
+
+@pytest.mark.parametrize("by", [None, "content", "site"])
+def test_a_split_warns_of_a_part_that_gets_no_document(tokenize, by):
+    store = tokenize([{"text": f"text {at}", "site": str(at % 3)} for at in range(20)], keep=["site"])
+    with pytest.warns(UserWarning, match="the part of 0.0001 got none of the 20 documents"):
+        parts = store.split([0.9999, 0.0001], by=by)
+    assert [len(part) for part in parts] == [20, 0]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(store.split([1, 0], by=by)[1]) == 0
 
 
 def test_the_sides_of_a_split_by_value_are_those_that_the_format_specifies(tokenize):

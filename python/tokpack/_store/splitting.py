@@ -38,6 +38,16 @@ def warn_of_leaks(documents: _native.Documents) -> None:
             warn(f"this view repeats documents, and the split may part a document from its repeats. {BY_CONTENT}")
 
 
+def warn_of_empty_parts(parts: list[Int64Array], shares: list[float]) -> None:
+    documents = sum(map(len, parts))
+    for part, share in zip(parts, shares, strict=True):
+        if documents and share and not len(part):
+            warn(
+                f"the part of {share:g} got none of the {documents:,} documents. "
+                "Give it a larger fraction, or split by something with more distinct values"
+            )
+
+
 def _column_hashes(documents: _native.Documents, name: str) -> NDArray[np.uint64]:
     check_name(name, documents.column_names)
     hashes, nulls = _native.column_hashes(documents, name)

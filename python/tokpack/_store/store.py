@@ -377,6 +377,7 @@ class TokenStore(Selectable["TokenStore"]):
         elif by == "content" and by in self.columns:
             warn('by="content" goes by the ids, and not by the column of that name')
         parts = splitting.parts_of(self._native, shares, seed, by, progress)
+        splitting.warn_of_empty_parts(parts, shares)
         return [self._view(part, (TokenStore._part, (self, shares, seed, by, at))) for at, part in enumerate(parts)]
 
     def _part(self, shares: list[float], seed: int, by: str | None, at: int) -> "TokenStore":
