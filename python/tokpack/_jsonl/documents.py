@@ -44,7 +44,7 @@ class JsonlDocuments(TokenStore):
         super().__init__(native, (remake, ()), tokenizer=tokenizer)
         warn_of_losses(self.counts)
         for name in native.empty_columns:
-            warn(f"no record has the kept field {name!r}. Check its spelling")
+            warn(f"no record has a value for the kept field {name!r}. Check its spelling")
 
     @property
     def counts(self) -> Counts:

@@ -61,5 +61,5 @@ def warnings(store: TokenStore, found: dict[str, Any]) -> list[str]:
     if faults := sum(count for reason, count in counts["dropped"].items() if reason in FAULTS):
         said.append(f"{faults:,} of {counts['records']:,} records were unusable. See `tokpack info --skipped`.")
     if store.eos_id is None:
-        said.append("The EOS id is unknown, so the ends of the documents were not checked. Pass --eos-id.")
+        said.append("The EOS id is unknown, so the ends of the documents were not checked. Pass eos_id (--eos-id).")
     return said

@@ -73,7 +73,8 @@ impl Outcome {
         let is_optional = |name: &str| name == MARGIN && manifest.recipe.feedback() == Feedback::Pairs;
         let names = manifest.column_names().into_iter().enumerate();
         let empty = names.filter(|(column, name)| !has_values(*column) && !is_optional(name));
-        let warnings = empty.map(|(_, name)| format!("no record has the kept field {name:?}. Check its spelling"));
+        let warnings =
+            empty.map(|(_, name)| format!("no record has a value for the kept field {name:?}. Check its spelling"));
         Self {
             counts: manifest.counts.clone(),
             is_finished: true,
