@@ -70,6 +70,7 @@ PACKING = st.fixed_dictionaries(
 LAYOUTS = st.sampled_from([{}, {"share_prefix": True}, {"align": 4}, {"max_documents": 3}])
 
 
+@pytest.mark.filterwarnings("ignore:the part of .* got none")
 @given(st.integers(0, 999), st.lists(st.sampled_from(list(VIEWS)), max_size=4), PACKING, LAYOUTS, st.integers(1, 3))
 def test_no_view_plan_or_batch_parts_a_pair(seed, views, packing, layout, ranks):
     store = numbered_pairs(60, seed)

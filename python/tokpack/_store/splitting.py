@@ -44,7 +44,8 @@ def warn_of_empty_parts(parts: list[Int64Array], shares: list[float]) -> None:
         if documents and share and not len(part):
             warn(
                 f"the part of {share:g} got none of the {documents:,} documents. "
-                "Give it a larger fraction, or split by something with more distinct values"
+                "Give it a larger fraction, split by something with more distinct values, "
+                "or use another seed if these documents come from a split by the same thing"
             )
 
 
