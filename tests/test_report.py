@@ -131,7 +131,7 @@ def test_other_tools_files(tmp_path):
     result = json.loads(
         run_cli("report", megatron(tmp_path / "data"), "-o", tmp_path / "a.html", "--seq-len", 4, "--json").stdout
     )
-    assert "--eos-id" in result["warnings"][0] and "3 4 5" in Page(tmp_path / "a.html").text
+    assert "Pass eos_id (--eos-id)" in result["warnings"][0] and "3 4 5" in Page(tmp_path / "a.html").text
 
 
 def test_pack_prints_the_comparison(tokenize, tmp_path):
