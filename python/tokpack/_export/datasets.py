@@ -10,6 +10,7 @@ from .._store.pairs import bad_answers
 from .._store.store import TokenStore
 from .._util.arguments import require
 from .._util.drafts import published
+from .._util.frameworks import Rows
 from .._util.storage import on_disk
 from ..errors import ArgumentError
 from ..options import StrPath
@@ -24,7 +25,11 @@ def of_rows(dataset: PackedDataset, path: StrPath | None) -> Any:
             f"these rows are for SFTTrainer, which would train on {bad}. "
             "Use a Loader with tokpack.hf.Trainer, or store.to_hf() for a table that tells them apart"
         )
-    return _dataset(arrow.packed_batches(dataset), path)
+    table = _dataset(arrow.packed_batches(dataset), path)
+    # Only now is the library that it extends known to be there.
+    from .packed_table import PackedTable
+
+    return PackedTable.of(table, Rows("trl", dataset._has_boundaries, None))
 
 
 def of_store(store: TokenStore, path: StrPath | None) -> Any:

@@ -26,8 +26,8 @@ WEIGHT_POWERS = {"token": 0.0, "sample": 1.0, "sqrt": 0.5}
 class Batch(dict[str, Any]):
     """One rank's rows for one step, as a dict to pass to the model. Get one from a `Loader`.
 
-    In the `hf` format it has the four fields that keep flash attention within documents. Under `share_prefix` it has
-    a 4D `attention_mask` in their place.
+    In the `hf` format it has `use_cache=False`, and the fields that keep flash attention and recurrent layers within
+    documents. Under `share_prefix` it has a 4D `attention_mask` in place of those fields.
 
     A segment is one piece of one document in a row. They are numbered from 0 through the batch. A shared prefix is
     part of the first segment that has it.
@@ -99,6 +99,11 @@ class Batch(dict[str, Any]):
         It counts the labels as the loader made them.
         """
         return self._accounts.targets
+
+    @property
+    def dp_world_size(self) -> int:
+        """The data-parallel ranks that share this step. DDP and FSDP divide the gradients by that."""
+        return self._accounts.ranks
 
     @property
     def global_segments(self) -> int:
@@ -206,13 +211,13 @@ class Batch(dict[str, Any]):
         return self._like_the_ids(weights)
 
     @takes()
-    def to(self, device: Any, non_blocking: bool = False) -> dict[str, Any]:
-        """Returns the fields as a plain dict, with their tensors on `device`. Take micro-batches and slices first."""
+    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
+        """Returns a batch of these rows whose fields are tensors on `device`."""
         fields = as_tensors(self)
         for name, value in fields.items():
             if hasattr(value, "to"):
                 fields[name] = value.to(device, non_blocking=non_blocking)
-        return fields
+        return self._with_fields(fields)
 
     def micro_batches(self, size: int) -> list["Batch"]:
         """Returns batches of `size` rows each.

@@ -9,8 +9,9 @@ from .. import _native
 from .._pack.dataset import PackedDataset
 from .._pack.identity import packing_identity
 from .._store.comparing import sample_fingerprint
-from .._util.arguments import integer
+from .._util.arguments import integer, random_seed
 from ..errors import ArgumentError, MismatchError
+from ..options import Auto
 from ..results import BatchSizePhase, BlendPhase, LoaderState, SkippedRows, SourceIdentity, SourceState
 from .guards import first_difference, source_differences
 from .schedule import ENDLESS, Schedule, StepShape, check_kind
@@ -51,19 +52,18 @@ class BlendSchedule(Schedule):
         datasets: dict[str, PackedDataset],
         weights: dict[str, int],
         batch_size: int,
-        seed: int | None,
-        epochs: int | None,
+        seed: int | Auto | None,
+        epochs: int | Auto | None,
         drop_last: bool,
     ) -> None:
         first = next(iter(datasets.values()))
         self.stores = {name: dataset.documents for name, dataset in datasets.items()}
         self.format = first.format
         self.share_prefix = first.share_prefix
-        self.has_boundaries = any(
-            dataset.separate_documents and dataset.plan.options["max_documents"] != 1 for dataset in datasets.values()
-        )
+        self.has_boundaries = any(dataset._has_boundaries for dataset in datasets.values())
         self.shapes = [StepShape(0, first.seq_len, batch_size)]
-        self.epochs = epochs
+        self.has_own_epochs = epochs != "auto"
+        self.epochs = 1 if epochs == "auto" else epochs
         sizes = {name: len(dataset) for name, dataset in datasets.items()}
         self.epoch_rows = sum(sizes.values())
         all_weights = sum(weights.values())
@@ -72,9 +72,10 @@ class BlendSchedule(Schedule):
         self._datasets = datasets
         self._weights = weights
         self._batch_size = batch_size
-        self._seed = seed
+        self._has_own_seed = seed != "auto"
+        self._has_seed_of_a_state = False
+        self._seed = 0 if seed == "auto" else seed
         self._drop_last = drop_last
-        self._end_row = ENDLESS if epochs is None else epochs * self.epoch_rows
         self._identities: dict[str, SourceIdentity] = {}
         self._streams = {name: int(_native.fingerprint(name.encode())[:8], 16) for name in datasets}
         self._batch_sizes = [BatchSizePhase(step=0, row=0, size=batch_size)]
@@ -90,6 +91,17 @@ class BlendSchedule(Schedule):
                 f"the run has {self._end_row} rows, too few for one batch. "
                 "Lower global_batch_size, or pass drop_last=False"
             )
+
+    @property
+    def _end_row(self) -> int:
+        return ENDLESS if self.epochs is None else self.epochs * self.epoch_rows
+
+    def take_trainer_settings(self, epochs: int | None, seed: int) -> None:
+        if not self.has_own_epochs:
+            self.epochs = epochs
+        if not self._has_own_seed and not self._has_seed_of_a_state:
+            self._seed = random_seed(seed)
+            self._traced = None
 
     @property
     def steps(self) -> int | None:
@@ -236,12 +248,24 @@ class BlendSchedule(Schedule):
         check_kind(state, FORMAT, VERSION)
         try:
             names = self._current_names(state)
-            self._check(state, names)
-            return self._restored(copy.deepcopy(dict(state)), names)
+            seeded = self._with_seed_of(state)
+            seeded._check(state, names)
+            return seeded._restored(copy.deepcopy(dict(state)), names)
         except (KeyError, TypeError, ValueError, AttributeError, StopIteration, OverflowError) as error:
             raise MismatchError(
                 f"the loader's state is damaged ({error!r}). Load an earlier checkpoint", reason="damaged"
             ) from None
+
+    def _with_seed_of(self, state: Mapping[str, Any]) -> "BlendSchedule":
+        """Returns this schedule with the state's seed, if it has none of its own and the state is shuffled."""
+        is_fresh = (state["step"], state["seed"]) == (0, self._seed)
+        if self._has_own_seed or state["seed"] is None or is_fresh:
+            return self
+        seeded = copy.copy(self)
+        seeded._seed = random_seed(state["seed"])
+        seeded._has_seed_of_a_state = True
+        seeded._traced = None
+        return seeded
 
     def _current_names(self, state: Mapping[str, Any]) -> dict[str, str]:
         """Returns each saved source's name in this run. A lone dataset may have become one source of a blend."""

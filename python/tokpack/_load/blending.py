@@ -8,6 +8,7 @@ from .._util.arguments import boolean, integer, optional_integer, random_seed
 from .._util.notices import log
 from .._util.weights import whole_weights
 from ..errors import ArgumentError, ArgumentTypeError
+from ..options import Auto
 from .blend_schedule import UNNAMED, BlendSchedule
 
 
@@ -34,21 +35,22 @@ def schedule(
     datasets: dict[str, PackedDataset],
     global_batch_size: int | None,
     weights: Mapping[str, float] | None,
-    seed: int,
+    seed: int | Auto,
     shuffle: bool,
-    epochs: int | None,
+    epochs: int | Auto | None,
     drop_last: bool,
     logs_repeats: bool,
 ) -> BlendSchedule:
     """Returns the schedule that these arguments of `Loader` describe."""
     if global_batch_size is None:
         raise ArgumentTypeError("a Loader of datasets needs global_batch_size")
+    checked_seed = seed if seed == "auto" else random_seed(seed)
     blend = BlendSchedule(
         datasets,
         _shares(weights, {name: len(dataset) for name, dataset in datasets.items()}),
         integer("global_batch_size", global_batch_size, minimum=1),
-        random_seed(seed) if boolean("shuffle", shuffle) else None,
-        optional_integer("epochs", epochs, minimum=1),
+        checked_seed if boolean("shuffle", shuffle) else None,
+        epochs if epochs == "auto" else optional_integer("epochs", epochs, minimum=1),
         boolean("drop_last", drop_last),
     )
     repeated = [f"{name!r} {times:.2f} times" for name, times in blend.repeats.items() if times > 1.005]

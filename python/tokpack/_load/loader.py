@@ -16,11 +16,11 @@ from .._util.arguments import boolean, choice, integer, require
 from .._util.frameworks import accelerate_deals_out_to, is_read_by_lightning, refuse_second_split, torch_worker
 from .._util.keywords import takes
 from .._util.notices import warn
-from .._util.ranks import data_parallel
+from .._util.ranks import data_parallel, require_lone_process
 from .._util.resuming import Resuming
 from .._util.stateful import Stateful
 from ..errors import ArgumentError, ArgumentIndexError, ArgumentTypeError, MismatchError
-from ..options import MAX_LENGTH, ReturnTensors, TreeMask
+from ..options import MAX_LENGTH, Auto, ReturnTensors, TreeMask
 from ..results import LoaderState, RunState, TracedPiece
 from . import blending
 from .batch import Batch
@@ -47,9 +47,9 @@ MAX_SKIP = 2**30
 OF_DATASETS_ALONE = {
     "global_batch_size": None,
     "weights": None,
-    "seed": 0,
+    "seed": "auto",
     "shuffle": True,
-    "epochs": 1,
+    "epochs": "auto",
     "drop_last": True,
 }
 
@@ -67,12 +67,14 @@ class Loader(Generic[State]):
         global_batch_size: The rows of one step, on all ranks together.
         weights: Each source's share of the rows. By default, its share of the data.
         dp_rank: With `dp_world_size`, this rank's slice of each step. Both are required where several processes run.
-        seed: Decides the order of the rows in each epoch.
+        seed: Decides the order of the rows in each epoch. By default it is a loaded state's, or the trainer's, or 0.
         shuffle: False keeps each source in its own order.
         epochs: An epoch has as many rows as the sources together, and they run on without a break. None never ends.
+            By default there are as many as `hf.Trainer` or Lightning is set to, and otherwise one.
         drop_last: False keeps the run's last, short step, and fills it with rows that have nothing to train.
         padding_free: Join the rows into one of `[1, tokens]`, without their padding.
         seq_idx: Add `seq_idx`, from which models with convolutions or recurrent layers take the boundaries.
+            By default, batches in the `hf` format have it if a row may hold several documents.
         mask: Under `share_prefix`: `"dense"` for additive floats of up to 1 GiB, or `"flex"` for a `BlockMask`.
         return_tensors: `"np"` for NumPy's arrays, or `"pt"` for PyTorch's tensors.
         prefetch: How many batches threads build ahead. From a bucket, any but 0 reads about a million tokens ahead.
@@ -96,7 +98,7 @@ class Loader(Generic[State]):
         dp_rank: int | None = None,
         dp_world_size: int | None = None,
         padding_free: bool = False,
-        seq_idx: bool = False,
+        seq_idx: bool | None = None,
         mask: TreeMask = "dense",
         return_tensors: ReturnTensors = "np",
         prefetch: int = 2,
@@ -111,12 +113,12 @@ class Loader(Generic[State]):
         weights: Mapping[str, float] | None = None,
         dp_rank: int | None = None,
         dp_world_size: int | None = None,
-        seed: int = 0,
+        seed: int | Auto = "auto",
         shuffle: bool = True,
-        epochs: int | None = 1,
+        epochs: int | Auto | None = "auto",
         drop_last: bool = True,
         padding_free: bool = False,
-        seq_idx: bool = False,
+        seq_idx: bool | None = None,
         mask: TreeMask = "dense",
         return_tensors: ReturnTensors = "np",
         prefetch: int = 2,
@@ -131,12 +133,12 @@ class Loader(Generic[State]):
         weights: Mapping[str, float] | None = None,
         dp_rank: int | None = None,
         dp_world_size: int | None = None,
-        seed: int = 0,
+        seed: int | Auto = "auto",
         shuffle: bool = True,
-        epochs: int | None = 1,
+        epochs: int | Auto | None = "auto",
         drop_last: bool = True,
         padding_free: bool = False,
-        seq_idx: bool = False,
+        seq_idx: bool | None = None,
         mask: TreeMask = "dense",
         return_tensors: ReturnTensors = "np",
         prefetch: int = 2,
@@ -150,6 +152,8 @@ class Loader(Generic[State]):
         # Whether `skip` was called since the last batch, seek or load.
         self._has_just_skipped = False
         self._restarts = False
+        # Whether it was iterated to its end since the last seek or load.
+        self._is_used_up = False
 
         given = global_batch_size, weights, seed, shuffle, epochs, drop_last
         order: dict[str, Any] = dict(zip(OF_DATASETS_ALONE, given, strict=True))
@@ -162,6 +166,7 @@ class Loader(Generic[State]):
             self._schedule = RunSchedule(self.run, self._prefetch)
         self.repeats = self._schedule.repeats
         self._take_ranks(*ranks)
+        self._has_ranks = dp_rank is not None
         self._style = _batch_style(self._schedule, padding_free, seq_idx, mask, return_tensors)
 
     @classmethod
@@ -174,7 +179,7 @@ class Loader(Generic[State]):
         dp_rank: int | None = None,
         dp_world_size: int | None = None,
         padding_free: bool = False,
-        seq_idx: bool = False,
+        seq_idx: bool | None = None,
         mask: TreeMask = "dense",
         return_tensors: ReturnTensors = "np",
         prefetch: int = 2,
@@ -192,6 +197,7 @@ class Loader(Generic[State]):
             dp_rank=dp_rank,
             dp_world_size=dp_world_size,
             shuffle=False,
+            epochs=1,
             drop_last=False,
             padding_free=padding_free,
             seq_idx=seq_idx,
@@ -224,9 +230,19 @@ class Loader(Generic[State]):
         """Becomes that rank's loader of the same run."""
         self.dp_rank = dp_rank
         self.dp_world_size = dp_world_size
+        self._has_ranks = True
         self._generation += 1
         # A stage that is over may have had other ranks, so all but the last are checked only once the run goes on.
         self._check_size(self._schedule.shapes[-1])
+
+    def _take_trainer_settings(self, epochs: int | None, seed: int) -> None:
+        """Takes a trainer's epochs and seed, each unless it was given its own."""
+        self._schedule.take_trainer_settings(epochs, seed)
+        self._generation += 1
+
+    @property
+    def _is_at_its_end(self) -> bool:
+        return self.step == self._schedule.steps
 
     def _check_size(self, shape: StepShape) -> None:
         if _slice_size(shape.batch_size, self.dp_world_size) * shape.seq_len > MAX_LENGTH:
@@ -247,7 +263,10 @@ class Loader(Generic[State]):
         return steps
 
     def __iter__(self) -> Iterator[Batch]:
-        """Yields batches, from the first that has not been consumed. After an error, it tries that batch again."""
+        """Yields batches, from the first that has not been consumed. After an error, it tries that batch again.
+
+        Raises `ValueError` if the loader has already been iterated to its end.
+        """
         if self._style.tree_mask == "dense":
             for shape in self._shapes_to_come():
                 check_dense_size(shape.batch_size // self.dp_world_size, shape.seq_len)
@@ -260,15 +279,23 @@ class Loader(Generic[State]):
         if self._restarts:
             self.seek(0)
         self._shapes_to_come()
-        if self.step == self._schedule.steps and self.run:
-            warn("this loader has come to the end of its run and has no batch left. Add a stage, or call seek(0)")
-        elif self.step == self._schedule.steps:
-            warn(
-                "this loader has run its epochs and has no batch left. Raise `epochs`, or call seek(0). "
-                "For validation, use Loader.for_evaluation"
-            )
+        if self._is_at_its_end:
+            self._report_the_end()
         self._generation += 1
         return Resuming(functools.partial(self._batches, self._generation))
+
+    def _report_the_end(self) -> None:
+        """Raises if the loader is iterated again after its last batch. Resuming a finished run is only warned of."""
+        if self.run:
+            message = "this loader has come to the end of its run and has no batch left. Add a stage, or call seek(0)"
+        else:
+            message = (
+                "this loader has run its epochs and has no batch left. Raise `epochs` and iterate it once, or call "
+                "seek(0) for the same batches again. For validation, use Loader.for_evaluation"
+            )
+        if self._is_used_up:
+            raise ArgumentError(message)
+        warn(message)
 
     def __getitem__(self, index: int) -> NoReturn:
         """Raises `TypeError`, with advice for those who take a loader for a dataset."""
@@ -307,13 +334,17 @@ class Loader(Generic[State]):
                 built = self._build_ahead()
             batch = next(built, None)
             if batch is None:
+                self._is_used_up = True
                 return
             self._schedule.advance()
+            self._is_used_up = self._is_at_its_end
             self._has_just_skipped = False
             yield batch
 
     def _build_ahead(self) -> Iterator[Batch]:
         """Yields each remaining batch, while threads build the next ones."""
+        if not self._has_ranks:
+            require_lone_process()
         schedule = self._schedule
         schedule.prepare_state()
         order, names = schedule.order()
@@ -334,7 +365,7 @@ class Loader(Generic[State]):
             positions, own, rank_rows = requested.popleft()
             flat, bounds, ends, stretch = prefetcher.take()
             rows = BatchRows(flat.reshape(3, rank_rows, -1), bounds, ends)
-            yield Batch._of(rows, self._style, self.step, Step(stretch, stores, positions, own))
+            yield Batch._of(rows, self._style, self.step, Step(stretch, stores, positions, own, self.dp_world_size))
 
     def _slice_of(self, step: int, rank: int, world_size: int) -> tuple[range, range, int]:
         """Returns the positions of a step's rows, those that are a rank's, and the rows of that rank's batch."""
@@ -366,6 +397,7 @@ class Loader(Generic[State]):
         self._schedule = self._schedule.restored(state)
         self._generation += 1
         self._has_just_skipped = False
+        self._is_used_up = False
 
     def _resume(self, state: Mapping[str, Any]) -> None:
         """Loads a checkpoint's state for a trainer. A skip that its user has just asked for must not be lost."""
@@ -408,6 +440,7 @@ class Loader(Generic[State]):
         self._schedule.seek(integer("step", step, maximum=MAX_STEP if self._is_endless else len(self)))
         self._generation += 1
         self._has_just_skipped = False
+        self._is_used_up = False
 
     def skip(self, steps: int) -> None:
         """Passes over the data of that many batches, as after a loss spike. Call it on every rank, even inside a loop.
@@ -438,9 +471,12 @@ class Loader(Generic[State]):
 
 
 def _batch_style(
-    schedule: Schedule, padding_free: bool, seq_idx: bool, mask: TreeMask, return_tensors: ReturnTensors
+    schedule: Schedule, padding_free: bool, seq_idx: bool | None, mask: TreeMask, return_tensors: ReturnTensors
 ) -> BatchStyle:
     """Returns the form of the batches. Raises `ValueError` if the rows cannot take it."""
+    if seq_idx is None:
+        # A hybrid model that is given it either keeps the documents apart or raises, where otherwise it would leak.
+        seq_idx = schedule.format == "hf" and schedule.has_boundaries and not schedule.share_prefix
     if boolean("padding_free", padding_free) and schedule.format not in FLAT_FORMATS:
         raise ArgumentError(f"the format {schedule.format!r} has rows of one length, so it cannot be padding_free")
     if boolean("seq_idx", seq_idx) and schedule.format not in FLAT_FORMATS:
@@ -453,7 +489,8 @@ def _batch_style(
         check_dense_size(1, max(shape.seq_len for shape in schedule.shapes))
     if choice("return_tensors", return_tensors, ReturnTensors) == "pt" or mask == "flex":
         require("torch", "torch")
-    return BatchStyle(schedule.format, padding_free, seq_idx, return_tensors, mask if schedule.share_prefix else None)
+    tree_mask = mask if schedule.share_prefix else None
+    return BatchStyle(schedule.format, padding_free, seq_idx, return_tensors, tree_mask, schedule.has_boundaries)
 
 
 def _slice_size(batch_size: int, world_size: int) -> int:

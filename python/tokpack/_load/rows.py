@@ -14,6 +14,8 @@ from ..options import ReturnTensors, RowFormat, TreeMask
 BOUNDARY_FIELDS = frozenset(
     ["cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "doc_lens", "max_doc_lens"]
 )
+# With a cache, which is the default of most models, transformers ignores the boundaries.
+WITHOUT_CACHE = {"use_cache": False}
 
 
 class BatchStyle(NamedTuple):
@@ -25,6 +27,8 @@ class BatchStyle(NamedTuple):
     return_tensors: ReturnTensors
     tree_mask: TreeMask | None = None
     """None where the rows share no prefixes."""
+    has_boundaries: bool = True
+    """Whether a row may hold documents that must not see each other."""
 
 
 class BatchRows(NamedTuple):
@@ -84,6 +88,8 @@ class BatchRows(NamedTuple):
             fields["max_doc_lens"] = fields["doc_lens"].max(axis=1).tolist()
         if style.seq_idx:
             fields["seq_idx"] = seq_idx_of(self.bounds, len(self.ends))
+        if style.format == "hf":
+            fields |= WITHOUT_CACHE
         return fields
 
 
@@ -99,6 +105,7 @@ def attention_fields(bounds: NDArray[np.int32]) -> dict[str, Any]:
 
 def seq_idx_of(bounds: NDArray[np.int32], row_count: int) -> NDArray[np.int32]:
     """Returns the number, within its row, of each token's segment of attention."""
-    lengths = np.diff(bounds)
-    numbers = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths).reshape(row_count, -1)
-    return numbers - numbers[:, :1]
+    starts = bounds[:-1]
+    first_in_row = starts.searchsorted(starts - starts % (bounds[-1] // row_count))
+    numbers = (np.arange(len(starts)) - first_in_row).astype(np.int32)
+    return np.repeat(numbers, np.diff(bounds)).reshape(row_count, -1)

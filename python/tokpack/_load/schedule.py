@@ -37,6 +37,8 @@ class Schedule(abc.ABC):
     repeats: dict[str, float]
     shapes: list[StepShape]
     """One for each stage."""
+    has_own_epochs = True
+    """False if a trainer may decide the length of the run."""
 
     @property
     @abc.abstractmethod
@@ -94,6 +96,9 @@ class Schedule(abc.ABC):
     @abc.abstractmethod
     def _identity(self, name: str) -> Mapping[str, Any]:
         """Returns what a source's data must match. The first call reads some of it."""
+
+    def take_trainer_settings(self, epochs: int | None, seed: int) -> None:  # noqa: B027
+        """Takes a trainer's epochs and seed, each unless it has its own. A `Run` always has both."""
 
     def prepare_state(self) -> None:
         """Reads what a state needs from buckets, so that one can be saved during an outage."""

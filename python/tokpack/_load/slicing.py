@@ -58,6 +58,11 @@ def part_of(name: str, value: Any, sizes: Sizes, part: Part) -> Any:
         return value
     if shape[:2] == sizes.tokens:
         return value[part.tokens]
+    if shape[:1] == (sizes.rows,) == (sizes.segments,) and part.rows != part.segments:
+        raise ArgumentError(
+            f"{name!r} has {sizes.rows} values, which could be one for each row or one for each segment, since this "
+            "batch has as many of both. Add it to each micro-batch instead"
+        )
     if shape[:1] == (sizes.rows,):
         return value[part.rows]
     if shape[:1] == (sizes.segments,):

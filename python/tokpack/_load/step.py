@@ -18,8 +18,9 @@ class Step:
     """
 
     def __init__(
-        self, stretch: _native.Stretch, stores: dict[str, _native.Documents], rows: range, own_rows: range
+        self, stretch: _native.Stretch, stores: dict[str, _native.Documents], rows: range, own_rows: range, ranks: int
     ) -> None:
+        self.ranks = ranks
         self._stores = stores
         self._columns: dict[str, Column] = {}
         self._stretch = stretch
@@ -33,6 +34,10 @@ class Step:
     @cached_property
     def has_pairs(self) -> bool:
         return all(store.preference_shape == "preference" for store in self._stores.values())
+
+    @cached_property
+    def has_labelled_answers(self) -> bool:
+        return all(store.preference_shape == "unpaired" for store in self._stores.values())
 
     @cached_property
     def _column_names(self) -> list[str]:
@@ -83,5 +88,6 @@ class Step:
         """Works everything out, since the data stays behind."""
         for name in self._column_names:
             self.own_column(name)
-        kept = "source_names", "has_pairs", "own_segments", "targets", "segment_targets", "_column_names", "_columns"
-        return {name: getattr(self, name) for name in kept}
+        of_the_data = "source_names", "has_pairs", "has_labelled_answers", "_column_names", "_columns"
+        of_the_step = "ranks", "own_segments", "targets", "segment_targets"
+        return {name: getattr(self, name) for name in (*of_the_data, *of_the_step)}

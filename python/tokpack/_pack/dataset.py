@@ -1,5 +1,6 @@
 """Packed training rows."""
 
+import functools
 import json
 import os
 from collections.abc import Iterator
@@ -9,13 +10,13 @@ import numpy as np
 
 from .. import _native
 from .._store import opening
-from .._store.pairs import refuse_plain_loss
+from .._store.pairs import bad_answers
 from .._store.store import TokenStore
 from .._util.arguments import position
 from .._util.arrays import Int64Array, int64
 from .._util.counts import row_length
 from .._util.definitions import picked, resolved
-from .._util.frameworks import is_read_by_plain_trainer, warn_if_accelerate_repeats_rows
+from .._util.frameworks import Rows, guard_trainer, warn_if_accelerate_repeats_rows
 from .._util.keywords import takes
 from .._util.progress import showing
 from ..errors import ArgumentError, ArgumentTypeError, MismatchError
@@ -123,13 +124,26 @@ class PackedDataset:
                 reason="changed",
             )
 
+    @property
+    def _has_boundaries(self) -> bool:
+        """Whether a row may hold documents that must not see each other."""
+        return self.separate_documents and self.plan.options["max_documents"] != 1
+
+    @functools.cached_property
+    def _bad_answers(self) -> str | None:
+        return bad_answers(self.documents._native)
+
+    def _describe_rows(self) -> Rows:
+        return Rows(self.format, self._has_boundaries, self._bad_answers)
+
     def __len__(self) -> int:
         warn_if_accelerate_repeats_rows(self.plan.stats.packs, is_stream=False)
-        if is_read_by_plain_trainer():
-            refuse_plain_loss(self.documents._native)
+        guard_trainer(self, self._describe_rows)
         return self.plan.stats.packs
 
     def __getitem__(self, index: int) -> Item:
+        # A subset of these rows has its own length, so a trainer may never ask for this one.
+        guard_trainer(self, self._describe_rows)
         pack = position(index, self.plan.stats.packs, "row")
         if self.format not in FROM_ARRAYS_ALONE or self.share_prefix:
             return {name: values[0] for name, values in self._rows(np.array([pack], np.int64)).items()}

@@ -16,8 +16,12 @@ if TYPE_CHECKING:
     from .store import TokenStore
 
 SAMPLE_RECORDS = 2000
+# A trainer compares fewer, since it does so each time that it is made.
+TRAINER_SAMPLE_RECORDS = 200
 MAX_CHARACTERS = 20_000
 SHOWN_TOKENS = 4
+# A decoded document already has its BOS, and its control tokens are real ones.
+FOR_DECODED_TEXT = {"add_special_tokens": False, "split_special_tokens": False}
 
 
 class Sample(NamedTuple):
@@ -40,28 +44,49 @@ def compare_with_transformers(store: "TokenStore") -> TransformersCheck:
         if recipe["special_tokens"] == "text":
             options = {"split_special_tokens": True}
     else:
-        samples = list(_decoded_documents(store, ours))
-        # A decoded document already has its BOS, and its control tokens are real ones.
+        samples = list(_decoded_documents(store, ours, SAMPLE_RECORDS))
         kind = "decoded documents"
-        options = {"add_special_tokens": False, "split_special_tokens": False}
+        options = FOR_DECODED_TEXT
 
+    cure = (
+        "To train on the ids that transformers gives, tokenize again with "
+        f"tokenizer=AutoTokenizer.from_pretrained({store.tokenizer_name or 'NAME'!r}), or pass --tokenizer a folder "
+        "that its save_pretrained() has written"
+    )
+    _compare(store, theirs, samples, options, kind, cure)
+    return {"compared": len(samples), "sample": kind, "class": type(theirs).__name__}
+
+
+def refuse_other_tokenizer(store: "TokenStore", theirs: Any) -> None:
+    """Raises `MismatchError` if one of transformers' tokenizers reads a sample of the documents unlike the store's."""
+    if store.tokenizer_path is None and store._loaded_tokenizer is None:
+        return
+    ours = _tokenizer_that_ran(store)
+    texts = list(_decoded_documents(store, ours, TRAINER_SAMPLE_RECORDS))
+    # The stored ids may differ from either's, as where a prompt and its completion were tokenized apart.
+    encoded = ours.native.encode([sample.text for sample in texts])
+    samples = [sample._replace(ids=ids) for sample, ids in zip(texts, encoded, strict=True)]
+    cure = (
+        "The model would be saved with a tokenizer that gives it other ids than it was trained on. "
+        "Tokenize again, and pass the trainer's processing_class itself as `tokenizer`"
+    )
+    _compare(store, theirs, samples, FOR_DECODED_TEXT, "sampled documents", cure)
+
+
+def _compare(store: "TokenStore", theirs: Any, samples: list[Sample], options: Any, kind: str, cure: str) -> None:
+    """Raises `MismatchError` if transformers' tokenizer gives other ids for any of the samples."""
     their_ids = [theirs(sample.text, verbose=False, **options)["input_ids"] for sample in samples]
     if differing := [(sample, ids) for sample, ids in zip(samples, their_ids, strict=True) if sample.ids != ids]:
         first, ids = differing[0]
-        name = store.tokenizer_name or "NAME"
         origin = store.origin(first.document)
         location = "{}, line {}".format(*origin) if origin else f"document {first.document}"
         raise MismatchError(
             f"transformers' {type(theirs).__name__} gives other ids for {len(differing):,} of {len(samples):,} {kind}. "
-            f"In {location}, {_difference(first.ids, ids, theirs)}. "
-            f"To train on the ids that transformers gives, tokenize again with "
-            f"tokenizer=AutoTokenizer.from_pretrained({name!r}), or pass --tokenizer a folder that its "
-            "save_pretrained() has written",
+            f"In {location}, {_difference(first.ids, ids, theirs)}. {cure}",
             path=origin[0] if origin else None,
             line=origin[1] if origin else None,
             reason="other_tokenizer",
         )
-    return {"compared": len(samples), "sample": kind, "class": type(theirs).__name__}
 
 
 def _tokenizer_that_ran(store: "TokenStore") -> Tokenizer:
@@ -109,10 +134,10 @@ def _source_records(store: "TokenStore", ours: Tokenizer, recipe: dict[str, Any]
     return list(map(Sample, documents, heads, encode(heads)))
 
 
-def _decoded_documents(store: "TokenStore", ours: Tokenizer) -> Iterator[Sample]:
+def _decoded_documents(store: "TokenStore", ours: Tokenizer, count: int) -> Iterator[Sample]:
     """Yields samples of decoded text. Decoding can lose something, so the stored ids count only if it did not."""
     added = {token["id"] for token in json.loads(ours.native.added_tokens)}
-    documents = range(0, len(store), len(store) // SAMPLE_RECORDS + 1)
+    documents = range(0, len(store), len(store) // count + 1)
     heads = [store.decode(document)[:MAX_CHARACTERS] for document in documents]
     for document, head, ids in zip(documents, heads, ours.native.encode(heads), strict=True):
         stored = store[document].tolist()

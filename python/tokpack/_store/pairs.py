@@ -8,6 +8,9 @@ from .._util.arrays import Int64Array
 from ..errors import ArgumentError
 from .columns import read_column
 
+REJECTED_ANSWERS = "the rejected side of each pair"
+BAD_ANSWERS = "the answers that are labelled as bad"
+
 
 def documents_of(pairs: Int64Array) -> Int64Array:
     """Returns the indices of those pairs' documents."""
@@ -37,15 +40,15 @@ def check_mask(mask: NDArray[np.bool_]) -> None:
 def bad_answers(documents: _native.Documents) -> str | None:
     """Names the answers among these documents that a plain loss must not train on, if there are any."""
     if documents.preference_shape == "preference":
-        return "the rejected side of each pair"
+        return REJECTED_ANSWERS
     if documents.preference_shape == "unpaired" and len(documents) and not read_column(documents, "label").all():
-        return "the answers that are labelled as bad"
+        return BAD_ANSWERS
     return None
 
 
-def refuse_plain_loss(documents: _native.Documents) -> None:
-    """Raises `ValueError` if a language model's own loss would learn bad answers from these documents."""
-    if bad := bad_answers(documents):
+def refuse_plain_loss(bad: str | None) -> None:
+    """Raises `ValueError` if there are bad answers, as `bad_answers` names them, for a plain loss to learn."""
+    if bad:
         raise ArgumentError(
             f"the model's own loss would train on {bad}. Give a Loader to a subclass of tokpack.hf.Trainer whose "
             "compute_loss has a loss for preferences, such as DPO or KTO"

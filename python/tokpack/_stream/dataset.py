@@ -13,7 +13,7 @@ from .._pack.dataset import PackedDataset
 from .._pack.formats import Item
 from .._pack.identity import differences, packing_identity
 from .._pack.packing import check_rows_of_groups, pack_settings, packing_for_rows, quiet_pack
-from .._store.pairs import refuse_plain_loss
+from .._store.pairs import REJECTED_ANSWERS
 from .._store.store import TokenStore
 from .._store.views import permutation
 from .._tokenize.files import find_data_files
@@ -22,15 +22,16 @@ from .._tokenize.records import encoding_of, tokenizer_for, wall_clock_seconds
 from .._util.arguments import integer, optional_integer, random_seed
 from .._util.definitions import picked, resolved
 from .._util.frameworks import (
+    Rows,
     WorkerMark,
-    is_read_by_plain_trainer,
+    guard_trainer,
     refuse_second_split,
     torch_worker,
     warn_if_accelerate_repeats_rows,
 )
 from .._util.keywords import takes
 from .._util.notices import warn
-from .._util.ranks import data_parallel
+from .._util.ranks import data_parallel, require_lone_process
 from .._util.resuming import Resuming
 from .._util.stateful import Stateful
 from ..errors import ArgumentError, InputError, MismatchError, PlanError, TokenLossWarning
@@ -97,6 +98,7 @@ class StreamingDataset:
         """
         self.paths = find_data_files(inputs)
         self.dp_rank, self.dp_world_size = data_parallel(dp_rank, dp_world_size)
+        self._has_ranks = dp_rank is not None
         self.num_samples = optional_integer("num_samples", num_samples, minimum=1)
         self.epoch = 0
         self.skipped: list[tuple[str, int, str]] = []
@@ -112,6 +114,7 @@ class StreamingDataset:
         if encoder.preference_shape == "unpaired":
             raise ArgumentError("a stream's rows have no labels. For unpaired data, use a store or a JsonlDataset")
         has_pairs = encoder.preference_shape == "preference"
+        self._bad_answers = REJECTED_ANSWERS if has_pairs else None
         check_rows_of_groups(has_pairs, options.get("share_prefix", False), self._row_options)
         self._packing = pack_settings(seq_len, encoder.has_masks, packing_for_rows(options))
         encoder.check_packing(json.dumps(self._packing))
@@ -137,7 +140,12 @@ class StreamingDataset:
 
             IterableDataset.register(StreamingDataset)
 
+    def _describe_rows(self) -> Rows:
+        has_boundaries = self._row_options["separate_documents"] and self._packing["max_documents"] != 1
+        return Rows(self._row_options["format"], has_boundaries, self._bad_answers)
+
     def __len__(self) -> int:
+        guard_trainer(self, self._describe_rows)
         if self.num_samples is None:
             raise TypeError("a stream has a length only with num_samples")
         return self.num_samples
@@ -212,6 +220,9 @@ class StreamingDataset:
         Raises `InputError` if a file is damaged, a record is bad, or the input gives no rows.
         """
         refuse_second_split(self.dp_world_size, UNDER_ACCELERATE)
+        if not self._has_ranks:
+            require_lone_process()
+        guard_trainer(self, self._describe_rows)
         self._is_read_by_workers.note_reader()
         if self._resumed_guards is not None and self._progress is not None:
             # A plain DataLoader would hand one state to all its workers.
@@ -304,8 +315,6 @@ class StreamingDataset:
     def _packed(self, store: TokenStore, seed: int | None) -> PackedDataset | None:
         """Packs one window, and counts its losses. Returns None if nothing in it has a target."""
         seq_len = self._packing["seq_len"]
-        if is_read_by_plain_trainer():
-            refuse_plain_loss(store._native)
         # The cursor has already dealt with the documents that are too long, unless they are in pairs.
         overflow = "split" if store.groups is None else self._packing["overflow"]
         try:

@@ -1,17 +1,19 @@
 """What the training framework around a dataset is doing with it.
 
-Accelerate and Lightning tell a dataset nothing when they wrap it. Where that would lose or repeat data, the call stack
-is the only evidence.
+transformers, Accelerate and Lightning tell a dataset nothing when they wrap it. Where that would lose, repeat or
+leak data, the call stack is the only evidence.
 """
 
 import mmap
 import operator
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from types import FrameType
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from ..errors import ArgumentError
+from ..options import RowFormat
 from .notices import warn
 
 ACCELERATE_LOADERS = "accelerate.data_loader"
@@ -58,11 +60,42 @@ def is_read_by_lightning() -> bool:
     return any(_caller(module, "_PrefetchDataFetcher") is not None for module in LIGHTNING_FETCHERS)
 
 
-def is_read_by_plain_trainer() -> bool:
-    """Returns whether the caller is transformers' `Trainer` itself, with no other loss than the model's."""
-    trainer = _caller("transformers.trainer", "Trainer")
-    # tokpack's own has the same name, and checks its loaders itself.
-    return type(trainer).__module__ == "transformers.trainer" and trainer.compute_loss_func is None
+class Rows(NamedTuple):
+    """What a trainer must know of a dataset's rows."""
+
+    format: RowFormat | Literal["trl"]
+    """`"trl"` is that of `to_hf()`, which has `seq_lengths` in place of `position_ids`."""
+    has_boundaries: bool
+    """Whether a row may hold documents that must not see each other."""
+    bad_answers: str | None
+    """Names any answers among them that a plain loss must not train on."""
+
+
+def guard_trainer(dataset: Any, describe: Callable[[], Rows]) -> None:
+    """If transformers' `Trainer` or a subclass is reading the dataset, makes it take the rows right or raises."""
+    module = sys.modules.get("transformers.trainer")
+    if module is None:
+        return
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_globals is vars(module) and isinstance(frame.f_locals.get("self"), module.Trainer)):
+        frame = frame.f_back
+    if frame is None:
+        return
+    trainer = frame.f_locals["self"]
+    # A callback may read any other dataset.
+    in_hand = [frame.f_locals.get(name) for name in ("dataset", "eval_dataset", "dataloader")]
+    if any(_holds(each, dataset) for each in [getattr(trainer, "train_dataset", None), *in_hand]):
+        from ..hf.other_trainers import guard
+
+        guard(trainer, describe())
+
+
+def _holds(value: Any, dataset: Any) -> bool:
+    """Returns whether a value is that dataset, or has it inside as PyTorch's loaders, subsets and joins do."""
+    if value is dataset or value is None:
+        return value is dataset
+    inner = [getattr(value, "dataset", None), *getattr(value, "datasets", [])]
+    return any(_holds(each, dataset) for each in inner)
 
 
 def accelerate_deals_out_to() -> int | None:

@@ -6,8 +6,18 @@ import sys
 from ..errors import ArgumentError
 from .arguments import integer
 
-# What torchrun, srun and mpirun set.
-WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+# What torchrun, srun, Open MPI, MPICH or Intel MPI, and MVAPICH set.
+WORLD_SIZE_VARIABLES = (
+    "WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+)
+PASS_BOTH = (
+    "pass both dp_rank and dp_world_size where several processes run. They are not taken from torch or JAX, "
+    "whose global rank is the wrong one under tensor or context parallelism"
+)
 
 
 def data_parallel(dp_rank: int | None, dp_world_size: int | None) -> tuple[int, int]:
@@ -15,16 +25,37 @@ def data_parallel(dp_rank: int | None, dp_world_size: int | None) -> tuple[int, 
     if dp_rank is not None and dp_world_size is not None:
         size = integer("dp_world_size", dp_world_size, minimum=1)
         return integer("dp_rank", dp_rank, maximum=size - 1), size
-    if dp_rank is not None or dp_world_size is not None or _processes() > 1:
-        raise ArgumentError(
-            "pass both dp_rank and dp_world_size where several processes run. They are not taken from torch, "
-            "whose global rank is the wrong one under tensor or context parallelism"
-        )
+    if dp_rank is not None or dp_world_size is not None:
+        raise ArgumentError(PASS_BOTH)
+    require_lone_process()
     return 0, 1
 
 
-def _processes() -> int:
+def require_lone_process() -> None:
+    """Raises `ValueError` if this is one of several processes.
+
+    Data that was given no ranks asks again when it is read, since the processes may have joined only after it was made.
+    """
+    if max(_torch_processes() or _launched_processes(), _jax_processes()) > 1:
+        raise ArgumentError(PASS_BOTH)
+
+
+def _torch_processes() -> int | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return int(distributed.get_world_size())
+    return None
+
+
+def _launched_processes() -> int:
     return max((int(size) for name in WORLD_SIZE_VARIABLES if (size := os.environ.get(name, "")).isdigit()), default=1)
+
+
+def _jax_processes() -> int:
+    backends = sys.modules.get("jax._src.xla_bridge")
+    if backends is None:
+        return 1
+    jax = sys.modules["jax"]
+    # Asking any earlier would start JAX's backends, after which the user could no longer join the processes.
+    has_started = jax.distributed.is_initialized() or backends.backends_are_initialized()
+    return int(jax.process_count()) if has_started else 1

@@ -1,11 +1,13 @@
-"""A loader's state in `Trainer`'s checkpoints."""
+"""What `hf.Trainer` saves in a checkpoint and loads from it, beyond what transformers does."""
 
+import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from .._load.loader import Loader
+from .._util.arguments import require
 from ..errors import MismatchError
 
 STATE_FILE = "tokpack_loader.json"
@@ -38,3 +40,22 @@ def load_state(loader: Loader, checkpoint: Path) -> None:
 
 def trained_steps(checkpoint: Path) -> int:
     return int(json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"])
+
+
+def load_converted_weights(model: Any, checkpoint: Path) -> bool:
+    """Loads a checkpoint whose weights have other names than the model's. Returns false, and loads nothing, otherwise.
+
+    transformers saves such weights as an expert model's in their publisher's form, and only `from_pretrained` turns
+    them back. Its `Trainer` does not, and would go on with the experts that the run began with.
+    """
+    if not isinstance(model, require("transformers", "trainer").PreTrainedModel):
+        return False
+    saved_names = set()
+    for file in checkpoint.glob("model*.safetensors"):
+        with require("safetensors", "trainer").safe_open(file, "pt") as weights:
+            saved_names.update(weights.keys())
+    if saved_names <= model.state_dict().keys():
+        return False
+    saved = type(model).from_pretrained(checkpoint, config=copy.deepcopy(model.config), dtype=model.dtype)
+    model.load_state_dict(saved.state_dict())
+    return True

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._load.rows import BatchRows, attention_fields, bounds_of, seq_idx_of
+from .._load.rows import WITHOUT_CACHE, BatchRows, attention_fields, bounds_of, seq_idx_of
 from .._pack.formats import IGNORED
 from .._pack.trees import dense_mask, starts_a_branch
 from .._util.arguments import boolean, choice
@@ -20,7 +20,7 @@ ROW_FIELDS = ("input_ids", "labels", "position_ids")
 
 
 class Collator:
-    """Stacks rows in the `hf` format, and adds the four fields that keep flash attention within documents.
+    """Stacks rows in the `hf` format, and adds the fields that keep a model within their documents.
 
     It derives them from `position_ids`, since `Trainer` removes other keys from the rows before a collator sees them.
     It adds no `attention_mask`, which would let attention cross documents. Rows with a shared prefix bring their own,
@@ -33,20 +33,21 @@ class Collator:
     Args:
         return_tensors: `"pt"` for PyTorch's tensors, or `"np"` for NumPy's arrays.
         seq_idx: Add `seq_idx`, from which models with convolutions or recurrent layers take the boundaries.
+            By default, a batch has it if one of its rows holds several documents.
         padding_free: Join the rows into one of `[1, tokens]`, without the segments at their ends that train nothing.
     """
 
-    seq_idx = False
+    seq_idx: bool | None = None
     padding_free = False
     # A spawned worker cannot see who reads its batches, so this is noted when the collator is sent there.
     _dealt_out_to: int | None = None
 
     @takes()
     def __init__(
-        self, return_tensors: ReturnTensors = "pt", *, seq_idx: bool = False, padding_free: bool = False
+        self, return_tensors: ReturnTensors = "pt", *, seq_idx: bool | None = None, padding_free: bool = False
     ) -> None:
         self.return_tensors = choice("return_tensors", return_tensors, ReturnTensors)
-        self.seq_idx = boolean("seq_idx", seq_idx)
+        self.seq_idx = None if seq_idx is None else boolean("seq_idx", seq_idx)
         self.padding_free = boolean("padding_free", padding_free)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -64,15 +65,24 @@ class Collator:
                 "cu_seq_lens. Set dispatch_batches=False, which Trainer takes as "
                 "accelerator_config={'dispatch_batches': False}"
             )
-        fields = {name: np.stack([row[name] for row in rows]) for name in ROW_FIELDS}
+        if "position_ids" not in rows[0]:
+            raise ArgumentError(
+                "these rows have no position_ids. Pass a PackedDataset or a stream in the hf format, and not to_hf(). "
+                "If a Trainer has removed them, set remove_unused_columns=False"
+            )
+        fields: dict[str, Any] = {name: np.stack([row[name] for row in rows]) for name in ROW_FIELDS}
         if starts_a_branch(fields["position_ids"]).any() or np.ndim(rows[0].get("attention_mask", 0)) == 3:
             return self._trees(fields)
         if self.padding_free:
             fields = dict(zip(ROW_FIELDS, _without_padding(np.stack(list(fields.values()))), strict=True))
         bounds = bounds_of(fields["position_ids"])
         fields |= attention_fields(bounds)
-        if self.seq_idx:
-            fields["seq_idx"] = seq_idx_of(bounds, len(fields["input_ids"]))
+        seq_idx = seq_idx_of(bounds, len(fields["input_ids"]))
+        # Padding has segments too, but trains nothing.
+        shares_rows = seq_idx[fields["labels"] != IGNORED].any()
+        if self.seq_idx or (self.seq_idx is None and shares_rows):
+            fields["seq_idx"] = seq_idx
+        fields |= WITHOUT_CACHE
         batch = as_tensors(fields) if self.return_tensors == "pt" else fields
         return _BatchWithWholeBounds(batch) if processes else batch
 
@@ -82,6 +92,7 @@ class Collator:
                 "padding_free and seq_idx are for kernels that take no mask, and share_prefix needs one"
             )
         fields["attention_mask"] = dense_mask(fields["position_ids"])
+        fields |= WITHOUT_CACHE
         return as_tensors(fields) if self.return_tensors == "pt" else fields
 
 

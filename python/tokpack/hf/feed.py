@@ -10,8 +10,8 @@ from .._load.rows import BOUNDARY_FIELDS
 from .._pack.trees import check_dense_size
 from .._util.tensors import as_tensors
 from ..errors import ArgumentError
-from . import probe, sharing
-from .models import accepts, has_convolutions, with_mask_in_type_of
+from . import preparation, probe, sharing
+from .models import accepts, mixers, with_mask_in_type_of
 from .settings import micro_batch_count, micro_batch_rows
 
 
@@ -31,13 +31,9 @@ class Feed:
             for shape in shapes:
                 check_dense_size(micro_batch_rows(loader, shape, micro_batch_size), shape.seq_len)
         self.has_boundaries = loader._schedule.has_boundaries
-        self._is_hybrid = has_convolutions(model)
-        self._has_cache = hasattr(model, "config") and accepts(model, "use_cache")
+        self._is_hybrid = bool(mixers(model))
         # Like transformers, it leaves out what the model cannot take. The check of the separation has the last word.
-        self._unwanted = {name for name in (*BOUNDARY_FIELDS, "position_ids") if not accepts(model, name)}
-        if self._is_hybrid and self.has_boundaries:
-            # The recurrent kernels take their boundaries only within one flat row.
-            loader._style = loader._style._replace(seq_idx=True, padding_free=True)
+        self._unwanted = {name for name in (*BOUNDARY_FIELDS, "position_ids", "use_cache") if not accepts(model, name)}
 
     def __len__(self) -> int:
         if self.loader.run is None:
@@ -48,6 +44,9 @@ class Feed:
         return micro_batch_count(self.loader, self.loader._schedule.shape_at(step), self.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
+        # transformers begins an epoch for each that it has counted, even if skips have ended the run sooner.
+        if self.loader._is_at_its_end and not self.loader._restarts:
+            return
         for batch in self.loader._without_tree_masks():
             for micro_batch in batch.micro_batches(len(batch._rows.ends) // self.micro_batches_at(batch.step)):
                 yield self._for_model(micro_batch._with_tree_mask())
@@ -59,13 +58,10 @@ class Feed:
 
     def _for_model(self, batch: Batch) -> Batch:
         unwanted = self._unwanted
-        if self._is_hybrid and not self.needs_separation:
+        if self._is_hybrid and not self.needs_separation and preparation.of_model(self._model) is None:
             # Without their kernels, hybrids refuse even the boundary before a row's padding.
             unwanted = unwanted | BOUNDARY_FIELDS
         fields = {name: value for name, value in as_tensors(batch).items() if name not in unwanted}
-        if self._has_cache:
-            # With a cache, transformers ignores the boundaries.
-            fields["use_cache"] = False
         return batch._with_fields(with_mask_in_type_of(self._model, fields))
 
     def probe(self) -> Batch:

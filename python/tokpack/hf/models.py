@@ -1,27 +1,71 @@
 """What a transformers model is made of, and how to run it on a batch, under any wrapper such as DDP."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Iterator, Mapping
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, cast
 
-from .._pack.formats import Mask
 from .._util.arguments import require
-from .._util.tensors import as_tensors, is_tensor, like
+from .._util.tensors import as_tensors, is_tensor
 from ..errors import ArgumentError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def accepts(model: Any, keyword: str) -> bool:
     """Returns whether the model's `forward` takes that keyword."""
+    model = without_ddp(model)
     while hasattr(model, "module"):
         model = model.module
     parameters = inspect.signature(model.forward).parameters
     return keyword in parameters or any(each.kind == each.VAR_KEYWORD for each in parameters.values())
 
 
-def has_convolutions(model: Any) -> bool:
-    """Returns whether the model mixes neighbouring tokens outside attention, as all recurrent hybrids do."""
-    return any(isinstance(module, require("torch", "torch").nn.Conv1d) for module in model.modules())
+def text_decoder(model: Any) -> Any:
+    """Returns the innermost of transformers' models that has the input embeddings, so without any vision or audio."""
+    return (nested_models(model) or [model])[-1]
+
+
+def nested_models(model: Any) -> list[Any]:
+    """Returns transformers' models that lead to the input embeddings, from the outermost to the innermost."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is None:
+        return []
+    found = [module for module in model.modules() if isinstance(module, modeling.PreTrainedModel)]
+    if not found:
+        return []
+    embeddings = found[0].get_input_embeddings()
+    return [each for each in found if any(module is embeddings for module in each.modules())]
+
+
+def decoder_layers(model: Any) -> list[Any]:
+    layer = require("transformers.modeling_layers", "hf").GradientCheckpointingLayer
+    return [module for module in text_decoder(model).modules() if isinstance(module, layer)]
+
+
+def attention_modules(model: Any) -> list[Any]:
+    """Returns the text's attention modules. They have no class in common, so their names tell."""
+    return [module for module in text_decoder(model).modules() if type(module).__name__.endswith("Attention")]
+
+
+def attention_configs(model: Any) -> list[Any]:
+    """Returns each configuration from which the text's modules read the name of their attention."""
+    configs = [config_of(model), *(getattr(module, "config", None) for module in text_decoder(model).modules())]
+    return list({id(config): config for config in configs if hasattr(config, "_attn_implementation")}.values())
+
+
+def mixers(model: Any) -> list[Any]:
+    """Returns the text's modules that mix neighbouring tokens by a convolution, as all recurrent hybrids do."""
+    nn = require("torch", "torch").nn
+
+    def is_convolution(module: Any) -> bool:
+        is_container = isinstance(module, nn.Sequential | nn.ModuleList)
+        return any(map(is_convolution, module)) if is_container else isinstance(module, nn.Conv1d)
+
+    modules = text_decoder(model).modules()
+    return [module for module in modules if not is_convolution(module) and any(map(is_convolution, module.children()))]
 
 
 def config_of(model: Any) -> Any:
@@ -40,6 +84,10 @@ def inputs_for(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
     }
     if config_of(model) is not None and accepts(model, "use_cache"):
         inputs.setdefault("use_cache", False)
+    # A batch has these whatever the model.
+    for name in ("use_cache", "seq_idx"):
+        if not accepts(model, name):
+            inputs.pop(name, None)
     return with_mask_in_type_of(model, inputs)
 
 
@@ -53,8 +101,57 @@ def with_mask_in_type_of(model: Any, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_ddp(model: Any) -> Any:
+    """Returns the model inside DDP and `torch.compile`, for a check that must neither wait for others nor compile."""
+    model = getattr(model, "_modules", {}).get("_orig_mod", model)
     is_wrapped = isinstance(model, require("torch", "torch").nn.parallel.DistributedDataParallel)
-    return model.module if is_wrapped else model
+    return without_ddp(model.module) if is_wrapped else model
+
+
+def computing_dtype(tensor: Any) -> Any:
+    """Returns the type in which a matrix product with this tensor is computed, which autocast may decide."""
+    torch = require("torch", "torch")
+    is_cast = torch.is_autocast_enabled(tensor.device.type) and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype(tensor.device.type) if is_cast else tensor.dtype
+
+
+def uncompiled(function: Function) -> Function:
+    """Keeps `torch.compile` out of a function. Unlike PyTorch's own decorator, it needs no PyTorch until it is called."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return sys.modules["torch"].compiler.disable(function)(*arguments, **keywords)
+
+    return cast(Function, call)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Gives an object another value of an attribute for a time. It may hide a method of the object's class."""
+    attributes = vars(owner)
+    own = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(own)
+
+
+@contextlib.contextmanager
+def undisturbed(model: Any, device: Any) -> Iterator[None]:
+    """Runs the model without dropout or gradients, and then restores each module's mode and the random state."""
+    torch = require("torch", "torch")
+    modes = [(module, module.training) for module in model.modules()]
+    accelerators = {"devices": []} if device.type == "cpu" else {"devices": [device], "device_type": device.type}
+    try:
+        with torch.no_grad(), torch.random.fork_rng(**accelerators):
+            model.eval()
+            yield
+    finally:
+        for module, is_training in modes:
+            module.training = is_training
+        # Autocast may have kept copies of the weights, through which no gradient would flow.
+        torch.clear_autocast_cache()
 
 
 def token_outputs(model: Any, inputs: Mapping[str, Any]) -> Any:
@@ -71,7 +168,7 @@ def _around_the_score_head(model: Any, inputs: Mapping[str, Any]) -> tuple[Any, 
     """Returns what goes into a sequence classifier's head and what comes out, or any other model's output twice."""
     classifiers = [each for each in model.modules() if type(each).__name__.endswith("ForSequenceClassification")]
     if not classifiers:
-        states = scores = _main_output(model(**inputs))
+        states = scores = main_output(model(**inputs))
     elif hasattr(classifiers[-1], "score"):
         seen = []
         hook = classifiers[-1].score.register_forward_hook(lambda head, given, made: seen.append((given[0], made)))
@@ -80,46 +177,22 @@ def _around_the_score_head(model: Any, inputs: Mapping[str, Any]) -> tuple[Any, 
         [(states, scores)] = seen
     else:
         raise ArgumentError("only a decoder with a `score` head can score packed rows. For others, use store.to_hf()")
+    return per_token(states, inputs), scores
+
+
+def per_token(states: Any, inputs: Mapping[str, Any]) -> Any:
+    """Returns a model's output, if it has a vector for each token."""
     if states.ndim != 3 or states.shape[:2] != inputs["input_ids"].shape:
         raise ArgumentError(f"the model must return logits or hidden states for each token, not {tuple(states.shape)}")
-    return states, scores
+    return states
 
 
-@contextlib.contextmanager
-def _with_a_pad_id(config: Any) -> Iterator[None]:
+def _with_a_pad_id(config: Any) -> contextlib.AbstractContextManager[None]:
     """Without one, a classifier refuses several rows, for the sake of a result that is not used here."""
-    own = config.pad_token_id
-    config.pad_token_id = -1 if own is None else own
-    try:
-        yield
-    finally:
-        config.pad_token_id = own
+    return replaced(config, "pad_token_id", -1 if config.pad_token_id is None else config.pad_token_id)
 
 
-def logits_at(model: Any, inputs: Mapping[str, Any], is_wanted: Mask) -> Any:
-    """Runs a language model, and returns the logits of the wanted tokens, as `[tokens, vocabulary]`.
-
-    A transformers model's head gets only those tokens, since the others' logits would take most of the memory.
-    """
-    heads = (each.get_output_embeddings() for each in model.modules() if hasattr(each, "get_output_embeddings"))
-    head = next((head for head in heads if head is not None), None)
-    if head is None and config_of(model) is not None:
-        raise ArgumentError("this model has no language-model head. Load it with AutoModelForCausalLM")
-    if head is None:
-        outputs = token_outputs(model, inputs)
-        return outputs[like(outputs, is_wanted)]
-
-    def select(module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        states, *others = arguments
-        return states[like(states, is_wanted)][None], *others
-
-    with head.register_forward_pre_hook(select):
-        logits = _main_output(model(**inputs))
-    # Some models use the head's weights without calling it.
-    return logits[like(logits, is_wanted)] if logits.shape[:2] == is_wanted.shape else logits[0]
-
-
-def _main_output(result: Any) -> Any:
+def main_output(result: Any) -> Any:
     if is_tensor(result):
         return result
     return result["logits"] if isinstance(result, Mapping) and "logits" in result else result[0]

@@ -1,15 +1,14 @@
 """Proves, with the user's own model and kernels, that packed documents cannot see each other."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from .._load.batch import Batch
 from .._pack.formats import IGNORED, Mask
 from .._pack.trees import starts_a_branch
-from .._util.arguments import require
 from .._util.arrays import Int64Array
 from .._util.keywords import takes
 from .._util.notices import warn
@@ -29,6 +28,7 @@ ROUNDING_FACTOR = 4
 MAX_ROUNDING = 0.05
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 ONE_IN_A_ROW = "pack one document in each row, with max_documents=1. Pairs cannot be packed for it at all"
+PREPARE_IT = "Call tokpack.hf.prepare(model), under which its recurrent layers keep to the documents without any kernels"
 
 
 @takes()
@@ -54,9 +54,9 @@ def check_separation(model: Any, batch: Mapping[str, Any]) -> None:
         raise ArgumentError("batch must be a dict with input_ids, from a Loader or a Collator in the hf format")
     inputs = models.inputs_for(model, batch)
     has_branches = "position_ids" in batch and starts_a_branch(as_array(batch["position_ids"])).any()
-    if has_branches or (isinstance(batch, Batch) and hasattr(batch, "step") and batch._style.tree_mask):
+    if has_branches or (is_a_loaders(batch) and batch._style.tree_mask):
         sharing.refuse_unfit_model(model, inputs["input_ids"].shape[1], sharing.mask_kind(batch))
-    with _undisturbed(model, inputs["input_ids"].device):
+    with models.undisturbed(model, inputs["input_ids"].device):
         if has_branches:
             _check_trees(model, inputs)
         else:
@@ -74,14 +74,18 @@ def check_separation(model: Any, batch: Mapping[str, Any]) -> None:
 def _check_documents(model: Any, batch: Mapping[str, Any], inputs: dict[str, Any], documents: Int64Array) -> None:
     if documents.max() < 1:
         raise ArgumentError("this batch has fewer than two documents, so it can prove nothing. Pass another")
-    leak, rounding = _leak(model, inputs, documents)
+    if leak := find_leak(model, functools.partial(_outputs, model, inputs), inputs["input_ids"], documents):
+        raise mismatch(leak, _likely_cause(model, batch, documents))
+
+
+def find_leak(model: Any, run: Callable[[Any], Any], input_ids: Any, documents: Int64Array) -> str | None:
+    """Describes how far the documents affect each other, if they do. `run` gives the model's outputs for some ids."""
+    leak, rounding = _leak(run, input_ids, documents)
     config = models.config_of(model)
     rounds_by_batch = any(getattr(config, name, None) for name in (*EXPERT_COUNTS, "quantization_config"))
     if leak > TOLERANCE + rounds_by_batch * min(ROUNDING_FACTOR * rounding, MAX_ROUNDING):
-        raise _mismatch(
-            f"changing some documents moved the outputs of the others, by {leak:.2%} of their own change",
-            _likely_cause(model, batch, documents),
-        )
+        return f"changing some documents moved the outputs of the others, by {leak:.2%} of their own change"
+    return None
 
 
 def _check_trees(model: Any, inputs: dict[str, Any]) -> None:
@@ -98,9 +102,14 @@ def _check_trees(model: Any, inputs: dict[str, Any]) -> None:
     _check_documents(model, control, control, segment_numbers(control))
 
 
+def is_a_loaders(batch: Any) -> TypeGuard[Batch]:
+    """Returns whether a batch knows its step. One that a framework has rebuilt from its items does not."""
+    return isinstance(batch, Batch) and hasattr(batch, "step")
+
+
 def segment_numbers(batch: Mapping[str, Any]) -> Int64Array:
     """Returns the number of each token's segment, from 0, and -1 for padding."""
-    if isinstance(batch, Batch) and hasattr(batch, "step"):
+    if is_a_loaders(batch):
         return as_array(batch.segment_ids)
     if "position_ids" not in batch:
         raise ArgumentError("the batch has no position_ids, so nothing says where its documents are")
@@ -114,39 +123,28 @@ def segment_numbers(batch: Mapping[str, Any]) -> Int64Array:
     return np.asarray(numbers[segments].reshape(position_ids.shape))
 
 
-@contextlib.contextmanager
-def _undisturbed(model: Any, device: Any) -> Iterator[None]:
-    """Runs the model without dropout or gradients, and then restores each module's mode and the random state."""
-    torch = require("torch", "torch")
-    modes = [(module, module.training) for module in model.modules()]
-    accelerators = {"devices": []} if device.type == "cpu" else {"devices": [device], "device_type": device.type}
-    try:
-        with torch.no_grad(), torch.random.fork_rng(**accelerators):
-            model.eval()
-            yield
-    finally:
-        for module, is_training in modes:
-            module.training = is_training
-
-
-def _leak(model: Any, inputs: dict[str, Any], documents: Int64Array) -> tuple[float, float]:
+def _leak(run: Callable[[Any], Any], input_ids: Any, documents: Int64Array) -> tuple[float, float]:
     """Returns how far the outputs of all unchanged documents move, and of those that begin a row.
 
     Both are shares of how far the changed documents' outputs move.
     """
-    ids = as_array(inputs["input_ids"])
+    ids = as_array(input_ids)
     # Each id is replaced by another that the model is known to take.
     known = np.union1d(ids, [0, 1])
     others = np.roll(known, 1)[known.searchsorted(ids)].astype(ids.dtype)
     is_watched = _first_tokens(documents)
-    before = _outputs(model, inputs, is_watched)
+
+    def watched_outputs(ids: Int64Array) -> Any:
+        outputs = run(like(input_ids, ids))
+        return outputs[like(outputs, is_watched)].float()
+
+    before = watched_outputs(ids)
 
     begins_a_row = (documents == documents[:, :1])[is_watched]
     leak = rounding = 0.0
     for parity in (0, 1):
         is_changed = (documents >= 0) & (documents % 2 == parity)
-        changed_ids = like(inputs["input_ids"], np.where(is_changed, others, ids))
-        after = _outputs(model, inputs | {"input_ids": changed_ids}, is_watched)
+        after = watched_outputs(np.where(is_changed, others, ids))
         moved = as_array((after - before).abs().mean(dim=-1))
         own_change = moved[is_changed[is_watched]].mean()
         if not np.isfinite(moved).all() or not own_change:
@@ -165,18 +163,17 @@ def _first_tokens(documents: Int64Array) -> Mask:
     return is_first.reshape(documents.shape)
 
 
-def _outputs(model: Any, inputs: dict[str, Any], is_watched: Mask) -> Any:
-    """Returns the logits or hidden states of the watched tokens."""
+def _outputs(model: Any, inputs: dict[str, Any], input_ids: Any) -> Any:
+    """Returns the logits or hidden states for those ids."""
     try:
-        outputs = models.token_outputs(model, inputs)
+        return models.token_outputs(model, inputs | {"input_ids": input_ids})
     except (TypeError, ValueError) as error:
         if "packed sequences" in str(error):
-            raise _mismatch(f"it says: {error}", f"Install those kernels and use a GPU, or {ONE_IN_A_ROW}") from error
+            raise mismatch(f"it says: {error}", PREPARE_IT) from error
         if "unexpected keyword" in str(error):
             cure = f"A model that does not take the boundaries cannot keep to them, so {ONE_IN_A_ROW}"
-            raise _mismatch(str(error), cure) from error
+            raise mismatch(str(error), cure) from error
         raise
-    return outputs[like(outputs, is_watched)].float()
 
 
 def _likely_cause(model: Any, batch: Mapping[str, Any], documents: Int64Array) -> str:
@@ -190,20 +187,15 @@ def _likely_cause(model: Any, batch: Mapping[str, Any], documents: Int64Array) -
         return "The batch has no position_ids, which is where transformers finds the boundaries. Keep them"
     if (as_array(batch["position_ids"]) == 0).sum() <= documents.max():
         return "The positions do not restart at each document. Pack with separate_documents=True"
-    if models.has_convolutions(model) and "seq_idx" not in batch:
-        return (
-            "Its convolutions or recurrent layers take the boundaries from seq_idx, and need their CUDA kernels for "
-            f"that. Pass seq_idx=True and padding_free=True to the Loader or the Collator, or {ONE_IN_A_ROW}"
-        )
-    if models.has_convolutions(model):
-        return f"Its convolutions or recurrent layers ignore seq_idx here. Install their kernels, or {ONE_IN_A_ROW}"
+    if models.mixers(model):
+        return f"Its convolutions or recurrent layers run across them. {PREPARE_IT}"
     return (
         "Some layer takes no boundaries from position_ids, as in Bloom, MPT and recurrent models. "
-        f"Try another attn_implementation, or {ONE_IN_A_ROW}"
+        f"Try tokpack.hf.prepare(model), or {ONE_IN_A_ROW}"
     )
 
 
-def _mismatch(evidence: str, cause: str) -> MismatchError:
+def mismatch(evidence: str, cause: str) -> MismatchError:
     return MismatchError(
         f"this model does not keep packed documents apart: {evidence.rstrip('.')}. {cause}", reason="not_separated"
     )

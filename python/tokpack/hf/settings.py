@@ -1,7 +1,6 @@
 """Reconciles `TrainingArguments` with a `Loader`, which decides the size of a step and the length of the run."""
 
 import copy
-import logging
 import math
 import os
 from typing import Any, NamedTuple
@@ -29,8 +28,14 @@ def fitted(args: Any, loader: Loader | None) -> Any:
     args.label_names = args.label_names or ["labels"]
     if args.n_gpu > 1:
         raise ArgumentError("DataParallel would cut up the batches' cu_seq_lens. Start one process for each GPU")
+    if args.use_liger_kernel:
+        # `hf.loss` sends only the targets through the head, and Liger's loss would take all tokens in its place.
+        args.liger_kernel_config = {"fused_linear_cross_entropy": False, **(args.liger_kernel_config or {})}
     if loader is None:
         return args
+    # As in transformers, `max_steps` goes through the data as often as it takes.
+    epochs = None if args.max_steps > 0 else max(math.ceil(args.num_train_epochs), 1)
+    loader._take_trainer_settings(epochs, args.seed if args.data_seed is None else args.data_seed)
     if args.auto_find_batch_size:
         raise ArgumentError("auto_find_batch_size would change the step. Set per_device_train_batch_size instead")
 
@@ -89,11 +94,14 @@ def last_step(args: Any, loader: Loader, trained_steps: int) -> int:
             raise ArgumentError("a Run's stages decide its length, so leave num_train_epochs out")
         return available
     epochs = loader._schedule.epochs
-    conflict = f"the run has the loader's epochs={epochs}, and not num_train_epochs={args.num_train_epochs:g}"
+    if not loader._schedule.has_own_epochs and args.num_train_epochs != epochs:
+        # A part of an epoch was asked for.
+        return min(available, math.ceil(args.num_train_epochs * loader._schedule.epoch_rows / loader.global_batch_size))
     if args.num_train_epochs not in (epochs, DEFAULT_EPOCHS):
-        raise ArgumentError(f"{conflict}. Make them equal, or set max_steps")
-    if args.num_train_epochs != epochs and loader.dp_rank == 0:
-        logging.getLogger("tokpack").warning(conflict)
+        raise ArgumentError(
+            f"the run has the loader's epochs={epochs}, and not num_train_epochs={args.num_train_epochs:g}. "
+            "Leave one of them out, or set max_steps"
+        )
     return available
 
 

@@ -37,7 +37,7 @@ def refuse_unfit_model(model: Any, seq_len: int, mask: TreeMask | None) -> None:
     """Raises `MismatchError` if the model's make-up shows that it would get such rows wrong."""
     if mask is None:
         raise refusal("the batch has lost its 4D attention_mask, without which no reply sees its prompt. Keep it")
-    if models.has_convolutions(model):
+    if models.mixers(model):
         raise refusal(f"its convolutions or recurrent layers would carry one reply into the next. {WITHOUT_SHARING}")
     config = models.config_of(model)
     layer_types = getattr(config, "layer_types", None) or getattr(config, "attention_layers", None)

@@ -9,15 +9,18 @@ from .._load.batch import Batch
 from .._load.loader import Loader
 from .._pack.formats import IGNORED
 from .._pack.trees import is_block_mask
-from .._store.pairs import refuse_plain_loss
+from .._store.pairs import bad_answers, refuse_plain_loss
 from .._util.arguments import boolean, require
+from .._store.against_transformers import refuse_other_tokenizer
 from .._util.frameworks import base_class
 from .._util.notices import warn
 from ..errors import ArgumentError, ArgumentTypeError
-from . import checkpoints, models, probe, settings
+from . import checkpoints, models, preparation, probe, settings
 from .collator import Collator
 from .feed import Feed
 from .gathering import gather_uneven
+from .other_trainers import has_own_loss
+from .step_loss import share_of_loss
 
 _Trainer: Any = base_class("transformers.trainer", "Trainer", extra="trainer")
 
@@ -27,7 +30,8 @@ class Trainer(_Trainer):  # type: ignore[misc]
 
     The loader's `global_batch_size` is the step, and `per_device_train_batch_size` the micro-batch. Every trained token
     of a step weighs the same. Each checkpoint has the loader's state, so a run resumes with no replay, on any number of
-    processes. A model with convolutions or recurrent layers gets `seq_idx`, in one flat row.
+    processes. The model goes through `hf.prepare`, and the loss is that of `hf.loss`. A loader that was given no epochs or
+    no seed takes those of the arguments.
 
     Each stage of a `Run` is one of the trainer's epochs. `per_device_train_batch_size` is then for the first stage's
     length, and longer rows come in micro-batches of no more tokens.
@@ -39,12 +43,14 @@ class Trainer(_Trainer):  # type: ignore[misc]
     Args:
         train_dataset: A `Loader` whose ranks are the trainer's. It ends the run, unless `max_steps` does.
         eval_dataset: One from `Loader.for_evaluation`, or a dict of them. Its loss is the mean over all its targets.
+        prepare: Call `hf.prepare` on the model.
         check_separation: Run `hf.check_separation` before the first step or evaluation that has packed rows.
         **keywords: Those of transformers' `Trainer`.
 
     Raises:
         ValueError: The loader's ranks, batch size, epochs or format do not suit the trainer's.
-        MismatchError: From `train`: the model lets documents see each other, or the checkpoint is from other data.
+        MismatchError: `processing_class` gives other ids than the data has. From `train`: the model lets documents see each
+            other, or the checkpoint is from other data.
     """
 
     model_wrapped: Any
@@ -57,6 +63,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
         train_dataset: Loader | None = None,
         eval_dataset: Any = None,
         *arguments: Any,
+        prepare: bool = True,
         check_separation: bool = True,
         **keywords: Any,
     ) -> None:
@@ -68,10 +75,10 @@ class Trainer(_Trainer):  # type: ignore[misc]
         if data_collator is not None and not isinstance(data_collator, Collator):
             warn("a Loader makes its own batches, so data_collator is not applied to them")
         args = settings.fitted(args or require("transformers", "trainer").TrainingArguments(), train_dataset)
+        self._prepares = boolean("prepare", prepare)
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, *arguments, **keywords)
         if data_collator is None:
-            is_hybrid = models.has_convolutions(self.model)
-            self.data_collator = Collator(seq_idx=is_hybrid, padding_free=is_hybrid)
+            self.data_collator = Collator()
 
         self._must_check_separation = boolean("check_separation", check_separation)
         self._first_state: Mapping[str, Any] | None = None
@@ -82,20 +89,35 @@ class Trainer(_Trainer):  # type: ignore[misc]
         self._evaluated_feed: Feed | None = None
         # What the last loss was a mean over, if `share_of_step` made it.
         self._loss_count: int | None = None
+        self._needs_logits = True
         self._training_feed = None if train_dataset is None else self.get_train_dataloader()
         # Mistakes show now, and not at the first evaluation.
-        for each in eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]:
-            if isinstance(each, Loader):
-                self._evaluation_feed(each)
+        for_evaluation = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
+        evaluation_loaders = [each for each in for_evaluation if isinstance(each, Loader)]
+        for loader in evaluation_loaders:
+            self._evaluation_feed(loader)
+        self._check_tokenizer(evaluation_loaders if train_dataset is None else [train_dataset, *evaluation_loaders])
+
+    def _check_tokenizer(self, loaders: list[Loader]) -> None:
+        """Raises `MismatchError` if the tokenizer that is saved with the model would give it other ids than these."""
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        if isinstance(tokenizer, require("transformers", "trainer").PreTrainedTokenizerBase):
+            for loader in loaders:
+                for store in loader._schedule.stores.values():
+                    refuse_other_tokenizer(store, tokenizer)
 
     def _feed(self, loader: Loader, micro_batch_size: int) -> Feed:
         if self.get_cp_size() * self.get_sp_size() > 1:
             raise ArgumentError("this trainer has no context parallelism. Use Batch.context_slice in your own loop")
         tensor_ranks = self.get_tp_size()
         settings.check_ranks(loader, self.args.process_index // tensor_ranks, self.args.world_size // tensor_ranks)
-        if type(self).compute_loss is Trainer.compute_loss and not self.compute_loss_func:
+        if not has_own_loss(self, Trainer):
             for store in loader._schedule.stores.values():
-                refuse_plain_loss(store._native)
+                refuse_plain_loss(bad_answers(store._native))
+        if self._prepares:
+            preparation.prepare(self.model)
+        if prepared := preparation.of_model(self.model):
+            prepared.refuses_leaks = self._must_check_separation
         return Feed(loader, self.model, micro_batch_size)
 
     def get_train_dataloader(self) -> Feed:
@@ -184,6 +206,20 @@ class Trainer(_Trainer):  # type: ignore[misc]
             checkpoints.save_state(state, checkpoint)
         super()._save_checkpoint(model, trial)
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if not self._load_converted_weights(resume_from_checkpoint, self.model if model is None else model):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        if not self._load_converted_weights(self.state.best_model_checkpoint, self.model):
+            super()._load_best_model()
+
+    def _load_converted_weights(self, checkpoint: str, model: Any) -> bool:
+        """Loads the weights that transformers' own way would pass over. Returns false if it has none such."""
+        # FSDP and DeepSpeed keep their own copies, under the model's names.
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        return not is_sharded and checkpoints.load_converted_weights(model, Path(checkpoint))
+
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         """Trains one micro-batch. The separation is checked here, where the model has its wrappers and kernels."""
         self._check_separation(model, self._training_feed)
@@ -214,6 +250,12 @@ class Trainer(_Trainer):  # type: ignore[misc]
         if self.compute_loss_func or not isinstance(inputs, Batch):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
+        if self.label_smoother is None and not (return_outputs and self._needs_logits):
+            # The model is already prepared and checked, unless it was asked not to be.
+            loss = share_of_loss(model, inputs, "token", prepare=False, check_separation=False)
+            loss = loss * self._averaged_over(model)
+            return (loss, {}) if return_outputs else loss
+
         # Some models ignore `num_items_in_batch`, or add a further loss whole, so each is asked for its own mean.
         own_targets = int((inputs["labels"] != IGNORED).sum())
         mean, outputs = super().compute_loss(model, inputs, True, num_items_in_batch=None if own_targets else 1)
@@ -237,7 +279,10 @@ class Trainer(_Trainer):  # type: ignore[misc]
     def _averaged_over(self, model: Any) -> int:
         """Returns what DDP and transformers will divide a loss by."""
         count: int = self.args.world_size // self.get_tp_size()
-        if model.training and not self.model_accepts_loss_kwargs and not self.compute_loss_func:
+        is_scaled = self.loss_is_scaled_for_ga
+        if is_scaled is None:
+            is_scaled = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
+        if model.training and not is_scaled:
             count *= self.current_gradient_accumulation_steps
         return count
 
@@ -271,11 +316,14 @@ class Trainer(_Trainer):  # type: ignore[misc]
             return self._evaluation_feed(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
-    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *arguments: Any, **keywords: Any) -> Any:
         """Evaluates one micro-batch, and notes its summed loss."""
         self._check_separation(model, self._evaluated_feed)
         self._loss_count = None
-        loss, logits, labels = super().prediction_step(model, inputs, *arguments, **keywords)
+        # A subclass may look at the outputs that it asks for.
+        needs_logits = not prediction_loss_only or has_own_loss(self, Trainer)
+        with models.replaced(self, "_needs_logits", needs_logits):
+            loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, *arguments, **keywords)
         if isinstance(inputs, Batch) and loss is not None:
             usual_count = inputs.global_pairs if inputs._accounts.has_pairs else inputs.global_targets
             count = usual_count if self._loss_count is None else self._loss_count

@@ -12,7 +12,7 @@ from .._load.loader import Loader
 from .._pack.dataset import PackedDataset
 from .._pack.formats import IGNORED, shift_left
 from .._run.run import Run
-from .._store.pairs import refuse_plain_loss
+from .._store.pairs import bad_answers, refuse_plain_loss
 from .._store.store import TokenStore
 from .._util.arguments import require
 from .._util.frameworks import base_class
@@ -108,7 +108,7 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
         if not isinstance(source, PackedDataset):
             options: dict[str, Any] = {"max_documents": limit} if limit else {}
             source = PackedDataset(source, seq_len, **{**options, **packing})
-        refuse_plain_loss(source.documents._native)
+        refuse_plain_loss(bad_answers(source.documents._native))
         if source.share_prefix:
             raise ArgumentError("torchtitan makes its own masks, so it cannot take rows with share_prefix")
         if source.seq_len != seq_len:
@@ -135,7 +135,7 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
         if require("torch", "titan").accelerator.is_available():
             fields = {name: tensor.pin_memory() for name, tensor in fields.items()}
 
-        loss_counts, routing_counts = require("torchtitan.models.deepseek_v3.mtp", "titan").get_mtp_token_counts(
+        loss_counts, routing_counts = require("torchtitan.models.common.mtp", "titan").get_mtp_token_counts(
             target_mask=fields["labels"] != IGNORED,
             positions=fields["positions"],
             padding_mask=fields["padding_mask"],

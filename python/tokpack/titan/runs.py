@@ -6,7 +6,7 @@ from typing import Any
 from .._load.batch import Batch
 from .._load.loader import Loader
 from .._run.run import Run
-from .._store.pairs import refuse_plain_loss
+from .._store.pairs import bad_answers, refuse_plain_loss
 from .._util.stateful import Stateful
 from ..errors import ArgumentError
 
@@ -26,7 +26,7 @@ class RunMicrobatches:
         if self._run._options["share_prefix"]:
             raise ArgumentError("torchtitan makes its own masks, so it cannot take rows with share_prefix")
         for store in self._run.sources.values():
-            refuse_plain_loss(store._native)
+            refuse_plain_loss(bad_answers(store._native))
         if len(self._step_tokens) > 1:
             raise ArgumentError(
                 f"torchtitan's steps all have the same tokens, and the stages have {sorted(self._step_tokens)}. "

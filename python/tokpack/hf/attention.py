@@ -1,0 +1,118 @@
+"""Attention within the documents of a joined row, through transformers' interfaces for masks and attention.
+
+While a prepared model runs on packed rows, its attention is the one that is registered here. The model then asks for
+its masks as always, and gets a `DocumentMask`, which says what each token sees and has no entry for any pair of tokens.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from .._load.rows import BOUNDARY_FIELDS
+from .._util.arguments import require
+from .._util.tensors import is_tensor
+from . import kernels
+from .layout import Group, Layout
+from .models import uncompiled
+
+IMPLEMENTATION = "tokpack"
+# The keyword under which a packed call goes down through the layers, so that a recomputed layer finds it again.
+CALL = "tokpack_call"
+# Under these, transformers would keep documents apart with a mask over the whole row.
+DENSE_IMPLEMENTATIONS = ("sdpa", "eager")
+# What a model hands on to its attention function, although that has no use for it.
+UNUSED_OPTIONS = BOUNDARY_FIELDS | {CALL, "position_ids", "num_items_in_batch", "logits_to_keep", "shift_labels"}
+# The name under which each model's module defines its own function.
+EAGER_FUNCTION = "eager_attention_forward"
+
+
+class DocumentMask:
+    """One of a model's masks for a joined row. It builds the real one only for a group of documents.
+
+    Args:
+        own_implementation: What the model attends with when it is not prepared.
+        request: The arguments with which transformers asked for the mask.
+    """
+
+    def __init__(self, layout: Layout, own_implementation: str, request: dict[str, Any]) -> None:
+        self.layout = layout
+        self.own_implementation = own_implementation
+        self._request = request
+        self._by_length: dict[int, Any] = {}
+
+    def _built(self, implementation: str, document: int, **changes: Any) -> Any:
+        """Returns transformers' own mask for one document, by the model's own rule."""
+        start = int(self.layout.bounds[document])
+        length = int(self.layout.lengths[document])
+        extent = {"q_offset": start, "kv_offset": start, "q_length": length, "kv_length": length}
+        build = require("transformers.masking_utils", "hf").ALL_MASK_ATTENTION_FUNCTIONS[implementation]
+        return build(**self._request | extent | {"allow_is_causal_skip": False} | changes)
+
+    def of_group(self, group: Group) -> Any:
+        """Returns the mask that the model's own attention takes for those documents."""
+        if group.length not in self._by_length:
+            self._by_length[group.length] = self._built(self.own_implementation, group.documents[0])
+        return self._by_length[group.length].expand(len(group.documents), -1, -1, -1)
+
+    def is_causal_within(self, length: int) -> bool:
+        """Returns whether each token of a document that long sees all before it, and no other."""
+        return self.reach is not None and length <= self.reach.size
+
+    @functools.cached_property
+    def reach(self) -> kernels.Reach | None:
+        """How far back a token sees, as read from some rows of the model's mask. None if no kernel has that rule."""
+        torch = require("torch", "torch")
+        longest = int(self.layout.lengths.argmax())
+        length = int(self.layout.lengths[longest])
+        size = min(self._request.get("local_size") or length, length)
+        # At `size`, a window and a chunk differ.
+        queries = sorted({0, size - 1, min(size, length - 1), length - 1})
+        start = int(self.layout.bounds[longest])
+        rows = [self._built("sdpa", longest, q_offset=start + query, q_length=1) for query in queries]
+        found = torch.cat(rows, dim=2)[0, 0].cpu()
+        for reach in (kernels.Reach(size, is_chunked=False), kernels.Reach(size, is_chunked=True)):
+            if torch.equal(found, reach.sees(torch.tensor(queries)[:, None], torch.arange(length))):
+                return reach
+        return None
+
+
+def register(make_mask: Callable[..., Any]) -> None:
+    """Tells transformers of this attention. `make_mask` gets its requests for masks."""
+    transformers = require("transformers", "hf")
+    transformers.AttentionInterface.register(IMPLEMENTATION, _attend)
+    transformers.AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
+
+
+@uncompiled
+def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **given: Any) -> tuple[Any, None]:
+    """Returns the attention's output as `[1, tokens, heads, width]`, and no weights."""
+    mask = attention_mask
+    options = {name: each for name, each in given.items() if name not in UNUSED_OPTIONS}
+    has_other_tensors = any(is_tensor(each) for name, each in options.items() if name != "s_aux")
+    if not isinstance(mask, DocumentMask) or has_other_tensors or key.shape[2] != mask.layout.tokens:
+        raise NotImplementedError(f"{type(module).__name__} chooses its own keys")
+
+    own_function = functools.partial(_own_function(module, mask.own_implementation), module, **options)
+    if mask.reach is not None and (kernel := kernels.chosen(module, query, key, value, options, own_function)):
+        return kernel(module, query, key, value, mask.layout, mask.reach, options), None
+    return _by_groups(own_function, query, key, value, mask), None
+
+
+def _own_function(module: Any, implementation: str) -> Any:
+    if implementation != "eager":
+        return require("transformers.modeling_utils", "hf").ALL_ATTENTION_FUNCTIONS[implementation]
+    return inspect.unwrap(type(module).forward).__globals__[EAGER_FUNCTION]
+
+
+def _by_groups(own_function: Callable[..., Any], query: Any, key: Any, value: Any, mask: DocumentMask) -> Any:
+    """Runs the model's own attention function on each group of documents."""
+    layout = mask.layout
+    by_group = [layout.split_into_groups(each.transpose(1, 2)) for each in (query, key, value)]
+    outputs = []
+    for group, *states in zip(layout.groups, *by_group, strict=True):
+        # Given no mask, SDPA is causal and takes its fastest kernel.
+        needs_no_mask = mask.own_implementation == "sdpa" and mask.is_causal_within(group.length)
+        group_mask = None if needs_no_mask else mask.of_group(group)
+        outputs.append(own_function(*(each.transpose(1, 2) for each in states), group_mask)[0])
+    return layout.merge_groups(outputs)

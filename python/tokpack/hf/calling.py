@@ -1,0 +1,72 @@
+"""Gets a model and a batch ready for each other, for `hf.loss`, `hf.log_probs` and `hf.rewards`."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .._load.batch import Batch
+from .._load.rows import BatchStyle
+from .._pack.trees import starts_a_branch
+from .._util.arguments import boolean
+from .._util.arrays import Int64Array
+from .._util.tensors import as_array
+from ..errors import ArgumentError
+from . import models, preparation, probe, sharing
+from .layout import Layout, looks_like_padding
+from .separation import is_a_loaders, segment_numbers
+
+
+def segments_of(batch: Mapping[str, Any]) -> Int64Array:
+    """Returns the number of each token's segment. Raises `ValueError` for a batch that transformers cannot take."""
+    is_hf = batch._style.format == "hf" if is_a_loaders(batch) else isinstance(batch, Mapping)
+    if not is_hf or "input_ids" not in batch or not (isinstance(batch, Batch) or "labels" in batch):
+        raise ArgumentError("batch must be a Loader's or a Collator's, in the hf format and with its labels")
+    return segment_numbers(batch)
+
+
+@contextlib.contextmanager
+def inputs_of_call(
+    model: Any, batch: Mapping[str, Any], prepare: bool, check_separation: bool
+) -> Iterator[dict[str, Any]]:
+    """Yields what to pass to the model, within this context. Raises `MismatchError` if it would get that wrong."""
+    if boolean("prepare", prepare):
+        preparation.prepare(model)
+    mask = sharing.mask_kind(batch)
+    position_ids = as_array(batch["position_ids"]) if "position_ids" in batch else None
+    if mask or (position_ids is not None and starts_a_branch(position_ids).any()):
+        sharing.refuse_unfit_model(model, batch["input_ids"].shape[1], mask)
+    inputs = models.inputs_for(model, batch)
+
+    must_separate = boolean("check_separation", check_separation) and (bool(mask) or _may_share_rows(batch))
+    if must_separate:
+        probe.check_once(models.without_ddp(model), mask, lambda: _small_batch(batch, inputs))
+
+    prepared = preparation.of_model(model)
+    if prepared is None or mask or position_ids is None:
+        yield inputs
+        return
+    if is_a_loaders(batch):
+        is_token = batch._is_token()
+    else:
+        is_token = ~looks_like_padding(inputs["input_ids"], position_ids, batch["labels"])
+    layout = Layout(position_ids, is_token, inputs["input_ids"].device)
+    with prepared.expecting(preparation.PackedRows(layout, must_separate)):
+        yield inputs
+
+
+def _may_share_rows(batch: Mapping[str, Any]) -> bool:
+    """Returns whether documents may share a row. For a loader's batches the answer is the same on all ranks."""
+    if is_a_loaders(batch):
+        return batch._style.has_boundaries or (batch._style.padding_free and len(batch._rows.ends) > 1)
+    segments = segment_numbers(batch)
+    return bool((segments.max(axis=1) > segments[:, 0]).any())
+
+
+def _small_batch(batch: Mapping[str, Any], inputs: dict[str, Any]) -> Batch:
+    """Returns a small batch of the same form, which is sure to have several documents in a row."""
+    ids = as_array(batch["input_ids"])
+    mask = sharing.mask_kind(batch)
+    style = BatchStyle("hf", len(ids) == 1 and not mask, "seq_idx" in batch, "np", mask)
+    small = probe.batch_of(ids, style, len(ids))
+    fields = {name: small[name] for name in small if name in inputs or name == "labels"}
+    return small._with_fields(fields | ({"use_cache": inputs["use_cache"]} if "use_cache" in inputs else {}))

@@ -1,0 +1,283 @@
+"""Gives a language model's losses for some of its tokens, without ever holding all of their logits.
+
+The model is called as always, so that DDP, FSDP and mixed precision see an ordinary step. For that call, its head's
+`forward` is replaced by one that scores the targets in chunks, and hands the model a stand-in for the logits.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from types import MethodType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from .._load.rows import BOUNDARY_FIELDS
+from .._pack.formats import IGNORED
+from .._util.arguments import require
+from .._util.arrays import Int64Array
+from .._util.tensors import is_tensor, like
+from ..errors import ArgumentError
+from . import models
+
+# The logits of one chunk. As float32, that is 512 MiB on a GPU and 128 MiB on a CPU.
+CHUNK_LOGITS = 2**27
+CPU_CHUNK_LOGITS = 2**25
+SAMPLE_TOKENS = 8
+# What the model makes of a tiny and of a huge logit shows its scale and its soft cap.
+TINY = 2.0**-10
+HUGE = 2.0**30
+# A module of any other package may add to the loss in ways that a sample does not show.
+KNOWN_PACKAGES = ("transformers", "torch", "peft", "trl", "accelerate", "deepspeed", "liger_kernel")
+AUXILIARY_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
+
+
+class Targets(NamedTuple):
+    """The tokens whose next ones are to be scored."""
+
+    places: Int64Array
+    """Over the rows taken one after another."""
+    ids: Int64Array
+
+    @classmethod
+    def of(cls, next_labels: Int64Array) -> "Targets":
+        places = np.flatnonzero(next_labels != IGNORED)
+        return cls(places, next_labels.ravel()[places])
+
+
+class Tail(NamedTuple):
+    """What a model does to its head's output: it scales it, caps it softly, and may leave out the last ids."""
+
+    scale: float
+    cap: float | None
+    width: int | None
+
+    def applied_to(self, logits: Any) -> Any:
+        logits = logits[..., : self.width].to(_at_least_float32(logits.dtype))
+        if self.scale != 1:
+            logits = logits * self.scale
+        return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
+
+
+class Findings(NamedTuple):
+    """What a sample has shown of a model's last steps."""
+
+    tail: Tail | None
+    """None if its logits cannot be made in chunks."""
+    has_own_loss: bool
+    """Whether its loss may be more than the cross-entropy and an auxiliary loss."""
+
+
+_findings: WeakKeyDictionary[Any, Findings] = WeakKeyDictionary()
+
+
+def findings(model: Any, inputs: Mapping[str, Any]) -> Findings:
+    """Examines a model once, on the first few tokens of its inputs."""
+    model = models.without_ddp(model)
+    if model not in _findings:
+        _findings[model] = _examine(model, inputs)
+    return _findings[model]
+
+
+def token_losses(model: Any, inputs: Mapping[str, Any], targets: Targets, is_summed: bool = False) -> tuple[Any, Any]:
+    """Runs a language model. Returns the cross-entropy of each target, or their sum, and the model's outputs.
+
+    The logits among those outputs are of no use.
+    """
+    head = head_of(model)
+    if head is None and models.config_of(model) is not None:
+        raise ArgumentError("this model has no language-model head. Load it with AutoModelForCausalLM")
+    if head is None:
+        return _from_whole_logits(model, inputs, targets, is_summed)
+    if tail := findings(model, inputs).tail:
+        return _in_chunks(model, inputs, _Scoring(head, tail, targets, is_summed))
+    return _from_whole_logits(model, inputs, targets, is_summed)
+
+
+def head_of(model: Any) -> Any:
+    heads = (each.get_output_embeddings() for each in model.modules() if hasattr(each, "get_output_embeddings"))
+    return next((head for head in heads if head is not None), None)
+
+
+def auxiliary_loss(model: Any, outputs: Any) -> Any:
+    """Returns what a model with experts adds to its loss, and otherwise 0."""
+    unweighted = outputs.get("aux_loss") if isinstance(outputs, Mapping) else None
+    if not is_tensor(unweighted):
+        return 0
+    owners = [*models.nested_models(model), models.config_of(model)]
+    coefficients = (getattr(owner, name, None) for owner in owners for name in AUXILIARY_COEFFICIENTS)
+    return next((each for each in coefficients if each is not None), 0) * unweighted
+
+
+def losses_of_logits(logits: Any, targets: Targets, is_summed: bool) -> Any:
+    """Returns the targets' cross-entropy, given the logits of all tokens."""
+    own = logits.flatten(0, 1)[like(logits, targets.places)]
+    return _cross_entropy(own.to(_at_least_float32(own.dtype)), like(logits, targets.ids), is_summed)
+
+
+def _from_whole_logits(model: Any, inputs: Mapping[str, Any], targets: Targets, is_summed: bool) -> tuple[Any, Any]:
+    outputs = model(**inputs)
+    return losses_of_logits(models.per_token(models.main_output(outputs), inputs), targets, is_summed), outputs
+
+
+def _cross_entropy(logits: Any, ids: Any, is_summed: bool) -> Any:
+    return require("torch", "torch").nn.functional.cross_entropy(logits, ids, reduction="sum" if is_summed else "none")
+
+
+def _at_least_float32(dtype: Any) -> Any:
+    torch = require("torch", "torch")
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _in_chunks(model: Any, inputs: Mapping[str, Any], scoring: "_Scoring") -> tuple[Any, Any]:
+    head = scoring.head
+    # The function is the same at each step, so that a compiled model is not compiled again.
+    with models.replaced(head, "forward", MethodType(_score, head)), models.replaced(head, "_scoring", scoring):
+        outputs = model(**inputs)
+    # DDP and FSDP begin their backward pass where a gradient reaches the model's outputs.
+    return scoring.losses + 0 * models.main_output(outputs).sum().to(scoring.losses.device), outputs
+
+
+@models.uncompiled
+def _score(head: Any, states: Any) -> Any:
+    """Stands in for a head's `forward`. It returns a single logit, which depends on the losses."""
+    scoring: _Scoring = head._scoring
+    scoring.losses = scoring.losses_of(states.flatten(0, -2))
+    return (0 * scoring.losses.sum()).to(states.dtype).expand(1, 1, 1)
+
+
+class _Scoring:
+    """One request for the losses of some targets."""
+
+    losses: Any
+
+    def __init__(self, head: Any, tail: Tail, targets: Targets, is_summed: bool) -> None:
+        self.head = head
+        self._forward: Callable[[Any], Any] = head.forward
+        self._tail = tail
+        self._targets = targets
+        self._is_summed = is_summed
+
+    def losses_of(self, states: Any) -> Any:
+        """Returns the losses, given the last hidden states of all tokens."""
+        places, ids = self._targets
+        if not len(places):
+            # The head must still get a gradient, or the other ranks would wait for it.
+            nothing = self._losses(states[:1], like(states, np.zeros(1, np.int64)))
+            return 0 * nothing if self._is_summed else nothing[:0]
+        return self._losses(states.index_select(0, like(states, places)), like(states, ids))
+
+    def _losses(self, states: Any, ids: Any) -> Any:
+        torch = require("torch", "torch")
+        budget = CPU_CHUNK_LOGITS if states.device.type == "cpu" else CHUNK_LOGITS
+        # A power of two suits the kernels.
+        chunk = 2 ** math.ceil(math.log2(max(budget / getattr(self.head, "out_features", 2**17), 1)))
+        if self._suits_fused_function():
+            return self._fused(states, ids, chunk)
+        # Checkpointing drops each chunk's logits, and makes them again in the backward pass.
+        checkpoint = require("torch.utils.checkpoint", "torch").checkpoint
+        chunks = zip(states.split(chunk), ids.split(chunk), strict=True)
+        losses = torch.cat([checkpoint(self._chunk_losses, *each, use_reentrant=False) for each in chunks])
+        return losses.sum() if self._is_summed else losses
+
+    def _chunk_losses(self, states: Any, ids: Any) -> Any:
+        logits = self._tail.applied_to(self._forward(states))
+        return _cross_entropy(logits, ids.to(logits.device), is_summed=False)
+
+    def _suits_fused_function(self) -> bool:
+        """Returns whether PyTorch has `linear_cross_entropy`, which came in 2.13, and the head is no more than that."""
+        nn = require("torch", "torch").nn
+        is_linear = getattr(self._forward, "__func__", None) is nn.Linear.forward
+        if not (is_linear and hasattr(nn.functional, "linear_cross_entropy")):
+            return False
+        is_whole = not hasattr(self.head.weight, "placements")
+        return is_whole and self._tail.cap is None and self._tail.width is None
+
+    def _fused(self, states: Any, ids: Any, chunk: int) -> Any:
+        torch = require("torch", "torch")
+        scale = self._tail.scale
+        dtype = models.computing_dtype(self.head.weight)
+        bias = None if self.head.bias is None else (self.head.bias * scale).to(dtype)
+        return torch.nn.functional.linear_cross_entropy(
+            (states * scale).to(dtype),
+            self.head.weight.to(dtype),
+            ids,
+            linear_bias=bias,
+            reduction="sum" if self._is_summed else "none",
+            options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=chunk),
+        )
+
+
+def _examine(model: Any, inputs: Mapping[str, Any]) -> Findings:
+    head = head_of(model)
+    if head is None:
+        return Findings(None, has_own_loss=True)
+    shape = inputs["input_ids"].shape
+    sample = {
+        name: value[:1, :SAMPLE_TOKENS] if is_tensor(value) and value.shape[:2] == shape else value
+        for name, value in inputs.items()
+        if name not in {*BOUNDARY_FIELDS, "attention_mask", "position_ids"}
+    }
+    with models.undisturbed(model, inputs["input_ids"].device):
+        return Findings(_proven_tail(model, head, sample), _has_own_loss(model, head, sample))
+
+
+def _sample_targets(sample: Mapping[str, Any]) -> Targets:
+    ids = sample["input_ids"][0].cpu().numpy()
+    return Targets(np.arange(len(ids) - 1), ids[1:])
+
+
+def _proven_tail(model: Any, head: Any, sample: dict[str, Any]) -> Tail | None:
+    """Returns the model's tail, if scoring in chunks with it gives the losses of the model's own logits."""
+    torch = require("torch", "torch")
+    targets = _sample_targets(sample)
+    try:
+        tail = _fitted_tail(model, head, sample)
+        if tail is None:
+            return None
+        expected, _ = _from_whole_logits(model, sample, targets, is_summed=False)
+        found, _ = _in_chunks(model, sample, _Scoring(head, tail, targets, is_summed=False))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # A head that is called in another way may raise anything. Its model keeps its own logits.
+        return None
+    rounding = max(8 * torch.finfo(models.computing_dtype(next(head.parameters()))).eps, 1e-3)
+    return tail if torch.allclose(found.double(), expected.double(), rtol=rounding, atol=rounding) else None
+
+
+def _fitted_tail(model: Any, head: Any, sample: dict[str, Any]) -> Tail | None:
+    """Has the head put out known values, and returns the tail that turns them into the model's logits, if one does."""
+    torch = require("torch", "torch")
+    given = []
+
+    def put_out_a_ramp(module: Any, arguments: Any, logits: Any) -> Any:
+        ramp = torch.linspace(-50, 50, logits.shape[-1], device=logits.device)
+        ramp[:2] = ramp.new_tensor([TINY, HUGE])
+        given.append(ramp)
+        return ramp.expand(logits.shape).clone()
+
+    with head.register_forward_hook(put_out_a_ramp):
+        logits = models.main_output(model(**sample))[0, 0].float()
+    [ramp] = given
+    scale = float(logits[0]) / TINY
+    is_capped = abs(float(logits[1])) < abs(scale) * HUGE / 2
+    tail = Tail(scale, float(logits[1]) if is_capped else None, len(logits) if len(logits) < len(ramp) else None)
+    return tail if torch.allclose(tail.applied_to(ramp), logits.to(ramp.device), rtol=1e-5, atol=1e-5) else None
+
+
+def _has_own_loss(model: Any, head: Any, sample: dict[str, Any]) -> bool:
+    """Returns whether the model's loss may be other than the cross-entropy of its logits plus `auxiliary_loss`."""
+    around_head = [module for module in model.modules() if head in list(module.modules())[1:]]
+    packages = {type(module).forward.__module__.partition(".")[0] for module in around_head}
+    if not packages <= {*KNOWN_PACKAGES}:
+        return True
+    ids = sample["input_ids"]
+    outputs = model(**sample, labels=ids)
+    targets = _sample_targets(sample)
+    if not isinstance(outputs, Mapping) or not len(targets.ids):
+        return True
+    own = float(outputs["loss"] - auxiliary_loss(model, outputs))
+    plain = float(losses_of_logits(outputs["logits"], targets, is_summed=False).mean())
+    # The decoders of translation models expect labels that are already shifted, so their own loss is of no use here.
+    unshifted = float(_cross_entropy(outputs["logits"][0].float(), ids[0].to(outputs["logits"].device), False).mean())
+    return not math.isclose(own, plain, rel_tol=1e-5) and not math.isclose(own, unshifted, rel_tol=1e-5)

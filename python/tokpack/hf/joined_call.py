@@ -1,0 +1,168 @@
+"""Runs a model's backbone on one joined row, with each layer keeping to the documents.
+
+Nothing here changes a call that is not packed. The attention's name in the model's configuration is replaced only for
+the time of a packed call, and again while activation checkpointing recomputes a part of it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Literal
+
+from .._util.tensors import is_tensor
+from . import attention, models
+from .attention import CALL
+from .by_document import run_by_groups
+from .layout import Layout
+
+Role = Literal["layer", "attention", "mixer"]
+# The kinds of module that run on each group of documents. The others get the joined row and its bounds.
+Strategy = frozenset[Role]
+
+
+class Parts:
+    """The modules of a backbone that must know the documents, and the call that is running through them."""
+
+    def __init__(self) -> None:
+        self.running: JoinedCall | None = None
+
+    def wrap(self, backbone: Any) -> bool:
+        """Wraps each such module's `forward` that is not wrapped yet. Returns whether there was any."""
+        roles: dict[Any, Role] = dict.fromkeys(models.decoder_layers(backbone), "layer")
+        roles |= dict.fromkeys(models.attention_modules(backbone), "attention")
+        roles |= dict.fromkeys(models.mixers(backbone), "mixer")
+        lacking = [module for module in roles if not isinstance(module.forward, _ModuleForward)]
+        for module in lacking:
+            module.forward = _ModuleForward(module.forward, roles[module], self)
+        return bool(lacking)
+
+
+def unwrap(backbone: Any) -> None:
+    """Undoes `Parts.wrap`."""
+    for module in backbone.modules():
+        if isinstance(wrapper := vars(module).get("forward"), _ModuleForward):
+            del module.forward
+            if module.forward != wrapper.__wrapped__:
+                module.forward = wrapper.__wrapped__
+
+
+class _ModuleForward:
+    """Stands in for a module's `forward`."""
+
+    def __init__(self, forward: Callable[..., Any], role: Role, parts: Parts) -> None:
+        self.__wrapped__ = forward
+        self._role = role
+        self._parts = parts
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        call = self._parts.running
+        if call is None and CALL in keywords:
+            return keywords[CALL].resumed(self, *arguments, **keywords)
+        if call is not None and self._role in call.strategy:
+            return call.by_document(self.__wrapped__, arguments, keywords)
+        if call is not None and self._role == "mixer" and "seq_idx" not in keywords:
+            raise NotImplementedError("a recurrent layer is not told the documents")
+        return self.__wrapped__(*arguments, **keywords)
+
+
+# transformers asks for a mask with no word of the call that it is for.
+_current_call: ContextVar["JoinedCall"] = ContextVar("tokpack_call")
+
+
+@models.uncompiled
+def _make_mask(**request: Any) -> attention.DocumentMask:
+    call = _current_call.get()
+    return attention.DocumentMask(call.layout, call.own_implementation, request)
+
+
+class JoinedCall:
+    """One call of a backbone on packed rows."""
+
+    def __init__(self, backbone: Any, parts: Parts, layout: Layout, strategy: Strategy) -> None:
+        self.layout = layout
+        self.strategy = strategy
+        self._parts = parts
+        self._layers = models.decoder_layers(backbone)
+        self.own_implementation = models.config_of(backbone)._attn_implementation
+        # Flash attention, flex attention and a user's own function are left to take the bounds themselves.
+        self._configs = []
+        if self.own_implementation in attention.DENSE_IMPLEMENTATIONS:
+            attention.register(_make_mask)
+            self._configs = models.attention_configs(backbone)
+
+    def run(self, forward: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+        """Calls a backbone's own `forward` on the joined row, and returns its outputs in the shape of the rows."""
+        inputs = self._joined_inputs(keywords)
+        with self._put_in_effect(self), self._recompute_within_call():
+            outputs = forward(**inputs)
+        return self._restored_outputs(outputs)
+
+    @models.uncompiled
+    def _joined_inputs(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        layout = self.layout
+        inputs = {
+            name: layout.join_rows(value) if is_tensor(value) and value.shape[:2] == layout.shape else value
+            for name, value in keywords.items()
+        }
+        return inputs | layout.fields() | {"attention_mask": None, "use_cache": False, CALL: self}
+
+    @models.uncompiled
+    def _restored_outputs(self, outputs: Any) -> Any:
+        if isinstance(outputs, tuple):
+            return self._restored(outputs)
+        # The routers' logits stay those of the joined row, so that padding has no part in an auxiliary loss.
+        for name in outputs.keys() - {"router_logits"}:
+            outputs[name] = self._restored(outputs[name])
+        return outputs
+
+    def _restored(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self._restored, value))
+        has_states = is_tensor(value) and value.ndim > 2 and value.shape[:2] == (1, self.layout.tokens)
+        return self.layout.restore_rows(value) if has_states else value
+
+    def resumed(self, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Calls a part of the model as it was called in the forward pass, which may be long over."""
+        if self._parts.running is self:
+            return forward(*arguments, **keywords)
+        with self._put_in_effect(self):
+            return forward(*arguments, **keywords)
+
+    @models.uncompiled
+    def by_document(self, forward: Callable[..., Any], arguments: Any, keywords: dict[str, Any]) -> Any:
+        """Runs a module on each group of documents. All within it runs as in a model that is not prepared."""
+        own_keywords = {name: value for name, value in keywords.items() if name != CALL}
+        with self._put_in_effect(None):
+            return run_by_groups(forward, self.layout, arguments, own_keywords)
+
+    @models.uncompiled
+    def _put_in_effect(self, call: "JoinedCall | None") -> contextlib.ExitStack:
+        """Makes the modules go by this call or, given None, run as their own. Closing the result undoes that."""
+        undo = contextlib.ExitStack()
+        undo.callback(_current_call.reset, _current_call.set(self))
+        undo.enter_context(models.replaced(self._parts, "running", call))
+        implementation = attention.IMPLEMENTATION if call else self.own_implementation
+        for config in self._configs:
+            # The public setter would also reach a vision or audio tower.
+            undo.enter_context(models.replaced(config, "_attn_implementation_internal", implementation))
+        return undo
+
+    @models.uncompiled
+    def _recompute_within_call(self) -> contextlib.ExitStack:
+        """Makes transformers' checkpointing recompute within this call. It calls a layer's class, past any wrapper."""
+        undo = contextlib.ExitStack()
+        for layer in self._layers:
+            if checkpoint := getattr(layer, "_gradient_checkpointing_func", None):
+                within_call = functools.partial(self._checkpoint, checkpoint)
+                undo.enter_context(models.replaced(layer, "_gradient_checkpointing_func", within_call))
+        return undo
+
+    def _checkpoint(self, checkpoint: Callable[..., Any], forward: Any, *arguments: Any, **keywords: Any) -> Any:
+        return checkpoint(functools.partial(self.resumed, forward), *arguments, **keywords)
+
+
+def strategies(backbone: Any) -> list[Strategy]:
+    """Returns the ways in which a backbone might take a joined row, with the fastest first."""
+    by_document: list[set[Role]] = [set(), {"mixer"}] if models.mixers(backbone) else [set()]
+    return [frozenset(roles) for roles in [*by_document, {"mixer", "attention"}]]

@@ -1,0 +1,147 @@
+"""PyTorch's kernels that attend within all documents of a joined row in one call.
+
+Each is tried once for a kind of layer, forward and backward, against the model's own function. So a kernel that this
+GPU or this PyTorch cannot run, or that lacks one of the layer's features, is never used.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._pack.trees import block_mask
+from .._util.arguments import require
+from .._util.arrays import Int64Array
+from .layout import Layout
+from .models import computing_dtype
+
+# Elsewhere these kernels are missing, or have no backward pass.
+DEVICES = ("cuda",)
+TRIAL_LENGTHS = (150, 37, 69)
+TRIAL_WINDOW = 24
+# How far a kernel's results may be from the model's own, as a share of their size. It is enough for 16 bits.
+TRIAL_TOLERANCE = 0.03
+
+Kernel = Callable[..., Any]
+_chosen: dict[tuple[Any, ...], Kernel | None] = {}
+
+
+class Reach(NamedTuple):
+    """How far back a token sees within its document: over a sliding window of `size`, or to the start of its chunk."""
+
+    size: int
+    is_chunked: bool
+
+    def sees(self, query: Any, key: Any) -> Any:
+        """Returns whether the token at one offset in a document sees that at another."""
+        return (key <= query) & (query < self.end_for(key))
+
+    def end_for(self, key: Any) -> Any:
+        """Returns the first offset from which the token at an offset is no longer seen."""
+        return (key // self.size + 1) * self.size if self.is_chunked else key + self.size
+
+
+def varlen(module: Any, query: Any, key: Any, value: Any, layout: Layout, reach: Reach, options: dict[str, Any]) -> Any:
+    """Runs the variable-length flash attention that PyTorch has from version 2.11."""
+    torch = require("torch", "torch")
+    attend = import_module("torch.nn.attention.varlen").varlen_attn
+    dtype = computing_dtype(value)
+    query, key, value = (each[0].transpose(0, 1).to(dtype) for each in (query, key, value))
+    # It takes one width for all three, and DeepSeek's values are narrower than its keys.
+    width = value.shape[-1]
+    if width < key.shape[-1]:
+        value = torch.nn.functional.pad(value, (0, key.shape[-1] - width))
+
+    longest = int(layout.lengths.max())
+    bounds = layout.tensor("bounds", query.device)
+    if reach.is_chunked:
+        chunk_starts = np.flatnonzero(_offsets(layout) % reach.size == 0)
+        bounds = bounds.new_tensor(np.append(chunk_starts, layout.tokens))
+    window = -1 if reach.is_chunked or longest <= reach.size else reach.size - 1
+    # Before this keyword came, grouped keys needed none.
+    grouping = {"enable_gqa": True} if "enable_gqa" in inspect.signature(attend).parameters else {}
+    extent = bounds, bounds, longest, longest
+    output = attend(query, key, value, *extent, scale=options.get("scaling"), window_size=(window, 0), **grouping)
+    return output[None, ..., :width]
+
+
+def flex(module: Any, query: Any, key: Any, value: Any, layout: Layout, reach: Reach, options: dict[str, Any]) -> Any:
+    """Runs transformers' flex attention, which also has soft caps and sinks."""
+    attend = import_module("transformers.integrations.flex_attention").flex_attention_forward
+    if (reach, query.device) not in layout.block_masks:
+        offsets = _offsets(layout)
+        reach_ends = np.minimum(reach.end_for(offsets), np.repeat(layout.lengths, layout.lengths))
+        ends = np.arange(layout.tokens) - offsets + reach_ends
+        layout.block_masks[reach, query.device] = block_mask(ends[None].astype(np.int32), query.device)
+    states = (each.to(computing_dtype(value)) for each in (query, key, value))
+    return attend(module, *states, layout.block_masks[reach, query.device], **options)[0]
+
+
+def _offsets(layout: Layout) -> Int64Array:
+    """Returns how far into its document each token lies."""
+    return np.arange(layout.tokens) - np.repeat(layout.bounds[:-1], layout.lengths)
+
+
+def chosen(module: Any, query: Any, key: Any, value: Any, options: dict[str, Any], own_function: Any) -> Kernel | None:
+    """Returns the fastest kernel that computes what `own_function` does in this layer, if there is one."""
+    dtype = computing_dtype(value)
+    # Neither has dropout. In 32 bits flash attention does not run, and SDPA on each group is as fast as flex.
+    if query.device.type not in DEVICES or options.get("dropout") or dtype.itemsize != 2:
+        return None
+    has_soft_cap_or_sinks = options.get("softcap") is not None or options.get("s_aux") is not None
+    heads_and_widths = tuple((each.shape[1], each.shape[3]) for each in (query, key, value))
+    kind = type(module), query.device, dtype, heads_and_widths, has_soft_cap_or_sinks
+    if kind not in _chosen:
+        kernel = flex if has_soft_cap_or_sinks else varlen
+        _chosen[kind] = kernel if _passes_trial(kernel, module, (query, key, value), options, own_function) else None
+    return _chosen[kind]
+
+
+def _passes_trial(kernel: Kernel, module: Any, states: Any, options: dict[str, Any], own_function: Any) -> bool:
+    """Returns whether a kernel gives the outputs and gradients of the model's own function, on random states."""
+    torch = require("torch", "torch")
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            error = _error_in_trial(kernel, module, states, options, own_function)
+        failure = None if error <= TRIAL_TOLERANCE else f"it is {error:.1%} off the model's own attention"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as raised:  # What a missing module, an old GPU or a failed compilation raises is not specified.
+        failure = f"{type(raised).__name__}: {raised}".partition("\n")[0]
+    if failure:
+        logging.getLogger("tokpack").warning(
+            f"{type(module).__name__} runs its own attention on each document, which is exact but slower than "
+            f"PyTorch's {kernel.__name__} attention. That cannot be used here: {failure}"
+        )
+    return failure is None
+
+
+def _error_in_trial(kernel: Kernel, module: Any, states: Any, options: dict[str, Any], own_function: Any) -> float:
+    torch = require("torch", "torch")
+    device = states[0].device
+    dtype = computing_dtype(states[-1])
+    positions = np.concatenate([np.arange(length) for length in TRIAL_LENGTHS])[None]
+    layout = Layout(positions, np.ones(positions.shape, bool), device)
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, layout.tokens, each.shape[1], each.shape[3]) for each in states]
+    inputs = [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
+    query, key, value = (each.transpose(1, 2) for each in inputs)
+    # A layer's own scale may be meant for far smaller states, and would then magnify the rounding of these.
+    scaling = {"scaling": query.shape[3] ** -0.5 / 2}
+
+    reach = Reach(TRIAL_WINDOW, is_chunked=False)
+    places = torch.arange(layout.tokens, device=device)
+    documents = layout.tensor("seq_idx", device)[0]
+    is_seen = reach.sees(places[:, None], places) & (documents[:, None] == documents)
+    dense_mask = torch.where(is_seen, 0, torch.finfo(dtype).min).to(dtype)[None, None]
+
+    def with_gradients(output: Any) -> list[Any]:
+        return [output, *torch.autograd.grad(output.float().square().sum(), inputs)]
+
+    expected = with_gradients(own_function(query, key, value, dense_mask, **scaling)[0])
+    found = with_gradients(kernel(module, query, key, value, layout, reach, options | scaling))
+    errors = [(ours - theirs).float().norm() / theirs.float().norm() for ours, theirs in zip(found, expected, strict=True)]
+    return float(torch.stack(errors).max())

@@ -1,0 +1,72 @@
+"""Guards transformers' own `Trainer`, and those built on it such as TRL's, when they read tokpack's rows."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from .._pack.formats import IGNORED
+from .._store.pairs import refuse_plain_loss
+from .._util.arguments import require
+from .._util.frameworks import Rows
+from .._util.tensors import as_array
+from ..errors import ArgumentError
+from . import models
+from .preparation import prepare
+
+# Two documents in a row, each with a prompt that is not trained.
+SAMPLE_IDS = [5, 6, 7, 8, 9, 10, 11, 12]
+SAMPLE_LABELS = [IGNORED, IGNORED, 7, 8, IGNORED, IGNORED, IGNORED, 12]
+SAMPLE_LENGTHS = [4, 4]
+USE_COLLATOR = "Pass data_collator=tokpack.hf.Collator(), or give a Loader to tokpack.hf.Trainer"
+USE_OTHER_TRAINER = "The rows of to_hf() are for TRL's SFTTrainer. Otherwise give a Loader to tokpack.hf.Trainer"
+
+# For each trainer, the rows, models and collators that have been found to suit each other.
+_guarded: WeakKeyDictionary[Any, set[tuple[Rows, int, int]]] = WeakKeyDictionary()
+
+
+def guard(trainer: Any, rows: Rows) -> None:
+    """Prepares a trainer's model for packed rows. Raises `ValueError` if its loss or its collator would spoil them."""
+    setting = rows, id(trainer.model), id(trainer.data_collator)
+    if setting in _guarded.setdefault(trainer, set()):
+        return
+    if not has_own_loss(trainer, require("transformers", "trainer").Trainer):
+        refuse_plain_loss(rows.bad_answers)
+    if rows.format == "hf" and models.nested_models(trainer.model):
+        # The trainer would remove the positions if the model's `forward` does not name them, as in Mamba and Bloom.
+        trainer._set_signature_columns_if_needed()
+        trainer._signature_columns.append("position_ids")
+    if rows.format in ("hf", "trl"):
+        _check_collator(trainer, rows)
+    # tokpack's own trainer may have been told not to.
+    if getattr(trainer, "_prepares", True):
+        prepare(trainer.model)
+    _guarded[trainer].add(setting)
+
+
+def has_own_loss(trainer: Any, base: Any) -> bool:
+    """Returns whether a trainer has another loss than that of the class `base`."""
+    return trainer.compute_loss_func is not None or type(trainer).compute_loss is not base.compute_loss
+
+
+def _check_collator(trainer: Any, rows: Rows) -> None:
+    """Has the trainer collate a sample row, and raises `ValueError` if its labels or its boundaries are then lost."""
+    row: dict[str, Any] = {"input_ids": SAMPLE_IDS, "labels": SAMPLE_LABELS}
+    if rows.format == "trl":
+        row["seq_lengths"] = SAMPLE_LENGTHS
+    else:
+        row["position_ids"] = np.concatenate([np.arange(length) for length in SAMPLE_LENGTHS])
+        row = {name: np.array(values) for name, values in row.items()}
+    try:
+        batch = dict(trainer._get_collator_with_removed_columns(trainer.data_collator)([row]))
+    except Exception:  # A collator that needs more than this sample is the user's own, and shows its errors itself.
+        return
+
+    name = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
+    cure = USE_OTHER_TRAINER if rows.format == "trl" else USE_COLLATOR
+    if "labels" in batch and (as_array(batch["labels"]) != IGNORED).sum() > (np.array(SAMPLE_LABELS) != IGNORED).sum():
+        raise ArgumentError(f"the trainer's {name} replaces the labels, so prompts and padding would be trained. {cure}")
+    mask_axes = getattr(batch.get("attention_mask"), "ndim", 0)
+    if rows.has_boundaries and mask_axes < 4 and (mask_axes == 2 or "position_ids" not in batch):
+        fault = "adds an attention_mask" if mask_axes else "gives the model no position_ids"
+        raise ArgumentError(f"the trainer's {name} {fault}, so packed documents would see each other. {cure}")

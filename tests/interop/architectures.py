@@ -1,0 +1,165 @@
+"""Each of transformers' causal model types at a tiny size, and what packing does to its loss and gradients.
+
+python tests/interop/architectures.py [TYPE...]     prints the outcome for each, as the manual's table has it
+"""
+
+import dataclasses
+import sys
+import tempfile
+import warnings
+
+import numpy as np
+import tokpack
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+VOCABULARY = 257
+MAX_PARAMETERS = 30_000_000
+# The documents are longer than the windows, chunks and top-k selections below, and than those of `prepare`'s own proof.
+LENGTHS = [61, 47, 44, 23, 9, 38, 2, 52, 17]
+SEQ_LEN = 112
+WINDOW = 33
+
+# The values for any setting of these names, in a model's configuration and in those of its parts.
+SMALL = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
+    512: "max_position_embeddings n_positions max_seq_len",
+    64: "intermediate_size ffn_dim n_inner decoder_ffn_dim encoder_ffn_dim dff ffn_hidden_size intermediate_size_mlp "
+    "dense_intermediate_size mamba_d_ssm",
+    WINDOW: "sliding_window attention_chunk_size window_size attention_window_size sliding_window_size floor_scale "
+    "index_topk keep_window_size",
+    32: "hidden_size d_model n_embd embedding_size emb_dim word_embed_proj_dim lru_width embedding_dim out_hidden_size",
+    16: "head_dim global_head_dim swa_head_dim moe_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
+    "shared_expert_intermediate_size moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank o_lora_rank "
+    "index_head_dim kv_channels mamba_d_head mamba_head_dim mamba_chunk_size chunk_size",
+    8: "qk_rope_head_dim qk_nope_head_dim v_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim "
+    "rotary_dim mamba_d_state ssm_state_size state_size hidden_size_per_layer_input laurel_rank",
+    4: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_experts num_local_experts n_routed_experts "
+    "moe_num_experts mamba_n_heads mamba_num_heads",
+    2: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads attention_heads "
+    "linear_num_key_heads linear_num_value_heads linear_num_heads num_experts_per_tok moe_topk moe_k index_n_heads "
+    "encoder_layers depth num_key_value_heads o_groups",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id eos_token_id",
+    0: "pad_token_id num_kv_shared_layers",
+}
+SETTINGS = {name: value for value, names in SMALL.items() for name in names.split()} | {"is_decoder": True}
+LATENT = {"head_dim": 8}
+GROUPED = {"num_key_value_heads": 1}
+# What some types need besides, to run at all or to have each of their kinds of layer.
+FURTHER = {
+    "llama": GROUPED,
+    "qwen3": GROUPED,
+    "gemma2": GROUPED | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gpt_oss": GROUPED,
+    "granite": {"logits_scaling": 4.0},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "mamba2": {"num_heads": 4},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+}
+
+
+def small_settings(config_class):
+    names = {field.name for field in dataclasses.fields(config_class)}
+    settings = {name: value for name, value in SETTINGS.items() if name in names}
+    if "kv_lora_rank" in names:
+        settings.pop("head_dim", None)
+    if "output_router_logits" in names:
+        settings["output_router_logits"] = False
+    defaults = config_class() if config_class.sub_configs else None
+    for name in config_class.sub_configs:
+        if (part := getattr(defaults, name, None)) is not None:
+            own = small_settings(type(part)) | FURTHER.get(part.model_type, {})
+            settings[name] = own | ({"model_type": part.model_type} if part.model_type else {})
+    return settings
+
+
+def tiny_pretrained(kind, auto_class=transformers.AutoModelForCausalLM, **changes):
+    """Returns a model of that type from `from_pretrained`. No weight is left at 0 or 1, where it could hide a fault."""
+    config_class = transformers.CONFIG_MAPPING[kind]
+    config = config_class(**small_settings(config_class) | FURTHER.get(kind, {}) | changes)
+    with torch.device("meta"):
+        if auto_class.from_config(config).num_parameters() > MAX_PARAMETERS:
+            raise MemoryError("it is not tiny")
+    torch.manual_seed(0)
+    model = auto_class.from_config(config)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.08 * torch.randn_like(weight)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return auto_class.from_pretrained(folder, dtype=torch.float32)
+
+
+def documents(lengths=LENGTHS):
+    random = np.random.default_rng(0)
+    ids = [random.integers(3, 200, length) for length in lengths]
+    return tokpack.TokenStore.from_tokens(ids, loss_masks=[np.arange(length) >= length // 3 for length in lengths])
+
+
+def whole_batch(store, seq_len=SEQ_LEN, **packing):
+    rows = tokpack.PackedDataset(store, seq_len, **packing)
+    return next(iter(tokpack.Loader(rows, global_batch_size=len(rows), return_tensors="pt")))
+
+
+def summed_losses(model, store):
+    """Returns the summed loss of each document, which the model gets alone, and its number of targets."""
+    losses, counts = [], []
+    for number, ids in enumerate(store):
+        ids, is_target = torch.from_numpy(ids), torch.from_numpy(store.loss_mask(number))[1:]
+        logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float()
+        losses.append(torch.nn.functional.cross_entropy(logits[is_target], ids[1:][is_target], reduction="sum"))
+        counts.append(int(is_target.sum()))
+    return torch.stack(losses), torch.tensor(counts)
+
+
+def loss_one_by_one(model, store):
+    losses, counts = summed_losses(model, store)
+    return losses.sum() / counts.sum()
+
+
+def with_gradients(model, loss):
+    """Returns a loss and its gradients, as one vector."""
+    model.zero_grad()
+    loss.backward()
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+    return torch.cat([each.flatten() for each in [loss.detach(), *gradients]])
+
+
+def error_of(found, expected):
+    """Returns the error of the loss or of the gradients, whichever is larger. The latter is relative to the largest."""
+    errors = (found - expected).abs()
+    return float(torch.maximum(errors[0], errors[1:].max() / expected[1:].abs().max()))
+
+
+def outcome(kind):
+    """Returns what packing does to a model type, and its error or the cause."""
+    store = documents()
+    try:
+        model = tiny_pretrained(kind)
+        expected = with_gradients(model, loss_one_by_one(model, store))
+        assert expected.isfinite().all()
+    except Exception as error:
+        return "not run", repr(error)[:150]
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            error = error_of(with_gradients(model, tokpack.hf.loss(model, whole_batch(store))), expected)
+    except tokpack.MismatchError as refusal:
+        return "refused", str(refusal)
+    if not error <= 1e-4:
+        return "wrong", error
+    slow = [str(each.message) for each in caught if "leaves" in str(each.message)]
+    return ("exact, with a dense mask", slow[0]) if slow else ("exact", error)
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for kind in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        print(kind, *outcome(kind), sep="\t", flush=True)
