@@ -26,12 +26,11 @@ if os.path.exists(output):
 for batch in loader:
     if batch.step >= steps:
         break
-    share = model(**batch.to(accelerator.device), use_cache=False, num_items_in_batch=batch.global_targets).loss
-    # DDP averages the ranks' gradients, and their sum is what is wanted.
-    accelerator.backward(share * accelerator.num_processes)
+    share = tokpack.hf.loss(model, batch)
+    accelerator.backward(share)
     optimizer.step()
     optimizer.zero_grad()
-    loss = accelerator.reduce(share.detach(), "sum")
+    loss = accelerator.reduce(share.detach(), "mean")
     accelerator.print(f"step {batch.step} loss {loss:.7f}", flush=True)
     if loader.step % 5 == 0:
         accelerator.save_state(output)

@@ -19,8 +19,7 @@ if __name__ == "__main__":
     dataset = tokpack.PackedDataset(store, seq_len=128)
     loader = DataLoader(dataset, batch_size=4, shuffle=True, num_workers=2, collate_fn=tokpack.hf.Collator())
     for step, batch in enumerate(loader):
-        # With a cache, or with an attention_mask, attention would cross documents.
-        loss = model(**batch, use_cache=False).loss
+        loss = tokpack.hf.loss(model, batch)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -37,12 +37,11 @@ if os.path.exists(output):
 for batch in loader:
     if batch.step >= steps:
         break
-    share = model(**batch, use_cache=False, num_items_in_batch=batch.global_targets).loss
-    # DDP averages the ranks' gradients, and their sum is what is wanted.
-    (share * world_size).backward()
+    share = tokpack.hf.loss(model, batch)
+    share.backward()
     optimizer.step()
     optimizer.zero_grad()
-    loss = share.detach()
+    loss = share.detach() / world_size
     dist.all_reduce(loss)
     if rank == 0:
         print(f"step {batch.step} loss {loss:.7f}", flush=True)

@@ -19,18 +19,14 @@ class LanguageModel(lightning.LightningModule):
         super().__init__()
         self.model = tiny_llama(vocab_size)
 
-    def loss(self, batch):
-        """Returns this rank's part of the step's loss, such that the ranks' mean is the mean over all targets."""
-        share = self.model(**batch, use_cache=False, num_items_in_batch=batch.global_targets).loss
-        return share * self.trainer.world_size
-
     def training_step(self, batch, index):
-        loss = self.loss(batch)
+        loss = tokpack.hf.loss(self.model, batch)
         self.print(f"step {batch.step} loss {self.trainer.strategy.reduce(loss.detach().clone()):.7f}", flush=True)
         return loss
 
     def validation_step(self, batch, index):
-        self.log("validation_loss", self.loss(batch), batch_size=batch.global_targets, sync_dist=True)
+        loss = tokpack.hf.loss(self.model, batch)
+        self.log("validation_loss", loss, batch_size=batch.global_targets, sync_dist=True)
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=3e-3)

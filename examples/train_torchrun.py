@@ -15,6 +15,7 @@ store, checkpoint, steps = tokpack.open(sys.argv[1]), sys.argv[2], int(sys.argv[
 dist.init_process_group("gloo")
 rank, world_size = dist.get_rank(), dist.get_world_size()
 model = tiny_llama(store.vocab_size)
+ddp = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 loader = tokpack.Loader(
     tokpack.PackedDataset(store, seq_len=128),
@@ -35,11 +36,10 @@ for batch in loader:
     loss = torch.zeros(())
     for micro_batch in batch.micro_batches(2):
         # Every trained token of the step weighs the same, whichever rank and micro-batch it is in.
-        share = model(**micro_batch, use_cache=False, num_items_in_batch=batch.global_targets).loss
+        share = tokpack.hf.loss(ddp, micro_batch)
         share.backward()
-        loss += share.detach()
-    for summed in [loss, *(parameter.grad for parameter in model.parameters())]:
-        dist.all_reduce(summed)
+        loss += share.detach() / world_size
+    dist.all_reduce(loss)
     optimizer.step()
     optimizer.zero_grad()
     if rank == 0:

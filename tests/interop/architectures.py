@@ -4,6 +4,7 @@ python tests/interop/architectures.py [TYPE...]     prints the outcome for each,
 """
 
 import dataclasses
+import re
 import sys
 import tempfile
 import warnings
@@ -16,20 +17,22 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 VOCABULARY = 257
 MAX_PARAMETERS = 30_000_000
-# The documents are longer than the windows, chunks and top-k selections below, and than those of `prepare`'s own proof.
-LENGTHS = [61, 47, 44, 23, 9, 38, 2, 52, 17]
-SEQ_LEN = 112
-WINDOW = 33
+# Windows, chunks and top-k selections are too long for `prepare`'s own proof to reach, and shorter than some documents.
+WINDOW = 80
+LENGTHS = [121, 97, 94, 23, 9, 38, 2, 52, 17]
+SEQ_LEN = 168
 
 # The values for any setting of these names, in a model's configuration and in those of its parts.
 SMALL = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
-    512: "max_position_embeddings n_positions max_seq_len",
+    256: "max_position_embeddings n_positions max_seq_len",
     64: "intermediate_size ffn_dim n_inner decoder_ffn_dim encoder_ffn_dim dff ffn_hidden_size intermediate_size_mlp "
     "dense_intermediate_size mamba_d_ssm",
     WINDOW: "sliding_window attention_chunk_size window_size attention_window_size sliding_window_size floor_scale "
     "index_topk keep_window_size",
-    32: "hidden_size d_model n_embd embedding_size emb_dim word_embed_proj_dim lru_width embedding_dim out_hidden_size",
+    # With fewer heads an indexer has scores that tie, and the shape of a batch decides which of those it takes.
+    32: "hidden_size d_model n_embd embedding_size emb_dim word_embed_proj_dim lru_width embedding_dim out_hidden_size "
+    "index_n_heads",
     16: "head_dim global_head_dim swa_head_dim moe_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "shared_expert_intermediate_size moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank o_lora_rank "
     "index_head_dim kv_channels mamba_d_head mamba_head_dim mamba_chunk_size chunk_size",
@@ -38,13 +41,12 @@ SMALL = {
     4: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_experts num_local_experts n_routed_experts "
     "moe_num_experts mamba_n_heads mamba_num_heads",
     2: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads attention_heads "
-    "linear_num_key_heads linear_num_value_heads linear_num_heads num_experts_per_tok moe_topk moe_k index_n_heads "
+    "linear_num_key_heads linear_num_value_heads linear_num_heads num_experts_per_tok moe_topk moe_k "
     "encoder_layers depth num_key_value_heads o_groups",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id eos_token_id",
     0: "pad_token_id num_kv_shared_layers",
 }
 SETTINGS = {name: value for value, names in SMALL.items() for name in names.split()} | {"is_decoder": True}
-LATENT = {"head_dim": 8}
 GROUPED = {"num_key_value_heads": 1}
 # What some types need besides, to run at all or to have each of their kinds of layer.
 FURTHER = {
@@ -58,6 +60,14 @@ FURTHER = {
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "bamba": {"attn_layer_indices": [1, 3]},
+    "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 0, "attention_head_dim": 32},
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
+    "dots1": {"n_shared_experts": 1},
+    "longcat_flash": {"head_dim": 8, "zero_expert_num": 2},
+    "mimo_v2_flash": GROUPED | {"head_dim": 24},
+    "kolibri1_1": {"index_num_heads": 1, "index_topk": 2048},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "mamba2": {"num_heads": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
 }
@@ -68,6 +78,8 @@ def small_settings(config_class):
     settings = {name: value for name, value in SETTINGS.items() if name in names}
     if "kv_lora_rank" in names:
         settings.pop("head_dim", None)
+    # A model in training must give the same results twice.
+    settings |= {name: 0 if name == "attn_pdrop" and "alibi" in names else 0.0 for name in names if re.search("drop(out|_rate)?(_prob)?$|jitter", name)}
     if "output_router_logits" in names:
         settings["output_router_logits"] = False
     defaults = config_class() if config_class.sub_configs else None
@@ -92,7 +104,7 @@ def tiny_pretrained(kind, auto_class=transformers.AutoModelForCausalLM, **change
             weight += 0.08 * torch.randn_like(weight)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        return auto_class.from_pretrained(folder, dtype=torch.float32)
+        return auto_class.from_pretrained(folder, dtype=torch.float32).train()
 
 
 def documents(lengths=LENGTHS):
@@ -155,7 +167,7 @@ def outcome(kind):
     if not error <= 1e-4:
         return "wrong", error
     slow = [str(each.message) for each in caught if "leaves" in str(each.message)]
-    return ("exact, with a dense mask", slow[0]) if slow else ("exact", error)
+    return ("dense", slow[0]) if slow else ("exact", error)
 
 
 if __name__ == "__main__":

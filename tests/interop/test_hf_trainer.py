@@ -59,7 +59,8 @@ def test_every_target_of_a_step_weighs_the_same(chat_store, arguments, wrap, pad
     def loader():
         dataset = PackedDataset(chat_store.select(range(22)), 128)
         assert len(dataset) % 8 in range(1, 7), "the last step must have a micro-batch of nothing but padding"
-        return Loader(dataset, global_batch_size=8, drop_last=False, padding_free=padding_free, return_tensors="pt")
+        options = {"seed": 0, "drop_last": False, "padding_free": padding_free, "return_tensors": "pt"}
+        return Loader(dataset, global_batch_size=8, **options)
 
     expected = tiny("llama")
     optimizer = torch.optim.SGD(expected.parameters(), lr=0.5)
@@ -86,7 +87,7 @@ def test_the_loader_sets_the_epochs_and_each_call_is_a_new_run(rows, arguments):
     args = arguments(num_train_epochs=2, eval_strategy="epoch", save_strategy="no")
     trainer = Trainer(model, args, None, Loader(rows, global_batch_size=16, epochs=2), {"chats": held_out})
     trainer.train()
-    expected = ids(Loader(rows, global_batch_size=16, epochs=2))
+    expected = ids(Loader(rows, global_batch_size=16, epochs=2, seed=args.seed))
     assert ids(calls) == expected
     assert sum("eval_chats_loss" in entry for entry in trainer.state.log_history) == 2
     trainer.train()
@@ -177,7 +178,7 @@ def test_a_checkpoint_from_other_data_or_another_trainer_is_refused(chat_store, 
 )
 def test_settings_that_the_loader_would_override_are_refused(rows, arguments, settings, message):
     with pytest.raises(ValueError, match=message):
-        Trainer(tiny("llama"), arguments(**settings), train_dataset=Loader(rows, global_batch_size=8)).train()
+        Trainer(tiny("llama"), arguments(**settings), train_dataset=Loader(rows, global_batch_size=8, epochs=1)).train()
 
 
 def test_data_of_another_kind_is_refused(chat_store, rows, arguments):
@@ -197,8 +198,8 @@ def test_data_of_another_kind_is_refused(chat_store, rows, arguments):
         transformers.Trainer(tiny("llama"), arguments(max_steps=1), train_dataset=loader).train()
 
 
-@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "bloom"])
-def test_l6_a_leaking_model_trains_only_on_one_document_in_a_row(chat_store, rows, arguments, kind):
+@pytest.mark.parametrize("kind", ["bloom", "mpt"])
+def test_a_leaking_model_trains_only_on_one_document_in_a_row(chat_store, rows, arguments, kind):
     model, calls = recording(tiny(kind))
     with pytest.raises(tokpack.MismatchError, match="max_documents=1"):
         Trainer(model, arguments(max_steps=1), train_dataset=Loader(rows, global_batch_size=2)).train()
@@ -208,11 +209,14 @@ def test_l6_a_leaking_model_trains_only_on_one_document_in_a_row(chat_store, row
     assert len(calls) == 1
 
 
-def test_l6_a_hybrid_gets_seq_idx_in_one_flat_row(rows, arguments):
-    trainer = Trainer(tiny("lfm2"), arguments(), train_dataset=Loader(rows, global_batch_size=4))
-    batch = next(iter(trainer.get_train_dataloader()))
-    assert batch["seq_idx"].dtype == torch.int32
-    assert batch["seq_idx"].tolist() == batch.segment_ids.tolist() and len(batch["seq_idx"]) == 1
+def test_a_model_that_is_not_to_be_prepared_is_only_checked(rows, arguments):
+    def train(model):
+        return Trainer(model, arguments(max_steps=1), None, Loader(rows, global_batch_size=4), prepare=False).train()
+
+    with pytest.raises(tokpack.MismatchError, match=r"hf\.prepare"):
+        train(tiny("lfm2"))
+    model = tiny("llama")
+    assert train(model).global_step == 1 and not any("forward" in vars(module) for module in model.modules())
 
 
 def test_the_check_can_be_turned_off(rows, arguments):
@@ -289,7 +293,7 @@ def test_each_stage_of_a_run_has_its_own_micro_batches(chat_store, arguments, wr
     expected = tiny("llama")
     optimizer = torch.optim.SGD(expected.parameters(), lr=0.5)
     for batch in Loader(staged(chat_store), return_tensors="pt"):
-        expected(**batch, use_cache=False).loss.backward()
+        expected(**batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -329,7 +333,7 @@ def test_a_run_with_a_skip_resumes_in_any_stage(chat_store, arguments, tmp_path,
 @pytest.mark.parametrize("is_a_run", [True, False])
 def test_a_skip_before_a_resume_is_kept_or_refused(chat_store, rows, arguments, tmp_path, is_a_run):
     def loader_at(step, skipped):
-        loader = Loader(staged(chat_store)) if is_a_run else Loader(rows, global_batch_size=8, epochs=None)
+        loader = Loader(staged(chat_store)) if is_a_run else Loader(rows, global_batch_size=8, epochs=None, seed=0)
         loader.seek(step)
         loader.skip(skipped)
         return loader

@@ -117,7 +117,7 @@ def test_l5_each_validation_has_every_row_and_training_ends_with_the_loader(chat
 
 def test_a_run_that_is_shorter_than_the_trainer_asks_for_is_warned_of(rows, trainer):
     with pytest.warns(UserWarning, match="give the Loader more epochs"):
-        trainer(max_epochs=3).fit(Recorder(), DataModule(Loader(rows, global_batch_size=16)))
+        trainer(max_epochs=3).fit(Recorder(), DataModule(Loader(rows, global_batch_size=16, epochs=1)))
 
 
 def test_loaders_that_do_not_suit_are_refused(rows, trainer):

@@ -32,17 +32,18 @@ def test_a_model_that_keeps_to_the_boundaries_passes(chat_store, batch_of, kind,
 @pytest.mark.parametrize(
     ("kind", "options", "cause"),
     [
-        ("lfm2", {}, "seq_idx=True"),
-        ("lfm2", {"seq_idx": True, "padding_free": True}, "kernels.*max_documents=1"),
-        ("qwen3_5_text", {}, "kernels.*max_documents=1"),
-        ("qwen3_5_text", {"seq_idx": True, "padding_free": True}, "kernels.*max_documents=1"),
+        ("lfm2", {}, "hf.prepare"),
+        ("lfm2", {"seq_idx": False}, "recurrent layers run across.*hf.prepare"),
+        ("lfm2", {"seq_idx": True, "padding_free": True}, "hf.prepare"),
+        ("qwen3_5_text", {}, "hf.prepare"),
+        ("qwen3_5_text", {"seq_idx": True, "padding_free": True}, "hf.prepare"),
         ("bloom", {}, "Bloom.*max_documents=1"),
         ("minimax", {}, "max_documents=1"),
         ("mpt", {}, "max_documents=1"),
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_l6_a_model_that_leaks_is_refused_with_the_cause(batch_of, kind, options, cause, dtype):
+def test_a_model_that_leaks_is_refused_with_the_cause(batch_of, kind, options, cause, dtype):
     with pytest.raises(tokpack.MismatchError, match=cause) as raised:
         check_separation(tiny(kind).to(dtype), batch_of(**options))
     assert raised.value.reason == "not_separated"
@@ -69,14 +70,22 @@ def test_what_a_batch_adds_or_lacks_is_named(batch_of, kind):
         check_separation(model, batch)
 
 
-def test_a_default_cache_is_warned_of(batch_of):
+def test_a_default_cache_is_warned_of_if_the_batch_does_not_turn_it_off(batch_of):
+    batch = batch_of()
+    del batch["use_cache"]
     with pytest.warns(UserWarning, match="use_cache=False"):
-        check_separation(tiny("llama", use_cache=True), batch_of())
+        check_separation(tiny("llama", use_cache=True), batch)
 
 
 @pytest.mark.parametrize("kind", ["bloom", "lfm2"])
 def test_the_cure_of_one_document_in_a_row_passes(batch_of, kind):
     assert check_separation(tiny(kind), batch_of({"max_documents": 1})) is None
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "minimax"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_cure_of_preparing_the_model_passes(batch_of, kind, dtype):
+    assert check_separation(tokpack.hf.prepare(tiny(kind).to(dtype)), batch_of()) is None
 
 
 def test_a_batch_of_one_document_proves_nothing(batch_of):

@@ -27,7 +27,7 @@ def test_a_packed_batch_trains_like_its_documents_one_by_one(chat_store, attenti
     dataset = tokpack.PackedDataset(chat_store, 200)
     loader = tokpack.Loader(dataset, global_batch_size=3, padding_free=padding_free, return_tensors="pt")
     batch = next(iter(loader))
-    packed = model(**batch, use_cache=False).loss
+    packed = model(**batch).loss
     alone = 0
     for piece in loader.trace(0, 0):
         ids, mask = (
@@ -41,11 +41,11 @@ def test_a_packed_batch_trains_like_its_documents_one_by_one(chat_store, attenti
         *(torch.autograd.grad(loss, list(model.parameters())) for loss in (packed, alone)), **tolerance
     )
 
-    before = model(**batch, use_cache=False).logits.flatten(0, 1)
+    before = model(**batch).logits.flatten(0, 1)
     end = batch["cu_seq_lens_q"][1]
     batch["input_ids"][0, :end] += 1
     batch["input_ids"] %= chat_store.vocab_size
-    after = model(**batch, use_cache=False).logits.flatten(0, 1)
+    after = model(**batch).logits.flatten(0, 1)
     assert torch.equal(before[end:], after[end:]) and not torch.equal(before[:end], after[:end])
 
 

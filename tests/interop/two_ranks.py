@@ -69,7 +69,7 @@ def sample_gradients():
     for batch in next(iter(loader)).micro_batches(2):
         weights = batch.loss_weights("sample")
         labels = batch.pop("labels")
-        logits = model(**batch, use_cache=False).logits
+        logits = model(**batch).logits
         losses = torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="none")
         (2 * (losses * weights[:, 1:]).sum()).backward()
     return [parameter.grad for parameter in model.parameters()]

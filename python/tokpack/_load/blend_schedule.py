@@ -103,6 +103,10 @@ class BlendSchedule(Schedule):
             self._seed = random_seed(seed)
             self._traced = None
 
+    def end_after(self, steps: int) -> None:
+        if not self.has_own_epochs:
+            self.epochs = max(-(-(self.row + steps * self._batch_size) // self.epoch_rows), 1)
+
     @property
     def steps(self) -> int | None:
         if self.epochs is None:

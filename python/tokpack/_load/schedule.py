@@ -100,6 +100,9 @@ class Schedule(abc.ABC):
     def take_trainer_settings(self, epochs: int | None, seed: int) -> None:  # noqa: B027
         """Takes a trainer's epochs and seed, each unless it has its own. A `Run` always has both."""
 
+    def end_after(self, steps: int) -> None:  # noqa: B027
+        """Ends with the epoch in which that many more steps end, unless it has its own epochs."""
+
     def prepare_state(self) -> None:
         """Reads what a state needs from buckets, so that one can be saved during an outage."""
         for name, store in self.stores.items():

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._load.rows import BOUNDARY_FIELDS
+from .._util.arguments import require
 from .._util.tensors import is_tensor
 from .attention import DocumentMask
 from .layout import Layout
@@ -32,6 +33,9 @@ def _for_each_group(value: Any, layout: Layout) -> list[Any]:
         return value.values
     if isinstance(value, DocumentMask):
         return [value.of_group(group) for group in layout.groups]
+    if is_tensor(value) and _counts_tokens(value, layout):
+        counts = require("torch", "torch").arange(layout.groups[0].length + 1, device=value.device)
+        return [counts[: group.length + 1].repeat(len(group.documents), 1) for group in layout.groups]
     if is_tensor(value):
         # Rotary tables may have further axes in front.
         for axis in range(value.ndim - 1):
@@ -42,3 +46,8 @@ def _for_each_group(value: Any, layout: Layout) -> list[Any]:
     elif type(value) is dict and value:
         return [dict(zip(value, each, strict=True)) for each in _for_each_group(tuple(value.values()), layout)]
     return [value] * len(layout.groups)
+
+
+def _counts_tokens(tensor: Any, layout: Layout) -> bool:
+    """Returns whether this is what sparse attention has for a mask: the count of tokens before each, and then of all."""
+    return not tensor.is_floating_point() and tensor.ndim in (1, 2) and tensor.shape[-1] > layout.tokens

@@ -18,11 +18,9 @@ from .._util.arguments import require
 from .._util.arrays import Int64Array
 from .._util.tensors import is_tensor, like
 from ..errors import ArgumentError
-from . import models
+from . import cross_entropy, models
+from .cross_entropy import Tail
 
-# The logits of one chunk. As float32, that is 512 MiB on a GPU and 128 MiB on a CPU.
-CHUNK_LOGITS = 2**27
-CPU_CHUNK_LOGITS = 2**25
 SAMPLE_TOKENS = 8
 # What the model makes of a tiny and of a huge logit shows its scale and its soft cap.
 TINY = 2.0**-10
@@ -45,20 +43,6 @@ class Targets(NamedTuple):
         return cls(places, next_labels.ravel()[places])
 
 
-class Tail(NamedTuple):
-    """What a model does to its head's output: it scales it, caps it softly, and may leave out the last ids."""
-
-    scale: float
-    cap: float | None
-    width: int | None
-
-    def applied_to(self, logits: Any) -> Any:
-        logits = logits[..., : self.width].to(_at_least_float32(logits.dtype))
-        if self.scale != 1:
-            logits = logits * self.scale
-        return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
-
-
 class Findings(NamedTuple):
     """What a sample has shown of a model's last steps."""
 
@@ -68,15 +52,18 @@ class Findings(NamedTuple):
     """Whether its loss may be more than the cross-entropy and an auxiliary loss."""
 
 
-_findings: WeakKeyDictionary[Any, Findings] = WeakKeyDictionary()
+# For each model, by the size of its vocabulary, which may be changed.
+_findings: WeakKeyDictionary[Any, dict[int | None, Findings]] = WeakKeyDictionary()
 
 
 def findings(model: Any, inputs: Mapping[str, Any]) -> Findings:
     """Examines a model once, on the first few tokens of its inputs."""
     model = models.without_ddp(model)
-    if model not in _findings:
-        _findings[model] = _examine(model, inputs)
-    return _findings[model]
+    known = _findings.setdefault(model, {})
+    size = getattr(models.config_of(model), "vocab_size", None)
+    if size not in known:
+        known[size] = _examine(model, inputs)
+    return known[size]
 
 
 def token_losses(model: Any, inputs: Mapping[str, Any], targets: Targets, is_summed: bool = False) -> tuple[Any, Any]:
@@ -87,11 +74,10 @@ def token_losses(model: Any, inputs: Mapping[str, Any], targets: Targets, is_sum
     head = head_of(model)
     if head is None and models.config_of(model) is not None:
         raise ArgumentError("this model has no language-model head. Load it with AutoModelForCausalLM")
-    if head is None:
-        return _from_whole_logits(model, inputs, targets, is_summed)
     if tail := findings(model, inputs).tail:
         return _in_chunks(model, inputs, _Scoring(head, tail, targets, is_summed))
-    return _from_whole_logits(model, inputs, targets, is_summed)
+    losses, outputs = _from_whole_logits(model, inputs, targets)
+    return losses.sum() if is_summed else losses, outputs
 
 
 def head_of(model: Any) -> Any:
@@ -109,24 +95,14 @@ def auxiliary_loss(model: Any, outputs: Any) -> Any:
     return next((each for each in coefficients if each is not None), 0) * unweighted
 
 
-def losses_of_logits(logits: Any, targets: Targets, is_summed: bool) -> Any:
+def losses_of_logits(logits: Any, targets: Targets) -> Any:
     """Returns the targets' cross-entropy, given the logits of all tokens."""
-    own = logits.flatten(0, 1)[like(logits, targets.places)]
-    return _cross_entropy(own.to(_at_least_float32(own.dtype)), like(logits, targets.ids), is_summed)
+    return cross_entropy.of_logits(logits.flatten(0, 1)[like(logits, targets.places)], like(logits, targets.ids))
 
 
-def _from_whole_logits(model: Any, inputs: Mapping[str, Any], targets: Targets, is_summed: bool) -> tuple[Any, Any]:
+def _from_whole_logits(model: Any, inputs: Mapping[str, Any], targets: Targets) -> tuple[Any, Any]:
     outputs = model(**inputs)
-    return losses_of_logits(models.per_token(models.main_output(outputs), inputs), targets, is_summed), outputs
-
-
-def _cross_entropy(logits: Any, ids: Any, is_summed: bool) -> Any:
-    return require("torch", "torch").nn.functional.cross_entropy(logits, ids, reduction="sum" if is_summed else "none")
-
-
-def _at_least_float32(dtype: Any) -> Any:
-    torch = require("torch", "torch")
-    return torch.promote_types(dtype, torch.float32)
+    return losses_of_logits(models.per_token(models.main_output(outputs), inputs), targets), outputs
 
 
 def _in_chunks(model: Any, inputs: Mapping[str, Any], scoring: "_Scoring") -> tuple[Any, Any]:
@@ -168,44 +144,12 @@ class _Scoring:
         return self._losses(states.index_select(0, like(states, places)), like(states, ids))
 
     def _losses(self, states: Any, ids: Any) -> Any:
-        torch = require("torch", "torch")
-        budget = CPU_CHUNK_LOGITS if states.device.type == "cpu" else CHUNK_LOGITS
-        # A power of two suits the kernels.
-        chunk = 2 ** math.ceil(math.log2(max(budget / getattr(self.head, "out_features", 2**17), 1)))
-        if self._suits_fused_function():
-            return self._fused(states, ids, chunk)
-        # Checkpointing drops each chunk's logits, and makes them again in the backward pass.
-        checkpoint = require("torch.utils.checkpoint", "torch").checkpoint
-        chunks = zip(states.split(chunk), ids.split(chunk), strict=True)
-        losses = torch.cat([checkpoint(self._chunk_losses, *each, use_reentrant=False) for each in chunks])
+        is_linear = getattr(self._forward, "__func__", None) is require("torch", "torch").nn.Linear.forward
+        # Under tensor parallelism or quantization, the weight is a tensor of another class.
+        if is_linear and type(self.head.weight.data) is type(states):
+            return cross_entropy.of_linear_head(self.head, self._tail, states, ids, self._is_summed)
+        losses = cross_entropy.of_any_head(self._forward, self._tail, states, ids)
         return losses.sum() if self._is_summed else losses
-
-    def _chunk_losses(self, states: Any, ids: Any) -> Any:
-        logits = self._tail.applied_to(self._forward(states))
-        return _cross_entropy(logits, ids.to(logits.device), is_summed=False)
-
-    def _suits_fused_function(self) -> bool:
-        """Returns whether PyTorch has `linear_cross_entropy`, which came in 2.13, and the head is no more than that."""
-        nn = require("torch", "torch").nn
-        is_linear = getattr(self._forward, "__func__", None) is nn.Linear.forward
-        if not (is_linear and hasattr(nn.functional, "linear_cross_entropy")):
-            return False
-        is_whole = not hasattr(self.head.weight, "placements")
-        return is_whole and self._tail.cap is None and self._tail.width is None
-
-    def _fused(self, states: Any, ids: Any, chunk: int) -> Any:
-        torch = require("torch", "torch")
-        scale = self._tail.scale
-        dtype = models.computing_dtype(self.head.weight)
-        bias = None if self.head.bias is None else (self.head.bias * scale).to(dtype)
-        return torch.nn.functional.linear_cross_entropy(
-            (states * scale).to(dtype),
-            self.head.weight.to(dtype),
-            ids,
-            linear_bias=bias,
-            reduction="sum" if self._is_summed else "none",
-            options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=chunk),
-        )
 
 
 def _examine(model: Any, inputs: Mapping[str, Any]) -> Findings:
@@ -232,37 +176,42 @@ def _proven_tail(model: Any, head: Any, sample: dict[str, Any]) -> Tail | None:
     torch = require("torch", "torch")
     targets = _sample_targets(sample)
     try:
-        tail = _fitted_tail(model, head, sample)
+        tail, dtype = _fitted_tail(model, head, sample)
         if tail is None:
             return None
-        expected, _ = _from_whole_logits(model, sample, targets, is_summed=False)
+        expected, _ = _from_whole_logits(model, sample, targets)
         found, _ = _in_chunks(model, sample, _Scoring(head, tail, targets, is_summed=False))
     except torch.OutOfMemoryError:
         raise
     except Exception:  # A head that is called in another way may raise anything. Its model keeps its own logits.
         return None
-    rounding = max(8 * torch.finfo(models.computing_dtype(next(head.parameters()))).eps, 1e-3)
+    # The model may scale and cap its logits in 16 bits.
+    rounding = max(16 * torch.finfo(dtype).eps, 1e-3)
     return tail if torch.allclose(found.double(), expected.double(), rtol=rounding, atol=rounding) else None
 
 
-def _fitted_tail(model: Any, head: Any, sample: dict[str, Any]) -> Tail | None:
-    """Has the head put out known values, and returns the tail that turns them into the model's logits, if one does."""
+def _fitted_tail(model: Any, head: Any, sample: dict[str, Any]) -> tuple[Tail | None, Any]:
+    """Has the head put out known values, and returns the tail that makes the model's logits of them, if one does.
+
+    It also returns the type of the head's own output.
+    """
     torch = require("torch", "torch")
-    given = []
+    calls = []
 
     def put_out_a_ramp(module: Any, arguments: Any, logits: Any) -> Any:
         ramp = torch.linspace(-50, 50, logits.shape[-1], device=logits.device)
         ramp[:2] = ramp.new_tensor([TINY, HUGE])
-        given.append(ramp)
+        calls.append((ramp, logits.dtype))
         return ramp.expand(logits.shape).clone()
 
     with head.register_forward_hook(put_out_a_ramp):
         logits = models.main_output(model(**sample))[0, 0].float()
-    [ramp] = given
+    [(ramp, dtype)] = calls
     scale = float(logits[0]) / TINY
     is_capped = abs(float(logits[1])) < abs(scale) * HUGE / 2
-    tail = Tail(scale, float(logits[1]) if is_capped else None, len(logits) if len(logits) < len(ramp) else None)
-    return tail if torch.allclose(tail.applied_to(ramp), logits.to(ramp.device), rtol=1e-5, atol=1e-5) else None
+    tail = Tail(scale, float(logits[1]) if is_capped else None, len(logits))
+    fits = torch.allclose(tail.applied_to(ramp), logits.to(ramp.device), rtol=1e-5, atol=1e-5)
+    return tail if fits else None, dtype
 
 
 def _has_own_loss(model: Any, head: Any, sample: dict[str, Any]) -> bool:
@@ -272,12 +221,15 @@ def _has_own_loss(model: Any, head: Any, sample: dict[str, Any]) -> bool:
     if not packages <= {*KNOWN_PACKAGES}:
         return True
     ids = sample["input_ids"]
-    outputs = model(**sample, labels=ids)
     targets = _sample_targets(sample)
+    try:
+        outputs = model(**sample, labels=ids)
+    except ValueError:  # Its own loss needs more than text.
+        return False
     if not isinstance(outputs, Mapping) or not len(targets.ids):
         return True
     own = float(outputs["loss"] - auxiliary_loss(model, outputs))
-    plain = float(losses_of_logits(outputs["logits"], targets, is_summed=False).mean())
+    plain = float(losses_of_logits(outputs["logits"], targets).mean())
     # The decoders of translation models expect labels that are already shifted, so their own loss is of no use here.
-    unshifted = float(_cross_entropy(outputs["logits"][0].float(), ids[0].to(outputs["logits"].device), False).mean())
+    unshifted = float(cross_entropy.of_logits(outputs["logits"][0], ids[0]).mean())
     return not math.isclose(own, plain, rel_tol=1e-5) and not math.isclose(own, unshifted, rel_tol=1e-5)

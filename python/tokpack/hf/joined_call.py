@@ -8,7 +8,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .._util.tensors import is_tensor
 from . import attention, models
@@ -16,9 +16,22 @@ from .attention import CALL
 from .by_document import run_by_groups
 from .layout import Layout
 
-Role = Literal["layer", "attention", "mixer"]
-# The kinds of module that run on each group of documents. The others get the joined row and its bounds.
-Strategy = frozenset[Role]
+Role = Literal["layer", "attention", "attention by place", "mixer"]
+
+
+class Strategy(NamedTuple):
+    """How the modules of a backbone keep to the documents of a joined row."""
+
+    by_document: tuple[Role, ...]
+    """The kinds that run on each group of documents. The others get the joined row and its bounds."""
+    has_dense_mask: bool = False
+    """Whether attention is left to the model's own mask over the whole row."""
+
+
+WITH_KERNELS = Strategy(("attention by place",))
+WITHOUT_KERNELS = Strategy(("attention by place", "mixer"))
+ALL_BY_DOCUMENT = Strategy(("attention by place", "mixer", "attention"))
+WITH_DENSE_MASK = Strategy(("mixer",), has_dense_mask=True)
 
 
 class Parts:
@@ -30,12 +43,20 @@ class Parts:
     def wrap(self, backbone: Any) -> bool:
         """Wraps each such module's `forward` that is not wrapped yet. Returns whether there was any."""
         roles: dict[Any, Role] = dict.fromkeys(models.decoder_layers(backbone), "layer")
-        roles |= dict.fromkeys(models.attention_modules(backbone), "attention")
+        for module in models.attention_modules(backbone):
+            roles[module] = "attention by place" if _goes_by_place(module) else "attention"
         roles |= dict.fromkeys(models.mixers(backbone), "mixer")
         lacking = [module for module in roles if not isinstance(module.forward, _ModuleForward)]
         for module in lacking:
             module.forward = _ModuleForward(module.forward, roles[module], self)
         return bool(lacking)
+
+
+def _goes_by_place(attention: Any) -> bool:
+    """Returns whether an attention module depends on the row's length in a way that only a long row would show."""
+    # Llama 4 scales a query by its place in the row, and an indexer chooses among the keys once they are many.
+    scales_by_place = getattr(attention, "attn_temperature_tuning", False) and not attention.use_rope
+    return scales_by_place or any("Indexer" in type(module).__name__ for module in attention.modules())
 
 
 def unwrap(backbone: Any) -> None:
@@ -59,7 +80,7 @@ class _ModuleForward:
         call = self._parts.running
         if call is None and CALL in keywords:
             return keywords[CALL].resumed(self, *arguments, **keywords)
-        if call is not None and self._role in call.strategy:
+        if call is not None and self._role in call.strategy.by_document:
             return call.by_document(self.__wrapped__, arguments, keywords)
         if call is not None and self._role == "mixer" and "seq_idx" not in keywords:
             raise NotImplementedError("a recurrent layer is not told the documents")
@@ -84,10 +105,12 @@ class JoinedCall:
         self.strategy = strategy
         self._parts = parts
         self._layers = models.decoder_layers(backbone)
+        # BERT's kin take their default from a buffer, which is shorter than a joined row may be.
+        self._has_token_types = hasattr(getattr(backbone, "embeddings", None), "token_type_ids")
         self.own_implementation = models.config_of(backbone)._attn_implementation
         # Flash attention, flex attention and a user's own function are left to take the bounds themselves.
         self._configs = []
-        if self.own_implementation in attention.DENSE_IMPLEMENTATIONS:
+        if self.own_implementation in attention.DENSE_IMPLEMENTATIONS and not strategy.has_dense_mask:
             attention.register(_make_mask)
             self._configs = models.attention_configs(backbone)
 
@@ -105,7 +128,10 @@ class JoinedCall:
             name: layout.join_rows(value) if is_tensor(value) and value.shape[:2] == layout.shape else value
             for name, value in keywords.items()
         }
-        return inputs | layout.fields() | {"attention_mask": None, "use_cache": False, CALL: self}
+        inputs |= layout.fields()
+        if self._has_token_types and inputs.get("token_type_ids") is None:
+            inputs["token_type_ids"] = inputs["position_ids"] * 0
+        return inputs | {"attention_mask": None, "use_cache": False, CALL: self}
 
     @models.uncompiled
     def _restored_outputs(self, outputs: Any) -> Any:
@@ -160,9 +186,3 @@ class JoinedCall:
 
     def _checkpoint(self, checkpoint: Callable[..., Any], forward: Any, *arguments: Any, **keywords: Any) -> Any:
         return checkpoint(functools.partial(self.resumed, forward), *arguments, **keywords)
-
-
-def strategies(backbone: Any) -> list[Strategy]:
-    """Returns the ways in which a backbone might take a joined row, with the fastest first."""
-    by_document: list[set[Role]] = [set(), {"mixer"}] if models.mixers(backbone) else [set()]
-    return [frozenset(roles) for roles in [*by_document, {"mixer", "attention"}]]

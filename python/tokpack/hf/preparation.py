@@ -220,9 +220,9 @@ class _BackboneForward:
         preparation.verdicts[setting] = verdict
         if verdict.strategy is None:
             joined_call.unwrap(backbone)
-        if verdict.strategy is None and verdict.own_fault is None:
+        if verdict.obstacle and not verdict.own_fault:
             warn(
-                f"tokpack.hf.prepare leaves {type(backbone).__name__} as it is, since on a joined row "
-                f"{verdict.obstacle}. Its results are exact, but a row costs the square of its length, so keep rows short"
+                f"tokpack.hf.prepare leaves the attention of {type(backbone).__name__} as it is, since without its "
+                f"mask {verdict.obstacle}. The results are exact, but a micro-batch may cost the square of its tokens"
             )
         return verdict

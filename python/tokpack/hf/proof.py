@@ -7,7 +7,7 @@ import numpy as np
 
 from .._util.arguments import require
 from . import models
-from .joined_call import JoinedCall, Parts, Strategy, strategies
+from .joined_call import ALL_BY_DOCUMENT, WITH_DENSE_MASK, WITH_KERNELS, WITHOUT_KERNELS, JoinedCall, Parts, Strategy
 from .layout import Layout
 from .separation import find_leak
 
@@ -28,21 +28,28 @@ class Verdict(NamedTuple):
     strategy: Strategy | None
     """None if it cannot take a joined row."""
     obstacle: str | None = None
-    """Why it cannot."""
+    """Why attention cannot keep to the documents without a mask over the whole row, if it cannot."""
     own_fault: str | None = None
-    """What then goes wrong if it gets the rows as they are, if anything does."""
+    """What goes wrong if it has no strategy and gets the rows as they are, if anything does."""
 
 
 def prove(backbone: Any, forward: Callable[..., Any], parts: Parts, device: Any) -> Verdict:
     """Tries each strategy on a few small documents. `forward` is the backbone's own."""
     with models.undisturbed(backbone, device):
         trial = _Trial(backbone, forward, device)
-        for strategy in strategies(backbone):
+
+        def fault_under(strategy: Strategy) -> str | None:
             call = JoinedCall(backbone, parts, trial.layout, strategy)
-            obstacle = trial.fault_of(lambda ids: call.run(forward, {"input_ids": ids}))  # noqa: B023
-            if obstacle is None:
+            return trial.fault_of(lambda ids: call.run(forward, {"input_ids": ids}))
+
+        fastest_first = [WITH_KERNELS] if models.mixers(backbone) else []
+        for strategy in [*fastest_first, WITHOUT_KERNELS, ALL_BY_DOCUMENT]:
+            if (obstacle := fault_under(strategy)) is None:
                 return Verdict(strategy)
-        return Verdict(None, obstacle, trial.fault_of(trial.run_as_it_is))
+        own_fault = trial.fault_of(trial.run_as_it_is)
+        if own_fault and fault_under(WITH_DENSE_MASK) is None:
+            return Verdict(WITH_DENSE_MASK, obstacle)
+        return Verdict(None, obstacle, own_fault)
 
 
 class _Trial:

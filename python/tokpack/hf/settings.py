@@ -33,9 +33,10 @@ def fitted(args: Any, loader: Loader | None) -> Any:
         args.liger_kernel_config = {"fused_linear_cross_entropy": False, **(args.liger_kernel_config or {})}
     if loader is None:
         return args
-    # As in transformers, `max_steps` goes through the data as often as it takes.
-    epochs = None if args.max_steps > 0 else max(math.ceil(args.num_train_epochs), 1)
-    loader._take_trainer_settings(epochs, args.seed if args.data_seed is None else args.data_seed)
+    share_with(loader, args)
+    if args.max_steps > 0:
+        # It is endless only while it trains.
+        loader._schedule.end_after(args.max_steps)
     if args.auto_find_batch_size:
         raise ArgumentError("auto_find_batch_size would change the step. Set per_device_train_batch_size instead")
 
@@ -52,6 +53,13 @@ def fitted(args: Any, loader: Loader | None) -> Any:
         )
     args.gradient_accumulation_steps = counts[-1]
     return args
+
+
+def share_with(loader: Loader, args: Any) -> None:
+    """Gives a loader the trainer's epochs and seed, each unless it has its own."""
+    # As in transformers, `max_steps` goes through the data as often as it takes.
+    epochs = None if args.max_steps > 0 else max(math.ceil(args.num_train_epochs), 1)
+    loader._take_trainer_settings(epochs, args.seed if args.data_seed is None else args.data_seed)
 
 
 def micro_batch_rows(loader: Loader, shape: StepShape, asked: int) -> int:

@@ -89,7 +89,7 @@ def _share_of_own_loss(outputs: Any, targets: head.Targets, weights: Any, by: Lo
     if own is not None and (by == "token" or not len(weights)):
         return own * float(weights.sum()) if len(weights) else own.nan_to_num() * 0
     logits = outputs[1] if own is not None and isinstance(outputs, tuple) else models.main_output(outputs)
-    losses = head.losses_of_logits(logits, targets, is_summed=False)
+    losses = head.losses_of_logits(logits, targets)
     added = 0 if own is None else (own - losses.mean()) * float(weights.sum())
     return (losses * like(losses, weights)).sum().to(losses.dtype) + added
 

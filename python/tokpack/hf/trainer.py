@@ -150,8 +150,13 @@ class Trainer(_Trainer):  # type: ignore[misc]
             warn(f"training begins at the loader's step {loader.step:,}. For all of its batches, call loader.seek(0)")
         self._step_offset = loader.step - self._trained_steps
         self._undo_preparation_for_evaluation()
-        output = super().train(checkpoint or resume_from_checkpoint, *arguments, **keywords)
-        if loader.step == loader._schedule.steps and self.state.global_step < self.state.max_steps:
+        settings.share_with(loader, self.args)
+        try:
+            output = super().train(checkpoint or resume_from_checkpoint, *arguments, **keywords)
+        finally:
+            if loader._is_endless:
+                loader._schedule.end_after(0)
+        if loader._is_at_its_end and self.state.global_step < self.state.max_steps:
             warn(
                 f"after its skips the loader ended at step {self.state.global_step:,} of {self.state.max_steps:,}, "
                 "before the learning rate's schedule did. With epochs=None or a Run, a skip leaves all the steps"

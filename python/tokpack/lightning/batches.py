@@ -1,5 +1,6 @@
 """A loader's batches, as Lightning iterates them and saves their state."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from .lasting import lasting
 ENDLESS_STEPS = 2**31 - 1
 # What Lightning sets when it is given no limit.
 DEFAULT_MAX_EPOCHS = 1000
+# What it sets when it is given only `max_steps` or `max_time`.
+ENDLESS_EPOCHS = -1
 
 
 class Batches:
@@ -39,14 +42,30 @@ class TrainingBatches(Batches):
         self._first_step = loader.step
         # The batches that Lightning has counted as done, and that come again because no optimizer step had them.
         self._repeated = 0
+        # Into how many of Lightning's epochs the run is cut.
+        self._epochs = 1
+
+    def follow(self, trainer: Any) -> None:
+        """Gives the loader the trainer's epochs and the seed of `seed_everything`, each unless it has its own."""
+        self.trainer = trainer
+        epochs = trainer.max_epochs
+        if epochs == ENDLESS_EPOCHS:
+            epochs = None
+        elif not epochs or epochs == DEFAULT_MAX_EPOCHS:
+            epochs = 1
+        self._loader._take_trainer_settings(epochs, int(os.environ.get("PL_GLOBAL_SEED", 0)))
+        self._epochs = 1 if self._loader._schedule.has_own_epochs else epochs or 1
 
     def __len__(self) -> int:
-        return super().__len__() + self._repeated
+        """Returns the batches of one of Lightning's epochs. The last may have a few less."""
+        return -(-(super().__len__() + self._repeated) // self._epochs)
 
     def __iter__(self) -> Iterator[Batch]:
-        for batch in super().__iter__():
-            self._stop_if_done()
-            yield batch
+        # Under `min_epochs`, Lightning begins further epochs after the run's end.
+        if not self._loader._is_used_up:
+            for batch in super().__iter__():
+                self._stop_if_done()
+                yield batch
         self._stop_if_done()
 
     def _stop_if_done(self) -> None:
@@ -54,13 +73,15 @@ class TrainingBatches(Batches):
         if trainer is None or trainer.should_stop or self._loader.step < super().__len__():
             return
         trainer.should_stop = True
+        # Lightning then takes this batch for the last of its epoch, and applies the gradients that it has accumulated.
+        trainer.fit_loop._data_fetcher.length = 0
         wants_epochs = trainer.current_epoch + 1 < trainer.max_epochs != DEFAULT_MAX_EPOCHS
         wants_steps = trainer.global_step + 1 < trainer.max_steps
-        if wants_epochs or wants_steps:
+        if self._loader._schedule.has_own_epochs and (wants_epochs or wants_steps):
             warn(
                 f"the loader's run ends after {len(self):,} batches, before max_epochs or max_steps. "
                 "It is one epoch to Lightning, so give "
-                + ("its Run more tokens" if self._loader.run else "the Loader more epochs, or epochs=None")
+                + ("its Run more tokens" if self._loader.run else "the Loader more epochs, or leave its epochs out")
             )
 
     def warn_if_never_begun(self) -> None:
@@ -87,7 +108,7 @@ class TrainingBatches(Batches):
         else:
             pending = counts.processed % accumulated
         step = max(self._loader.step - pending, self._first_step)
-        return {**self._loader._state_at(step), "repeated_batches": max(counts.processed - step, 0)}
+        return {**self._loader._state_at(step), "repeated_batches": max(progress.total.processed - step, 0)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loader._resume(state)

@@ -18,8 +18,8 @@ Evaluation = Loader | Sequence[Loader] | None
 class DataModule(_DataModule):  # type: ignore[misc]
     """A `LightningDataModule` whose checkpoints resume at the exact batch, on any number of processes.
 
-    Each step gets a `Batch` of tensors on its device, with `global_targets` and its other attributes. The loader's
-    whole run is one of Lightning's epochs, and training stops when it ends.
+    Each step gets a `Batch` of tensors on its device, with `global_targets` and its other attributes. A loader that was
+    given no epochs has the trainer's. Any other's whole run is one of Lightning's epochs. Training stops when it ends.
 
     A loader made with `dp_rank=0, dp_world_size=1` is given the trainer's data-parallel ranks.
 
@@ -45,7 +45,8 @@ class DataModule(_DataModule):  # type: ignore[misc]
         if self.train is None or self._training is None:
             raise ArgumentError("this DataModule has no loader to train on. Pass one as train")
         self._with_ranks(self.train)
-        self._training.trainer = self.trainer
+        if self.trainer is not None:
+            self._training.follow(self.trainer)
         return self._training
 
     def val_dataloader(self) -> list[Batches]:
@@ -76,10 +77,12 @@ class DataModule(_DataModule):  # type: ignore[misc]
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def teardown(self, stage: str) -> None:
-        """Warns if a resumed fit left the loader's batches untouched."""
+        """Warns if a resumed fit left the loader's batches untouched. A loader that ran under `max_steps` ends again."""
         if stage == "fit" and self._training is not None and self.trainer is not None:
             self._training.trainer = self.trainer
             self._training.warn_if_never_begun()
+            if self.train is not None and self.train._is_endless:
+                self.train._schedule.end_after(0)
 
     def state_dict(self) -> Mapping[str, Any]:
         """Returns the training loader's state.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,12 @@ _BaseDataLoader: Any = base_class("torchtitan.components.data.loader", "BaseData
 _BaseConfig: Any = base_class("torchtitan.components.data.loader", "BaseDataLoader.Config", extra="titan")
 
 Source = PackedDataset | TokenStore | StrPath
+
+
+def _mtp_module() -> Any:
+    """Returns torchtitan's module for multi-token prediction, which version 0.4 has under DeepSeek."""
+    common = "torchtitan.models.common.mtp"
+    return require(common if find_spec(common) else "torchtitan.models.deepseek_v3.mtp", "titan")
 
 
 class DataLoader(_BaseDataLoader):  # type: ignore[misc]
@@ -135,7 +142,7 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
         if require("torch", "titan").accelerator.is_available():
             fields = {name: tensor.pin_memory() for name, tensor in fields.items()}
 
-        loss_counts, routing_counts = require("torchtitan.models.common.mtp", "titan").get_mtp_token_counts(
+        loss_counts, routing_counts = _mtp_module().get_mtp_token_counts(
             target_mask=fields["labels"] != IGNORED,
             positions=fields["positions"],
             padding_mask=fields["padding_mask"],
