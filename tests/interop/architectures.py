@@ -1,8 +1,10 @@
 """Each of transformers' causal model types at a tiny size, and what packing does to its loss and gradients.
 
-python tests/interop/architectures.py [TYPE...]     prints the outcome for each, as the manual's table has it
+python tests/interop/architectures.py             prints the table of docs/models.md
+python tests/interop/architectures.py TYPE...     prints the outcome for those, with its error or cause
 """
 
+import collections
 import dataclasses
 import re
 import sys
@@ -31,8 +33,8 @@ SMALL = {
     WINDOW: "sliding_window attention_chunk_size window_size attention_window_size sliding_window_size floor_scale "
     "index_topk keep_window_size",
     # With fewer heads an indexer has scores that tie, and the shape of a batch decides which of those it takes.
-    32: "hidden_size d_model n_embd embedding_size emb_dim word_embed_proj_dim lru_width embedding_dim out_hidden_size "
-    "index_n_heads",
+    32: "hidden_size d_model n_embd embedding_size emb_dim word_embed_proj_dim lru_width embedding_dim embed_dim "
+    "out_hidden_size index_n_heads",
     16: "head_dim global_head_dim swa_head_dim moe_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "shared_expert_intermediate_size moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank o_lora_rank "
     "index_head_dim kv_channels mamba_d_head mamba_head_dim mamba_chunk_size chunk_size",
@@ -68,8 +70,16 @@ FURTHER = {
     "mimo_v2_flash": GROUPED | {"head_dim": 24},
     "kolibri1_1": {"index_num_heads": 1, "index_topk": 2048},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "mpt": {"attn_config": {}},
     "mamba2": {"num_heads": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+}
+TITLES = {
+    "exact": "Exact, at the cost of the documents alone",
+    "dense": "Exact, with a mask over the whole row",
+    "refused": "Refused unless each row has one document",
+    "wrong": "Wrong",
+    "not run": "Not tested, since no tiny model of the type ran",
 }
 
 
@@ -79,7 +89,7 @@ def small_settings(config_class):
     if "kv_lora_rank" in names:
         settings.pop("head_dim", None)
     # A model in training must give the same results twice.
-    settings |= {name: 0 if name == "attn_pdrop" and "alibi" in names else 0.0 for name in names if re.search("drop(out|_rate)?(_prob)?$|jitter", name)}
+    settings |= {name: 0.0 for name in names if re.search("drop(out|_rate)?(_prob)?$|jitter", name)}
     if "output_router_logits" in names:
         settings["output_router_logits"] = False
     defaults = config_class() if config_class.sub_configs else None
@@ -170,8 +180,18 @@ def outcome(kind):
     return ("dense", slow[0]) if slow else ("exact", error)
 
 
+def table():
+    """Returns the manual's table of all types."""
+    kinds = collections.defaultdict(list)
+    for kind in sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        kinds[outcome(kind)[0]].append(kind)
+    lines = ["| Outcome | Count | Model types |", "|---|---|---|"]
+    for name, title in TITLES.items():
+        lines.append(f"| {title} | {len(kinds[name])} | {', '.join(kinds[name]) or 'None'} |")
+    return "\n".join(lines)
+
+
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for kind in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        print(kind, *outcome(kind), sep="\t", flush=True)
+    print("\n".join(f"{kind} {outcome(kind)}" for kind in sys.argv[1:]) or table())

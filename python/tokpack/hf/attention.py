@@ -12,12 +12,14 @@ from typing import Any
 from .._load.rows import BOUNDARY_FIELDS
 from .._util.arguments import require
 from .._util.tensors import is_tensor
+from ..options import MAX_LENGTH
 from . import kernels
 from .layout import Group, Layout
 from .models import uncompiled
 
 IMPLEMENTATION = "tokpack"
-# The keyword under which a packed call goes down through the layers, so that a recomputed layer finds it again.
+# The name under which a packed call is in the model's configuration while it runs. It also goes down through the layers
+# as that keyword, so that a recomputed layer finds it again.
 CALL = "tokpack_call"
 # Under these, transformers would keep documents apart with a mask over the whole row.
 DENSE_IMPLEMENTATIONS = ("sdpa", "eager")
@@ -41,70 +43,66 @@ class DocumentMask:
         self._request = request
         self._by_length: dict[int, Any] = {}
 
-    def _built(self, implementation: str, document: int, **changes: Any) -> Any:
-        """Returns transformers' own mask for one document, by the model's own rule."""
-        start = int(self.layout.bounds[document])
-        length = int(self.layout.lengths[document])
-        extent = {"q_offset": start, "kv_offset": start, "q_length": length, "kv_length": length}
-        build = require("transformers.masking_utils", "hf").ALL_MASK_ATTENTION_FUNCTIONS[implementation]
-        return build(**self._request | extent | {"allow_is_causal_skip": False} | changes)
+        size = request.get("local_size")
+        is_chunked = size is not None and size == getattr(request["config"], "attention_chunk_size", None)
+        # transformers sets that where a model has added a rule of its own.
+        has_own_rule = request.get("use_vmap")
+        self.reach = None if has_own_rule else kernels.Reach(size or MAX_LENGTH, is_chunked)
+        """How far back a token sees, or None if no kernel has that rule."""
 
     def of_group(self, group: Group) -> Any:
-        """Returns the mask that the model's own attention takes for those documents."""
+        """Returns the mask that the model's own attention takes for those documents, by the model's own rule."""
         if group.length not in self._by_length:
-            self._by_length[group.length] = self._built(self.own_implementation, group.documents[0])
+            start = int(self.layout.bounds[group.documents[0]])
+            extent = {"q_offset": start, "kv_offset": start, "q_length": group.length, "kv_length": group.length}
+            build = require("transformers.masking_utils", "hf").ALL_MASK_ATTENTION_FUNCTIONS[self.own_implementation]
+            self._by_length[group.length] = build(**self._request | extent | {"allow_is_causal_skip": False})
         return self._by_length[group.length].expand(len(group.documents), -1, -1, -1)
 
     def is_causal_within(self, length: int) -> bool:
         """Returns whether each token of a document that long sees all before it, and no other."""
         return self.reach is not None and length <= self.reach.size
 
-    @functools.cached_property
-    def reach(self) -> kernels.Reach | None:
-        """How far back a token sees, as read from some rows of the model's mask. None if no kernel has that rule."""
-        torch = require("torch", "torch")
-        longest = int(self.layout.lengths.argmax())
-        length = int(self.layout.lengths[longest])
-        size = min(self._request.get("local_size") or length, length)
-        # At `size`, a window and a chunk differ.
-        queries = sorted({0, size - 1, min(size, length - 1), length - 1})
-        start = int(self.layout.bounds[longest])
-        rows = [self._built("sdpa", longest, q_offset=start + query, q_length=1) for query in queries]
-        found = torch.cat(rows, dim=2)[0, 0].cpu()
-        for reach in (kernels.Reach(size, is_chunked=False), kernels.Reach(size, is_chunked=True)):
-            if torch.equal(found, reach.sees(torch.tensor(queries)[:, None], torch.arange(length))):
-                return reach
-        return None
 
-
-def register(make_mask: Callable[..., Any]) -> None:
-    """Tells transformers of this attention. `make_mask` gets its requests for masks."""
+def register() -> None:
+    """Tells transformers of this attention."""
     transformers = require("transformers", "hf")
     transformers.AttentionInterface.register(IMPLEMENTATION, _attend)
-    transformers.AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
+    transformers.AttentionMaskInterface.register(IMPLEMENTATION, _make_mask)
 
 
-@uncompiled
+def _make_mask(**request: Any) -> DocumentMask:
+    call = getattr(request["config"], CALL)
+    return DocumentMask(call.layout, call.own_implementation, request)
+
+
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **given: Any) -> tuple[Any, None]:
-    """Returns the attention's output as `[1, tokens, heads, width]`, and no weights."""
+    """Returns the attention's output as `[1, tokens, heads, width]`, and no weights.
+
+    The way to the variable-length kernel has nothing that `torch.compile` cannot trace.
+    """
     mask = attention_mask
     options = {name: each for name, each in given.items() if name not in UNUSED_OPTIONS}
     has_other_tensors = any(is_tensor(each) for name, each in options.items() if name != "s_aux")
-    if not isinstance(mask, DocumentMask) or has_other_tensors or key.shape[2] != mask.layout.tokens:
+    if not isinstance(mask, DocumentMask) or has_other_tensors or key.shape[2] != query.shape[2]:
         raise NotImplementedError(f"{type(module).__name__} chooses its own keys")
 
-    own_function = functools.partial(_own_function(module, mask.own_implementation), module, **options)
+    own_function = functools.partial(_own_function, mask.own_implementation, module, **options)
     if mask.reach is not None and (kernel := kernels.chosen(module, query, key, value, options, own_function)):
-        return kernel(module, query, key, value, mask.layout, mask.reach, options), None
+        return kernel(module, query, key, value, mask.layout, mask.reach, given), None
     return _by_groups(own_function, query, key, value, mask), None
 
 
-def _own_function(module: Any, implementation: str) -> Any:
-    if implementation != "eager":
-        return require("transformers.modeling_utils", "hf").ALL_ATTENTION_FUNCTIONS[implementation]
-    return inspect.unwrap(type(module).forward).__globals__[EAGER_FUNCTION]
+def _own_function(implementation: str, module: Any, *arguments: Any, **options: Any) -> Any:
+    """Calls the attention function that the model has when it is not prepared."""
+    if implementation == "eager":
+        function = inspect.unwrap(type(module).forward).__globals__[EAGER_FUNCTION]
+    else:
+        function = require("transformers.modeling_utils", "hf").ALL_ATTENTION_FUNCTIONS[implementation]
+    return function(module, *arguments, **options)
 
 
+@uncompiled
 def _by_groups(own_function: Callable[..., Any], query: Any, key: Any, value: Any, mask: DocumentMask) -> Any:
     """Runs the model's own attention function on each group of documents."""
     layout = mask.layout

@@ -7,7 +7,6 @@ the time of a packed call, and again while activation checkpointing recomputes a
 import contextlib
 import functools
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 from .._util.tensors import is_tensor
@@ -87,16 +86,6 @@ class _ModuleForward:
         return self.__wrapped__(*arguments, **keywords)
 
 
-# transformers asks for a mask with no word of the call that it is for.
-_current_call: ContextVar["JoinedCall"] = ContextVar("tokpack_call")
-
-
-@models.uncompiled
-def _make_mask(**request: Any) -> attention.DocumentMask:
-    call = _current_call.get()
-    return attention.DocumentMask(call.layout, call.own_implementation, request)
-
-
 class JoinedCall:
     """One call of a backbone on packed rows."""
 
@@ -111,7 +100,7 @@ class JoinedCall:
         # Flash attention, flex attention and a user's own function are left to take the bounds themselves.
         self._configs = []
         if self.own_implementation in attention.DENSE_IMPLEMENTATIONS and not strategy.has_dense_mask:
-            attention.register(_make_mask)
+            attention.register()
             self._configs = models.attention_configs(backbone)
 
     def run(self, forward: Callable[..., Any], keywords: dict[str, Any]) -> Any:
@@ -166,10 +155,10 @@ class JoinedCall:
     def _put_in_effect(self, call: "JoinedCall | None") -> contextlib.ExitStack:
         """Makes the modules go by this call or, given None, run as their own. Closing the result undoes that."""
         undo = contextlib.ExitStack()
-        undo.callback(_current_call.reset, _current_call.set(self))
         undo.enter_context(models.replaced(self._parts, "running", call))
         implementation = attention.IMPLEMENTATION if call else self.own_implementation
         for config in self._configs:
+            undo.enter_context(models.replaced(config, CALL, call))
             # The public setter would also reach a vision or audio tower.
             undo.enter_context(models.replaced(config, "_attn_implementation_internal", implementation))
         return undo

@@ -7,7 +7,6 @@ GPU or this PyTorch cannot run, or that lacks one of the layer's features, is ne
 import inspect
 import logging
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +14,9 @@ import numpy as np
 from .._pack.trees import block_mask
 from .._util.arguments import require
 from .._util.arrays import Int64Array
+from ..options import MAX_LENGTH
 from .layout import Layout
-from .models import computing_dtype
+from .models import computing_dtype, uncompiled
 
 # Elsewhere these kernels are missing, or have no backward pass.
 DEVICES = ("cuda",)
@@ -30,9 +30,10 @@ _chosen: dict[tuple[Any, ...], Kernel | None] = {}
 
 
 class Reach(NamedTuple):
-    """How far back a token sees within its document: over a sliding window of `size`, or to the start of its chunk."""
+    """How far back a token sees within its document: over a sliding window, or to the start of its chunk."""
 
     size: int
+    """`MAX_LENGTH` if it sees all that comes before it."""
     is_chunked: bool
 
     def sees(self, query: Any, key: Any) -> Any:
@@ -46,31 +47,40 @@ class Reach(NamedTuple):
 
 def varlen(module: Any, query: Any, key: Any, value: Any, layout: Layout, reach: Reach, options: dict[str, Any]) -> Any:
     """Runs the variable-length flash attention that PyTorch has from version 2.11."""
-    torch = require("torch", "torch")
-    attend = import_module("torch.nn.attention.varlen").varlen_attn
+    # Unlike a call of `require`, these can be compiled.
+    from torch.nn.attention.varlen import varlen_attn
+    from torch.nn.functional import pad
+
     dtype = computing_dtype(value)
     query, key, value = (each[0].transpose(0, 1).to(dtype) for each in (query, key, value))
     # It takes one width for all three, and DeepSeek's values are narrower than its keys.
     width = value.shape[-1]
     if width < key.shape[-1]:
-        value = torch.nn.functional.pad(value, (0, key.shape[-1] - width))
+        value = pad(value, (0, key.shape[-1] - width))
 
-    longest = int(layout.lengths.max())
-    bounds = layout.tensor("bounds", query.device)
+    # Most models hand these on. As arguments they may vary without a model being compiled again.
+    fields = options if "cu_seq_lens_q" in options else layout.fields()
+    bounds = fields["cu_seq_lens_q"].to(query.device)
     if reach.is_chunked:
-        chunk_starts = np.flatnonzero(_offsets(layout) % reach.size == 0)
-        bounds = bounds.new_tensor(np.append(chunk_starts, layout.tokens))
-    window = -1 if reach.is_chunked or longest <= reach.size else reach.size - 1
+        bounds = _bounds_of_chunks(layout, reach.size, query.device)
+    window = -1 if reach.is_chunked or reach.size == MAX_LENGTH else reach.size - 1
     # Before this keyword came, grouped keys needed none.
-    grouping = {"enable_gqa": True} if "enable_gqa" in inspect.signature(attend).parameters else {}
-    extent = bounds, bounds, longest, longest
-    output = attend(query, key, value, *extent, scale=options.get("scaling"), window_size=(window, 0), **grouping)
+    grouping = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+    extent = bounds, bounds, fields["max_length_q"], fields["max_length_k"]
+    output = varlen_attn(query, key, value, *extent, scale=options.get("scaling"), window_size=(window, 0), **grouping)
     return output[None, ..., :width]
 
 
+@uncompiled
+def _bounds_of_chunks(layout: Layout, size: int, device: Any) -> Any:
+    starts = np.flatnonzero(_offsets(layout) % size == 0)
+    return require("torch", "torch").tensor(np.append(starts, layout.tokens).astype(np.int32), device=device)
+
+
+@uncompiled
 def flex(module: Any, query: Any, key: Any, value: Any, layout: Layout, reach: Reach, options: dict[str, Any]) -> Any:
     """Runs transformers' flex attention, which also has soft caps and sinks."""
-    attend = import_module("transformers.integrations.flex_attention").flex_attention_forward
+    attend = require("transformers.integrations.flex_attention", "hf").flex_attention_forward
     if (reach, query.device) not in layout.block_masks:
         offsets = _offsets(layout)
         reach_ends = np.minimum(reach.end_for(offsets), np.repeat(layout.lengths, layout.lengths))
@@ -93,13 +103,14 @@ def chosen(module: Any, query: Any, key: Any, value: Any, options: dict[str, Any
         return None
     has_soft_cap_or_sinks = options.get("softcap") is not None or options.get("s_aux") is not None
     heads_and_widths = tuple((each.shape[1], each.shape[3]) for each in (query, key, value))
-    kind = type(module), query.device, dtype, heads_and_widths, has_soft_cap_or_sinks
+    kind = type(module).__name__, str(query.device), dtype, heads_and_widths, has_soft_cap_or_sinks
     if kind not in _chosen:
         kernel = flex if has_soft_cap_or_sinks else varlen
         _chosen[kind] = kernel if _passes_trial(kernel, module, (query, key, value), options, own_function) else None
     return _chosen[kind]
 
 
+@uncompiled
 def _passes_trial(kernel: Kernel, module: Any, states: Any, options: dict[str, Any], own_function: Any) -> bool:
     """Returns whether a kernel gives the outputs and gradients of the model's own function, on random states."""
     torch = require("torch", "torch")

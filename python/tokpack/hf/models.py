@@ -109,7 +109,9 @@ def without_ddp(model: Any) -> Any:
 
 def computing_dtype(tensor: Any) -> Any:
     """Returns the type in which a matrix product with this tensor is computed, which autocast may decide."""
-    torch = require("torch", "torch")
+    # Unlike a call of `require`, this can be compiled.
+    import torch
+
     is_cast = torch.is_autocast_enabled(tensor.device.type) and tensor.dtype != torch.float64
     return torch.get_autocast_dtype(tensor.device.type) if is_cast else tensor.dtype
 
@@ -121,6 +123,8 @@ def uncompiled(function: Function) -> Function:
     def call(*arguments: Any, **keywords: Any) -> Any:
         return sys.modules["torch"].compiler.disable(function)(*arguments, **keywords)
 
+    # PyTorch limits how often it compiles one code object, so each function needs its own.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
     return cast(Function, call)
 
 
