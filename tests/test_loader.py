@@ -177,12 +177,61 @@ def test_a_short_last_batch_is_filled_with_masked_rows():
     assert [(batch["labels"] != -100).sum(axis=1).tolist() for (batch,) in lasts] == [[1, 0], [0, 0]]
     assert [batch.global_targets for (batch,) in lasts] == [1, 1]
     assert [len(loaders[0].trace(2, rank)) for rank in (0, 1)] == [1, 0]
+
+
+def test_a_second_pass_over_a_used_up_loader_raises_and_each_cure_works():
+    loader = Loader(numbered(0, 4), global_batch_size=2)
+    assert len(list(loader)) == 2
+    with pytest.raises(ValueError, match=r"no batch left.*`epochs`.*seek\(0\)"):
+        iter(loader)
+    loader.seek(0)
+    assert len(list(loader)) == 2 and len(list(Loader(numbered(0, 4), global_batch_size=2, epochs=3))) == 6
+
+
+def test_a_finished_run_resumes_with_a_warning_and_raises_only_on_a_second_pass():
+    finished, resumed = (Loader(numbered(0, 4), global_batch_size=2) for _ in range(2))
+    finished.seek(2)
+    resumed.load_state_dict(finished.state_dict())
     with pytest.warns(UserWarning, match="no batch left"):
-        assert list(loaders[0]) == []
+        assert list(resumed) == []
+    with pytest.raises(ValueError, match="no batch left"):
+        iter(resumed)
 
 
-def test_several_processes_must_name_their_ranks(monkeypatch):
+def test_a_loader_with_no_seed_takes_that_of_a_state():
+    seeded, plain = Loader(numbered(0, 20), global_batch_size=2, seed=5), Loader(numbered(0, 20), global_batch_size=2)
+    seeded.seek(3)
+    plain.load_state_dict(seeded.state_dict())
+    with pytest.raises(tokpack.MismatchError, match="seed 5 and is now shuffled by the seed 0"):
+        Loader(numbered(0, 20), global_batch_size=2, seed=0).load_state_dict(seeded.state_dict())
+    assert [batch["input_ids"].tolist() for batch in plain] == [batch["input_ids"].tolist() for batch in seeded]
+
+
+def test_data_without_ranks_raises_when_it_is_read_if_processes_have_joined_since(
+    monkeypatch, tmp_path, byte_tokenizer
+):
+    loader = Loader(numbered(0, 9), global_batch_size=2)
+    stream = tokpack.StreamingDataset(write(tmp_path / "a.jsonl", ["text"] * 9), tokenizer=byte_tokenizer, seq_len=8)
     monkeypatch.setenv("WORLD_SIZE", "2")
+    for data in (loader, stream):
+        with pytest.raises(ValueError, match="both dp_rank and dp_world_size"):
+            next(iter(data))
+
+
+def test_a_field_that_could_be_for_rows_or_for_segments_is_not_cut_by_guess():
+    store = tokpack.TokenStore.from_tokens([[5, 6], [7, 8]])
+    batch = next(iter(Loader(tokpack.PackedDataset(store, 4), global_batch_size=2, drop_last=False)))
+    batch["weights"] = np.array([2, 200])
+    with pytest.raises(ValueError, match=r"one for each row or one for each segment.*each micro-batch"):
+        batch.micro_batches(1)
+    batch = next(iter(Loader(tokpack.PackedDataset(store, 2), global_batch_size=2)))
+    batch["weights"] = np.array([2, 200])
+    assert [each["weights"].tolist() for each in batch.micro_batches(1)] == [[2], [200]]
+
+
+@pytest.mark.parametrize("variable", ["WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"])
+def test_several_processes_must_name_their_ranks(monkeypatch, variable):
+    monkeypatch.setenv(variable, "2")
     for options in ({}, {"dp_rank": 0}):
         with pytest.raises(ValueError, match="both dp_rank and dp_world_size"):
             Loader(numbered(0, 9), global_batch_size=2, **options)

@@ -16,6 +16,15 @@ RELEASES = sorted(Path(__file__).parent.glob("data/public-api/*.json"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 # Defaults that are now written in another way. None means "match" for every tokenizer that 1c3e43d could load.
 RESPELT = {("special_tokens", "'match'"): {"default": "None"}}
+# Defaults that have changed, each with its upgrade step in CHANGELOG.md.
+CHANGED = {
+    ("tokpack.Loader", "seed"): {"default": "'auto'"},
+    ("tokpack.Loader", "epochs"): {"default": "'auto'"},
+    **{
+        (name, "seq_idx"): {"default": "None"}
+        for name in ("tokpack.Loader", "tokpack.Loader.for_evaluation", "tokpack.hf.Collator")
+    },
+}
 OBJECTS = dict(public_api.public_objects())
 CALLABLES = {name: value for name, value in OBJECTS.items() if public_api.is_called_by_users(name, value)}
 
@@ -31,7 +40,7 @@ def test_released_names_and_arguments_stay(release):
         assert name in now
         for argument, then in arguments.items():
             assert argument in now[name], name
-            expected = RESPELT.get((argument, then.get("default")), then)
+            expected = CHANGED.get((name, argument)) or RESPELT.get((argument, then.get("default")), then)
             assert expected.items() <= now[name][argument].items(), (name, argument)
         if arguments:
             added = now[name].keys() - arguments.keys()

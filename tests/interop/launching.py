@@ -25,6 +25,8 @@ def torchrun(processes, *arguments, **options):
         meeting = ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", processes, *meeting, *arguments]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    # DeepSpeed looks for ninja there.
+    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     return subprocess.Popen(map(str, command), stdout=subprocess.PIPE, text=True, env=environment, **options)
 
 

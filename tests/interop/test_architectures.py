@@ -8,7 +8,9 @@ import torch
 import transformers
 from architectures import documents, error_of, loss_one_by_one, tiny_pretrained, whole_batch, with_gradients
 
-DECODERS = "llama mistral qwen2 qwen3 gemma2 gemma3_text gemma4_text gpt_oss phi3 olmo2 gpt2 gpt_neox opt granite cohere2"
+DECODERS = (
+    "llama mistral qwen2 qwen3 gemma2 gemma3_text gemma4_text gpt_oss phi3 olmo2 gpt2 gpt_neox opt granite cohere2"
+)
 WITH_EXPERTS = "mixtral qwen3_moe deepseek_v3 deepseek_v32 glm_moe_dsa llama4_text"
 HYBRIDS = "qwen3_5_text qwen3_next lfm2 granitemoehybrid jamba nemotron_h falcon_h1 mamba mamba2 minimax"
 
@@ -57,6 +59,11 @@ def test_a_real_model_has_the_loss_of_its_chats_with_or_without_preparation(tmp_
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     batch = whole_batch(store, 128)
     with torch.no_grad():
-        losses = [loss_one_by_one(model, store), model(**batch).loss, tokpack.hf.loss(model, batch), model(**batch).loss]
+        losses = [
+            loss_one_by_one(model, store),
+            model(**batch).loss,
+            tokpack.hf.loss(model, batch),
+            model(**batch).loss,
+        ]
     assert [float(loss) for loss in losses] == pytest.approx([float(losses[0])] * 4, abs=1e-4)
     assert float(losses[0]) == pytest.approx(3.37, abs=0.01)

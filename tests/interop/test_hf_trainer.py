@@ -7,6 +7,7 @@ import pytest
 import tokpack
 import torch
 import transformers
+from architectures import documents, loss_one_by_one, tiny_pretrained
 from support import write
 from tiny_models import tiny
 from tokpack import Loader, PackedDataset
@@ -361,3 +362,113 @@ def test_a_skip_that_ends_the_epochs_early_is_named(rows, arguments):
 
     with pytest.warns(UserWarning, match="before the learning rate's schedule did"):
         Trainer(tiny("llama"), arguments(num_train_epochs=1), train_dataset=loader, callbacks=[Skipper()]).train()
+
+
+@pytest.mark.parametrize(
+    ("settings", "own", "expected"),
+    [
+        ({}, {}, {"epochs": 3, "seed": 42}),
+        ({"num_train_epochs": 2, "seed": 1}, {}, {"epochs": 2, "seed": 1}),
+        ({"num_train_epochs": 1, "seed": 1, "data_seed": 2}, {}, {"epochs": 1, "seed": 2}),
+        ({"seed": 1}, {"epochs": 1, "seed": 0}, {"epochs": 1, "seed": 0}),
+        ({}, {"shuffle": False}, {"epochs": 3, "shuffle": False}),
+    ],
+)
+def test_a_loader_has_the_trainers_epochs_and_seed_unless_it_has_its_own(
+    rows, arguments, caplog, settings, own, expected
+):
+    model, calls = recording(tiny("llama"))
+    args = arguments(per_device_train_batch_size=32, **settings)
+    Trainer(model, args, train_dataset=Loader(rows, global_batch_size=32, **own)).train()
+    assert ids(calls) == ids(Loader(rows, global_batch_size=32, **expected))
+    assert "epochs" not in caplog.text
+
+
+@pytest.mark.parametrize("settings", [{"max_steps": 7}, {"num_train_epochs": 2.4}])
+def test_steps_or_a_part_of_an_epoch_go_on_through_the_epochs(rows, arguments, settings):
+    model, calls = recording(tiny("llama"))
+    loader = Loader(rows, global_batch_size=32)
+    Trainer(model, arguments(per_device_train_batch_size=32, **settings), train_dataset=loader).train()
+    steps = settings.get("max_steps") or -(-2.4 * len(rows) // 32)
+    assert ids(calls) == ids(itertools.islice(Loader(rows, global_batch_size=32, epochs=None, seed=42), int(steps)))
+    assert steps > len(rows) / 32 and len(loader) == 3 * len(rows) // 32
+
+
+def test_a_checkpoints_seed_wins_over_the_trainers(rows, arguments, tmp_path):
+    Trainer(tiny("llama"), arguments(max_steps=2, seed=1), train_dataset=Loader(rows, global_batch_size=2)).train()
+    model, calls = recording(tiny("llama"))
+    Trainer(model, arguments(max_steps=4, seed=2), train_dataset=Loader(rows, global_batch_size=2)).train(True)
+    assert ids(calls) == ids(Loader(rows, global_batch_size=2, seed=1))[4:8]
+
+
+@pytest.mark.parametrize("is_scaled", [None, False, True])
+@pytest.mark.parametrize("accepts_loss_kwargs", [False, True])
+def test_the_loss_is_right_however_a_subclass_says_that_it_is_scaled(arguments, is_scaled, accepts_loss_kwargs):
+    model = tiny_pretrained("llama")
+    model.accepts_loss_kwargs = accepts_loss_kwargs
+    expected = loss_one_by_one(model, documents()).item()
+    loader = Loader(PackedDataset(documents(), 168), global_batch_size=4, epochs=1, drop_last=False)
+    subclass = type("Subclass", (Trainer,), {"loss_is_scaled_for_ga": is_scaled})
+    output = subclass(model, arguments(per_device_train_batch_size=1), None, loader).train()
+    assert output.training_loss == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v32", "glm_moe_dsa", "gemma4", "lfm2", "mamba"])
+def test_sparse_attention_towers_and_hybrids_train_on_several_rows_at_once(arguments, kind):
+    audio = {"audio_config": {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}}
+    model = tiny_pretrained(kind, **audio if kind == "gemma4" else {})
+    assert kind != "gemma4" or any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+    expected = loss_one_by_one(model, documents()).item()
+    loader = Loader(PackedDataset(documents(), 168), global_batch_size=4, epochs=1, drop_last=False)
+    assert Trainer(model, arguments(), None, loader).train().training_loss == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_model_with_an_audio_tower_is_no_hybrid_and_can_share_prefixes():
+    audio = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = tiny_pretrained("gemma4", audio_config=audio)
+    masks = [[0, 0, 0, 1, 1], [0, 0, 0, 1]]
+    pair = tokpack.TokenStore.from_tokens([[3, 4, 5, 6, 7], [3, 4, 5, 8]], loss_masks=masks, pairs=True)
+    batches = [
+        next(iter(Loader(PackedDataset(pair, 16, share_prefix=each), global_batch_size=1))) for each in (True, False)
+    ]
+    torch.testing.assert_close(*(tokpack.hf.log_probs(model, batch) for batch in batches))
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+def test_an_expert_model_resumes_exactly_and_loads_its_best_weights(rows, arguments, tmp_path, kind):
+    def train(checkpoint=None, **settings):
+        model = tiny_pretrained(kind)
+        args = arguments(max_steps=4, save_steps=2, learning_rate=0.01, **settings)
+        held_out = Loader.for_evaluation(PackedDataset(documents(), 168), global_batch_size=2)
+        Trainer(model, args, None, Loader(rows, global_batch_size=2), held_out).train(checkpoint)
+        return model.state_dict()
+
+    second_step = tmp_path / "out/checkpoint-2"
+    torch.testing.assert_close(train(), train(str(second_step)), rtol=0, atol=0)
+    by_earliest = {
+        "metric_for_best_model": "epoch",
+        "greater_is_better": False,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "evaluate", lambda self, **unused: {"eval_epoch": self.state.epoch})
+        best = train(load_best_model_at_end=True, **by_earliest)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(second_step).state_dict()
+    torch.testing.assert_close(best, saved, rtol=0, atol=0)
+
+
+def test_a_tokenizer_that_gives_other_ids_is_refused_and_the_cure_works(arguments, tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    chats = [{"messages": [{"role": "user", "content": "Count:\n\n1 2  3"}, {"role": "assistant", "content": "4"}]}]
+
+    def trainer(store):
+        loader = Loader(PackedDataset(store, 128), global_batch_size=2, drop_last=False)
+        return Trainer(tiny("llama"), arguments(), None, loader, processing_class=tokenizer)
+
+    with pytest.raises(tokpack.MismatchError, match=r"other ids for 1 of 1.*processing_class itself") as raised:
+        trainer(tokpack.tokenize(chats, tmp_path / "by name", tokenizer=name))
+    assert raised.value.reason == "other_tokenizer"
+    assert trainer(tokpack.tokenize(chats, tmp_path / "cured", tokenizer=tokenizer)).processing_class is tokenizer
+    assert trainer(documents()).processing_class is tokenizer

@@ -19,7 +19,9 @@ def flash(calls, query, key, value, bounds, key_bounds, longest, longest_keys, i
     assert bounds.dtype == torch.int32 and bounds[-1] == len(query) and bounds.diff().max() <= longest
     calls.append(window)
     outputs = []
-    for parts in zip(*(each.transpose(0, 1).split(bounds.diff().tolist(), 1) for each in (query, key, value)), strict=True):
+    for parts in zip(
+        *(each.transpose(0, 1).split(bounds.diff().tolist(), 1) for each in (query, key, value)), strict=True
+    ):
         distances = torch.arange(parts[0].shape[1])[:, None] - torch.arange(parts[0].shape[1])
         is_seen = (distances >= -window[1]) & ((distances <= window[0]) | (window[0] < 0))
         outputs.append(torch.nn.functional.scaled_dot_product_attention(*parts, is_seen, scale=scale, enable_gqa=True))
@@ -65,7 +67,11 @@ def error_in_16_bits(model):
     [
         ("llama", {}, [[-1, 0]] * 4),
         ("mistral", {"sliding_window": 5}, [[4, 0]] * 4),
-        ("gemma3_text", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 2}, [[4, 0], [-1, 0]] * 2),
+        (
+            "gemma3_text",
+            {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 2},
+            [[4, 0], [-1, 0]] * 2,
+        ),
         ("llama4_text", {"attention_chunk_size": 5}, [[-1, 0]] * 3),
         ("deepseek_v3", {}, [[-1, 0]] * 4),
         ("gemma2", {"sliding_window": 5}, ["flex"] * 4),

@@ -1,10 +1,13 @@
 """`tokpack.lightning.DataModule`, on one process."""
 
+import types
+
 import lightning
 import pytest
 import tokpack
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from tiny_models import tiny
 from tokpack import Loader, PackedDataset
 from tokpack.lightning import DataModule
 from torch.distributed.utils import _to_kwargs
@@ -179,3 +182,45 @@ def test_a_skip_before_a_resume_is_kept_and_an_ended_epoch_is_named(chat_store, 
         trainer(max_epochs=1).fit(Recorder(), DataModule(loader(6)), ckpt_path=tmp_path / "ended.ckpt")
     trainer(max_steps=6).fit(model := Recorder(), DataModule(loader(6)), ckpt_path=tmp_path / "ended.ckpt")
     assert model.trained == [described(batch) for batch in loader(6)][4:]
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+@pytest.mark.parametrize("resumes_at", [None, 2, 3, 4, 7])
+def test_a_loader_with_no_epochs_has_the_trainers(chat_store, trainer, tmp_path, accumulated, resumes_at):
+    rows = PackedDataset(chat_store.select(range(23)), 128, max_documents=1)
+
+    def fit(checkpoint=None):
+        model = Recorder(estimates_steps=True)
+        fitting = trainer(max_epochs=3, accumulate_grad_batches=accumulated, num_sanity_val_steps=0)
+        data = DataModule(Loader(rows, global_batch_size=4), Loader.for_evaluation(rows, global_batch_size=50))
+        fitting.fit(model, data, ckpt_path=checkpoint)
+        assert fitting.global_step == -(-17 // accumulated) <= fitting.estimated_stepping_batches <= 18 // accumulated
+        return model
+
+    expected = [described(batch) for batch in Loader(rows, global_batch_size=4, epochs=3)]
+    model = fit()
+    assert len(expected) == 17 and model.trained == expected and len(model.validated) == 3 * 23
+    if resumes_at:
+        assert fit(tmp_path / f"step={resumes_at}.ckpt").trained == expected[resumes_at * accumulated :]
+
+
+def test_max_steps_goes_on_through_the_epochs_in_the_order_of_lightnings_seed(rows, trainer, monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    lightning.seed_everything(7)
+    loader = Loader(rows, global_batch_size=32)
+    trainer(max_steps=4).fit(model := Recorder(), DataModule(loader))
+    assert model.trained == [described(batch) for batch in Loader(rows, global_batch_size=32, epochs=2, seed=7)][:4]
+    assert len(rows) / 32 < 4 <= len(loader) == 2 * len(rows) // 32
+
+
+def test_the_loss_counts_the_data_parallel_ranks_and_not_all_processes(rows):
+    """Under tensor parallelism, Lightning's strategy gives fewer replicas than `world_size`."""
+    data = DataModule(Loader(rows, global_batch_size=4, dp_rank=0, dp_world_size=1))
+    replicas = {"rank": 1, "num_replicas": 2}
+    data.trainer = types.SimpleNamespace(
+        world_size=8, max_epochs=1, distributed_sampler_kwargs=replicas, should_stop=True
+    )
+    batch = next(iter(data.train_dataloader()))
+    model = tiny("llama")
+    share = model(**batch, num_items_in_batch=batch.global_targets).loss
+    assert tokpack.hf.loss(model, batch).item() == pytest.approx(2 * share.item())

@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 import tokpack
 import torch
-from architectures import documents, error_of, loss_one_by_one, summed_losses, tiny_pretrained, whole_batch, with_gradients
+from architectures import (
+    documents,
+    error_of,
+    loss_one_by_one,
+    summed_losses,
+    tiny_pretrained,
+    whole_batch,
+    with_gradients,
+)
 from preferences import counting_pairs
 from test_prepare import LargestTensor
 from tokpack import hf
@@ -61,12 +69,16 @@ def test_chunks_give_the_losses_and_gradients_of_whole_logits(small_chunks, dtyp
     states, ids, factors = torch.randn(300, 24).to(dtype).requires_grad_(), torch.randint(250, (300,)), torch.rand(300)
     scale, cap, width = tail
     logits = torch.nn.functional.linear(states.double(), head.weight.double(), head.bias.double())[:, :width] * scale
-    expected = torch.nn.functional.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, ids, reduction="none")
+    expected = torch.nn.functional.cross_entropy(
+        cap * torch.tanh(logits / cap) if cap else logits, ids, reduction="none"
+    )
     found = cross_entropy.of_linear_head(head, cross_entropy.Tail(*tail), states, ids, is_summed)
     totals = (found * 0.3, expected.sum() * 0.3) if is_summed else (found @ factors, expected @ factors.double())
 
     assert found.dtype == torch.float32 and totals[0].item() == pytest.approx(totals[1].item(), rel=2e-4)
-    for ours, theirs in zip(*(torch.autograd.grad(total, [states, *head.parameters()]) for total in totals), strict=True):
+    for ours, theirs in zip(
+        *(torch.autograd.grad(total, [states, *head.parameters()]) for total in totals), strict=True
+    ):
         assert (ours - theirs).float().norm() / theirs.float().norm() < max(2 * torch.finfo(dtype).eps, 1e-5)
 
 
@@ -99,7 +111,9 @@ def test_the_auxiliary_loss_does_not_grow_with_micro_batches_or_ranks():
     plain = loss_one_by_one(model, rows.documents).item()
 
     def auxiliary(ranks, size):
-        loaders = [tokpack.Loader(rows, global_batch_size=8, dp_rank=rank, dp_world_size=ranks) for rank in range(ranks)]
+        loaders = [
+            tokpack.Loader(rows, global_batch_size=8, dp_rank=rank, dp_world_size=ranks) for rank in range(ranks)
+        ]
         parts = [part for loader in loaders for part in next(iter(loader)).micro_batches(size)]
         return sum(hf.loss(model, part).item() for part in parts) / ranks - plain
 

@@ -7,7 +7,6 @@ import warnings
 import numpy as np
 import peft
 import pytest
-import tokpack
 import torch
 import transformers
 from architectures import documents, error_of, loss_one_by_one, tiny_pretrained, whole_batch, with_gradients
@@ -94,7 +93,9 @@ def test_generation_padded_batches_and_saving_are_as_before(kind, tmp_path):
 
     def results(folder):
         model.save_pretrained(tmp_path / folder)
-        generated = [model.generate(ids, attention_mask=mask, max_new_tokens=5, use_cache=each) for each in (True, False)]
+        generated = [
+            model.generate(ids, attention_mask=mask, max_new_tokens=5, use_cache=each) for each in (True, False)
+        ]
         outputs = [model(ids), model(ids, attention_mask=mask, position_ids=positions)]
         files = {file.name: file.read_bytes() for file in (tmp_path / folder).iterdir()}
         tensors = [each.tolist() for each in [*generated, *(output.logits for output in outputs)]]
@@ -127,7 +128,9 @@ def test_lora_trains_exactly_also_on_the_head(kind, is_prepared_first):
     model = tiny_pretrained(kind, tie_word_embeddings=False)
     if is_prepared_first:
         hf.loss(model, whole_batch(documents()))
-    config = peft.LoraConfig(target_modules=["q_proj", "v_proj", "lm_head"], init_lora_weights=False, task_type="CAUSAL_LM")
+    config = peft.LoraConfig(
+        target_modules=["q_proj", "v_proj", "lm_head"], init_lora_weights=False, task_type="CAUSAL_LM"
+    )
     model = peft.get_peft_model(model, config)
     assert_exact(model, lambda model, batch: own_loss(model, batch))
     assert_exact(model)
@@ -140,7 +143,9 @@ def test_checkpointing_recomputes_each_of_several_calls_with_its_own_documents(k
     model = tiny_pretrained(kind)
     first, second = documents(), documents([17, 52, 38, 94, 9, 23, 97, 121, 2])
     padded = {"input_ids": torch.arange(3, 23).view(2, 10), "labels": torch.arange(3, 23).view(2, 10)}
-    expected = with_gradients(model, loss_one_by_one(model, first) + model(**padded).loss + loss_one_by_one(model, second))
+    expected = with_gradients(
+        model, loss_one_by_one(model, first) + model(**padded).loss + loss_one_by_one(model, second)
+    )
     model.activation_checkpointing_enable({"use_reentrant": is_reentrant})
     found = hf.loss(model, whole_batch(first)) + model(**padded).loss + hf.loss(model, whole_batch(second, 400))
     assert error_of(with_gradients(model, found), expected) < 1e-4
@@ -222,7 +227,10 @@ def test_a_recurrent_layer_gets_the_joined_row_where_its_kernel_is_there(monkeyp
         numbers = torch.zeros_like(states[:, 0]) if seq_idx is None else seq_idx
         places = torch.arange(states.shape[-1])
         looks_back = [(numbers.roll(back, 1) == numbers) & (places >= back) for back in range(weight.shape[1])]
-        return sum(weight[:, -1 - back, None] * states.roll(back, 2) * is_own[:, None] for back, is_own in enumerate(looks_back))
+        return sum(
+            weight[:, -1 - back, None] * states.roll(back, 2) * is_own[:, None]
+            for back, is_own in enumerate(looks_back)
+        )
 
     monkeypatch.setattr("transformers.models.lfm2.modeling_lfm2.causal_conv1d_fn", kernel)
     assert_exact(tiny_pretrained("lfm2"))

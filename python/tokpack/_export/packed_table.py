@@ -14,8 +14,8 @@ class PackedTable(_Dataset):  # type: ignore[misc]
 
     @classmethod
     def of(cls, table: Any, rows: Rows | None) -> "PackedTable":
-        packed = cls.__new__(cls)
-        vars(packed).update(vars(table))
+        packed: PackedTable = cls.__new__(cls)
+        packed.__dict__.update(vars(table))
         packed._packed_rows = rows
         return packed
 

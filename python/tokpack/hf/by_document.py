@@ -49,5 +49,5 @@ def _for_each_group(value: Any, layout: Layout) -> list[Any]:
 
 
 def _counts_tokens(tensor: Any, layout: Layout) -> bool:
-    """Returns whether this is what sparse attention has for a mask: the count of tokens before each, and then of all."""
+    """Returns whether this is sparse attention's mask, which counts the tokens before each one, and then all."""
     return not tensor.is_floating_point() and tensor.ndim in (1, 2) and tensor.shape[-1] > layout.tokens

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._util.arguments import require
-from .models import computing_dtype
+from .models import calls_on_all_ranks, computing_dtype
 
 # The logits of one chunk. As float32, that is 512 MiB on a GPU and 128 MiB on a CPU.
 CHUNK_LOGITS = 2**27
@@ -43,15 +43,15 @@ def of_logits(logits: Any, ids: Any) -> Any:
     return functional.cross_entropy(widened(logits), ids.to(logits.device), reduction="none")
 
 
-def of_any_head(forward: Callable[[Any], Any], tail: Tail, states: Any, ids: Any) -> Any:
+def of_any_head(head: Any, forward: Callable[[Any], Any], tail: Tail, states: Any, ids: Any) -> Any:
     """Returns each token's loss. Checkpointing drops each chunk's logits, and makes them again in the backward pass."""
     checkpoint = require("torch.utils.checkpoint", "torch").checkpoint
 
     def losses_of_chunk(states: Any, ids: Any) -> Any:
         return of_logits(tail.applied_to(forward(states)), ids)
 
-    size = tail.chunk_size(states.device)
-    chunks = zip(states.split(size), ids.split(size), strict=True)
+    count = calls_on_all_ranks(head, math.ceil(len(ids) / tail.chunk_size(states.device)))
+    chunks = zip(states.tensor_split(count), ids.tensor_split(count), strict=True)
     return require("torch", "torch").cat([checkpoint(losses_of_chunk, *each, use_reentrant=False) for each in chunks])
 
 
@@ -133,7 +133,9 @@ def _functions() -> _Functions:
         @staticmethod
         def forward(context: Any, states: Any, weight: Any, bias: Any, ids: Any, tail: Tail) -> Any:
             is_wanted = context.needs_input_grad[:3]
-            losses, gradients = _losses_and_gradients((states, weight, bias), ids, tail, states.new_ones(len(ids)), is_wanted)
+            losses, gradients = _losses_and_gradients(
+                (states, weight, bias), ids, tail, states.new_ones(len(ids)), is_wanted
+            )
             context.save_for_backward(*gradients)
             return losses.sum()
 

@@ -87,7 +87,7 @@ def head_of(model: Any) -> Any:
 
 def auxiliary_loss(model: Any, outputs: Any) -> Any:
     """Returns what a model with experts adds to its loss, and otherwise 0."""
-    unweighted = outputs.get("aux_loss") if isinstance(outputs, Mapping) else None
+    unweighted: Any = outputs.get("aux_loss") if isinstance(outputs, Mapping) else None
     if not is_tensor(unweighted):
         return 0
     owners = [*models.nested_models(model), models.config_of(model)]
@@ -148,7 +148,7 @@ class _Scoring:
         # Under tensor parallelism or quantization, the weight is a tensor of another class.
         if is_linear and type(self.head.weight.data) is type(states):
             return cross_entropy.of_linear_head(self.head, self._tail, states, ids, self._is_summed)
-        losses = cross_entropy.of_any_head(self._forward, self._tail, states, ids)
+        losses = cross_entropy.of_any_head(self.head, self._forward, self._tail, states, ids)
         return losses.sum() if self._is_summed else losses
 
 

@@ -38,6 +38,7 @@ class Parts:
 
     def __init__(self) -> None:
         self.running: JoinedCall | None = None
+        self.roles: set[Role] = set()
 
     def wrap(self, backbone: Any) -> bool:
         """Wraps each such module's `forward` that is not wrapped yet. Returns whether there was any."""
@@ -45,6 +46,7 @@ class Parts:
         for module in models.attention_modules(backbone):
             roles[module] = "attention by place" if _goes_by_place(module) else "attention"
         roles |= dict.fromkeys(models.mixers(backbone), "mixer")
+        self.roles = set(roles.values())
         lacking = [module for module in roles if not isinstance(module.forward, _ModuleForward)]
         for module in lacking:
             module.forward = _ModuleForward(module.forward, roles[module], self)
@@ -94,6 +96,8 @@ class JoinedCall:
         self.strategy = strategy
         self._parts = parts
         self._layers = models.decoder_layers(backbone)
+        if parts.roles & {*strategy.by_document}:
+            layout.add_groups_up_to(models.calls_on_all_ranks(backbone, len(layout.groups)))
         # BERT's kin take their default from a buffer, which is shorter than a joined row may be.
         self._has_token_types = hasattr(getattr(backbone, "embeddings", None), "token_type_ids")
         self.own_implementation = models.config_of(backbone)._attn_implementation

@@ -92,7 +92,8 @@ def flex(module: Any, query: Any, key: Any, value: Any, layout: Layout, reach: R
 
 def _offsets(layout: Layout) -> Int64Array:
     """Returns how far into its document each token lies."""
-    return np.arange(layout.tokens) - np.repeat(layout.bounds[:-1], layout.lengths)
+    offsets: Int64Array = np.arange(layout.tokens) - np.repeat(layout.bounds[:-1], layout.lengths)
+    return offsets
 
 
 def chosen(module: Any, query: Any, key: Any, value: Any, options: dict[str, Any], own_function: Any) -> Kernel | None:
@@ -154,5 +155,7 @@ def _error_in_trial(kernel: Kernel, module: Any, states: Any, options: dict[str,
 
     expected = with_gradients(own_function(query, key, value, dense_mask, **scaling)[0])
     found = with_gradients(kernel(module, query, key, value, layout, reach, options | scaling))
-    errors = [(ours - theirs).float().norm() / theirs.float().norm() for ours, theirs in zip(found, expected, strict=True)]
+    errors = [
+        (ours - theirs).float().norm() / theirs.float().norm() for ours, theirs in zip(found, expected, strict=True)
+    ]
     return float(torch.stack(errors).max())

@@ -103,6 +103,11 @@ class Layout:
             order = order[count:]
         return groups
 
+    def add_groups_up_to(self, count: int) -> None:
+        """Repeats the shortest document in further groups, whose results go unused. Call it before any split."""
+        shortest = self.groups[-1].documents[-1:]
+        self.groups.extend([Group(shortest, int(self.lengths[shortest[0]]))] * (count - len(self.groups)))
+
     @cached_property
     def places_of_groups(self) -> Int64Array:
         """For each place in the groups, its token in the joined row. Padding repeats a document's last token."""

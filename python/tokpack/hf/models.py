@@ -107,6 +107,20 @@ def without_ddp(model: Any) -> Any:
     return without_ddp(model.module) if is_wrapped else model
 
 
+def calls_on_all_ranks(module: Any, wanted: int) -> int:
+    """Returns how often to call a module, given how often this rank needs to.
+
+    Under DeepSpeed's ZeRO 3, each call gathers the weights of its parts, so all ranks must make as many.
+    """
+    torch = require("torch", "torch")
+    partitioned = next((weight for weight in module.parameters() if hasattr(weight, "ds_id")), None)
+    if partitioned is None:
+        return wanted
+    most = torch.tensor(wanted, device=partitioned.device)
+    torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
+    return int(most)
+
+
 def computing_dtype(tensor: Any) -> Any:
     """Returns the type in which a matrix product with this tensor is computed, which autocast may decide."""
     # Unlike a call of `require`, this can be compiled.
@@ -117,15 +131,14 @@ def computing_dtype(tensor: Any) -> Any:
 
 
 def uncompiled(function: Function) -> Function:
-    """Keeps `torch.compile` out of a function. Unlike PyTorch's own decorator, it needs no PyTorch until it is called."""
+    """Keeps `torch.compile` out of a function. Unlike PyTorch's own decorator, this one needs no PyTorch yet."""
 
-    @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
         return sys.modules["torch"].compiler.disable(function)(*arguments, **keywords)
 
     # PyTorch limits how often it compiles one code object, so each function needs its own.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return cast(Function, call)
+    return cast(Function, functools.wraps(function)(call))
 
 
 @contextlib.contextmanager

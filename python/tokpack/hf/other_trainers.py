@@ -32,6 +32,9 @@ def guard(trainer: Any, rows: Rows) -> None:
         return
     if not has_own_loss(trainer, require("transformers", "trainer").Trainer):
         refuse_plain_loss(rows.bad_answers)
+    if not hasattr(trainer, "_signature_columns"):
+        # It is still being made. It reads the rows again before its first step.
+        return
     if rows.format == "hf" and models.nested_models(trainer.model):
         # The trainer would remove the positions if the model's `forward` does not name them, as in Mamba and Bloom.
         trainer._set_signature_columns_if_needed()
@@ -57,15 +60,18 @@ def _check_collator(trainer: Any, rows: Rows) -> None:
     else:
         row["position_ids"] = np.concatenate([np.arange(length) for length in SAMPLE_LENGTHS])
         row = {name: np.array(values) for name, values in row.items()}
+    collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
     try:
-        batch = dict(trainer._get_collator_with_removed_columns(trainer.data_collator)([row]))
+        batch = dict(collate([row]))
     except Exception:  # A collator that needs more than this sample is the user's own, and shows its errors itself.
         return
 
     name = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
     cure = USE_OTHER_TRAINER if rows.format == "trl" else USE_COLLATOR
     if "labels" in batch and (as_array(batch["labels"]) != IGNORED).sum() > (np.array(SAMPLE_LABELS) != IGNORED).sum():
-        raise ArgumentError(f"the trainer's {name} replaces the labels, so prompts and padding would be trained. {cure}")
+        raise ArgumentError(
+            f"the trainer's {name} replaces the labels, so prompts and padding would be trained. {cure}"
+        )
     mask_axes = getattr(batch.get("attention_mask"), "ndim", 0)
     if rows.has_boundaries and mask_axes < 4 and (mask_axes == 2 or "position_ids" not in batch):
         fault = "adds an attention_mask" if mask_axes else "gives the model no position_ids"

@@ -205,7 +205,11 @@ class _BackboneForward:
         preparation = self._preparation
         backbone = self._backbone
         weight = next(weight for weight in backbone.parameters() if weight.is_floating_point())
-        setting = rows.layout.device.type, models.computing_dtype(weight), models.config_of(backbone)._attn_implementation
+        setting = (
+            rows.layout.device.type,
+            models.computing_dtype(weight),
+            models.config_of(backbone)._attn_implementation,
+        )
         known = preparation.verdicts.get(setting)
         if known is not None and known.strategy is None:
             return known

@@ -28,7 +28,9 @@ ROUNDING_FACTOR = 4
 MAX_ROUNDING = 0.05
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 ONE_IN_A_ROW = "pack one document in each row, with max_documents=1. Pairs cannot be packed for it at all"
-PREPARE_IT = "Call tokpack.hf.prepare(model), under which its recurrent layers keep to the documents without any kernels"
+PREPARE_IT = (
+    "Call tokpack.hf.prepare(model), under which its recurrent layers keep to the documents without any kernels"
+)
 
 
 @takes()

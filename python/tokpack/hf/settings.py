@@ -52,6 +52,11 @@ def fitted(args: Any, loader: Loader | None) -> Any:
             "micro-batches. Leave it out, and set the step with global_batch_size"
         )
     args.gradient_accumulation_steps = counts[-1]
+    if args.deepspeed:
+        # Its "auto" values were filled in as the arguments were made, before the loader could have its say.
+        config = args.hf_deepspeed_config.config
+        config["gradient_accumulation_steps"] = counts[-1]
+        config["train_batch_size"] = args.world_size * size * counts[-1]
     return args
 
 

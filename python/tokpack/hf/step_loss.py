@@ -54,7 +54,9 @@ def loss(
     return share_of_loss(model, batch, by, prepare, check_separation) * batch.dp_world_size
 
 
-def share_of_loss(model: Any, batch: Mapping[str, Any], by: LossWeighting, prepare: bool, check_separation: bool) -> Any:
+def share_of_loss(
+    model: Any, batch: Mapping[str, Any], by: LossWeighting, prepare: bool, check_separation: bool
+) -> Any:
     """Returns a batch's part of the step's mean loss. The parts of all micro-batches and ranks add up to that."""
     labels = as_array(batch["labels"])
     targets = head.Targets.of(shift_left(labels, IGNORED))
@@ -82,7 +84,7 @@ def _weights(batch: Mapping[str, Any], targets: head.Targets, by: LossWeighting)
 
 
 def _share_of_own_loss(outputs: Any, targets: head.Targets, weights: Any, by: LossWeighting) -> Any:
-    """Weighs the mean loss that a model has worked out itself. What it adds to the cross-entropy counts as auxiliary."""
+    """Weighs the mean loss that a model has worked out itself. What it adds to the cross-entropy is auxiliary."""
     own = outputs.get("loss") if isinstance(outputs, Mapping) else outputs[0] if isinstance(outputs, tuple) else None
     if own is not None and own.ndim:
         own = None

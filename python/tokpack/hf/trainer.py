@@ -9,9 +9,9 @@ from .._load.batch import Batch
 from .._load.loader import Loader
 from .._pack.formats import IGNORED
 from .._pack.trees import is_block_mask
+from .._store.against_transformers import refuse_other_tokenizer
 from .._store.pairs import bad_answers, refuse_plain_loss
 from .._util.arguments import boolean, require
-from .._store.against_transformers import refuse_other_tokenizer
 from .._util.frameworks import base_class
 from .._util.notices import warn
 from ..errors import ArgumentError, ArgumentTypeError
@@ -30,8 +30,8 @@ class Trainer(_Trainer):  # type: ignore[misc]
 
     The loader's `global_batch_size` is the step, and `per_device_train_batch_size` the micro-batch. Every trained token
     of a step weighs the same. Each checkpoint has the loader's state, so a run resumes with no replay, on any number of
-    processes. The model goes through `hf.prepare`, and the loss is that of `hf.loss`. A loader that was given no epochs or
-    no seed takes those of the arguments.
+    processes. The model goes through `hf.prepare`, and the loss is that of `hf.loss`. A loader that was given no
+    epochs or no seed takes those of the arguments.
 
     Each stage of a `Run` is one of the trainer's epochs. `per_device_train_batch_size` is then for the first stage's
     length, and longer rows come in micro-batches of no more tokens.
@@ -49,8 +49,8 @@ class Trainer(_Trainer):  # type: ignore[misc]
 
     Raises:
         ValueError: The loader's ranks, batch size, epochs or format do not suit the trainer's.
-        MismatchError: `processing_class` gives other ids than the data has. From `train`: the model lets documents see each
-            other, or the checkpoint is from other data.
+        MismatchError: `processing_class` gives other ids than the data has. From `train`: the model lets documents
+            see each other, or the checkpoint is from other data.
     """
 
     model_wrapped: Any
@@ -321,7 +321,9 @@ class Trainer(_Trainer):  # type: ignore[misc]
             return self._evaluation_feed(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
-    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *arguments: Any, **keywords: Any) -> Any:
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, *arguments: Any, **keywords: Any
+    ) -> Any:
         """Evaluates one micro-batch, and notes its summed loss."""
         self._check_separation(model, self._evaluated_feed)
         self._loss_count = None

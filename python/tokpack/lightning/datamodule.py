@@ -77,7 +77,7 @@ class DataModule(_DataModule):  # type: ignore[misc]
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def teardown(self, stage: str) -> None:
-        """Warns if a resumed fit left the loader's batches untouched. A loader that ran under `max_steps` ends again."""
+        """Warns if a resumed fit left the loader's batches untouched, and gives it an end again after `max_steps`."""
         if stage == "fit" and self._training is not None and self.trainer is not None:
             self._training.trainer = self.trainer
             self._training.warn_if_never_begun()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import sys
 
 import manual
 import numpy as np
@@ -10,7 +11,9 @@ import tokpack
 import torch
 import torch.distributed.checkpoint as dcp
 from megatron.core.utils import flatten_batch_for_packed_sequences
-from megatron.training.datasets.data_samplers import MegatronPretrainingSampler
+from megatron.training import global_vars
+from megatron.training.arguments import parse_args
+from megatron.training.datasets.data_samplers import MegatronFullValidationSampler, MegatronPretrainingSampler
 from megatron_provider import provider
 from tokpack.titan import DataLoader
 from torchtitan.components.data.collators import TextCollator
@@ -20,6 +23,7 @@ from torchtitan.components.data.types import DatasetBuildContext, TokenizedTrain
 from torchtitan.models.common.attention.attention import create_varlen_metadata_for_document
 
 WEIGHTS = {"web": 0.7, "code": 0.3}
+MEGATRON_FLAGS = "--dataloader-type single --dataloader-inter-document-masking --calculate-per-token-loss"
 
 
 @pytest.fixture
@@ -88,8 +92,47 @@ def test_microbatches_keep_to_max_num_documents_and_validation_has_every_target(
         built(dataclasses.replace(config, data=tokpack.PackedDataset(chat_store, 1024)), rows=4, length=1024)
 
 
+@pytest.fixture
+def launch(monkeypatch):
+    """Has Megatron parse some flags, as its `pretrain` does before it calls a provider."""
+
+    def with_flags(flags):
+        monkeypatch.setattr(sys, "argv", ["pretrain_gpt.py", "--seq-length", "128", *flags.split()])
+        monkeypatch.setattr(global_vars, "_GLOBAL_ARGS", parse_args())
+
+    return with_flags
+
+
+@pytest.mark.parametrize(
+    ("flags", "lacking"),
+    [
+        ("--sft --calculate-per-token-loss", "--no-create-attention-mask-in-dataloader"),
+        ("--dataloader-inter-document-masking", "--calculate-per-token-loss"),
+        ("--calculate-per-token-loss --no-create-attention-mask-in-dataloader", "--dataloader-inter-document-masking"),
+        (f"{MEGATRON_FLAGS} --dataloader-type cyclic", "--dataloader-type single"),
+        (f"{MEGATRON_FLAGS} --seq-length 256", "--seq-length 128"),
+    ],
+)
+def test_the_provider_names_a_flag_that_megatron_lacks_and_runs_with_it(chat_store, sources, launch, flags, lacking):
+    datasets = provider(sources, WEIGHTS, chat_store.path, seq_len=128)
+    launch(flags)
+    with pytest.raises(ValueError, match=f"flags:\n{lacking}[^\n]*$"):
+        datasets([100, 10, 0])
+    launch(f"{flags} {lacking}")
+    assert len(datasets([100, 10, 0])[0][0]["tokens"]) == 128
+
+
+def test_a_full_validation_has_each_row_once_and_ends(chat_store, sources, launch):
+    launch(f"{MEGATRON_FLAGS} --full-validation")
+    _, validation, _ = provider(sources, WEIGHTS, chat_store.path)([100, None, 0])
+    samplers = [MegatronFullValidationSampler(len(validation), rank, 2) for rank in range(2)]
+    found = [validation[index]["tokens"].tolist() for sampler in samplers for [index] in sampler]
+    assert sorted(found) == sorted(row["input_ids"].tolist() for row in tokpack.PackedDataset(chat_store, 128))
+
+
 @pytest.mark.parametrize("first_step", [0, 1, 7, 10**9])
-def test_megatrons_sampler_gives_the_loaders_order_from_any_consumed_count(chat_store, sources, first_step):
+def test_megatrons_sampler_gives_the_loaders_order_from_any_consumed_count(chat_store, sources, launch, first_step):
+    launch(MEGATRON_FLAGS)
     training, _, _ = provider(sources, WEIGHTS, chat_store.path, seq_len=128, seed=3)([100, 10, 0])
     packed = {name: tokpack.PackedDataset(store, 128, format="megatron") for name, store in sources.items()}
     for rank in range(2):
