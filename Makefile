@@ -9,7 +9,7 @@ export RUSTC_WORKSPACE_WRAPPER := $(abspath .ci/emit-mir)
 # uv installs no bytecode. If Python may not keep any, each process of a test compiles PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick test-interop lint docs wheel fuzz
+.PHONY: demo test quick test-interop test-large lint docs wheel fuzz
 
 demo: install-dev
 	$(DEV)/tokpack tokenize examples/sample.jsonl --tokenizer openai-community/gpt2 --output out/demo --overwrite
@@ -25,10 +25,16 @@ quick:
 	VIRTUAL_ENV=$(abspath .envs/dev) PATH=$(abspath .envs/uv/bin):$$PATH $(DEV)/maturin develop --release --uv
 	$(DEV)/pytest -q --exitfirst --failed-first $(ARGS)
 
-test-interop: install-trainers install-olmo install-titan .envs/seaweedfs/bin/weed
-	.envs/trainers/bin/python -m pytest -q tests/interop --ignore tests/interop/test_olmo.py --ignore tests/interop/test_titan.py
+test-interop: install-trainers install-olmo .envs/seaweedfs/bin/weed
+	.envs/trainers/bin/python -m pytest -q tests/interop --ignore tests/interop/test_olmo.py
 	.envs/olmo/bin/python -m pytest -q tests/interop/test_olmo.py
-	.envs/titan/bin/python -m pytest -q tests/interop/test_titan.py
+
+# Their environments take 12 GB together, so `.ci/run` leaves these out. Run them after a change to an adapter.
+test-large: install-titan install-training install-oldest
+	.envs/titan/bin/python -m pytest -q tests/large/test_titan.py
+	.envs/training/bin/python -m pytest -q tests/large/test_deepspeed.py tests/large/test_liger.py
+	LD_LIBRARY_PATH=$(abspath .envs/oldest/lib) .envs/oldest/bin/python -m pytest -q tests/test_export.py tests/test_report.py \
+		$(addprefix tests/interop/test_,prepare.py loss.py hf_trainer.py lightning.py)
 
 lint: install-dev
 	cargo fmt --all --check

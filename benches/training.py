@@ -1,10 +1,11 @@
 """Real tokens a second and peak memory of fine-tuning, beside TRL.
 
-On a GPU the model has the shape of Qwen3-0.6B, in bfloat16. On a CPU it is small and in float32, the chats are a quarter
-as long, and Liger is left out. The weights are random, and padding is not counted. Each run is a process of its own.
+On a GPU the model has the shape of Qwen3-0.6B, in bfloat16. On a CPU it is small and in float32, the chats are a
+quarter as long, and Liger is left out. The weights are random, and padding is not counted. Each run is a new process.
 """
 
 import argparse
+import inspect
 import json
 import resource
 import statistics
@@ -81,17 +82,19 @@ def new_model(attention: str = "sdpa", **changes: Any) -> Any:
 def attend_within_bounds(module: Any, query: Any, key: Any, value: Any, mask: Any, **fields: Any) -> tuple[Any, None]:
     """Gives TRL's packed rows the kernel that tokpack uses on this machine, in place of flash-attn."""
     bounds = fields["cu_seq_lens_q"]
+    rows = len(query)
+    query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
     if HAS_GPU:
         from torch.nn.attention.varlen import varlen_attn
 
-        groups = module.num_key_value_groups
-        states = [query, key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)]
+        grouping = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
         extent = bounds, bounds, fields["max_length_q"], fields["max_length_k"]
-        return varlen_attn(*(each[0].transpose(0, 1) for each in states), *extent, window_size=(-1, 0))[None], None
+        return varlen_attn(query, key, value, *extent, window_size=(-1, 0), **grouping).unflatten(0, (rows, -1)), None
     lengths = [length for length in bounds.diff().tolist() if length]
-    by_document = zip(*(each.split(lengths, 2) for each in (query, key, value)), strict=True)
+    by_document = zip(*(each.transpose(0, 1)[None].split(lengths, 2) for each in (query, key, value)), strict=True)
     attend = torch.nn.functional.scaled_dot_product_attention
-    return torch.cat([attend(*each, is_causal=True, enable_gqa=True) for each in by_document], 2).transpose(1, 2), None
+    outputs = torch.cat([attend(*each, is_causal=True, enable_gqa=True) for each in by_document], 2)
+    return outputs[0].transpose(0, 1).unflatten(0, (rows, -1)), None
 
 
 def trl_trainer(case: Case, ids: list[Any], masks: list[Any], settings: dict[str, Any]) -> Any:

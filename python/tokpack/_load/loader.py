@@ -43,13 +43,13 @@ else:
 
 MAX_STEP = 2**48
 MAX_SKIP = 2**30
-# The arguments that a `Run` has its own say in, each with its default.
+# The arguments that a `Run` has its own say in, each with the value that it has when left out.
 OF_DATASETS_ALONE = {
     "global_batch_size": None,
     "weights": None,
-    "seed": "auto",
+    "seed": 0,
     "shuffle": True,
-    "epochs": "auto",
+    "epochs": 1,
     "drop_last": True,
 }
 
@@ -160,7 +160,7 @@ class Loader(Generic[State]):
         self._schedule: Schedule
         if self.run is None:
             self._schedule = blending.schedule(self.datasets, **order, logs_repeats=ranks[0] == 0)
-        elif unused := [name for name, default in OF_DATASETS_ALONE.items() if order[name] != default]:
+        elif unused := [name for name, default in OF_DATASETS_ALONE.items() if order[name] not in (default, "auto")]:
             raise ArgumentError(f"a Run and its stages decide {', '.join(unused)}, so a Loader of one takes none")
         else:
             self._schedule = RunSchedule(self.run, self._prefetch)

@@ -101,7 +101,7 @@ class Preparation:
     def before_outer_call(self, module: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         """Finds the padding, since the backbone will not get the labels. Some do not even get the positions."""
         self._seen = None
-        if not _may_be_packed(keywords) or "position_ids" not in keywords:
+        if keywords.get("position_ids") is None or not _may_be_packed(keywords):
             return None
         self._seen = self._given or _rows_in({"input_ids": arguments[0]} | keywords if arguments else keywords)
         if self._seen is None:

@@ -73,9 +73,10 @@ class _Trial:
         self._alone = [forward(input_ids=ids, use_cache=False)[0][0].float() for ids in documents]
 
         weight = next(weight for weight in backbone.parameters() if weight.is_floating_point())
-        has_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        # A GPU may multiply and convolve float32 as TF32.
+        may_have_tf32 = device.type != "cpu"
         is_quantized = getattr(backbone.config, "quantization_config", None) is not None
-        is_rounded = models.computing_dtype(weight).itemsize < 4 or has_tf32 or is_quantized
+        is_rounded = models.computing_dtype(weight).itemsize < 4 or may_have_tf32 or is_quantized
         self._tolerance = ROUNDED_TOLERANCE if is_rounded else TOLERANCE
 
     def run_as_it_is(self, ids: Any) -> Any:
