@@ -32,6 +32,8 @@ test-interop: install-trainers install-olmo .envs/seaweedfs/bin/weed
 # Their environments take 12 GB together, so `.ci/run` leaves these out. Run them after a change to an adapter.
 test-large: install-titan install-training install-oldest
 	.envs/titan/bin/python -m pytest -q tests/large/test_titan.py
+	.envs/uv/bin/uv pip install --quiet --python .envs/titan/bin/python --no-deps --target .envs/titan-0.5 torchtitan==0.5.0
+	PYTHONPATH=$(abspath .envs/titan-0.5) .envs/titan/bin/python -m pytest -q tests/large/test_titan.py
 	.envs/training/bin/python -m pytest -q tests/large/test_deepspeed.py tests/large/test_liger.py
 	LD_LIBRARY_PATH=$(abspath .envs/oldest/lib) .envs/oldest/bin/python -m pytest -q tests/test_export.py tests/test_report.py \
 		$(addprefix tests/interop/test_,prepare.py loss.py hf_trainer.py lightning.py)

@@ -276,3 +276,31 @@ def test_a_model_that_cannot_be_prepared_says_why_once_and_runs_as_it_did():
 def test_anything_but_a_module_is_refused():
     with pytest.raises(TypeError, match="from_pretrained, not str"):
         hf.prepare("openai-community/gpt2")
+
+
+@pytest.mark.parametrize("compute", [hf.loss, own_loss])
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_a_users_own_fields_and_a_mask_for_the_padding_change_nothing(compute, as_dict):
+    def with_further_fields(model, batch):
+        batch["attention_mask"] = (batch.segment_ids >= 0).long()
+        batch["weights"] = torch.ones(batch["labels"].shape)
+        batch["scores"] = torch.ones(len(batch.documents), 2)
+        return compute(model, dict(batch) if as_dict else batch)
+
+    assert_exact(tiny_pretrained("jamba"), with_further_fields)
+
+
+def test_the_loss_of_a_batch_that_is_padded_at_its_start_keeps_to_its_mask():
+    model = tiny_pretrained("llama")
+    ids, mask = torch.arange(3, 21).view(2, 9), torch.tensor([[0] * 3 + [1] * 6, [1] * 9])
+    labels = ids.masked_fill(mask.cumsum(1) < 2, -100)
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": labels, "position_ids": torch.arange(9).expand(2, 9)}
+    expected = model(**batch).loss.item()
+    assert hf.loss(model, batch).item() == pytest.approx(expected)
+
+
+def test_a_layer_that_is_replaced_by_its_copy_still_keeps_to_the_documents():
+    model = tiny_pretrained("jamba")
+    assert_exact(model)
+    model.model.layers[0] = copy.deepcopy(model.model.layers[0])
+    assert_exact(model)

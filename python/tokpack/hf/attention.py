@@ -24,7 +24,7 @@ CALL = "tokpack_call"
 # Under these, transformers would keep documents apart with a mask over the whole row.
 DENSE_IMPLEMENTATIONS = ("sdpa", "eager")
 # What a model hands on to its attention function, although that has no use for it.
-UNUSED_OPTIONS = BOUNDARY_FIELDS | {CALL, "position_ids", "num_items_in_batch", "logits_to_keep", "shift_labels"}
+UNUSED_OPTIONS = BOUNDARY_FIELDS | {CALL, "position_ids"}
 # The name under which each model's module defines its own function.
 EAGER_FUNCTION = "eager_attention_forward"
 
@@ -33,13 +33,15 @@ class DocumentMask:
     """One of a model's masks for a joined row. It builds the real one only for a group of documents.
 
     Args:
-        own_implementation: What the model attends with when it is not prepared.
+        call: The packed call that is running.
         request: The arguments with which transformers asked for the mask.
     """
 
-    def __init__(self, layout: Layout, own_implementation: str, request: dict[str, Any]) -> None:
-        self.layout = layout
-        self.own_implementation = own_implementation
+    def __init__(self, call: Any, request: dict[str, Any]) -> None:
+        self.layout: Layout = call.layout
+        self.own_implementation: str = call.own_implementation
+        """What the model attends with when it is not prepared."""
+        self.unused_options: frozenset[str] = UNUSED_OPTIONS | call.passed_through
         self._request = request
         self._by_length: dict[int, Any] = {}
 
@@ -72,8 +74,7 @@ def register() -> None:
 
 
 def _make_mask(**request: Any) -> DocumentMask:
-    call = getattr(request["config"], CALL)
-    return DocumentMask(call.layout, call.own_implementation, request)
+    return DocumentMask(getattr(request["config"], CALL), request)
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **given: Any) -> tuple[Any, None]:
@@ -82,9 +83,11 @@ def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, 
     The way to the variable-length kernel has nothing that `torch.compile` cannot trace.
     """
     mask = attention_mask
-    options = {name: each for name, each in given.items() if name not in UNUSED_OPTIONS}
+    if not isinstance(mask, DocumentMask):
+        raise NotImplementedError(f"{type(module).__name__} makes its own mask")
+    options = {name: each for name, each in given.items() if name not in mask.unused_options}
     has_other_tensors = any(is_tensor(each) for name, each in options.items() if name != "s_aux")
-    if not isinstance(mask, DocumentMask) or has_other_tensors or key.shape[2] != query.shape[2]:
+    if has_other_tensors or key.shape[2] != query.shape[2]:
         raise NotImplementedError(f"{type(module).__name__} chooses its own keys")
 
     own_function = functools.partial(_own_function, mask.own_implementation, module, **options)

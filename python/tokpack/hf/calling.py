@@ -12,7 +12,8 @@ from .._util.arrays import Int64Array
 from .._util.tensors import as_array
 from ..errors import ArgumentError
 from . import models, preparation, probe, sharing
-from .layout import Layout, looks_like_padding
+from .layout import Layout
+from .packed_rows import PackedRows, rows_in
 from .separation import is_a_loaders, segment_numbers
 
 
@@ -42,16 +43,22 @@ def inputs_of_call(
         probe.check_once(models.without_ddp(model), mask, lambda: _small_batch(batch, inputs))
 
     prepared = preparation.of_model(model)
-    if prepared is None or mask or position_ids is None:
+    layout = None if prepared is None or mask or position_ids is None else _layout(batch, position_ids, inputs)
+    if prepared is None or layout is None:
         yield inputs
         return
-    if is_a_loaders(batch):
-        is_token = batch._is_token()
-    else:
-        is_token = ~looks_like_padding(inputs["input_ids"], position_ids, batch["labels"])
-    layout = Layout(position_ids, is_token, inputs["input_ids"].device)
-    with prepared.expecting(preparation.PackedRows(layout, must_separate)):
+    # The layout knows the padding.
+    inputs.pop("attention_mask", None)
+    with prepared.expecting(PackedRows(layout, must_separate)):
         yield inputs
+
+
+def _layout(batch: Mapping[str, Any], position_ids: Int64Array, inputs: dict[str, Any]) -> Layout | None:
+    """Returns where a batch's documents are, or None if it is only padded."""
+    if is_a_loaders(batch):
+        return Layout(position_ids, batch._is_token(), inputs["input_ids"].device)
+    rows = rows_in(inputs | {"labels": batch["labels"]})
+    return None if rows is None else rows.layout
 
 
 def _may_share_rows(batch: Mapping[str, Any]) -> bool:

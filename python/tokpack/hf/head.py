@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from .._load.rows import BOUNDARY_FIELDS
 from .._pack.formats import IGNORED
 from .._util.arguments import require
 from .._util.arrays import Int64Array
@@ -57,7 +56,7 @@ _findings: WeakKeyDictionary[Any, dict[int | None, Findings]] = WeakKeyDictionar
 
 
 def findings(model: Any, inputs: Mapping[str, Any]) -> Findings:
-    """Examines a model once, on the first few tokens of its inputs."""
+    """Examines a model once, on a few tokens of the form of those inputs."""
     model = models.without_ddp(model)
     known = _findings.setdefault(model, {})
     size = getattr(models.config_of(model), "vocab_size", None)
@@ -156,13 +155,12 @@ def _examine(model: Any, inputs: Mapping[str, Any]) -> Findings:
     head = head_of(model)
     if head is None:
         return Findings(None, has_own_loss=True)
-    shape = inputs["input_ids"].shape
-    sample = {
-        name: value[:1, :SAMPLE_TOKENS] if is_tensor(value) and value.shape[:2] == shape else value
-        for name, value in inputs.items()
-        if name not in {*BOUNDARY_FIELDS, "attention_mask", "position_ids"}
-    }
-    with models.undisturbed(model, inputs["input_ids"].device):
+    device = inputs["input_ids"].device
+    # The ids are the same on every rank, so all ranks come to the same result.
+    sample = {"input_ids": require("torch", "torch").arange(SAMPLE_TOKENS, device=device)[None]}
+    if "use_cache" in inputs:
+        sample["use_cache"] = False
+    with models.undisturbed(model, device):
         return Findings(_proven_tail(model, head, sample), _has_own_loss(model, head, sample))
 
 
@@ -226,7 +224,7 @@ def _has_own_loss(model: Any, head: Any, sample: dict[str, Any]) -> bool:
         outputs = model(**sample, labels=ids)
     except ValueError:  # Its own loss needs more than text.
         return False
-    if not isinstance(outputs, Mapping) or not len(targets.ids):
+    if not isinstance(outputs, Mapping):
         return True
     own = float(outputs["loss"] - auxiliary_loss(model, outputs))
     plain = float(losses_of_logits(outputs["logits"], targets).mean())

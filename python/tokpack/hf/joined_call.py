@@ -38,19 +38,30 @@ class Parts:
 
     def __init__(self) -> None:
         self.running: JoinedCall | None = None
-        self.roles: set[Role] = set()
+        self.roles: dict[Any, Role] = {}
+        self.layers: list[Any] = []
+        self.configs: list[Any] = []
+        self._modules: list[Any] = []
 
     def wrap(self, backbone: Any) -> bool:
         """Wraps each such module's `forward` that is not wrapped yet. Returns whether there was any."""
-        roles: dict[Any, Role] = dict.fromkeys(models.decoder_layers(backbone), "layer")
-        for module in models.attention_modules(backbone):
-            roles[module] = "attention by place" if _goes_by_place(module) else "attention"
-        roles |= dict.fromkeys(models.mixers(backbone), "mixer")
-        self.roles = set(roles.values())
-        lacking = [module for module in roles if not isinstance(module.forward, _ModuleForward)]
+        if (modules := list(backbone.modules())) != self._modules:
+            self._modules = modules
+            self._find_roles(backbone)
+        lacking = [module for module in self.roles if getattr(module.forward, "parts", None) is not self]
         for module in lacking:
-            module.forward = _ModuleForward(module.forward, roles[module], self)
+            # A copy of a single module has a wrapper that belongs to no model.
+            forward = module.forward.__wrapped__ if isinstance(module.forward, _ModuleForward) else module.forward
+            module.forward = _ModuleForward(forward, self.roles[module], self)
         return bool(lacking)
+
+    def _find_roles(self, backbone: Any) -> None:
+        self.layers = models.decoder_layers(backbone)
+        self.configs = models.attention_configs(backbone)
+        self.roles = dict.fromkeys(self.layers, "layer")
+        for module in models.attention_modules(backbone):
+            self.roles[module] = "attention by place" if _goes_by_place(module) else "attention"
+        self.roles |= dict.fromkeys(models.mixers(backbone), "mixer")
 
 
 def _goes_by_place(attention: Any) -> bool:
@@ -75,10 +86,10 @@ class _ModuleForward:
     def __init__(self, forward: Callable[..., Any], role: Role, parts: Parts) -> None:
         self.__wrapped__ = forward
         self._role = role
-        self._parts = parts
+        self.parts = parts
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        call = self._parts.running
+        call = self.parts.running
         if call is None and CALL in keywords:
             return keywords[CALL].resumed(self, *arguments, **keywords)
         if call is not None and self._role in call.strategy.by_document:
@@ -95,17 +106,18 @@ class JoinedCall:
         self.layout = layout
         self.strategy = strategy
         self._parts = parts
-        self._layers = models.decoder_layers(backbone)
-        if parts.roles & {*strategy.by_document}:
+        self.passed_through: frozenset[str] = frozenset()
+        """The caller's own tensors, which a model hands on to its attention without looking at them."""
+        if {*parts.roles.values()} & {*strategy.by_document}:
             layout.add_groups_up_to(models.calls_on_all_ranks(backbone, len(layout.groups)))
         # BERT's kin take their default from a buffer, which is shorter than a joined row may be.
         self._has_token_types = hasattr(getattr(backbone, "embeddings", None), "token_type_ids")
         self.own_implementation = models.config_of(backbone)._attn_implementation
         # Flash attention, flex attention and a user's own function are left to take the bounds themselves.
-        self._configs = []
+        self._configs: list[Any] = []
         if self.own_implementation in attention.DENSE_IMPLEMENTATIONS and not strategy.has_dense_mask:
             attention.register()
-            self._configs = models.attention_configs(backbone)
+            self._configs = parts.configs
 
     def run(self, forward: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         """Calls a backbone's own `forward` on the joined row, and returns its outputs in the shape of the rows."""
@@ -121,6 +133,7 @@ class JoinedCall:
             name: layout.join_rows(value) if is_tensor(value) and value.shape[:2] == layout.shape else value
             for name, value in keywords.items()
         }
+        self.passed_through = frozenset(name for name, value in keywords.items() if is_tensor(value))
         inputs |= layout.fields()
         if self._has_token_types and inputs.get("token_type_ids") is None:
             inputs["token_type_ids"] = inputs["position_ids"] * 0
@@ -171,7 +184,7 @@ class JoinedCall:
     def _recompute_within_call(self) -> contextlib.ExitStack:
         """Makes transformers' checkpointing recompute within this call. It calls a layer's class, past any wrapper."""
         undo = contextlib.ExitStack()
-        for layer in self._layers:
+        for layer in self._parts.layers:
             if checkpoint := getattr(layer, "_gradient_checkpointing_func", None):
                 within_call = functools.partial(self._checkpoint, checkpoint)
                 undo.enter_context(models.replaced(layer, "_gradient_checkpointing_func", within_call))

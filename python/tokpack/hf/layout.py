@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._load.rows import attention_fields, seq_idx_of
-from .._pack.formats import IGNORED, Mask
+from .._pack.formats import Mask
 from .._util.arguments import require
 from .._util.arrays import Int64Array
-from .._util.tensors import as_array, is_tensor
 
 # A document joins a group if it lacks at most this share of the group's length, or this many tokens.
 GROUP_PADDING_SHARE = 1 / 4
@@ -148,16 +147,3 @@ def _up_to_last_tokens(position_ids: Int64Array, is_token: Mask) -> Mask:
     is_kept: Mask = places <= last_tokens[starts.cumsum() - 1]
     is_kept[0] |= not is_kept.any()
     return is_kept.reshape(position_ids.shape)
-
-
-def looks_like_padding(input_ids: Any, position_ids: Int64Array, labels: Any) -> Mask:
-    """Finds padding from a model's arguments: the untrained segments at a row's end that repeat its last id."""
-    if not is_tensor(input_ids) or input_ids.shape != position_ids.shape:
-        return np.zeros(position_ids.shape, bool)
-    ids = as_array(input_ids)
-    is_filler = ids == ids[:, -1:]
-    if labels is not None:
-        is_filler &= as_array(labels) == IGNORED
-    only_filler_follows = np.logical_and.accumulate(is_filler[:, ::-1], axis=1)[:, ::-1]
-    is_padding: Mask = np.logical_or.accumulate(only_filler_follows & starts_a_document(position_ids), axis=1)
-    return is_padding

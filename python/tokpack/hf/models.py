@@ -28,12 +28,15 @@ def text_decoder(model: Any) -> Any:
     return (nested_models(model) or [model])[-1]
 
 
+def is_pretrained(module: Any) -> bool:
+    """Returns whether a module is one of transformers' models, without importing that library."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
 def nested_models(model: Any) -> list[Any]:
     """Returns transformers' models that lead to the input embeddings, from the outermost to the innermost."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    if modeling is None:
-        return []
-    found = [module for module in model.modules() if isinstance(module, modeling.PreTrainedModel)]
+    found = list(filter(is_pretrained, model.modules()))
     if not found:
         return []
     embeddings = found[0].get_input_embeddings()

@@ -3,24 +3,20 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
+from typing import Any, TypeVar
 
 from .._load.rows import BOUNDARY_FIELDS
 from .._util.arguments import require
 from .._util.keywords import takes
 from .._util.notices import warn
-from .._util.tensors import as_array, is_tensor, like
 from ..errors import ArgumentTypeError
 from . import joined_call, models
 from .joined_call import JoinedCall, Parts
-from .layout import Layout, looks_like_padding, starts_a_document
+from .packed_rows import PackedRows, may_be_packed, rows_of_call
 from .proof import Verdict, prove
 from .separation import ONE_IN_A_ROW, mismatch
 
 ATTRIBUTE = "_tokpack_preparation"
-CACHES = ("cache", "past_key_values", "cache_params")
 
 Model = TypeVar("Model")
 
@@ -44,14 +40,11 @@ def prepare(model: Model) -> Model:
     """
     if not isinstance(model, require("torch", "torch").nn.Module):
         raise ArgumentTypeError(f"model must be a PyTorch module, as from from_pretrained, not {type(model).__name__}")
-    nested = models.nested_models(model)
-    if not nested:
+    if _is_prepared(model) or not (nested := models.nested_models(model)):
         return model
     preparation = of_model(model) or Preparation()
     backbones = [each for each in nested[:-1] if not _has_head(each)] + nested[-1:]
-    # PEFT calls its model's `forward` directly, past any hook on that model.
-    adapters = [module for module in model.modules() if hasattr(type(module), "get_base_model")]
-    for module in [*adapters, *nested]:
+    for module in [*filter(_is_peft_model, model.modules()), *nested]:
         if ATTRIBUTE in vars(module):
             continue
         setattr(module, ATTRIBUTE, preparation)
@@ -63,6 +56,17 @@ def prepare(model: Model) -> Model:
     return model
 
 
+def _is_prepared(model: Any) -> bool:
+    """Returns whether the outermost part that needs a hook has it. This is asked at each step, so it stops early."""
+    parts = (module for module in model.modules() if models.is_pretrained(module) or _is_peft_model(module))
+    return ATTRIBUTE in vars(next(parts, model))
+
+
+def _is_peft_model(module: Any) -> bool:
+    """PEFT calls its model's `forward` directly, past any hook on that model, so it needs one of its own."""
+    return hasattr(type(module), "get_base_model")
+
+
 def _has_head(model: Any) -> bool:
     return model.get_output_embeddings() is not None or "For" in type(model).__name__
 
@@ -70,14 +74,6 @@ def _has_head(model: Any) -> bool:
 def of_model(model: Any) -> "Preparation | None":
     """Returns the preparation of a model, if it has one."""
     return next((vars(module)[ATTRIBUTE] for module in model.modules() if ATTRIBUTE in vars(module)), None)
-
-
-class PackedRows(NamedTuple):
-    """What is known of the rows of a call."""
-
-    layout: Layout
-    must_separate: bool
-    """Whether to refuse a model that would get documents wrong which share a row."""
 
 
 class Preparation:
@@ -101,9 +97,10 @@ class Preparation:
     def before_outer_call(self, module: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         """Finds the padding, since the backbone will not get the labels. Some do not even get the positions."""
         self._seen = None
-        if keywords.get("position_ids") is None or not _may_be_packed(keywords):
+        if keywords.get("position_ids") is None or not may_be_packed(keywords):
             return None
-        self._seen = self._given or _rows_in({"input_ids": arguments[0]} | keywords if arguments else keywords)
+        inputs = {"input_ids": arguments[0]} | keywords if arguments else keywords
+        self._seen = rows_of_call(module, inputs, self.known_rows)
         if self._seen is None:
             return None
         # An auxiliary loss would count by that mask, which no longer fits.
@@ -114,49 +111,12 @@ class Preparation:
 
     def may_have_rows(self, keywords: Mapping[str, Any]) -> bool:
         """Returns whether a call of the backbone is worth a closer look. This much `torch.compile` can trace."""
-        has_positions = keywords.get("position_ids") is not None or self._given is not None or self._seen is not None
-        return has_positions and not self.is_in_backbone and _may_be_packed(keywords)
+        has_positions = keywords.get("position_ids") is not None or self.known_rows is not None
+        return has_positions and not self.is_in_backbone and may_be_packed(keywords)
 
-    def rows_of(self, inputs: Mapping[str, Any]) -> PackedRows | None:
-        """Returns the packed rows of a call of the backbone, or None if it is any other call."""
-        known = self._given or self._seen
-        tokens = inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
-        if known is not None and tokens.shape[:2] == known.layout.shape and _has_only_text(inputs, known.layout.shape):
-            return known
-        return _rows_in(inputs)
-
-
-def _may_be_packed(keywords: Mapping[str, Any]) -> bool:
-    """Returns false for generation, for a mask of the caller's own making, and where attention's weights are wanted."""
-    mask = keywords.get("attention_mask")
-    has_own_mask = mask is not None and getattr(mask, "ndim", None) != 2
-    has_cache = any(keywords.get(name) is not None for name in CACHES)
-    return not (has_own_mask or has_cache or keywords.get("output_attentions"))
-
-
-def _has_only_text(inputs: Mapping[str, Any], shape: tuple[int, ...]) -> bool:
-    """Returns whether a call has no images or the like, and no mask that hides a token."""
-    mask = inputs.get("attention_mask")
-    arrays = [value for value in inputs.values() if is_tensor(value) and value.ndim > 1]
-    return all(value.shape[:2] == shape for value in arrays) and (mask is None or bool((mask == 1).all()))
-
-
-@models.uncompiled
-def _rows_in(inputs: Mapping[str, Any]) -> PackedRows | None:
-    """Returns the packed rows that a model's arguments show, or None if they show none."""
-    position_ids = inputs.get("position_ids")
-    if position_ids is None or position_ids.ndim != 2 or not _has_only_text(inputs, position_ids.shape):
-        return None
-    positions = as_array(position_ids)
-    starts = starts_a_document(positions)
-    if "cu_seq_lens_q" not in inputs and not starts[:, 1:].any():
-        return None
-    labels = inputs.get("labels")
-    is_padding = looks_like_padding(inputs.get("input_ids"), positions, labels)
-    # Without labels that is a guess, too weak to leave any token out.
-    is_token = np.ones_like(is_padding) if labels is None else ~is_padding
-    shares_rows = bool((starts & ~is_padding)[:, 1:].any())
-    return PackedRows(Layout(positions, is_token, position_ids.device), shares_rows)
+    @property
+    def known_rows(self) -> PackedRows | None:
+        return self._given or self._seen
 
 
 class _BackboneForward:
@@ -179,7 +139,7 @@ class _BackboneForward:
     def _plan(self, arguments: Any, keywords: dict[str, Any]) -> tuple[JoinedCall | None, dict[str, Any]] | None:
         """Returns how to run a packed call, and its arguments by name. Raises `MismatchError` if it would be wrong."""
         inputs = dict(zip(inspect.signature(self.__wrapped__).parameters, arguments, strict=False)) | keywords
-        rows = self._preparation.rows_of(inputs) if _may_be_packed(inputs) else None
+        rows = rows_of_call(self._backbone, inputs, self._preparation.known_rows) if may_be_packed(inputs) else None
         if rows is None:
             return None
         verdict = self._verdict(rows)
@@ -197,8 +157,7 @@ class _BackboneForward:
             return None, inputs
         # With one document in each row it is a padded batch, which any model takes.
         inputs = {name: value for name, value in inputs.items() if name not in {*BOUNDARY_FIELDS, "position_ids"}}
-        is_kept = like(rows.layout.tensor("bounds", rows.layout.device), rows.layout.is_kept)
-        return None, inputs | {"attention_mask": is_kept.long()}
+        return None, inputs | {"attention_mask": rows.layout.tensor("is_kept", rows.layout.device).long()}
 
     def _verdict(self, rows: PackedRows) -> Verdict:
         """Proves the model once for each device, type and attention that it is used with."""

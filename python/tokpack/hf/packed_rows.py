@@ -1,0 +1,80 @@
+"""Tells from a model's arguments whether it is called on packed rows, and where their documents are."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._pack.formats import IGNORED, Mask
+from .._util.arrays import Int64Array
+from .._util.tensors import as_array, is_tensor
+from .layout import Layout, starts_a_document
+from .models import uncompiled
+
+CACHES = ("cache", "past_key_values", "cache_params")
+
+
+class PackedRows(NamedTuple):
+    """What is known of the rows of a call."""
+
+    layout: Layout
+    must_separate: bool
+    """Whether to refuse a model that would get documents wrong which share a row."""
+
+
+def may_be_packed(keywords: Mapping[str, Any]) -> bool:
+    """Returns false for generation, for a mask of the caller's own making, and where attention's weights are wanted."""
+    mask = keywords.get("attention_mask")
+    has_own_mask = mask is not None and getattr(mask, "ndim", None) != 2
+    has_cache = any(keywords.get(name) is not None for name in CACHES)
+    return not (has_own_mask or has_cache or keywords.get("output_attentions"))
+
+
+@uncompiled
+def rows_of_call(module: Any, inputs: Mapping[str, Any], known: PackedRows | None) -> PackedRows | None:
+    """Returns the packed rows of a call of a module, or None if it is any other call.
+
+    `known` is what an outer caller has found. It holds unless a wrapper has since added tokens, images or a mask.
+    """
+    named = inspect.signature(type(module).forward).parameters
+    shapes = {value.shape[:2] for name, value in inputs.items() if name in named and getattr(value, "ndim", 0) > 1}
+    if known is not None and shapes <= {known.layout.shape} and inputs.get("attention_mask") is None:
+        return known
+    position_ids = inputs.get("position_ids")
+    return rows_in(inputs) if is_tensor(position_ids) and shapes <= {position_ids.shape} else None
+
+
+def rows_in(inputs: Mapping[str, Any]) -> PackedRows | None:
+    """Returns the packed rows that a batch's fields show, or None for a batch that is only padded."""
+    position_ids = inputs["position_ids"]
+    positions = as_array(position_ids)
+    mask = inputs.get("attention_mask")
+    is_token = np.ones(positions.shape, bool) if mask is None else as_array(mask) != 0
+    if positions.ndim != 2 or (is_token[:, 1:] > is_token[:, :-1]).any():
+        return None
+    starts = starts_a_document(positions) & is_token
+    if inputs.get("cu_seq_lens_q") is None and not starts[:, 1:].any():
+        return None
+
+    labels = inputs.get("labels")
+    has_labels = getattr(labels, "shape", None) == positions.shape
+    is_padding = _looks_like_padding(inputs.get("input_ids"), positions, labels if has_labels else None)
+    # Without labels that is a guess, too weak to leave any token out.
+    if has_labels:
+        is_token &= ~is_padding
+    shares_rows = bool((starts & ~is_padding)[:, 1:].any())
+    return PackedRows(Layout(positions, is_token, position_ids.device), shares_rows)
+
+
+def _looks_like_padding(input_ids: Any, position_ids: Int64Array, labels: Any) -> Mask:
+    """Returns the untrained segments at each row's end that only repeat its last id."""
+    if getattr(input_ids, "shape", None) != position_ids.shape:
+        return np.zeros(position_ids.shape, bool)
+    ids = as_array(input_ids)
+    is_filler = ids == ids[:, -1:]
+    if labels is not None:
+        is_filler &= as_array(labels) == IGNORED
+    only_filler_follows = np.logical_and.accumulate(is_filler[:, ::-1], axis=1)[:, ::-1]
+    is_padding: Mask = np.logical_or.accumulate(only_filler_follows & starts_a_document(position_ids), axis=1)
+    return is_padding
