@@ -13,7 +13,7 @@ from trl import SFTConfig, SFTTrainer
 store = tokpack.open(sys.argv[1])
 settings = {"max_steps": 20, "per_device_train_batch_size": 4, "learning_rate": 3e-3, "logging_steps": 1}
 trainer = SFTTrainer(
-    tiny_llama(store.vocab_size),
+    tokpack.hf.prepare(tiny_llama(store.vocab_size)),
     # The rows are ready, so TRL must not pack, cut or prepare them again.
     SFTConfig(
         sys.argv[2],

@@ -188,7 +188,7 @@ def test_a_shared_prompt_is_stored_once_and_counted():
     assert dataset[0]["position_ids"].tolist() == [0, 1, 2, 3, 4, 2, 3]
     assert dataset[0]["labels"].tolist() == [-100, -100, -100, 4, 5, -100, 6]
     assert (dataset.plan.stats.tokens_saved, dataset.plan.stats.tokens_dropped) == (2, 0)
-    assert list(next(iter(Loader(dataset, global_batch_size=1)))) == [*dataset[0]]
+    assert set(next(iter(Loader(dataset, global_batch_size=1)))) == {*dataset[0], "use_cache"}
 
 
 def test_a_pair_that_is_equal_once_cut_is_dropped():

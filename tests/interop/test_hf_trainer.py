@@ -472,3 +472,35 @@ def test_a_tokenizer_that_gives_other_ids_is_refused_and_the_cure_works(argument
     assert raised.value.reason == "other_tokenizer"
     assert trainer(tokpack.tokenize(chats, tmp_path / "cured", tokenizer=tokenizer)).processing_class is tokenizer
     assert trainer(documents()).processing_class is tokenizer
+
+
+@pytest.mark.parametrize(("count", "size", "drop_last"), [(10, 4, True), (9, 8, True), (23, 4, False), (3, 8, False)])
+@pytest.mark.parametrize("resumes_at", [None, 1])
+def test_each_epoch_ends_with_its_last_whole_step(chat_store, arguments, tmp_path, count, size, drop_last, resumes_at):
+    class Recorder(transformers.TrainerCallback):
+        def on_epoch_end(self, args, state, control, **unused):
+            ends[state.epoch] = state.global_step
+
+    def train(checkpoint=None):
+        rows = PackedDataset(chat_store.select(range(count)), 128, max_documents=1)
+        args = arguments(num_train_epochs=5, per_device_train_batch_size=size, save_steps=1)
+        loader = Loader(rows, global_batch_size=size, drop_last=drop_last)
+        Trainer(tiny("llama"), args, None, loader, callbacks=[Recorder]).train(checkpoint)
+        return len(loader)
+
+    ends = {}
+    steps = train()
+    if resumes_at:
+        ends = {}
+        train(str(tmp_path / f"out/checkpoint-{resumes_at}"))
+    all_ends = [0, *(epoch * count // size for epoch in range(1, 5)), steps]
+    later = range(1, 6)
+    assert ends == {
+        epoch: all_ends[epoch] for epoch in later if all_ends[epoch] > max(all_ends[epoch - 1], resumes_at or 0)
+    }
+
+
+def test_a_dataset_is_evaluated_by_the_mean_over_all_its_targets(arguments):
+    model = tiny_pretrained("llama")
+    metrics = Trainer(model, arguments(per_device_eval_batch_size=2)).evaluate(PackedDataset(documents(), 168))
+    assert metrics["eval_loss"] == pytest.approx(loss_one_by_one(model, documents()).item(), abs=1e-5)

@@ -2,6 +2,7 @@
 
 import pickle
 
+import datasets
 import pytest
 import tokpack
 import torch
@@ -37,9 +38,9 @@ def train(settings):
 
 @pytest.fixture
 def train_with_trl(settings, tokenizer):
-    def with_recipe(model, table):
+    def with_recipe(model, table, **changes):
         as_they_are = {"packing": False, "max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
-        config = trl.SFTConfig(bf16=False, router_aux_loss_coef=0, **as_they_are, **settings)
+        config = trl.SFTConfig(bf16=False, router_aux_loss_coef=0, **as_they_are | changes, **settings)
         return trl.SFTTrainer(model, config, train_dataset=table, processing_class=tokenizer).train().training_loss
 
     return with_recipe
@@ -153,3 +154,39 @@ def test_a_callback_may_read_rows_that_the_trainer_does_not(train, tokenizer):
 def test_the_collator_says_what_rows_without_positions_need():
     with pytest.raises(ValueError, match="remove_unused_columns=False"):
         Collator()([{"input_ids": [3, 4], "labels": [3, 4]}])
+
+
+def test_rows_that_trl_prepares_again_stay_exact_or_are_refused(train_with_trl):
+    model = tiny_pretrained("jamba")
+    expected = loss_one_by_one(model, documents()).item()
+    table = PackedDataset(documents(), SEQ_LEN).to_hf()
+    for changes in ({"packing": True, "max_length": 512}, {"max_length": 100}):
+        with pytest.raises(ValueError, match=r"already packed.*packing=False"):
+            train_with_trl(model, table, dataset_kwargs=None, **changes)
+    with_defaults = train_with_trl(model, table.map(lambda row: row), dataset_kwargs=None, max_length=1024)
+    assert with_defaults == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_table_from_disk_is_exact_on_a_prepared_model(train_with_trl, tmp_path):
+    model = tiny_pretrained("jamba")
+    expected = loss_one_by_one(model, documents()).item()
+    PackedDataset(documents(), SEQ_LEN).to_hf().save_to_disk(tmp_path / "table")
+    found = train_with_trl(tokpack.hf.prepare(model), datasets.load_from_disk(tmp_path / "table"))
+    assert found == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_collator_that_numbers_the_positions_anew_is_refused(train):
+    with pytest.raises(ValueError, match="numbers the positions anew"):
+        rows = PackedDataset(documents(), SEQ_LEN)
+        train(tiny_pretrained("llama"), rows, data_collator=transformers.DataCollatorWithFlattening())
+
+
+def test_labels_that_are_already_shifted_are_refused(train):
+    model = tiny_pretrained("llama")
+    rows = PackedDataset(documents(), SEQ_LEN, format="shifted")
+    with pytest.raises(ValueError, match='format="hf"'):
+        train(model, rows, data_collator=Collator())
+    with pytest.raises(ValueError, match='format="hf"'):
+        tokpack.hf.loss(model, Collator()(list(rows)))
+    with pytest.raises(ValueError, match="context slice"):
+        tokpack.hf.loss(model, whole_batch(documents()).context_slice(1, 2))

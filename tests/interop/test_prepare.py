@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import peft
 import pytest
+import tokpack
 import torch
 import transformers
 from architectures import documents, error_of, loss_one_by_one, tiny_pretrained, whole_batch, with_gradients
@@ -304,3 +305,34 @@ def test_a_layer_that_is_replaced_by_its_copy_still_keeps_to_the_documents():
     assert_exact(model)
     model.model.layers[0] = copy.deepcopy(model.model.layers[0])
     assert_exact(model)
+
+
+def test_attentions_weights_are_refused_for_packed_rows_and_given_for_a_document():
+    model = hf.prepare(tiny_pretrained("jamba"))
+    model.set_attn_implementation("eager")
+    with pytest.raises(ValueError, match="pass one document alone"):
+        model(**whole_batch(documents()), output_attentions=True)
+    assert model(torch.arange(3, 9)[None], output_attentions=True).attentions[0].shape[2:] == (6, 6)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[128], init_lora_weights=False),
+    ],
+    ids=["prompt", "prefix", "activated"],
+)
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_an_adapter_that_serves_a_whole_row_is_refused_and_trains_on_one_document_in_each(config):
+    model = peft.get_peft_model(tiny_pretrained("llama"), config)
+    with pytest.raises(tokpack.MismatchError, match=r"serves a whole row.*max_documents=1"):
+        hf.loss(model, whole_batch(documents()))
+    batch = whole_batch(documents(), max_documents=1)
+    padded = {
+        "input_ids": batch["input_ids"],
+        "labels": batch["labels"],
+        "attention_mask": (batch.segment_ids >= 0).long(),
+    }
+    assert hf.loss(model, batch).item() == pytest.approx(model(**padded).loss.item(), abs=1e-5)

@@ -10,7 +10,6 @@ from .._store.pairs import bad_answers
 from .._store.store import TokenStore
 from .._util.arguments import require
 from .._util.drafts import published
-from .._util.frameworks import Rows
 from .._util.storage import on_disk
 from ..errors import ArgumentError
 from ..options import StrPath
@@ -29,7 +28,7 @@ def of_rows(dataset: PackedDataset, path: StrPath | None) -> Any:
     # Only now is the library that it extends known to be there.
     from .packed_table import PackedTable
 
-    return PackedTable.of(table, Rows("trl", dataset._has_boundaries, None))
+    return PackedTable.of(table, dataset._describe_rows()._replace(format="trl"))
 
 
 def of_store(store: TokenStore, path: StrPath | None) -> Any:

@@ -27,3 +27,8 @@ class PackedTable(_Dataset):  # type: ignore[misc]
     def select(self, *arguments: Any, **keywords: Any) -> "PackedTable":
         """Selects rows as `datasets` does. Its `shuffle`, `shard` and `train_test_split` come through here."""
         return self.of(super().select(*arguments, **keywords), self._packed_rows)
+
+    def map(self, *arguments: Any, **keywords: Any) -> Any:
+        """Maps the rows as `datasets` does, and as TRL does to prepare them. They stay guarded while they have ids."""
+        mapped = super().map(*arguments, **keywords)
+        return self.of(mapped, self._packed_rows) if "input_ids" in mapped.column_names else mapped

@@ -58,7 +58,8 @@ def part_of(name: str, value: Any, sizes: Sizes, part: Part) -> Any:
         return value
     if shape[:2] == sizes.tokens:
         return value[part.tokens]
-    if shape[:1] == (sizes.rows,) == (sizes.segments,) and part.rows != part.segments:
+    is_surely_for_rows = name in PER_ROW_FIELDS or sizes.tokens[1] in shape[1:]
+    if shape[:1] == (sizes.rows,) == (sizes.segments,) and part.rows != part.segments and not is_surely_for_rows:
         raise ArgumentError(
             f"{name!r} has {sizes.rows} values, which could be one for each row or one for each segment, since this "
             "batch has as many of both. Add it to each micro-batch instead"

@@ -134,7 +134,7 @@ class PackedDataset:
         return bad_answers(self.documents._native)
 
     def _describe_rows(self) -> Rows:
-        return Rows(self.format, self._has_boundaries, self._bad_answers)
+        return Rows(self.format, self.seq_len, self._has_boundaries, self._bad_answers)
 
     def __len__(self) -> int:
         warn_if_accelerate_repeats_rows(self.plan.stats.packs, is_stream=False)

@@ -142,7 +142,7 @@ class StreamingDataset:
 
     def _describe_rows(self) -> Rows:
         has_boundaries = self._row_options["separate_documents"] and self._packing["max_documents"] != 1
-        return Rows(self._row_options["format"], has_boundaries, self._bad_answers)
+        return Rows(self._row_options["format"], self._packing["seq_len"], has_boundaries, self._bad_answers)
 
     def __len__(self) -> int:
         guard_trainer(self, self._describe_rows)

@@ -65,6 +65,7 @@ class Rows(NamedTuple):
 
     format: RowFormat | Literal["trl"]
     """`"trl"` is that of `to_hf()`, which has `seq_lengths` in place of `position_ids`."""
+    seq_len: int
     has_boundaries: bool
     """Whether a row may hold documents that must not see each other."""
     bad_answers: str | None

@@ -6,6 +6,7 @@ from typing import Any
 
 from .._load.batch import Batch
 from .._load.rows import BatchStyle
+from .._pack.formats import IGNORED, shift_left
 from .._pack.trees import starts_a_branch
 from .._util.arguments import boolean
 from .._util.arrays import Int64Array
@@ -14,7 +15,9 @@ from ..errors import ArgumentError
 from . import models, preparation, probe, sharing
 from .layout import Layout
 from .packed_rows import PackedRows, rows_in
-from .separation import is_a_loaders, segment_numbers
+from .separation import is_a_loaders, segment_numbers, shares_rows
+
+PACK_AS_HF = 'Pack with format="hf", which is the default'
 
 
 def segments_of(batch: Mapping[str, Any]) -> Int64Array:
@@ -22,7 +25,18 @@ def segments_of(batch: Mapping[str, Any]) -> Int64Array:
     is_hf = batch._style.format == "hf" if is_a_loaders(batch) else isinstance(batch, Mapping)
     if not is_hf or "input_ids" not in batch or not (isinstance(batch, Batch) or "labels" in batch):
         raise ArgumentError("batch must be a Loader's or a Collator's, in the hf format and with its labels")
+    if not is_a_loaders(batch) and "shift_labels" in batch:
+        raise ArgumentError("a context slice has only a part of each document, so its loss takes a loop of your own")
+    if not is_a_loaders(batch) and has_shifted_labels(batch):
+        raise ArgumentError(f"these labels are already shifted, and would be shifted again. {PACK_AS_HF}")
     return segment_numbers(batch)
+
+
+def has_shifted_labels(batch: Mapping[str, Any]) -> bool:
+    """Returns whether each trained label is the next token's id, and not all are that of their own token too."""
+    ids, labels = as_array(batch["input_ids"]), as_array(batch["labels"])
+    is_trained = labels != IGNORED
+    return bool((labels == shift_left(ids, IGNORED))[is_trained].all() and (labels != ids)[is_trained].any())
 
 
 @contextlib.contextmanager
@@ -65,8 +79,7 @@ def _may_share_rows(batch: Mapping[str, Any]) -> bool:
     """Returns whether documents may share a row. For a loader's batches the answer is the same on all ranks."""
     if is_a_loaders(batch):
         return batch._style.has_boundaries or (batch._style.padding_free and len(batch._rows.ends) > 1)
-    segments = segment_numbers(batch)
-    return bool((segments.max(axis=1) > segments[:, 0]).any())
+    return shares_rows(segment_numbers(batch))
 
 
 def _small_batch(batch: Mapping[str, Any], inputs: dict[str, Any]) -> Batch:

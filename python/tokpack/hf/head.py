@@ -224,7 +224,8 @@ def _has_own_loss(model: Any, head: Any, sample: dict[str, Any]) -> bool:
         outputs = model(**sample, labels=ids)
     except ValueError:  # Its own loss needs more than text.
         return False
-    if not isinstance(outputs, Mapping):
+    # A learnt prompt adds tokens of its own.
+    if not isinstance(outputs, Mapping) or outputs["logits"].shape[:2] != ids.shape:
         return True
     own = float(outputs["loss"] - auxiliary_loss(model, outputs))
     plain = float(losses_of_logits(outputs["logits"], targets).mean())

@@ -34,6 +34,21 @@ def is_pretrained(module: Any) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
+def is_peft_model(module: Any) -> bool:
+    return hasattr(type(module), "get_base_model")
+
+
+def adapter_by_row(model: Any) -> str | None:
+    """Names a PEFT method of the model's that takes each row for one document, if it has any."""
+    peft_model = next(filter(is_peft_model, model.modules()), None)
+    for config in [] if peft_model is None else peft_model.peft_config.values():
+        if config.is_prompt_learning:
+            return "its learnt prompt or prefix"
+        if getattr(config, "alora_invocation_tokens", None):
+            return "its activated LoRA"
+    return None
+
+
 def nested_models(model: Any) -> list[Any]:
     """Returns transformers' models that lead to the input embeddings, from the outermost to the innermost."""
     found = list(filter(is_pretrained, model.modules()))

@@ -12,6 +12,7 @@ from .._util.frameworks import Rows
 from .._util.tensors import as_array
 from ..errors import ArgumentError
 from . import models
+from .calling import PACK_AS_HF
 from .preparation import prepare
 
 # Two documents in a row, each with a prompt that is not trained.
@@ -30,7 +31,8 @@ def guard(trainer: Any, rows: Rows) -> None:
     setting = rows, id(trainer.model), id(trainer.data_collator)
     if setting in _guarded.setdefault(trainer, set()):
         return
-    if not has_own_loss(trainer, require("transformers", "trainer").Trainer):
+    has_loss = has_own_loss(trainer, require("transformers", "trainer").Trainer)
+    if not has_loss:
         refuse_plain_loss(rows.bad_answers)
     if not hasattr(trainer, "_signature_columns"):
         # It is still being made. It reads the rows again before its first step.
@@ -39,6 +41,10 @@ def guard(trainer: Any, rows: Rows) -> None:
         # The trainer would remove the positions if the model's `forward` does not name them, as in Mamba and Bloom.
         trainer._set_signature_columns_if_needed()
         trainer._signature_columns.append("position_ids")
+    if rows.format == "trl":
+        _check_trl_settings(trainer.args, rows)
+    if rows.format == "shifted" and models.nested_models(trainer.model) and not has_loss:
+        raise ArgumentError(f"the model would shift these labels a second time. {PACK_AS_HF}")
     if rows.format in ("hf", "trl"):
         _check_collator(trainer, rows)
     # tokpack's own trainer may have been told not to.
@@ -50,6 +56,17 @@ def guard(trainer: Any, rows: Rows) -> None:
 def has_own_loss(trainer: Any, base: Any) -> bool:
     """Returns whether a trainer has another loss than that of the class `base`."""
     return trainer.compute_loss_func is not None or type(trainer).compute_loss is not base.compute_loss
+
+
+def _check_trl_settings(args: Any, rows: Rows) -> None:
+    """Raises `ValueError` if TRL has packed or cut the rows again, which loses the lengths of their documents."""
+    if (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset"):
+        return
+    if getattr(args, "packing", False) or (getattr(args, "max_length", None) or rows.seq_len) < rows.seq_len:
+        raise ArgumentError(
+            f"these rows of {rows.seq_len:,} tokens are already packed, and TRL would pack or cut them again. "
+            "Give SFTConfig packing=False, max_length=None, dataset_kwargs={'skip_prepare_dataset': True}"
+        )
 
 
 def _check_collator(trainer: Any, rows: Rows) -> None:
@@ -72,7 +89,16 @@ def _check_collator(trainer: Any, rows: Rows) -> None:
         raise ArgumentError(
             f"the trainer's {name} replaces the labels, so prompts and padding would be trained. {cure}"
         )
-    mask_axes = getattr(batch.get("attention_mask"), "ndim", 0)
-    if rows.has_boundaries and mask_axes < 4 and (mask_axes == 2 or "position_ids" not in batch):
-        fault = "adds an attention_mask" if mask_axes else "gives the model no position_ids"
+    if rows.has_boundaries and (fault := _lost_boundaries(batch)):
         raise ArgumentError(f"the trainer's {name} {fault}, so packed documents would see each other. {cure}")
+
+
+def _lost_boundaries(batch: dict[str, Any]) -> str | None:
+    """Says how the collated sample has lost the boundary between its documents, if it has."""
+    mask_axes = getattr(batch.get("attention_mask"), "ndim", 0)
+    if mask_axes:
+        return "adds an attention_mask" if mask_axes == 2 else None
+    if "position_ids" not in batch:
+        return "gives the model no position_ids"
+    has_all_starts = (as_array(batch["position_ids"]) == 0).sum() >= len(SAMPLE_LENGTHS)
+    return None if has_all_starts else "numbers the positions anew"

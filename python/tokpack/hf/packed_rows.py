@@ -24,11 +24,11 @@ class PackedRows(NamedTuple):
 
 
 def may_be_packed(keywords: Mapping[str, Any]) -> bool:
-    """Returns false for generation, for a mask of the caller's own making, and where attention's weights are wanted."""
+    """Returns false for generation, and for a mask of the caller's own making."""
     mask = keywords.get("attention_mask")
     has_own_mask = mask is not None and getattr(mask, "ndim", None) != 2
     has_cache = any(keywords.get(name) is not None for name in CACHES)
-    return not (has_own_mask or has_cache or keywords.get("output_attentions"))
+    return not (has_own_mask or has_cache)
 
 
 @uncompiled

@@ -9,7 +9,7 @@ from .._load.rows import BOUNDARY_FIELDS
 from .._util.arguments import require
 from .._util.keywords import takes
 from .._util.notices import warn
-from ..errors import ArgumentTypeError
+from ..errors import ArgumentError, ArgumentTypeError
 from . import joined_call, models
 from .joined_call import JoinedCall, Parts
 from .packed_rows import PackedRows, may_be_packed, rows_of_call
@@ -40,11 +40,12 @@ def prepare(model: Model) -> Model:
     """
     if not isinstance(model, require("torch", "torch").nn.Module):
         raise ArgumentTypeError(f"model must be a PyTorch module, as from from_pretrained, not {type(model).__name__}")
-    if _is_prepared(model) or not (nested := models.nested_models(model)):
+    if _is_prepared(model) or models.adapter_by_row(model) or not (nested := models.nested_models(model)):
         return model
     preparation = of_model(model) or Preparation()
     backbones = [each for each in nested[:-1] if not _has_head(each)] + nested[-1:]
-    for module in [*filter(_is_peft_model, model.modules()), *nested]:
+    # PEFT calls its model's `forward` directly, past any hook on that model.
+    for module in [*filter(models.is_peft_model, model.modules()), *nested]:
         if ATTRIBUTE in vars(module):
             continue
         setattr(module, ATTRIBUTE, preparation)
@@ -58,13 +59,8 @@ def prepare(model: Model) -> Model:
 
 def _is_prepared(model: Any) -> bool:
     """Returns whether the outermost part that needs a hook has it. This is asked at each step, so it stops early."""
-    parts = (module for module in model.modules() if models.is_pretrained(module) or _is_peft_model(module))
+    parts = (module for module in model.modules() if models.is_pretrained(module) or models.is_peft_model(module))
     return ATTRIBUTE in vars(next(parts, model))
-
-
-def _is_peft_model(module: Any) -> bool:
-    """PEFT calls its model's `forward` directly, past any hook on that model, so it needs one of its own."""
-    return hasattr(type(module), "get_base_model")
 
 
 def _has_head(model: Any) -> bool:
@@ -142,6 +138,8 @@ class _BackboneForward:
         rows = rows_of_call(self._backbone, inputs, self._preparation.known_rows) if may_be_packed(inputs) else None
         if rows is None:
             return None
+        if inputs.get("output_attentions"):
+            raise ArgumentError("packed rows have no attention weights to show. For those, pass one document alone")
         verdict = self._verdict(rows)
         if verdict.strategy is not None:
             return JoinedCall(self._backbone, self._preparation.parts, rows.layout, verdict.strategy), inputs

@@ -27,7 +27,9 @@ BRANCH_TOLERANCE = 1e-4
 ROUNDING_FACTOR = 4
 MAX_ROUNDING = 0.05
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-ONE_IN_A_ROW = "pack one document in each row, with max_documents=1. Pairs cannot be packed for it at all"
+ONE_IN_A_ROW = (
+    "pack one document in each row, with max_documents=1 and no padding_free. Pairs cannot be packed for it at all"
+)
 PREPARE_IT = (
     "Call tokpack.hf.prepare(model), under which its recurrent layers keep to the documents without any kernels"
 )
@@ -54,6 +56,8 @@ def check_separation(model: Any, batch: Mapping[str, Any]) -> None:
     """
     if not isinstance(batch, Mapping) or "input_ids" not in batch:
         raise ArgumentError("batch must be a dict with input_ids, from a Loader or a Collator in the hf format")
+    if (adapter := models.adapter_by_row(model)) and shares_rows(segment_numbers(batch)):
+        raise mismatch(f"{adapter} serves a whole row", f"Use plain LoRA, or {ONE_IN_A_ROW}")
     inputs = models.inputs_for(model, batch)
     has_branches = "position_ids" in batch and starts_a_branch(as_array(batch["position_ids"])).any()
     if has_branches or (is_a_loaders(batch) and batch._style.tree_mask):
@@ -102,6 +106,11 @@ def _check_trees(model: Any, inputs: dict[str, Any]) -> None:
     # A leak would have passed for rounding above.
     control = branches[0].behind_others
     _check_documents(model, control, control, segment_numbers(control))
+
+
+def shares_rows(segments: Int64Array) -> bool:
+    """Returns whether some row has several segments."""
+    return bool((segments.max(axis=1) > segments[:, 0]).any())
 
 
 def is_a_loaders(batch: Any) -> TypeGuard[Batch]:

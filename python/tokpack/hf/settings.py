@@ -131,14 +131,46 @@ class Totals(NamedTuple):
 
 
 def totals(args: Any, loader: Loader, trained_steps: int) -> Totals:
-    """Returns the run's size. Each stage of a `Run` is an epoch, and is given its own size as it begins."""
+    """Returns the run's size. Each stage of a `Run` is an epoch. Each epoch is given its own size as it begins."""
     steps = last_step(args, loader, trained_steps)
     size = loader.global_batch_size
     if isinstance(loader._schedule, BlendSchedule):
         epoch_rows = loader._schedule.epoch_rows
         epoch_steps = math.ceil(epoch_rows / size)
-        epochs, rows = math.ceil(steps / epoch_steps), steps * size
+        rows = steps * size
+        last_row = loader._schedule.row + (steps - trained_steps) * size
+        epochs = math.ceil(last_row / epoch_rows)
+        epochs = min(epochs, loader._schedule.epochs or epochs)
     else:
         epoch_rows = rows = loader._schedule.end_row(min(steps, len(loader)))
         epochs, epoch_steps = len(loader._schedule.shapes), max(steps, 1)
     return Totals(epochs, epoch_steps, epoch_rows, rows, size, epoch_steps * args.gradient_accumulation_steps, steps)
+
+
+def open_epoch(loader: Loader, state: Any) -> int:
+    """Returns the trainer's epoch that has the loader's next step. A step is part of the epoch in which it ends."""
+    if state.global_step >= state.max_steps:
+        return int(state.num_train_epochs)
+    if loader.run is not None:
+        return loader.run.stage_at(loader.step)
+    assert isinstance(loader._schedule, BlendSchedule)
+    last_row = loader._schedule.row + loader.global_batch_size - 1
+    return min(last_row // loader._schedule.epoch_rows, int(state.num_train_epochs) - 1)
+
+
+def steps_of_epoch(loader: Loader, epoch: int, state: Any) -> range:
+    """Returns the loader's steps in one of the trainer's epochs, going by where the loader stands now."""
+    if loader.run is not None:
+        stage = loader.run._stage_phases[epoch]
+        return range(stage.first_step, stage.end_step)
+    schedule = loader._schedule
+    assert isinstance(schedule, BlendSchedule)
+
+    def first_step(epoch: int) -> int:
+        return loader.step + (epoch * schedule.epoch_rows - schedule.row) // loader.global_batch_size
+
+    end = first_step(epoch + 1)
+    if epoch == state.num_train_epochs - 1:
+        # It also has a short last step, and those that skips have pushed past its rows.
+        end = max(end, loader.step + state.max_steps - state.global_step)
+    return range(first_step(epoch), end)

@@ -7,6 +7,7 @@ from typing import Any
 
 from .._load.batch import Batch
 from .._load.loader import Loader
+from .._pack.dataset import PackedDataset
 from .._pack.formats import IGNORED
 from .._pack.trees import is_block_mask
 from .._store.against_transformers import refuse_other_tokenizer
@@ -77,6 +78,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
         args = settings.fitted(args or require("transformers", "trainer").TrainingArguments(), train_dataset)
         self._prepares = boolean("prepare", prepare)
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, *arguments, **keywords)
+        self._has_default_collator = data_collator is None
         if data_collator is None:
             self.data_collator = Collator()
 
@@ -106,11 +108,15 @@ class Trainer(_Trainer):  # type: ignore[misc]
                 for store in loader._schedule.stores.values():
                     refuse_other_tokenizer(store, tokenizer)
 
+    def _data_parallel(self) -> tuple[int, int]:
+        """Returns this process's data-parallel rank, and how many there are."""
+        tensor_ranks = self.get_tp_size()
+        return self.args.process_index // tensor_ranks, self.args.world_size // tensor_ranks
+
     def _feed(self, loader: Loader, micro_batch_size: int) -> Feed:
         if self.get_cp_size() * self.get_sp_size() > 1:
             raise ArgumentError("this trainer has no context parallelism. Use Batch.context_slice in your own loop")
-        tensor_ranks = self.get_tp_size()
-        settings.check_ranks(loader, self.args.process_index // tensor_ranks, self.args.world_size // tensor_ranks)
+        settings.check_ranks(loader, *self._data_parallel())
         if not has_own_loss(self, Trainer):
             for store in loader._schedule.stores.values():
                 refuse_plain_loss(bad_answers(store._native))
@@ -177,24 +183,24 @@ class Trainer(_Trainer):  # type: ignore[misc]
         return tuple(settings.totals(args, dataloader.loader, self._trained_steps))
 
     def _init_training_state(self, *arguments: Any, **keywords: Any) -> Any:
-        """Returns the epoch to begin with, and its micro-batches that are done. A `Run` begins with its open stage."""
-        start = super()._init_training_state(*arguments, **keywords)
-        loader = self.train_dataset
-        return start if loader.run is None else (loader.run.stage_at(min(loader.step, len(loader) - 1)), 0)
+        """Returns the epoch or stage that has the loader's next step. `_run_epoch` works out how much of it is done."""
+        super()._init_training_state(*arguments, **keywords)
+        return settings.open_epoch(self.train_dataset, self.state), 0
 
     def _run_epoch(self, **loop: Any) -> None:
-        """Runs an epoch or, with its own number of micro-batches in a step, a stage."""
+        """Runs an epoch or a stage. Epochs run on without a break, so not all have the same number of steps."""
         loader = self.train_dataset
-        if loader.run is not None:
-            stage = loader.run._stage_phases[loop["epoch"]]
-            count = loop["train_dataloader"].micro_batches_at(stage.first_step)
-            self.args.gradient_accumulation_steps = count
-            # transformers counts the steps that are done only after a resume.
-            is_resumed = loop["resume_from_checkpoint"] and not self.args.ignore_data_skip
-            first_step = stage.first_step if is_resumed else loader.step
-            loop["num_update_steps_per_epoch"] = stage.end_step - first_step
-            loop["steps_in_epoch"] = (stage.end_step - first_step) * count
-            loop["steps_trained_in_current_epoch"] = (loader.step - first_step) * count
+        steps = settings.steps_of_epoch(loader, loop["epoch"], self.state)
+        if steps.stop <= loader.step:
+            return
+        count = loop["train_dataloader"].micro_batches_at(loader.step)
+        self.args.gradient_accumulation_steps = count
+        # transformers counts the steps that are done only after a resume.
+        is_resumed = loop["resume_from_checkpoint"] and not self.args.ignore_data_skip
+        first_step = steps.start if is_resumed and loop["epoch"] == loop["epochs_trained"] else loader.step
+        loop["num_update_steps_per_epoch"] = steps.stop - first_step
+        loop["steps_in_epoch"] = (steps.stop - first_step) * count
+        loop["steps_trained_in_current_epoch"] = (loader.step - first_step) * count
         super()._run_epoch(**loop)
 
     def _finalize_training(self, *arguments: Any, **keywords: Any) -> Any:
@@ -283,7 +289,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
 
     def _averaged_over(self, model: Any) -> int:
         """Returns what DDP and transformers will divide a loss by."""
-        count: int = self.args.world_size // self.get_tp_size()
+        _, count = self._data_parallel()
         is_scaled = self.loss_is_scaled_for_ga
         if is_scaled is None:
             is_scaled = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
@@ -313,6 +319,11 @@ class Trainer(_Trainer):  # type: ignore[misc]
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(data, str):
             data = self.eval_dataset[data]
+        if isinstance(data, PackedDataset) and self._has_default_collator and not self.args.batch_eval_metrics:
+            # transformers would give the mean of its batches' means.
+            rank, ranks = self._data_parallel()
+            size = self.args.per_device_eval_batch_size * ranks
+            data = Loader.for_evaluation(data, global_batch_size=size, dp_rank=rank, dp_world_size=ranks)
         return self._evaluation_feed(data) if isinstance(data, Loader) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
