@@ -73,7 +73,8 @@ def run_example(records, fatal_row, example, arguments):
 
     tiny_model.tiny_llama = recording_model
     sys.argv = [example, *arguments]
-    runpy.run_path(example, run_name="__main__")
+    # Its variables are kept, since freeing its process group hangs now and then.
+    _variables = runpy.run_path(example, run_name="__main__")
     exit_at_once()
 
 

@@ -28,7 +28,8 @@ def test_a_killed_run_resumes_on_one_process_as_if_unbroken(chat_store, tmp_path
     losses, rows = run("resumed", 1, "other")
 
     training = chat_store.split([0.9, 0.1])[0] if trainer == "lightning" else chat_store
-    assert unbroken_rows == rows_of(tiny_blend(training), 14)
+    seed = 42 if trainer == "trainer" else 0
+    assert unbroken_rows == rows_of(tiny_blend(training, seed=seed), 14)
     assert list(killed_losses) == list(range(7))
     assert rows == {step: unbroken_rows[step] for step in range(5, 14)}
     assert losses == pytest.approx({step: unbroken_losses[step] for step in range(5, 14)}, abs=1e-5)

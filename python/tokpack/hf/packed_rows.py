@@ -41,7 +41,7 @@ def rows_of_call(module: Any, inputs: Mapping[str, Any], known: PackedRows | Non
     shapes = {value.shape[:2] for name, value in inputs.items() if name in named and getattr(value, "ndim", 0) > 1}
     if known is not None and shapes <= {known.layout.shape} and inputs.get("attention_mask") is None:
         return known
-    position_ids = inputs.get("position_ids")
+    position_ids: Any = inputs.get("position_ids")
     return rows_in(inputs) if is_tensor(position_ids) and shapes <= {position_ids.shape} else None
 
 
