@@ -1,6 +1,6 @@
 """Describes tokpack's public names, arguments and flags.
 
-`python tests/public_api.py tests/data/public-api/COMMIT.json` records those of the installed release.
+`python tests/public_api.py tests/data/public-api.json` records those of the installed release.
 """
 
 import argparse

@@ -33,9 +33,9 @@ OnError = Literal["raise", "skip"]
 SpecialTokens = Literal["match", "text"]
 TrainOn = Literal["assistant", "last", "all"]
 ReasoningContent = Literal["native", "inline", "strip"]
-OnDiscard = Literal["warn", "drop", "error"]
+OnDiscard = Literal["auto", "warn", "drop", "error"]
 Executor = Literal["threads", "ray"]
-Boundaries = Literal["auto", "stored", "scan"]
+Boundaries = Literal["auto", "stored", "scan", "file"]
 Strategy = Literal["best-fit", "tight", "next-fit", "concat"]
 Overflow = Literal["auto", "split", "truncate", "terminate", "drop", "error"]
 ShortPack = Literal["pad", "padding", "error"]
@@ -126,8 +126,8 @@ class ReadOptions(TypedDict, total=False):
         Option(
             None,
             "`match` makes a token of a control string such as `<s>` inside a text, and `text` encodes it as plain "
-            "text. By default as in the tokenizer's own library, which for a `tokenizer.json` is to match. "
-            "In a chat the default is to match, and the template's own markers are always matched",
+            "text. By default a stray BOS, EOS or pad token is plain text, and so is the marker of a turn within a "
+            "message. Text in which over 1 in 100 of the first records have a control string needs this option",
         ),
     ]
     strip_newlines: Annotated[bool, Option(False, "Turns each newline of a text into a space")]
@@ -152,8 +152,16 @@ class ChatOptions(TypedDict, total=False):
         Mapping[str, Any] | None, Option(None, "Variables for the template, such as `enable_thinking`")
     ]
     as_chat: Annotated[
-        bool,
-        Option(False, "Has the template write a `prompt` and its answers that are strings, in place of joining them"),
+        bool | None,
+        Option(
+            None,
+            "For a `prompt` and answers that are strings: true has the template write them, and false joins them. "
+            "It is needed if there is a template",
+        ),
+    ]
+    fields: Annotated[
+        Mapping[str, str | None] | None,
+        Option(None, "The record's own name for `weight` or for `label`. None ignores that field"),
     ]
     train_on: Annotated[
         TrainOn,
@@ -177,7 +185,11 @@ class ChatOptions(TypedDict, total=False):
     ]
     on_discard: Annotated[
         OnDiscard,
-        Option("warn", "For a chat of which the template leaves something out: warn, drop it, or refuse it"),
+        Option(
+            "auto",
+            "For a chat of which the template leaves something out: train the rest, drop it, or refuse it. "
+            "`auto` refuses any loss but the reasoning of earlier turns",
+        ),
     ]
     reply_header: Annotated[str | None, Option(None, "The text that a reply follows, where it cannot be found")]
     reply_terminator: Annotated[
@@ -226,7 +238,12 @@ class TokenFileOptions(TypedDict, total=False):
         int | None,
         Option(None, "With it, a scan ends a document only at an EOS that BOS follows", maximum=MAX_LENGTH),
     ]
-    boundaries: Annotated[Boundaries, Option("auto", "`auto` takes stored ones where there are any, and else scans")]
+    boundaries: Annotated[
+        Boundaries,
+        Option(
+            "auto", "`auto` takes stored ones where there are any, and else scans. `file` makes each file a document"
+        ),
+    ]
 
 
 class OpenOptions(TokenFileOptions, total=False):
@@ -248,22 +265,14 @@ class OpenOptions(TokenFileOptions, total=False):
     ]
 
 
-class LayoutOptions(TypedDict, total=False):
-    """How documents are laid out in packs."""
+class ArrangementOptions(TypedDict, total=False):
+    """How the pieces of documents are laid out in packs."""
 
     strategy: Annotated[
         Strategy,
         Option(
             "best-fit",
             "Best-fit decreasing; a bounded search that is never worse; greedy and in order; or join and cut",
-        ),
-    ]
-    overflow: Annotated[
-        Overflow,
-        Option(
-            "auto",
-            "For a document longer than a row. `terminate` truncates it, and ends it in EOS if that position is "
-            "trained. `auto` drops it where there are loss masks, and else splits it",
         ),
     ]
     max_documents: Annotated[int | None, Option(None, "The most pieces in one pack", minimum=1, maximum=MAX_LENGTH)]
@@ -274,6 +283,19 @@ class LayoutOptions(TypedDict, total=False):
     share_prefix: Annotated[
         bool,
         Option(False, "Stores the common start of a pair, or of a chat's turns, once. Rows then need their 4D mask"),
+    ]
+
+
+class LayoutOptions(ArrangementOptions, total=False):
+    """How documents are cut to fit, and laid out in packs."""
+
+    overflow: Annotated[
+        Overflow,
+        Option(
+            "auto",
+            "For a document longer than a row. `terminate` truncates it, and ends it in EOS if that position is "
+            "trained. `auto` splits one that is trained whole, and refuses one with a prompt",
+        ),
     ]
 
 
@@ -294,7 +316,7 @@ class FillOptions(TypedDict, total=False):
         Option(
             True,
             "False gives classic pre-training rows: running positions, no masked joins, and `concat` as the default "
-            "strategy",
+            "strategy where there are no loss masks",
         ),
     ]
     pad_id: Annotated[int | None, Option(None, "By default the tokenizer's pad id, else its EOS, else 0")]
@@ -310,8 +332,12 @@ class DatasetOptions(PackOptions, RowOptions, total=False):
     """The options of `PackedDataset` and `pack_tokens`."""
 
 
-class RunOptions(LayoutOptions, RowOptions, total=False):
+class RunOptions(ArrangementOptions, RowOptions, total=False):
     """The options of `Run`."""
+
+    overflow: Annotated[
+        Overflow | Mapping[str, Overflow], Option("auto", "As for `pack`, or a dict of that for some of the sources")
+    ]
 
 
 class StreamOptions(RecordOptions, LayoutOptions, RowOptions, total=False):
@@ -327,6 +353,9 @@ class WriteOptions(TypedDict, total=False):
     ]
     part_bytes: Annotated[
         ByteCount, Option(1 << 30, "For `olmo` and `datatrove`: the size of a token file", minimum=1, unit="bytes")
+    ]
+    drop_masks: Annotated[
+        bool, Option(False, "For `megatron`, which has no loss masks: exports chats all the same, to be trained whole")
     ]
     tokenizer_name: Annotated[str | None, Option(None, "For `datatrove`: the tokenizer that nanotron will load")]
     seq_len: Annotated[

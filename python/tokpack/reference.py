@@ -90,10 +90,10 @@ def scan_boundaries(tokens: Any, eos_id: int, bos_id: int | None = None) -> Int6
 def pack(documents: Any, seq_len: int, **options: "Unpack[PackOptions]") -> Plan:
     """Returns the packs that `tokpack.pack` does, and raises the same errors. It has every strategy but `tight`."""
     if not isinstance(documents, TokenStore):
-        settings = _Options(**pack_settings(seq_len, False, options))
+        settings = _Options(**pack_settings(documents, seq_len, options))
         return _pack(int64("lengths", documents).tolist(), None, settings, _groups([], None, None, False, settings))
     masks = list(map(documents.loss_mask, range(len(documents)))) if documents.has_loss_masks else None
-    settings = _Options(**pack_settings(seq_len, masks is not None or documents.has_pairs, options))
+    settings = _Options(**pack_settings(documents, seq_len, options))
     groups = _groups(documents, masks, documents.groups, documents.has_pairs, settings)
     return _pack(documents.lengths.tolist(), masks, settings, groups)
 
@@ -123,7 +123,10 @@ def pack_tokens(
     separate_documents = row_options["separate_documents"]
     pad_id = (eos_id or 0) if row_options["pad_id"] is None else row_options["pad_id"]
     check_rows_of_groups(pairs, options.get("share_prefix", False), row_options)
-    checked = _Options(**pack_settings(seq_len, masks is not None or pairs, packing_for_rows(options)))
+    # Only documents that may have prompts have a say in what overflow="auto" stands for.
+    has_a_say = masks is not None or pairs or groups is not None
+    store = TokenStore.from_tokens(documents, loss_masks=masks, groups=groups, pairs=pairs) if has_a_say else None
+    checked = _Options(**pack_settings(store, seq_len, packing_for_rows(options, masks is not None)))
     if checked.overflow == "terminate" and eos_id is None:
         raise ArgumentError('overflow="terminate" needs an EOS token. Pass eos_id with the documents')
     grouped = _groups(documents, masks, groups, pairs, checked)

@@ -22,6 +22,10 @@ class Counts(_Totals, total=False):
     """The documents beyond one for each record, from a pair, from `split_turns` or from a packed row of tokens."""
     replaced_surrogates: int
     removed_padding: int
+    plain_control_strings: int
+    """Those that were encoded as plain text, because `special_tokens` was left out."""
+    bytes_without_tokens: int
+    """Those that the vocabulary has no token for, and that are left out."""
 
     # `docs/chats.md` says what each count of chats means.
     converted_roles: int
@@ -42,6 +46,7 @@ class Counts(_Totals, total=False):
     unequal_prompts: int
     short_prompts: int
     untemplated: int
+    """Only a store with older rules has it."""
     unread_keys: dict[str, int]
     chats_without_a_reply: int
     kept_inline_reasoning: int

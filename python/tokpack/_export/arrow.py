@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from .. import _native
 from .._pack.dataset import PackedDataset
 from .._pack.formats import IGNORED
-from .._pack.packing import pack_settings, quiet_pack
+from .._pack.overflow import decided_overflow
+from .._pack.packing import checked_settings, quiet_pack
 from .._pack.stats import warn_of_loss
 from .._store.columns import read_column
 from .._store.store import TokenStore
@@ -141,7 +142,9 @@ def bridge_batches(store: TokenStore, seq_len: int, options: Mapping[str, Any]) 
 
     It trains n stored tokens as n - 1 inputs. So it is the inputs that are packed, and each piece gets one more token.
     """
-    settings = pack_settings(seq_len, store.has_loss_masks, options)
+    settings = checked_settings(seq_len, options)
+    if settings["overflow"] == "auto":
+        settings["overflow"] = decided_overflow(store, settings, room=seq_len + 1)
     plan = quiet_pack((store.lengths - 1).clip(0), seq_len, settings)
     warn_of_loss(plan.stats)
     untrained = int((store.lengths == 1).sum())

@@ -12,6 +12,7 @@ import numpy as np
 
 from .. import _native
 from .._pack.dataset import PackedDataset
+from .._pack.overflow import count_prompts
 from .._store.pairs import bad_answers
 from .._store.store import TokenStore
 from .._util.arguments import choice, require, unicode_text
@@ -108,15 +109,22 @@ def write_pair(store: TokenStore, prefix: Location, dtype: str, marks: Int64Arra
         _native.write_index(folder.index_draft, dtype, store.lengths, marks)
         _native.write_tokens(store._native, dtype, folder.draft, None)
         folder.publish(tokens, index)
-    if not isinstance(prefix, Url) and (prefix / "cache").exists():
-        warn(f"Megatron would reuse the indices in {prefix / 'cache'} for the new tokens. Delete them")
     return [tokens, index]
 
 
 def _megatron(store: TokenStore, prefix: Location, options: Options) -> list[Location]:
-    if store.has_loss_masks:
-        message = "Megatron's files hold no loss masks, so every token would be trained. The format bridge keeps them"
-        warn(message, TokenLossWarning)
+    if not resolved(WriteOptions, options)["drop_masks"] and (prompts := count_prompts(store)):
+        raise ArgumentError(
+            f"Megatron's files hold no loss masks, so the prompts of {prompts:,} documents would be trained too. "
+            'The format "bridge" keeps the masks. To train every token, pass drop_masks=True (--drop-masks)'
+        )
+    if not isinstance(prefix, Url) and any((prefix / "cache").glob("*")):
+        raise StoreError(
+            f"Megatron would use the indices in {prefix / 'cache'} for the new tokens, though it made them for others. "
+            "Name another prefix, or delete that folder, which Megatron makes again",
+            path=prefix / "cache",
+            reason="exists",
+        )
     return write_pair(store, prefix, _dtype(store, options, MegatronType, _native.dtype_for_vocabulary))
 
 
@@ -215,7 +223,7 @@ def _bridge(store: TokenStore, path: Location, options: Options) -> list[Locatio
 
 
 WRITERS = {
-    "megatron": Writer(_megatron, ("dtype",)),
+    "megatron": Writer(_megatron, ("dtype", "drop_masks")),
     "olmo": Writer(_olmo, ("dtype", "part_bytes"), writes_a_folder=True),
     "datatrove": Writer(_datatrove, ("dtype", "part_bytes", "tokenizer_name"), writes_a_folder=True),
     "parquet": Writer(_parquet, ("seq_len", "plan", *definitions(PackOptions), *definitions(FillOptions))),

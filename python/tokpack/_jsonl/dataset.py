@@ -309,7 +309,7 @@ def _reason_of(error: Exception) -> RecordReason:
     return "invalid_utf8" if isinstance(error, UnicodeDecodeError) else "invalid_json"
 
 
-def _reopen(paths: list[str], cache_dir: str, folders: list[Path], sources: Sources | None = None) -> JsonlDataset:
+def _reopen(paths: list[str], cache_dir: str, folders: list[Path], sources: Sources | None) -> JsonlDataset:
     records = JsonlDataset(paths, cache_dir=cache_dir)
     for file, folder in zip(records._files, folders, strict=True):
         if file.folder != folder:

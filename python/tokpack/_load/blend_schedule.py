@@ -7,8 +7,7 @@ from typing import Any, Final
 
 from .. import _native
 from .._pack.dataset import PackedDataset
-from .._pack.identity import packing_identity
-from .._store.comparing import sample_fingerprint
+from .._pack.identity import packing_identity, sample_identity
 from .._util.arguments import integer, random_seed
 from ..errors import ArgumentError, MismatchError
 from ..options import Auto
@@ -38,7 +37,7 @@ def identity(dataset: PackedDataset) -> SourceIdentity:
         "tokens": plan.stats.tokens_in,
         "content": store._native.known_fingerprint,
         "selection": store._native.selection_fingerprint,
-        "sample": sample_fingerprint(store, SAMPLED_DOCUMENTS),
+        "sample": sample_identity(store, SAMPLED_DOCUMENTS),
         "packing": {**packing_identity(plan.options), "separate_documents": dataset.separate_documents},
         "plan": plan.fingerprint,
     }
@@ -89,7 +88,7 @@ class BlendSchedule(Schedule):
         if drop_last and self._end_row < batch_size:
             raise ArgumentError(
                 f"the run has {self._end_row} rows, too few for one batch. "
-                "Lower global_batch_size, or pass drop_last=False"
+                "Lower global_batch_size, or leave out drop_last=True"
             )
 
     @property

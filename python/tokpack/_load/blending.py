@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from .._pack.dataset import PackedDataset
 from .._store.joining import joined
+from .._store.provenance import warn_of_several_templates
 from .._util.arguments import boolean, integer, optional_integer, random_seed
 from .._util.notices import log
 from .._util.weights import whole_weights
@@ -25,6 +26,7 @@ def named(data: PackedDataset | Mapping[str, PackedDataset]) -> dict[str, Packed
         raise ArgumentError("either all datasets of a blend have share_prefix, or none has")
     # Refuses stores of different tokenizers, and preference data beside other data.
     joined([dataset.documents.select([]) for dataset in datasets.values()], list(datasets))
+    warn_of_several_templates(dataset.documents for dataset in datasets.values())
     if empty := [name for name, dataset in datasets.items() if not len(dataset)]:
         name = f" {empty[0]!r}" if empty[0] else ""
         raise ArgumentError(f"the dataset{name} has no rows. Check that its filter or split has left some documents")

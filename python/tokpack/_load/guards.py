@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._pack.identity import differences
+from .._pack.identity import arguments_to_resume, differences
+from .._store.splitting import STATES_OF_OTHER_SPLITS
 from .._store.store import TokenStore
+from .._util.notices import warn
 
 # What a state must agree in, and the word for each.
 GUARDS = {
@@ -18,28 +20,42 @@ GUARDS = {
     "packing": "the packing",
     "plan": "the plan's fingerprint",
 }
-OLDER_RULES = (
-    "if an earlier release saved it, the cause is that the rules for chats have changed, "
-    "and a JsonlDataset follows the new ones"
-)
 
 
 def first_difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Describes the first of the guards that differs, as the later ones follow from it."""
     for name, words in GUARDS.items():
-        if name in now and saved[name] != now[name] and None not in (saved[name], now[name]):
+        if name in now and _value(saved, name) != _value(now, name) and None not in (saved[name], now[name]):
             if name == "packing":
-                return differences(saved[name], now[name], repr)
+                return differences(saved[name], now[name], repr) + arguments_to_resume(saved[name], now[name])
             return [f"{words} was {saved[name]} and is now {now[name]}"]
     return []
 
 
+def _value(identity: Mapping[str, Any], name: str) -> Any:
+    return identity[name].partition("/")[0] if name == "sample" else identity[name]
+
+
+def is_tokenized_anew(saved: Mapping[str, Any], now: Mapping[str, Any], store: TokenStore) -> bool:
+    """Whether a source is a `JsonlDataset` whose documents seem to differ only because the rules have changed."""
+    saved_rules, rules = (identity["sample"].partition("/")[2] for identity in (saved, now))
+    has_same_setup = all(saved.get(name) == now.get(name) for name in ("seq_len", "documents", "packing"))
+    # A split by content would have put other documents on each side.
+    has_same_choice = (saved["selection"] is None) == (now["selection"] is None) and not store._splits
+    return bool(rules and rules != saved_rules and has_same_setup and has_same_choice and first_difference(saved, now))
+
+
 def source_differences(name: str, saved: Mapping[str, Any], now: Mapping[str, Any], store: TokenStore) -> list[str]:
-    """Describes the first difference and its likely cause, if there is any."""
+    """Describes the first difference that keeps a state from loading, and its likely cause, if there is any."""
+    if is_tokenized_anew(saved, now, store):
+        warn(
+            f"the records of {repr(name) if name else 'this JsonlDataset'} now give other tokens than when this state "
+            "was saved, as the rules have changed since. It goes on from the saved row, but some rows are other ones"
+        )
+        return []
     found = first_difference(saved, now)
-    has_other_documents = any(saved[guard] != now[guard] for guard in ("documents", "tokens", "content", "sample"))
-    if found and has_other_documents and store._native.has_chats_made_on_demand:
-        found.append(OLDER_RULES)
+    if found and store._splits:
+        found.append(STATES_OF_OTHER_SPLITS)
     if found and store._native.has_appended_shards:
         found.append(_advice_after_an_append(saved, store))
     return [f"in {name!r}, {each}" if name else each for each in found]

@@ -50,7 +50,7 @@ OF_DATASETS_ALONE = {
     "seed": 0,
     "shuffle": True,
     "epochs": 1,
-    "drop_last": True,
+    "drop_last": False,
 }
 
 
@@ -71,7 +71,7 @@ class Loader(Generic[State]):
         shuffle: False keeps each source in its own order.
         epochs: An epoch has as many rows as the sources together, and they run on without a break. None never ends.
             By default there are as many as `hf.Trainer` or Lightning is set to, and otherwise one.
-        drop_last: False keeps the run's last, short step, and fills it with rows that have nothing to train.
+        drop_last: True leaves out the run's last step if it is short. By default, rows with nothing to train fill it.
         padding_free: Join the rows into one of `[1, tokens]`, without their padding.
         seq_idx: Add `seq_idx`, from which models with convolutions or recurrent layers take the boundaries.
             By default, batches in the `hf` format have it if a row may hold several documents.
@@ -116,7 +116,7 @@ class Loader(Generic[State]):
         seed: int | Auto = "auto",
         shuffle: bool = True,
         epochs: int | Auto | None = "auto",
-        drop_last: bool = True,
+        drop_last: bool = False,
         padding_free: bool = False,
         seq_idx: bool | None = None,
         mask: TreeMask = "dense",
@@ -136,7 +136,7 @@ class Loader(Generic[State]):
         seed: int | Auto = "auto",
         shuffle: bool = True,
         epochs: int | Auto | None = "auto",
-        drop_last: bool = True,
+        drop_last: bool = False,
         padding_free: bool = False,
         seq_idx: bool | None = None,
         mask: TreeMask = "dense",
@@ -198,7 +198,6 @@ class Loader(Generic[State]):
             dp_world_size=dp_world_size,
             shuffle=False,
             epochs=1,
-            drop_last=False,
             padding_free=padding_free,
             seq_idx=seq_idx,
             mask=mask,
@@ -305,19 +304,21 @@ class Loader(Generic[State]):
         )
 
     def _check_the_reader(self) -> None:
-        """Speaks up if what iterates this loader would lose or repeat its batches."""
+        """Raises if Accelerate, Lightning or a DataLoader's workers would spoil, drop or duplicate batches."""
         cure = "Iterate the Loader itself, with no DataLoader around it, or use tokpack.hf.Trainer"
         refuse_second_split(self.dp_world_size, cure)
         if accelerate_deals_out_to():
-            warn(f"Accelerate cuts every tensor of these batches to the batch size, which breaks cu_seq_lens. {cure}")
+            raise ArgumentError(
+                f"Accelerate cuts every tensor of these batches to the batch size, which breaks cu_seq_lens. {cure}"
+            )
         _, workers = torch_worker() or (0, 1)
         if workers > 1:
-            warn(
-                f"each of this DataLoader's {workers} workers has its own copy of the Loader, so every batch comes "
-                f"{workers} times unless your dataset shares them out. A Loader needs no workers: pass num_workers=0"
+            raise ArgumentError(
+                f"each of this DataLoader's {workers} workers has its own copy of the Loader, so every batch would "
+                f"come {workers} times. A Loader needs no workers: pass num_workers=0"
             )
         if self._is_endless and is_read_by_lightning():
-            warn(
+            raise ArgumentError(
                 "Lightning reads one batch ahead of a loader with epochs=None, so a resumed run would skip that batch. "
                 "Pass the loader through tokpack.lightning.DataModule"
             )

@@ -2,17 +2,17 @@
 
 import bisect
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Final, NamedTuple
 
 from .. import _native
-from .._pack.identity import differences, packing_identity
+from .._pack.identity import arguments_to_resume, differences, packing_identity
 from .._run.run import Run
 from .._run.stage import Phase
 from ..errors import MismatchError
 from ..results import RunState
-from .guards import source_differences
+from .guards import is_tokenized_anew, source_differences
 from .schedule import check_kind
 
 FORMAT: Final = "tokpack-run"
@@ -49,7 +49,7 @@ def saved(run: Run, step: int, row: int, skips: Sequence[Skip], cursors: Sequenc
         step=step,
         row=row,
         seed=run.seed,
-        packing=_as_text(_packing(run)),
+        packing=_as_text(_packing(run, sources)),
         stages=_as_text(stages),
         skips=_as_text(skips),
         sources=_as_text(sources),
@@ -59,7 +59,7 @@ def saved(run: Run, step: int, row: int, skips: Sequence[Skip], cursors: Sequenc
     return state
 
 
-def loaded(run: Run, state: Mapping[str, Any]) -> tuple[int, list[Skip], list[Any]]:
+def loaded(run: Run, state: Mapping[str, Any]) -> tuple[int, list[Skip], list[Any] | None]:
     """Returns a state's step, skips and cursors. Raises `MismatchError` unless this run has the same past."""
     check_kind(state, FORMAT, VERSION)
     if state.get("checksum") != _checksum(state):
@@ -71,17 +71,16 @@ def loaded(run: Run, state: Mapping[str, Any]) -> tuple[int, list[Skip], list[An
     step = state["step"]
     sources = json.loads(state["sources"])
     order_then = {"seed": state["seed"], **json.loads(state["packing"])}
-    if state["row"] and (found := differences(order_then, {"seed": run.seed, **_packing(run)}, repr)):
-        raise _refusal(found[0], "other_options")
+    order_now = {"seed": run.seed, **_packing(run, sources.keys() & run._sources.keys())}
+    if state["row"] and (found := differences(order_then, order_now, repr)):
+        raise _refusal("; ".join([found[0], *arguments_to_resume(order_then, order_now)]), "other_options")
     for name, source in sources.items():
         if name not in run._sources:
             raise _refusal(f"the source {name!r} is missing; keep it, and leave it out of later weights", "other_data")
         now = run._sources[name]
         if found := source_differences(name, source, now.identity, now.store):
             raise _refusal("; ".join(found), "other_data")
-        if source["overflow"] != now.identity["overflow"]:
-            changed = f"overflow was {source['overflow']!r} and is now {now.identity['overflow']!r}"
-            raise _refusal(f"in {name!r}, {changed}", "other_options")
+    _check_overflow(run, sources, json.loads(state["stages"]))
     for difference in _stage_differences(json.loads(state["stages"]), run._phases):
         raise _refusal(difference, "other_options")
 
@@ -92,6 +91,10 @@ def loaded(run: Run, state: Mapping[str, Any]) -> tuple[int, list[Skip], list[An
         for skip in map(Skip._make, json.loads(state["skips"]))
         if skip.step <= step or skip.step < run.steps
     ]
+    # A cursor points into rows that are now other ones, so the run is walked again from its start.
+    current = ((source, run._sources[name]) for name, source in sources.items())
+    if any(is_tokenized_anew(source, now.identity, now.store) for source, now in current):
+        return step, skips, None
     return step, skips, [sources[name]["cursor"] if name in sources else None for name in run._sources]
 
 
@@ -99,10 +102,28 @@ def _form(phase: Phase) -> dict[str, Any]:
     return {"seq_len": phase.seq_len, "global_batch_size": phase.batch_size, "weights": phase.weights}
 
 
-def _packing(run: Run) -> dict[str, Any]:
-    """Returns what decides the rows of all sources. What `overflow="auto"` means differs among them."""
-    packing = packing_identity(next(iter(run._sources.values())).packing(run._phases[0].seq_len))
+def _check_overflow(run: Run, sources: Mapping[str, Any], past_stages: list[dict[str, Any]]) -> None:
+    """Raises `MismatchError` unless each source's long documents have fared as this run would have them."""
+    changes = []
+    for name, source in sources.items():
+        now = run._sources[name]
+        past_lengths = {stage["seq_len"] for stage in past_stages if name in stage["weights"]}
+        # What "auto" stands for depends on the stages to come too, and those may differ.
+        is_free = now.has_auto_overflow and source["overflow"] in ("drop", "split")
+        if source["overflow"] != now.identity["overflow"] and not (is_free and all(map(now.fits_in, past_lengths))):
+            changes.append(f"in {name!r}, overflow was {source['overflow']!r} and is now {now.identity['overflow']!r}")
+    if changes:
+        as_it_was = json.dumps({name: source["overflow"] for name, source in sources.items()}, ensure_ascii=False)
+        raise _refusal(f"{changes[0]}; to resume it, pass overflow={as_it_was}", "other_options")
+
+
+def _packing(run: Run, used: Iterable[str]) -> dict[str, Any]:
+    """Returns what decides the rows of the sources that have been `used`, apart from each one's `overflow`."""
+    each = [run._sources[name].packing(run._phases[0].seq_len) for name in list(used) or run._sources]
+    packing = packing_identity(each[0])
     del packing["seq_len"], packing["seed"], packing["overflow"]
+    # By default, rows that do not separate documents join texts by `concat` and keep chats whole.
+    packing["strategy"] = " and ".join(sorted({own["strategy"] for own in each}))
     return packing | {"separate_documents": run._options["separate_documents"]}
 
 

@@ -7,6 +7,7 @@ from .._store.store import TokenStore
 from ..errors import PlanError
 from ..options import Strategy
 from .packing import quiet_pack
+from .plan import PackPlan
 
 HEADER = ["seq_len", "strategy", "rows", "padding", "tokens lost", "documents split"]
 
@@ -23,9 +24,19 @@ def compare(store: TokenStore, seq_lens: Iterable[int], options: Mapping[str, An
     ]
 
 
+def pack_or_drop(store: TokenStore, seq_len: int, options: Mapping[str, Any]) -> PackPlan:
+    """Packs for a preview. Where `overflow="auto"` would refuse, it shows what `"drop"` would lose."""
+    try:
+        return quiet_pack(store, seq_len, options)
+    except PlanError:
+        if options.get("overflow", "auto") != "auto":
+            raise
+        return quiet_pack(store, seq_len, {**options, "overflow": "drop"})
+
+
 def _outcome(store: TokenStore, seq_len: int, options: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        stats = quiet_pack(store, seq_len, options).stats
+        stats = pack_or_drop(store, seq_len, options).stats
     except PlanError:
         if options.get("overflow") == "error":
             raise

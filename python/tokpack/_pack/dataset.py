@@ -11,6 +11,7 @@ import numpy as np
 from .. import _native
 from .._store import opening
 from .._store.pairs import bad_answers
+from .._store.splitting import STATES_OF_OTHER_SPLITS
 from .._store.store import TokenStore
 from .._util.arguments import position
 from .._util.arrays import Int64Array, int64
@@ -80,7 +81,7 @@ class PackedDataset:
 
         self._pack_options: dict[str, Any] | None = None
         if plan is None:
-            self._pack_options = packing_for_rows(options)
+            self._pack_options = packing_for_rows(options, self.documents.has_loss_masks)
             self._bind(quiet_pack(self.documents, seq_len, self._pack_options))
             warn_of_loss(self.plan.stats)
         elif unused := picked(PackOptions, options):
@@ -100,7 +101,8 @@ class PackedDataset:
             try:
                 plan._native.check(self.documents._native)
             except MismatchError as error:
-                raise MismatchError(str(error), path=plan._path, reason=error.reason) from None
+                hint = f" or, {STATES_OF_OTHER_SPLITS}" if self.documents._splits else ""
+                raise MismatchError(f"{error}{hint}", path=plan._path, reason=error.reason) from None
         self.plan = plan
         self.share_prefix: bool = "share_prefix" in plan.options
         options = {"pad_id": self.pad_id, "separate_documents": self.separate_documents}

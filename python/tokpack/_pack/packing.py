@@ -15,6 +15,7 @@ from .._util.storage import Location, destination
 from ..errors import ArgumentError
 from ..options import FillOptions, PackOptions, StrPath
 from .formats import FLAT_FORMATS
+from .overflow import decided_overflow
 from .plan import PackPlan, lengths_of
 from .stats import warn_of_loss
 
@@ -43,7 +44,7 @@ def pack(
         progress: Show a bar on standard error. By default only in a terminal or a notebook.
 
     Raises:
-        PlanError: Nothing is left to train on, or a document is too long and `overflow` is `"error"`.
+        PlanError: Nothing is left to train on, or a document is too long and `overflow` does not say what to do.
         FileError: `output` cannot be written.
 
     Warns:
@@ -65,10 +66,9 @@ def quiet_pack(documents: Any, seq_len: int, options: Mapping[str, Any]) -> Pack
         return PackPlan(_native.Plan.pack(lengths, native_documents, _settings(documents, seq_len, options)))
 
 
-def pack_settings(seq_len: int, has_masks: bool, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns `seq_len` and every one of the `PackOptions`, checked, and with `overflow` decided."""
+def checked_settings(seq_len: int, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `seq_len` and every one of the `PackOptions`, checked. `overflow` may still be `"auto"`."""
     settings = {"seq_len": row_length(seq_len), **resolved(PackOptions, options)}
-    settings["overflow"] = decided_overflow(settings["overflow"], has_masks or settings["share_prefix"])
     if settings["seq_len"] % settings["align"]:
         raise ArgumentError(f"align {settings['align']} must divide seq_len {seq_len}")
     if settings["strategy"] == "concat" and settings["max_documents"] is not None:
@@ -76,23 +76,33 @@ def pack_settings(seq_len: int, has_masks: bool, options: Mapping[str, Any]) -> 
     return settings
 
 
-def decided_overflow(overflow: str, has_masks: bool) -> str:
-    """Returns the policy that `overflow` stands for. A chat that is split would teach replies without their prompts."""
-    if overflow != "auto":
-        return overflow
-    return "drop" if has_masks else "split"
+def pack_settings(documents: Any, seq_len: int, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the checked settings, with `overflow` decided for these documents. Bare lengths have no prompts."""
+    settings = checked_settings(seq_len, options)
+    if settings["overflow"] == "auto":
+        settings["overflow"] = decided_overflow(documents, settings) if isinstance(documents, TokenStore) else "split"
+    return settings
 
 
-def packing_for_rows(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the `PackOptions` among a dataset's options. Rows that do not separate documents default to `concat`."""
+def packing_for_rows(options: Mapping[str, Any], has_masks: bool) -> dict[str, Any]:
+    """Returns the `PackOptions` among a dataset's options.
+
+    Rows that do not separate documents default to `concat`, unless that would part replies from their prompts.
+    """
     given = picked(PackOptions, options)
-    if resolved(FillOptions, options)["separate_documents"]:
+    if resolved(FillOptions, options)["separate_documents"] or has_masks:
         return given
     return {"strategy": "concat", **given}
 
 
+def check_pad_id(pad_id: int | None, vocab_size: int | None) -> None:
+    if pad_id is not None and vocab_size is not None and pad_id >= vocab_size:
+        raise ArgumentError(f"pad_id {pad_id} is no token: the vocabulary has {vocab_size:,}. Leave it out")
+
+
 def padding_id(store: TokenStore, given: int | None) -> int:
     """Returns the id that fills the rest of a row."""
+    check_pad_id(given, store.vocab_size)
     return next(id for id in (given, store.pad_id, store.eos_id, 0) if id is not None)
 
 
@@ -117,5 +127,4 @@ def load_for(documents: Any, path: StrPath) -> PackPlan:
 
 
 def _settings(documents: Any, seq_len: int, options: Mapping[str, Any]) -> str:
-    has_masks = isinstance(documents, TokenStore) and (documents.has_loss_masks or documents.has_pairs)
-    return json.dumps(pack_settings(seq_len, has_masks, options))
+    return json.dumps(pack_settings(documents, seq_len, options))

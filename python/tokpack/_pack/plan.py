@@ -197,7 +197,7 @@ def _from_bytes(data: bytes) -> PackPlan:
     return PackPlan(_native.Plan.from_bytes(data))
 
 
-def _reload(path: Location, fingerprint: str, mmap: bool = True) -> PackPlan:
+def _reload(path: Location, fingerprint: str, mmap: bool) -> PackPlan:
     plan = PackPlan.load(path, mmap=mmap)
     if plan.fingerprint != fingerprint:
         raise PlanError(f"{path} has changed since it was first loaded. Load it again", path=path, reason="changed")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._pack.comparison import HEADER, cells, compare
-from .._pack.packing import decided_overflow
+from .._pack.overflow import may_have_prompts
 from .._store.store import TokenStore
 from .._util.counts import row_length
 from .._util.storage import Location
@@ -16,7 +16,6 @@ from . import charts, findings, samples
 from .breakdown import Breakdown
 from .markup import cards, check_page, table, text, write_page
 
-OVERFLOW_WORDS = {"drop": "dropped", "split": "split"}
 BYTES_PER_TOKEN = '<p class="facts">Bytes per token are those of a sample, in which control tokens have no bytes.</p>'
 
 
@@ -30,10 +29,11 @@ def write_report(store: TokenStore, path: Location, seq_lens: Sequence[int] | No
     breakdown = Breakdown(store, is_duplicate)
     results = compare(store, chosen, {})
     warnings = findings.warnings(store, survey)
-    overflow = OVERFLOW_WORDS[decided_overflow("auto", store.has_loss_masks)]
-    too_long = (
-        "Pairs longer than a row are dropped" if store.has_pairs else f"Documents longer than a row are {overflow}"
-    )
+    too_long = "Documents longer than a row are split"
+    if may_have_prompts(store, share_prefix=False):
+        too_long = (
+            f"{'Pairs' if store.has_pairs else 'Chats'} longer than a row need an overflow. Here they are dropped"
+        )
     quantiles = np.quantile(store.lengths, [0, 0.5, 0.9, 0.99, 1], method="lower")
     body = [
         _tokenizer(store),
@@ -60,7 +60,7 @@ def write_report(store: TokenStore, path: Location, seq_lens: Sequence[int] | No
 def _suitable_seq_lens(store: TokenStore) -> list[int]:
     """Returns powers of two around the first that holds 90% of the documents, or of the pairs."""
     lengths = store.lengths.reshape(-1, 2).sum(axis=1) if store.has_pairs else store.lengths
-    # Longer chats are lost, so the largest of the four must hold them all.
+    # Longer chats cannot be split, so the largest of the four must hold them all.
     length = max(float(np.quantile(lengths, 0.9)), lengths.max() / 4 if store.has_loss_masks else 0, 1)
     exponent = int(np.clip(np.ceil(np.log2(length)), 8, 15))
     return [2 ** (exponent + step) for step in (-1, 0, 1, 2)]

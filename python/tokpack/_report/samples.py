@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from .._pack.comparison import pack_or_drop
 from .._pack.dataset import PackedDataset
 from .._pack.formats import IGNORED
-from .._pack.packing import quiet_pack
 from .._store.store import TokenStore
 from ..errors import PlanError
 from .markup import text
@@ -70,7 +70,7 @@ def _document(store: TokenStore, index: int) -> str:
 def rows(store: TokenStore, seq_len: int) -> Iterable[str]:
     """Yields the section that shows the first packed rows, if there are any."""
     with contextlib.suppress(PlanError):
-        dataset = PackedDataset(store, seq_len, plan=quiet_pack(store, seq_len, {}))
+        dataset = PackedDataset(store, seq_len, plan=pack_or_drop(store, seq_len, {}))
         yield f"<h2>Packed rows of {seq_len:,}</h2>"
         yield "<p>Each box is a document, or a piece of one. Attention and positions begin anew in each.</p>"
         for index in range(min(SAMPLE_ROWS, len(dataset))):

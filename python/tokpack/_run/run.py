@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _native
 from .._store.joining import joined
+from .._store.provenance import warn_of_several_templates
 from .._store.store import TokenStore
 from .._util.arguments import integer, random_seed
 from .._util.definitions import resolved
@@ -18,7 +19,7 @@ from ..errors import ArgumentError, ArgumentIndexError, ArgumentTypeError, PlanE
 from ..options import RunOptions, StrPath
 from . import repeats, run_file
 from .forecast import Forecast
-from .source import Source
+from .source import Source, overflow_by_source
 from .stage import Stage, joined_phases, phases_of_stages
 
 if TYPE_CHECKING:
@@ -73,10 +74,14 @@ class Run:
             raise ArgumentTypeError('sources must be a dict of stores, views or paths by name, as in {"web": store}')
         self.seed = random_seed(seed)
         self._options = resolved(RunOptions, options)
-        self._sources = {name: Source(name, sources[name], options) for name in sorted(sources)}
+        overflows = overflow_by_source(self._options["overflow"], sources)
+        self._sources = {
+            name: Source(name, sources[name], {**options, "overflow": overflows[name]}) for name in sorted(sources)
+        }
         self.sources = {name: self._sources[name].store for name in sources}
         # Refuses stores of different tokenizers, and preference data beside other data.
         joined([store.select([]) for store in self.sources.values()], list(self.sources))
+        warn_of_several_templates(self.sources.values())
 
         sizes = {name: self._sources[name].tokens for name in sources}
         if not any(sizes.values()):
@@ -84,6 +89,8 @@ class Run:
         self.stages, self._stage_phases = phases_of_stages(stages, sizes)
         self._phases = joined_phases(self._stage_phases)
         self.steps = self._phases[-1].end_step
+        for name, source in self._sources.items():
+            source.decide_overflow({phase.seq_len for phase in self._phases if name in phase.weights})
 
         self._limits = repeats.limits_by_source(max_repeats, self._sources)
         self._passes = repeats.expected_passes(self._sources, [(phase, phase.steps) for phase in self._phases])

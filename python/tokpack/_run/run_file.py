@@ -16,7 +16,7 @@ from .._util.definitions import definitions
 from .._util.storage import URL, on_disk
 from .._util.text import suggestion
 from ..errors import ArgumentError, ArgumentTypeError, InputError, StoreError
-from ..options import OpenOptions, RunOptions, StrPath
+from ..options import OpenOptions, PackOptions, RunOptions, StrPath
 from .repeats import check_limit
 from .stage import Stage, unknown_source
 
@@ -62,6 +62,8 @@ class _Reader:
             arguments["seed"] = self._checked(entries["seed"], random_seed)
         if "max_repeats" in entries:
             arguments["max_repeats"] = self._max_repeats(entries["max_repeats"])
+        if "overflow" in entries:
+            arguments["overflow"] = self._overflow(entries.pop("overflow"))
         arguments |= self._options(entries, RunOptions)
         # Opening may take long, so it comes after every other check.
         return arguments | {"sources": {name: self._source(node) for name, node in sources.items()}}
@@ -93,12 +95,21 @@ class _Reader:
                     check_limit(limit)
         return limits if is_by_source else limits[""]
 
+    def _overflow(self, node: yaml.Node) -> Any:
+        check = definitions(PackOptions)["overflow"].checked
+        if not isinstance(node, yaml.MappingNode):
+            return self._checked(node, check)
+        return {name: self._checked(value, check) for name, value in self._by_source(node, "overflow").items()}
+
     def _numbers_by_source(self, node: yaml.Node, what: str) -> dict[str, Any]:
+        return {name: self._number(value) for name, value in self._by_source(node, what).items()}
+
+    def _by_source(self, node: yaml.Node, what: str) -> Entries:
         entries = self._entries(node, what)
         for name, value in entries.items():
             if name not in self._names:
                 self._refuse(value, unknown_source(name, self._names))
-        return {name: self._number(value) for name, value in entries.items()}
+        return entries
 
     def _source(self, node: yaml.Node) -> TokenStore:
         is_described = isinstance(node, yaml.MappingNode)
@@ -152,6 +163,9 @@ class _Reader:
     def _value(self, node: yaml.Node) -> Any:
         if not isinstance(node, yaml.ScalarNode):
             self._refuse(node, "a single value is needed here, and not a list or a mapping")
+        # To YAML 1.1, 1:3 is a number in base 60.
+        if node.tag.endswith((":int", ":float")) and ":" in node.value:
+            self._refuse(node, f"{node.value} is no number. For a ratio, give each source a weight of its own")
         # To YAML 1.1, a leading zero makes a number octal.
         if node.tag.endswith(":int") and re.fullmatch(r"0\d{1,30}", node.value):
             return int(node.value)

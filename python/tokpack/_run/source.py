@@ -1,19 +1,23 @@
 """One source of a run."""
 
+import contextlib
 import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .. import _native
-from .._pack.packing import check_rows_of_groups, decided_overflow, pack_settings, packing_for_rows, padding_id
+from .._pack.identity import sample_identity
+from .._pack.overflow import may_have_prompts, overlong
+from .._pack.packing import check_rows_of_groups, checked_settings, pack_settings, packing_for_rows, padding_id
 from .._store import opening
-from .._store.comparing import sample_fingerprint
 from .._store.store import TokenStore
+from .._util.arguments import choice
 from .._util.definitions import resolved
 from ..errors import ArgumentError, ArgumentTypeError, PlanError
-from ..options import RowOptions, StrPath
+from ..options import Overflow, RowOptions, StrPath
+from .stage import unknown_source
 
 # A resume reads this many documents of each source, of which there may be thousands.
 SAMPLED_DOCUMENTS = 16
@@ -24,6 +28,14 @@ class Usable(NamedTuple):
 
     tokens: int
     dropped: int
+
+
+def overflow_by_source(overflow: Any, names: Collection[str]) -> dict[str, str]:
+    """Returns each source's `overflow`, given one for all or a dict for some."""
+    given = overflow if isinstance(overflow, Mapping) else dict.fromkeys(names, overflow)
+    if unknown := [name for name in given if name not in names]:
+        raise ArgumentError(f"in overflow, {unknown_source(unknown[0], names)}")
+    return {name: choice("overflow", given.get(name, "auto"), Overflow) for name in names}
 
 
 class Source:
@@ -37,12 +49,15 @@ class Source:
                 f"the source {name!r} must be a store, a view or a path, not {type(documents).__name__}. "
                 "A run does its own packing"
             )
-        self._options = options
         self._usable: dict[int, Usable] = {}
         self._row_options = resolved(RowOptions, options)
         share_prefix = options.get("share_prefix", False)
         check_rows_of_groups(self.store.has_pairs, share_prefix, self._row_options)
-        self._drops_by_default = self.store.has_loss_masks or self.store.has_pairs or share_prefix
+        self._packing = packing_for_rows(options, self.store.has_loss_masks)
+        self._overflow = options["overflow"]
+        self.has_auto_overflow = self._overflow == "auto"
+        if self.has_auto_overflow:
+            self._overflow = "drop" if may_have_prompts(self.store, share_prefix) else "split"
 
         # A store's manifest vouches for its contents. Of anything else, all lengths are read.
         self._content = self.store._native.known_fingerprint
@@ -52,9 +67,34 @@ class Source:
         else:
             self.tokens = self.store.counts["tokens"]
 
+    def decide_overflow(self, seq_lens: Iterable[int]) -> None:
+        """Settles what `overflow="auto"` stands for in rows of these lengths. Raises `PlanError` as packing would."""
+        if not self.has_auto_overflow:
+            return
+        with self._named_in_errors():
+            policies = {pack_settings(self.store, seq_len, self._packing)["overflow"] for seq_len in seq_lens}
+        if "split" in policies:
+            self._overflow = "split"
+
+    def fits_in(self, seq_len: int) -> bool:
+        """Whether no document or pair is longer than such a row, so that every `overflow` gives the same rows."""
+        found = overlong(self.store, self.packing(seq_len))
+        return not found.splittable and not found.unsplittable
+
     def packing(self, seq_len: int) -> dict[str, Any]:
         """Returns the options of `pack` for its rows of that length."""
-        return pack_settings(seq_len, self._drops_by_default, packing_for_rows(self._options))
+        return checked_settings(seq_len, self._packing | {"overflow": self._overflow})
+
+    @contextlib.contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except PlanError as error:
+            alone = f'. For this source alone, pass a dict such as overflow={{{json.dumps(self.name)}: "drop"}}'
+            cure = alone if self.has_auto_overflow else ""
+            raise PlanError(f"in {self.name!r}, {error}{cure}", path=self.store.path, reason=error.reason) from None
+        except ArgumentError as error:
+            raise ArgumentError(f"in {self.name!r}, {error}") from None
 
     def settings(self, seq_len: int) -> dict[str, Any]:
         """Returns what the core needs. `seq_len` may be any stage's."""
@@ -77,15 +117,11 @@ class Source:
     def _survey(self, seq_len: int) -> Usable:
         packing = self.packing(seq_len)
         native = self.store._native
-        try:
+        with self._named_in_errors():
             _native.check_for_groups(json.dumps(packing), self.store.has_pairs, native.has_groups)
             if packing["overflow"] == "split" and not self.store.has_loss_masks:
                 return Usable(self.tokens, 0)
             usable = Usable(*_native.usable(native, json.dumps(packing)))
-        except PlanError as error:
-            raise PlanError(f"in {self.name!r}, {error}", path=self.store.path, reason=error.reason) from None
-        except ArgumentError as error:
-            raise ArgumentError(f"in {self.name!r}, {error}") from None
         if not usable.tokens:
             raise PlanError(
                 f"nothing of {self.name!r} is left to train on in rows of {seq_len:,}: its documents are too long, or "
@@ -104,6 +140,6 @@ class Source:
             "content": self._content,
             "selection": self.store._native.selection_fingerprint,
             "lengths": self._lengths,
-            "sample": sample_fingerprint(self.store, SAMPLED_DOCUMENTS),
-            "overflow": decided_overflow(self._options.get("overflow", "auto"), self._drops_by_default),
+            "sample": sample_identity(self.store, SAMPLED_DOCUMENTS),
+            "overflow": self._overflow,
         }

@@ -35,7 +35,7 @@ class Sample(NamedTuple):
 def compare_with_transformers(store: "TokenStore") -> TransformersCheck:
     """Encodes a sample with transformers, and returns what was compared. Raises `MismatchError` if any ids differ."""
     recipe = (json.loads(store._native.summary) or {}).get("recipe", {})
-    ours = _tokenizer_that_ran(store)
+    ours = store._tokenizer
     theirs = _auto_tokenizer(store._tokenizer.files, store.tokenizer_name)
     if samples := _source_records(store, ours, recipe):
         kind = "source records"
@@ -61,7 +61,7 @@ def refuse_other_tokenizer(store: "TokenStore", theirs: Any) -> None:
     """Raises `MismatchError` if one of transformers' tokenizers reads a sample of the documents unlike the store's."""
     if store.tokenizer_path is None and store._loaded_tokenizer is None:
         return
-    ours = _tokenizer_that_ran(store)
+    ours = store._tokenizer
     texts = list(_decoded_documents(store, ours, TRAINER_SAMPLE_RECORDS))
     # The stored ids may differ from either's, as where a prompt and its completion were tokenized apart.
     encoded = ours.native.encode([sample.text for sample in texts])
@@ -87,14 +87,6 @@ def _compare(store: "TokenStore", theirs: Any, samples: list[Sample], options: A
             line=origin[1] if origin else None,
             reason="other_tokenizer",
         )
-
-
-def _tokenizer_that_ran(store: "TokenStore") -> Tokenizer:
-    """Returns the tokenizer as the store's job had it. The first release did not read a config's added tokens."""
-    tokenizer = store._tokenizer
-    if tokenizer.config_changes == store._vocabulary["tokenizer_config"]:
-        return tokenizer
-    return Tokenizer(tokenizer.name, {tokenizer.main_file: tokenizer.files[tokenizer.main_file]})
 
 
 def _auto_tokenizer(files: Files, name: str | None) -> Any:

@@ -22,7 +22,12 @@ def check_name(name: str, names: Sequence[str]) -> None:
 def read_column(documents: _native.Documents, name: str) -> Column:
     check_name(name, documents.column_names)
     values, is_null = _native.column(documents, name)
-    return np.ma.MaskedArray(np.array(values, object) if isinstance(values, list) else values, is_null)
+    if isinstance(values, list):
+        return np.ma.MaskedArray(np.array(values, object), is_null)
+    # Functions such as `np.digitize` ignore the mask, and must not take a null for a score of 0.
+    if values.dtype.kind in "fi":
+        values[is_null] = np.nan if values.dtype.kind == "f" else np.iinfo(np.int64).min
+    return np.ma.MaskedArray(values, is_null)
 
 
 def rows_of(documents: _native.Documents, indices: Sequence[int]) -> list[dict[str, Any]]:

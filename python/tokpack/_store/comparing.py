@@ -1,16 +1,21 @@
 """Compares documents with each other and with other texts, with a display of the progress."""
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
+from .._tokenize.files import find_data_files
+from .._tokenize.folders import DATA_FILE
+from .._util.arguments import integer
 from .._util.notices import warn
 from .._util.progress import showing
+from .._util.storage import Url
 from ..errors import ArgumentError, ArgumentTypeError
+from ..options import StrPath
 from .columns import read_column
 from .groups import Grouped
 
@@ -56,6 +61,12 @@ def content_hashes(documents: _native.Documents, progress: bool | None) -> NDArr
     return by_id[documents.document_ids()]
 
 
+def prompt_hashes(documents: _native.Documents, progress: bool | None) -> NDArray[np.uint64]:
+    """Returns, for each document of preference data, a hash of its prompt."""
+    with showing("hashing", progress):
+        return _native.prompt_hashes(documents).repeat(2 if documents.preference_shape == "preference" else 1)
+
+
 def overlaps(store: "TokenStore", needles: _native.Needles, progress: bool | None) -> NDArray[np.bool_]:
     with showing("finding overlaps", progress):
         found = needles.find_in(store._native, store._tokenizer.native)
@@ -65,33 +76,61 @@ def overlaps(store: "TokenStore", needles: _native.Needles, progress: bool | Non
     return found
 
 
-def add_texts(needles: _native.Needles, texts: Iterable[str]) -> None:
-    if isinstance(texts, str | bytes | os.PathLike | Mapping) or not isinstance(texts, Iterable):
-        raise ArgumentTypeError(
-            f"texts must be a store or a list of strings, not a {type(texts).__name__}. Open a store with tokpack.open"
+def needles_of(texts: Any, words: int, field: str | Sequence[str] | None) -> _native.Needles:
+    """Returns the texts of `TokenStore.overlaps`, indexed. Raises `ValueError` if none is long enough to look for."""
+    needles = _native.Needles(integer("words", words, minimum=1))
+    files: list[StrPath] = []
+    if hasattr(texts, "has_loss_masks"):
+        _add_store(needles, texts)
+    else:
+        files = _add_strings(needles, [texts] if _is_a_path(texts) else texts)
+    fields = [field] if isinstance(field, str) else list(field or [])
+    if fields and not files:
+        raise ArgumentError("field names a part of each record in a data file, and these texts are no files")
+    needles.add_files(find_data_files(files, takes_held_out=True), fields)
+
+    used, left_out = needles.counts()
+    too_short = f"fewer than {min(words, FEWEST_WORDS)} words"
+    if not used and not left_out:
+        raise ArgumentError("there are no texts to look for")
+    if not used:
+        raise ArgumentError(
+            f"all {left_out:,} texts have {too_short}, so nothing could be found. Check that they are the right ones, "
+            "or lower `words` to their length"
         )
+    if left_out:
+        warn(f"{left_out:,} of {used + left_out:,} texts have {too_short}, and are left out, as they match by chance")
+    return needles
+
+
+def _is_a_path(text: Any) -> bool:
+    """Whether it is a path object, or a string that names a data file or a folder."""
+    if not isinstance(text, str) or isinstance(text, Url):
+        return isinstance(text, os.PathLike | Url)
+    if DATA_FILE.search(text):
+        return len(text.split()) == 1 or os.path.exists(text)
+    return os.sep in text.strip(os.sep + ".") and os.path.exists(text)
+
+
+def _add_strings(needles: _native.Needles, texts: Any) -> list[StrPath]:
+    """Adds the texts, and returns the paths among them."""
+    if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
+        raise ArgumentTypeError(f"texts must be a store, or a list of strings or of data files, not {texts!r:.60}")
+    paths = []
     for number, text in enumerate(texts):
-        if not isinstance(text, str):
+        if _is_a_path(text):
+            paths.append(text)
+        elif isinstance(text, str):
+            needles.add(text)
+        else:
             raise ArgumentTypeError(f"text {number} is a {type(text).__name__}. Pass one string for each record")
-        needles.add(text)
+    return paths
 
 
-def add_store(needles: _native.Needles, texts: "TokenStore") -> None:
+def _add_store(needles: _native.Needles, texts: "TokenStore") -> None:
     if texts.has_loss_masks:
-        warn(
-            "these texts are chats, so their template's words count too: a system prompt that they share with the "
-            "documents makes all of those overlap, and a short question cannot match. Pass the questions as strings"
+        raise ArgumentError(
+            "these texts are a store of chats, in which the template's own words would match every other chat. "
+            "Pass the data files of those chats, or their messages as strings"
         )
     needles.add_documents(texts._native, texts._tokenizer.native)
-
-
-def check_enough(needles: _native.Needles, words: int) -> None:
-    """Warns of the texts that were too short. Raises `ValueError` if there was none at all."""
-    used, left_out = needles.counts()
-    if not used + left_out:
-        raise ArgumentError("there are no texts to look for")
-    if left_out:
-        warn(
-            f"{left_out:,} of {used + left_out:,} texts have fewer than {min(words, FEWEST_WORDS)} words, and are left "
-            "out, since they would match by chance"
-        )

@@ -3,22 +3,24 @@
 import itertools
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
 from .._tokenize.files import expand
+from .._tokenize.held_out import refuse_held_out_files
 from .._util.arrays import dtype_of
 from .._util.definitions import resolved
 from .._util.keywords import takes
 from .._util.notices import warn
 from .._util.progress import showing
 from .._util.storage import Location, Url, cache_folder, locate, may_be_store, on_disk
-from ..errors import ArgumentError, FileError, Reason, StoreError
+from ..errors import ArgumentError, FileError, InputError, Reason, StoreError
 from ..options import OpenOptions, StrPath
 from . import in_buckets, token_files
 from .joining import joined
+from .provenance import warn_of_older_chats, warn_of_several_templates
 from .store import TokenStore
 
 if TYPE_CHECKING:
@@ -41,6 +43,14 @@ def open(path: StrPath | Iterable[StrPath], **options: "Unpack[OpenOptions]") ->
         StoreError: Something is missing, damaged, unfinished or of a newer format, or needs one of the options.
         MismatchError: Several stores differ in their tokenizer.
     """
+    store = open_without_notices(path, options)
+    warn_of_older_chats(store)
+    warn_of_several_templates([store])
+    return store
+
+
+def open_without_notices(path: StrPath | Iterable[StrPath], options: Mapping[str, Any]) -> TokenStore:
+    """Opens as `open` does, for a caller that has already told the user how the store was made."""
     settings = resolved(OpenOptions, options)
     if settings["dtype"] is not None:
         dtype = dtype_of(settings["dtype"])
@@ -53,7 +63,7 @@ def open(path: StrPath | Iterable[StrPath], **options: "Unpack[OpenOptions]") ->
         raise ArgumentError("path is an empty list")
     try:
         with showing("opening"):
-            return _open_found([member for each in paths for member in _find(each)], settings)
+            return _open_found([member for each in paths for member in _find_one_split(each)], settings, {})
     except FileError as error:
         raise StoreError(str(error), path=error.path, reason=error.reason) from error
     except OSError as error:
@@ -61,21 +71,18 @@ def open(path: StrPath | Iterable[StrPath], **options: "Unpack[OpenOptions]") ->
         raise StoreError(str(error), path=error.filename, reason=reason) from error
 
 
-def _open_found(
-    found: list[Location], settings: dict[str, Any], appends: dict[Location, int] | None = None
-) -> TokenStore:
+def _open_found(found: list[Location], settings: dict[str, Any], appends: dict[Location, int]) -> TokenStore:
     """`appends` has how many each store had had when it was first opened, so that a worker gets the same documents."""
-    appends = dict(appends or {})
+    appends = dict(appends)
     special_ids = {name: settings[name] for name in ("eos_id", "bos_id") if settings[name] is not None}
-    must_scan = settings["boundaries"] == "scan"
     access = settings["mmap"], settings["cache_dir"], settings["cache_bytes"]
     parts = []
     for are_stores, group in itertools.groupby(found, may_be_store):
         if not are_stores:
             files = [token_files.describe(file, settings["dtype"], settings["boundaries"]) for file in group]
-            parts.append(_native.Documents.open_files(files, json.dumps(special_ids), must_scan, access))
+            parts.append(_native.Documents.open_files(files, json.dumps(special_ids), settings["boundaries"], access))
             continue
-        if must_scan:
+        if settings["boundaries"] in ("scan", "file"):
             raise ArgumentError("a store is opened on its stored boundaries. verify() shows what a scan would find")
         for root in group:
             store = _native.Documents.open_store(root, access)
@@ -99,6 +106,15 @@ def _warn_of_an_unused_dtype(root: Location, store: _native.Documents, given: st
             f"{root} is a store of {own}, so dtype={given!r} has no effect: it describes other tools' files. "
             "The type of an export is export(dtype=), or --output-dtype"
         )
+
+
+def _find_one_split(path: StrPath) -> list[Location]:
+    found = _find(path)
+    try:
+        refuse_held_out_files([*map(str, found)], str(locate(path)))
+    except InputError as error:
+        raise StoreError(str(error), path=error.path, reason=error.reason) from None
+    return found
 
 
 def _find(path: StrPath) -> list[Location]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .. import _native
 from .._tokenize.tokenizer import Tokenizer
 from .._tokenize.tokenizer_files import read_folder
-from .._util.arguments import boolean, integer, optional_integer, position
+from .._util.arguments import boolean, integer, optional_integer, position, random_seed
 from .._util.arrays import Int64Array
 from .._util.counts import byte_count
 from .._util.definitions import default
@@ -30,6 +30,7 @@ from .against_transformers import compare_with_transformers
 from .columns import Column, read_column
 from .in_memory import documents_in_memory
 from .joining import joined
+from .provenance import warn_of_older_chats, warn_of_several_templates
 from .views import Remake, Selectable, checked_mask, checked_shares, parents, pickled_flat, sampled
 
 if TYPE_CHECKING:
@@ -86,6 +87,8 @@ class TokenStore(Selectable["TokenStore"]):
         self._accounts: Counts | None = None
         # Of a join of stores that have dropped records. Like those of one store, they are not saved.
         self._joined_accounts: Counts | None = None
+        # Those of which this view is one side, or a part of one.
+        self._splits: frozenset[splitting.Split] = frozenset()
         self.path: Path | str | None = path
         """The folder or URL, if this is a whole tokpack store."""
 
@@ -120,8 +123,13 @@ class TokenStore(Selectable["TokenStore"]):
         parts = list(stores)
         if not parts or not all(isinstance(part, TokenStore) for part in parts):
             raise ArgumentTypeError("concat takes a list of one or more stores")
+        warn_of_several_templates(parts)
+        return cls._join(parts)
+
+    @staticmethod
+    def _join(parts: list["TokenStore"]) -> "TokenStore":
         loaded = next((part._loaded_tokenizer for part in parts if part._loaded_tokenizer), None)
-        whole = TokenStore(joined(parts), (TokenStore.concat, (parts,)), tokenizer=loaded)
+        whole = TokenStore(joined(parts), (TokenStore._join, (parts,)), tokenizer=loaded)
         if any(part._kept_accounts() for part in parts):
             whole._accounts = accounts.added([part.counts for part in parts])
         whole._add_up_accounts(parts)
@@ -198,7 +206,8 @@ class TokenStore(Selectable["TokenStore"]):
     def column(self, name: str) -> Column:
         """Returns a kept field's value for each document, masked where it is null. It reads nothing else.
 
-        The type is bool, int64, float64, or object for strings. Raises `ValueError` if there is no such column.
+        The type is bool, int64, float64, or object for strings. Under the mask a float is NaN, and an integer the
+        lowest there is. Raises `ValueError` if there is no such column.
         """
         return read_column(self._native, name)
 
@@ -238,7 +247,17 @@ class TokenStore(Selectable["TokenStore"]):
 
     @property
     def prefixes(self) -> list[str]:
-        """The Megatron prefixes that hold these documents, in order. Raises `StoreError` for a view."""
+        """The Megatron prefixes that hold these documents, in order.
+
+        Raises `StoreError` for a view, and for documents with loss masks, which those files lack.
+        """
+        if self.has_loss_masks:
+            raise StoreError(
+                "Megatron's files hold no loss masks, so the prompts would be trained too. Use Loader.as_dataset() or "
+                'export to "bridge" or, to train every token, export to "megatron" with drop_masks=True',
+                path=self.path,
+                reason="unsupported",
+            )
         if (prefixes := self._native.prefixes) is None:
             raise StoreError(
                 "no Megatron files hold exactly these documents. Write some with save(path)", reason="unsupported"
@@ -267,7 +286,7 @@ class TokenStore(Selectable["TokenStore"]):
 
     @property
     def tokenizer_name(self) -> str | None:
-        """The tokenizer's Hub name or path, as it was given. Stores of the first release do not record it."""
+        """The tokenizer's Hub name or path, as it was given, if the store records it."""
         return self._vocabulary["tokenizer_name"]
 
     @property
@@ -335,11 +354,16 @@ class TokenStore(Selectable["TokenStore"]):
         view = self._native.select(indices)
         if self.has_pairs:
             pairs.check_selection(indices, len(self))
-        return TokenStore(view, remake, tokenizer=self._loaded_tokenizer)
+        made = TokenStore(view, remake, tokenizer=self._loaded_tokenizer)
+        made._splits = self._splits
+        return made
 
     @takes()
     def sample(self, ratio: float, seed: int = 0) -> "TokenStore":
-        """Returns a view of `ratio` times as many documents, or pairs: whole copies, then a random part of one."""
+        """Returns a view of `ratio` times as many documents, or pairs: whole copies, then a random part of one.
+
+        Raises `ValueError` for an integer above 1, which could mean a number of documents. Write 3.0 for three copies.
+        """
         if not self.has_pairs:
             return super().sample(ratio, seed)
         indices = pairs.documents_of(sampled(len(self) // 2, ratio, seed))
@@ -362,27 +386,41 @@ class TokenStore(Selectable["TokenStore"]):
 
     @takes()
     def split(
-        self, fractions: Sequence[float], seed: int = 0, by: str | None = None, *, progress: bool | None = None
+        self, fractions: Sequence[float], seed: int = 0, by: str | None = "content", *, progress: bool | None = None
     ) -> list["TokenStore"]:
         """Returns random views that share no document and cover all. The documents of one record stay together.
 
-        With `by`, which is `"content"` or a column's name, a document's side depends only on that value and the seed.
-        So equal ones stay together, and none changes sides when the store grows. The sizes are then approximate.
+        A document's side depends only on the seed and on what `by` names. So equal ones stay together, none changes
+        sides as the store changes, and the sizes are approximate. In a tiny store, each part gets a document.
 
-        Raises `ValueError` unless `fractions` make 1, or if there is no such column.
+        Args:
+            fractions: The parts' shares, which must make 1.
+            seed: To split one of the parts again, take another.
+            by: `"content"` is the ids or, for preference data, those of the prompt. `"record"` is all ids of a record.
+                `"index"` deals the documents by position, in exact sizes. It may also be a column's name.
+            progress: Show a bar on standard error. By default only in a terminal or a notebook.
+
+        Raises:
+            ValueError: There is no such column, too few documents differ, or they are a side of this very split.
         """
         shares = checked_shares(fractions)
-        if by is None:
-            splitting.warn_of_leaks(self._native)
-        elif by == "content" and by in self.columns:
-            warn('by="content" goes by the ids, and not by the column of that name')
-        parts = splitting.parts_of(self._native, shares, seed, by, progress)
-        splitting.warn_of_empty_parts(parts, shares)
-        return [self._view(part, (TokenStore._part, (self, shares, seed, by, at))) for at, part in enumerate(parts)]
+        split = by or "content", random_seed(seed)
+        if splitting.goes_by_index(self._native, split[0]):
+            parts = splitting.parts_by_index(self._native, shares, seed)
+            splitting.warn_of_empty_parts(parts, shares)
+            return [self._part_by_index(shares, seed, at, part) for at, part in enumerate(parts)]
+        parts = splitting.parts_by_hash(self._native, shares, split, self._splits, progress)
+        return [self._side(np.packbits(np.bincount(part, minlength=len(self))), split) for part in parts]
 
-    def _part(self, shares: list[float], seed: int, by: str | None, at: int) -> "TokenStore":
-        indices = splitting.parts_of(self._native, shares, seed, by, progress=False)[at]
-        return self._view(indices, (TokenStore._part, (self, shares, seed, by, at)))
+    def _part_by_index(self, shares: list[float], seed: int, at: int, part: Int64Array | None = None) -> "TokenStore":
+        indices = splitting.parts_by_index(self._native, shares, seed)[at] if part is None else part
+        return self._view(indices, (TokenStore._part_by_index, (self, shares, seed, at)))
+
+    def _side(self, bits: NDArray[np.uint8], split: splitting.Split) -> "TokenStore":
+        """Returns one side of a split. It pickles as a bit for each document, so that no worker hashes them again."""
+        side = self._view(np.flatnonzero(np.unpackbits(bits)), (TokenStore._side, (self, bits, split)))
+        side._splits |= {split} if len(side) < len(self) else set()
+        return side
 
     @takes()
     def duplicates(self, *, progress: bool | None = None) -> NDArray[np.bool_]:
@@ -398,24 +436,30 @@ class TokenStore(Selectable["TokenStore"]):
 
     @takes()
     def overlaps(
-        self, texts: "TokenStore | Iterable[str]", words: int = 13, *, progress: bool | None = None
+        self,
+        texts: "TokenStore | StrPath | Iterable[StrPath]",
+        words: int = 13,
+        *,
+        field: str | Sequence[str] | None = None,
+        progress: bool | None = None,
     ) -> NDArray[np.bool_]:
         """Returns a mask of the documents that share that many consecutive words with one of `texts`.
 
         Case, punctuation and spacing are ignored, and in scripts without spaces each character is a word. A shorter
         text must match whole, and one of under five words is left out, with a warning. Groups are judged whole.
 
+        Args:
+            texts: Strings, a store of text, or data files. Each line of a text file counts, and each message of a chat.
+            words: The length of a run that counts as an overlap.
+            field: For data files, the fields to read. By default, the usual ones for texts, questions and answers.
+            progress: Show a bar on standard error. By default only in a terminal or a notebook.
+
         Raises:
-            ValueError: There are no texts, or they have over 50 million words.
+            ValueError: No text is long enough, they have over 50 million words, or they are a store of chats.
+            InputError: A data file is missing or damaged, or a record has none of the fields.
             StoreError: A store has no tokenizer to give its text.
         """
-        needles = _native.Needles(integer("words", words, minimum=1))
-        if isinstance(texts, TokenStore):
-            comparing.add_store(needles, texts)
-        else:
-            comparing.add_texts(needles, texts)
-        comparing.check_enough(needles, words)
-        return comparing.overlaps(self, needles, progress)
+        return comparing.overlaps(self, comparing.needles_of(texts, words, field), progress)
 
     @takes()
     def save(
@@ -526,6 +570,7 @@ class TokenStore(Selectable["TokenStore"]):
             StoreError: A file is damaged.
             MismatchError: `AutoTokenizer` gives other ids.
         """
+        warn_of_older_chats(self)
         size = optional_integer("vocab_size", vocab_size, 1, MAX_LENGTH) or self.vocab_size
         native = self._native.with_vocabulary(json.dumps(self._vocabulary | {"size": size}))
         with showing("verifying", progress):
@@ -535,9 +580,7 @@ class TokenStore(Selectable["TokenStore"]):
         return report
 
 
-def _from_pickled_tokens(
-    sequences: Any, loss_masks: Any, eos_id: int | None, groups: Any = None, pairs: bool = False
-) -> TokenStore:
+def _from_pickled_tokens(sequences: Any, loss_masks: Any, eos_id: int | None, groups: Any, pairs: bool) -> TokenStore:
     return TokenStore.from_tokens(sequences, loss_masks=loss_masks, eos_id=eos_id, groups=groups, pairs=pairs)
 
 
@@ -546,7 +589,7 @@ def _reopen(
     arguments: tuple[Any, ...],
     count: int,
     fingerprint: str | None,
-    sample: str | None = None,
+    sample: str | None,
 ) -> TokenStore:
     store = make(*arguments)
     is_other = len(store) != count or fingerprint not in (None, store._native.known_fingerprint)

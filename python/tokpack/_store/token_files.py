@@ -2,13 +2,14 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from .. import _native
-from .._tokenize.files import DATA_FILE, is_store
+from .._tokenize.files import is_store
+from .._tokenize.folders import DATA_FILE, STORE_FILE
 from .._util.storage import Location, Url, locate, size_of
 from ..errors import ArgumentError, StoreError
 from ..options import StrPath
@@ -16,8 +17,9 @@ from ..options import StrPath
 TOKEN_EXTENSIONS = (".bin", ".npy", ".ds")
 # The extension of a file that describes tokens, and that of the tokens.
 COMPANIONS = {".idx": ".bin", ".csv.gz": ".npy", ".ds.index": ".ds", ".ds.metadata": ".ds", ".ds.loss": ".ds"}
-TOKENS_NAME = "token_ids"
-MASKS_NAME = "labels_mask"
+# An array's loss masks are in the file whose name has one of the second words in place of one of the first.
+TOKENS_NAMES = ("token_ids", "input_ids")
+MASKS_NAMES = ("labels_mask", "label_mask", "loss_mask")
 # llm.c's files begin with 256 integers, of which the first says the type.
 LLM_C_TYPES = {20240520: "uint16", 20240801: "uint32"}
 LLM_C_HEADER_BYTES = 1024
@@ -39,7 +41,7 @@ def members(path: str, descend: bool = True) -> Iterator[str]:
 
 def holds_tokens(path: str) -> bool:
     """Whether a file that nobody has named is taken for tokens."""
-    return path.endswith(TOKEN_EXTENSIONS) and MASKS_NAME not in os.path.basename(path)
+    return path.endswith(TOKEN_EXTENSIONS) and not any(name in os.path.basename(path) for name in MASKS_NAMES)
 
 
 def token_file(path: str) -> str:
@@ -57,13 +59,20 @@ def describe(file: Location, dtype: str | None, boundaries: str) -> "_native._To
     if extension == ".bin":
         stored = "megatron", stem + ".idx"
         masks = None
+        _refuse_shard_with_masks(stem)
     elif extension == ".ds":
         stored = "datatrove", path + ".index"
         masks = path + ".loss"
     else:
-        folder, name = os.path.split(path)
         stored = "olmo", stem + ".csv.gz"
-        masks = os.path.join(folder, name.replace(TOKENS_NAME, MASKS_NAME))
+        masks = _file_beside(path, MASKS_NAMES)
+        if not masks and (labels := _file_beside(path, ["labels"])):
+            raise StoreError(
+                f"{path} has its labels in {labels}, which would be lost. Save labels != -100 beside it, with "
+                '"label_mask" in place of "labels" in the name, and open the file of ids',
+                path=path,
+                reason="unsupported",
+            )
     has_stored = size_of(locate(stored[1])) is not None
     if boundaries == "stored" and not has_stored:
         raise StoreError(
@@ -83,9 +92,28 @@ def describe(file: Location, dtype: str | None, boundaries: str) -> "_native._To
             reason="needs_option",
         )
     mask_file = None
-    if masks and masks != path and size_of(locate(masks)) is not None:
+    if masks and size_of(locate(masks)) is not None:
         mask_file = masks, _header(locate(masks))[0]
     return (path, start), recorded or dtype, stored if has_stored else None, mask_file
+
+
+def _file_beside(path: str, words: Iterable[str]) -> str | None:
+    """Returns the file whose name has one of `words` in place of that for the ids, if there is one."""
+    folder, name = os.path.split(path)
+    names = (name.replace(own, word) for own in TOKENS_NAMES if own in name for word in words)
+    return next((file for each in names if size_of(locate(file := os.path.join(folder, each))) is not None), None)
+
+
+def _refuse_shard_with_masks(prefix: str) -> None:
+    """Raises `StoreError` for the Megatron files within a store of chats, which lack its loss masks."""
+    folder, name = os.path.split(prefix)
+    root = os.path.dirname(folder)
+    if STORE_FILE.search(f"{prefix}.idx") and size_of(locate(f"{root}/masks/{name}.mask")) is not None:
+        raise StoreError(
+            f"{prefix}.bin is a part of a store, and has none of its loss masks. Open {root}",
+            path=f"{prefix}.bin",
+            reason="unsupported",
+        )
 
 
 def _header(file: Location) -> tuple[int, str | None]:

@@ -1,6 +1,7 @@
 """Selections that copy no data, for stores and for records."""
 
 import math
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
@@ -41,7 +42,10 @@ class Selectable(ABC, Generic[View]):
 
     @takes()
     def sample(self, ratio: float, seed: int = 0) -> View:
-        """Returns a view of `ratio` times as many items: whole copies, then a random part of one, in their order."""
+        """Returns a view of `ratio` times as many items: whole copies, then a random part of one, in their order.
+
+        Raises `ValueError` for an integer above 1, which could mean a number of items. Write 3.0 for three copies.
+        """
         return self._view(sampled(len(self), ratio, seed), (Selectable.sample, (self, ratio, seed)))
 
     @takes()
@@ -85,12 +89,23 @@ def sampled(count: int, ratio: float, seed: int) -> Int64Array:
     """Returns `ratio` times the numbers below `count`: whole copies, then a random part of one."""
     if not 0 <= ratio < math.inf:
         raise ArgumentError(f"ratio must be a number from 0 up, not {ratio!r}")
+    if isinstance(ratio, numbers.Integral) and ratio > 1:
+        raise ArgumentError(
+            f"sample({ratio}) could mean {ratio} copies of everything or only {ratio} items. "
+            f"For the copies pass sample({ratio}.0), and for the items sample({ratio} / len(data))"
+        )
     copies, rest = divmod(round(count * ratio), max(count, 1))
     return np.concatenate([np.tile(np.arange(count), copies), np.sort(permutation(count, seed, 0)[:rest])])
 
 
 def checked_mask(mask: Any, count: int) -> NDArray[np.bool_]:
     """Returns a copy of `count` booleans. A comparison with a null is masked, and counts as false."""
+    # A pandas Series would be read by position, whatever its index says.
+    if not getattr(getattr(mask, "index", None), "is_monotonic_increasing", True):
+        raise ArgumentError(
+            "the mask's index is not in order, so its values may belong to other positions. "
+            "Pass mask.sort_index() or, if the positions are right as they are, mask.to_numpy()"
+        )
     kept = np.array(mask.filled(False) if isinstance(mask, np.ma.MaskedArray) else mask)
     if kept.shape != (count,) or (kept.dtype != np.bool_ and kept.size):
         raise ArgumentError(f"mask must be {count} booleans, not {kept.dtype} of the shape {kept.shape}")

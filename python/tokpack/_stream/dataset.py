@@ -12,12 +12,13 @@ from .. import _native
 from .._pack.dataset import PackedDataset
 from .._pack.formats import Item
 from .._pack.identity import differences, packing_identity
-from .._pack.packing import check_rows_of_groups, pack_settings, packing_for_rows, quiet_pack
+from .._pack.overflow import CHOICES, SPLITTING
+from .._pack.packing import check_pad_id, check_rows_of_groups, checked_settings, packing_for_rows, quiet_pack
 from .._store.pairs import REJECTED_ANSWERS
 from .._store.store import TokenStore
 from .._store.views import permutation
 from .._tokenize.files import find_data_files
-from .._tokenize.losses import warn_of_losses
+from .._tokenize.losses import Notice, notices
 from .._tokenize.records import encoding_of, tokenizer_for, wall_clock_seconds
 from .._util.arguments import integer, optional_integer, random_seed
 from .._util.definitions import picked, resolved
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
 MAX_SKIPPED_KEPT = 1000
 # The documents that are packed at a time, where neither `shuffle_buffer` nor `window` says.
 WINDOW_DOCUMENTS = 1000
+RULES_KEYS = ("chat_rules", "text_rules")
 UNDER_ACCELERATE = (
     "Make the stream with dp_rank=0, dp_world_size=1 and set dispatch_batches=False, which Trainer takes as "
     "accelerator_config={'dispatch_batches': False}. Or keep the ranks, and do not pass its DataLoader to prepare()"
@@ -93,7 +95,8 @@ class StreamingDataset:
             dp_rank: With `dp_world_size`, as for `Loader`.
 
         Raises:
-            InputError: An input is missing.
+            InputError: An input is missing, or its first records need an option.
+            ValueError: The records are chats or pairs, and `overflow` is left out.
             TokenizerError: The tokenizer or its chat template cannot be loaded, or does not suit the records.
         """
         self.paths = find_data_files(inputs)
@@ -110,19 +113,21 @@ class StreamingDataset:
         self._tokenizer = tokenizer_for(tokenizer, tokenizer_revision, options)
         self._date = wall_clock_seconds(options.get("date"))
 
-        encoder = self._encoder()
+        encoder = self._encoder({})
         if encoder.preference_shape == "unpaired":
             raise ArgumentError("a stream's rows have no labels. For unpaired data, use a store or a JsonlDataset")
         has_pairs = encoder.preference_shape == "preference"
         self._bad_answers = REJECTED_ANSWERS if has_pairs else None
         check_rows_of_groups(has_pairs, options.get("share_prefix", False), self._row_options)
-        self._packing = pack_settings(seq_len, encoder.has_masks, packing_for_rows(options))
+        check_pad_id(self._row_options["pad_id"], self._tokenizer.native.vocab_size if self._tokenizer else None)
+        self._packing = _stream_settings(seq_len, encoder.has_masks, options)
         encoder.check_packing(json.dumps(self._packing))
+        self._recipe: dict[str, Any] = json.loads(encoder.recipe)
         self._guards = {
             "dp_rank": self.dp_rank,
             "dp_world_size": self.dp_world_size,
             "files": _fingerprint_of_files(self.paths, encoder),
-            **json.loads(encoder.recipe),
+            **self._recipe,
             **packing_identity(self._packing),
             "seed": self._seed,
             "shuffle_buffer": self._buffer,
@@ -134,6 +139,8 @@ class StreamingDataset:
         self._chosen_epoch: int | None = None
         self._last_worker_epoch: int | None = None
         self._counts: Counter[str] = Counter()
+        # The first warning of each kind in this epoch.
+        self._reported: dict[tuple[str, ...], str] = {}
         self._is_read_by_workers = WorkerMark()
         if importlib.util.find_spec("torch"):
             from torch.utils.data import IterableDataset
@@ -178,16 +185,22 @@ class StreamingDataset:
         Raises `MismatchError` if the state is from other ranks, workers, files or options.
         """
         progress, date, guards = read_state(state)
-        has_older_rules = "chat_rules" in self._guards and "chat_rules" not in guards
-        if has_older_rules:
-            guards["chat_rules"] = self._guards["chat_rules"]
-        check_guards(guards, self._reader_guards())
+        # The records are tokenized as they were then, where an option that was left out has since got a new default.
+        recipe = json.loads(self._encoder(guards).recipe)
+        own_guards = {key: value for key, value in self._guards.items() if key not in self._recipe} | recipe
+        rules = {key: recipe[key] for key in RULES_KEYS if key in recipe}
+        check_guards(guards | rules, self._reader_guards(own_guards))
+        if any(guards.get(key) != value for key, value in rules.items()):
+            warn(
+                "the rules for tokenizing have changed since this state was saved. The stream goes on from the saved "
+                "row, and exactly as it would have unless a record of its open window now gives other tokens"
+            )
+        self._recipe = recipe
+        self._guards = own_guards
         self.epoch = progress["epoch"]
         self._progress = progress
         self._date = date
-        self._resumed_guards = guards
-        if has_older_rules:
-            self._reopen_a_changed_window(progress)
+        self._resumed_guards = guards | rules
 
     def stateful(self) -> Stateful:
         """Returns the object to give to `torch.distributed.checkpoint`, which keeps each rank's state whole.
@@ -203,16 +216,6 @@ class StreamingDataset:
                 "Pass num_workers=0, or save the state of torchdata's StatefulDataLoader"
             )
         return self.state_dict()
-
-    def _reopen_a_changed_window(self, progress: StreamProgress) -> None:
-        """Goes back to the start of the open window if its rows may not be those that the first release counted."""
-        cursor = self._cursor(self._unchanged_encoder(), progress, *self._reader())
-        if cursor.next_window_shows_later_rules():
-            warn(
-                "the rules for chats have changed since this state was saved, and some of these records now come out "
-                f"differently. The stream resumes from the start of its open window, {progress['row']:,} rows earlier"
-            )
-            progress["row"] = 0
 
     def __iter__(self) -> Iterator[Item]:
         """Yields this reader's rows: from a state that has just been loaded, or else from the start of an epoch.
@@ -230,6 +233,7 @@ class StreamingDataset:
         else:
             self.epoch = self._next_epoch()
             self._progress = start_of(self.epoch)
+            self._reported = {}
         self._resumed_guards = None
         self._last_worker_epoch = self.epoch if torch_worker() else None
         return Resuming(functools.partial(self._rows, self._progress))
@@ -288,6 +292,7 @@ class StreamingDataset:
             if not len(documents):
                 return
             window = self._packed(TokenStore(documents, None), self._window_seed(progress, reader))
+            self._warn_of_first_losses()
             if window is not None:
                 yield window
             self._open_window(progress, progress["window"] + 1, json.loads(cursor.position()))
@@ -335,14 +340,15 @@ class StreamingDataset:
         progress["row"] = 0
         progress["counts"] = dict(self._counts)
 
-    def _encoder(self) -> _native.Encoder:
-        return _native.Encoder(encoding_of(self._tokenizer, self._record_options), self.paths, self._date)
+    def _encoder(self, resumed: Mapping[str, Any]) -> _native.Encoder:
+        """Returns an encoder that has the defaults of the recipe `resumed`."""
+        encoding = encoding_of(self._tokenizer, self._record_options)
+        return _native.Encoder(encoding, self.paths, self._date, json.dumps(resumed))
 
     def _unchanged_encoder(self) -> _native.Encoder:
         """Returns a new encoder. A template's file is read again for it, and must still be the same."""
-        encoder = self._encoder()
-        recipe = json.loads(encoder.recipe)
-        if found := differences({key: self._guards.get(key) for key in recipe}, recipe):
+        encoder = self._encoder(self._recipe)
+        if found := differences(self._recipe, json.loads(encoder.recipe)):
             raise MismatchError(f"since this dataset was made, {'; '.join(found)}. Make it again", reason="changed")
         return encoder
 
@@ -351,15 +357,41 @@ class StreamingDataset:
         worker, workers = torch_worker() or (0, 1)
         return self.dp_rank * workers + worker, self.dp_world_size * workers
 
-    def _reader_guards(self) -> dict[str, Any]:
+    def _reader_guards(self, guards: dict[str, Any] | None = None) -> dict[str, Any]:
         worker, workers = torch_worker() or (0, 1)
-        return self._guards | {"worker": worker, "workers": workers}
+        return (guards or self._guards) | {"worker": worker, "workers": workers}
+
+    def _notices(self) -> Iterator[Notice]:
+        yield from notices(self.counts)
+        if lost := self._counts["tokens_dropped"]:
+            message = f"{lost:,} of {self._counts['tokens']:,} tokens are in no row: {self.counts}"
+            yield Notice(("tokens_dropped",), message, TokenLossWarning)
+
+    def _warn_of_first_losses(self) -> None:
+        """Warns of each kind of loss as soon as it shows, since most streams are stopped before their end."""
+        for names, message, category in self._notices():
+            if names not in self._reported:
+                self._reported[names] = message
+                warn(message, category)
 
     def _warn_at_the_end(self, row_count: int) -> None:
         warn_if_accelerate_repeats_rows(row_count, is_stream=True)
-        warn_of_losses(self.counts)
-        if lost := self._counts["tokens_dropped"]:
-            warn(f"{lost:,} of {self._counts['tokens']:,} tokens are in no row: {self.counts}", TokenLossWarning)
+        for names, message, category in self._notices():
+            if self._reported.get(names) != message:
+                warn(message, category)
+
+
+def _stream_settings(seq_len: int, has_masks: bool, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options of `pack`. A stream cannot know beforehand whether all of its chats will fit."""
+    settings = checked_settings(seq_len, packing_for_rows(options, has_masks))
+    if settings["overflow"] != "auto":
+        return settings
+    if has_masks:
+        raise ArgumentError(
+            "a stream cannot know whether every chat fits in a row, so it needs `overflow` for one that does not: "
+            f'{CHOICES}{SPLITTING}; "error" stops the stream there'
+        )
+    return settings | {"overflow": "split"}
 
 
 def _fingerprint_of_files(paths: list[str], encoder: _native.Encoder) -> str:

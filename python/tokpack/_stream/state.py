@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any, Final, cast
 
-from .._pack.identity import differences
+from .._pack.identity import arguments_to_resume, differences
 from ..errors import MismatchError
 from ..results import Counts, StreamProgress, StreamState
 
@@ -68,6 +68,7 @@ def read_state(state: Mapping[str, Any]) -> tuple[StreamProgress, int, dict[str,
 def check_guards(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Raises `MismatchError` unless a state's guards are those of this reader."""
     if found := differences(saved, now):
+        found += arguments_to_resume(saved, now)
         raise MismatchError(
             f"the state is from another run: {'; '.join(found)}. "
             "A stream resumes only with the same ranks, workers, files and options; a Loader resumes on any ranks. "

@@ -68,7 +68,7 @@ def tokenize(
         The store, or None for a `task`.
 
     Raises:
-        InputError: An input is missing or damaged, a record is bad, or no document is left.
+        InputError: An input is missing or damaged, a record is bad or needs an option, or no document is left.
         TokenizerError: The tokenizer or its chat template cannot be loaded, or does not suit the records.
         MismatchError: `output` was made from other inputs or options, and `overwrite` is false; or an
             append is given an old input that has changed.
@@ -78,6 +78,6 @@ def tokenize(
     run_job(inputs, output, tokenizer=tokenizer, tokenizer_revision=tokenizer_revision, task=task, **options)
     if task is not None:
         return None
-    from .._store.opening import open
+    from .._store.opening import open_without_notices
 
-    return open(output)
+    return open_without_notices(output, {})

@@ -2,19 +2,15 @@
 
 import glob
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from .._util.notices import log, warn
+from .._util.notices import warn
 from .._util.storage import Url, absolute, locate
 from ..errors import InputError
 from ..options import StrPath
-
-DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|txt|arrow|parquet)(\.gz|\.zst|\.zstd)?\Z", re.IGNORECASE)
-STORE_FILE = re.compile(r"/tokens/\d+-[0-9a-f]{16}\.idx\Z")
-# What `datasets` writes beside its Arrow files.
-DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+from .folders import data_among, some
+from .held_out import refuse_held_out_files
 
 
 def expand(pattern: StrPath) -> list[str]:
@@ -35,26 +31,27 @@ def is_store(folder: str) -> bool:
     return bool(glob.glob("unfinished/*/job.json", root_dir=folder))
 
 
-def find_data_files(paths: StrPath | Iterable[StrPath], output: str | None = None) -> list[str]:
+def find_data_files(
+    paths: StrPath | Iterable[StrPath], output: str | None = None, takes_held_out: bool = False
+) -> list[str]:
     """Returns the files that are named, whatever their extension, and the data files of each folder or glob."""
     found: list[str] = []
-    passed_over: list[str] = []
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        given = str(locate(path))
         files, are_named = _files_of(path, output)
-        data = _data_among(files) or (files if are_named else [])
+        data = files if files == [given] else data_among(files, given) or (files if are_named else [])
         if not data:
             fix = ". Check the path"
             if files:
-                fix = f", only {_some(files)}. Name files with other extensions one by one"
+                fix = f", only {some(files)}. Name files with other extensions one by one"
             raise InputError(
                 f"{os.fspath(path)} holds no .jsonl, .json, .txt, .parquet or .arrow files, plain or compressed{fix}",
                 path=locate(path),
                 reason="not_found",
             )
+        if len(data) > 1 and not takes_held_out:
+            refuse_held_out_files(data, given)
         found += data
-        passed_over += sorted(set(files) - set(data))
-    if passed_over:
-        log(f"passed over {len(passed_over)} that are not data files: {_some(passed_over)}")
     _warn_of_repeats(found)
     return found
 
@@ -63,7 +60,7 @@ def _warn_of_repeats(files: list[str]) -> None:
     if repeated := [file for file, count in Counter(files).items() if count > 1]:
         warn(
             f"a file that is among the inputs more than once is read each time, as for {len(repeated):,} here: "
-            f"{_some(repeated)}. Unless that is meant, name each file or folder once"
+            f"{some(repeated)}. Unless that is meant, name each file or folder once"
         )
 
 
@@ -89,22 +86,6 @@ def _files_of(path: StrPath, output: str | None) -> tuple[list[str], bool]:
     return files, files == matches
 
 
-def _data_among(files: list[str]) -> list[str]:
-    """Returns the data files. It goes by the names alone, so it serves for objects too."""
-    split_paths = [os.path.split(file) for file in files]
-    # `datasets` keeps the results of `map` beside a saved data set.
-    saved = {folder for folder, name in split_paths if name in DESCRIPTIONS or name.startswith("data-00000-of-")}
-    stores = {os.path.dirname(folder) + "/" for folder, name in split_paths if STORE_FILE.search(f"{folder}/{name}")}
-    return [
-        file
-        for file, (folder, name) in zip(files, split_paths, strict=True)
-        if DATA_FILE.search(name)
-        and name not in DESCRIPTIONS
-        and not (name.startswith("cache-") and folder in saved)
-        and not file.startswith(tuple(stores))
-    ]
-
-
 def _walk(path: str, output: str | None, ancestors: frozenset[str]) -> Iterator[str]:
     if not os.path.isdir(path):
         yield path
@@ -127,7 +108,3 @@ def _walk(path: str, output: str | None, ancestors: frozenset[str]) -> Iterator[
 
 def _components(path: str) -> list[str]:
     return path.split(os.sep)
-
-
-def _some(paths: list[str], limit: int = 20) -> str:
-    return ", ".join(map(repr, paths[:limit])) + (", ..." if len(paths) > limit else "")

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from .. import _native
 from .._util.drafts import published
 from .._util.notices import log
 from .._util.storage import cache_folder, cache_home
@@ -21,8 +22,9 @@ def tokenizer_folder(name: str, revision: str | None, main_files: Sequence[str],
     if it has already told tokpack which those are: importing its client would take longer than most jobs.
     """
     cached = _cached_snapshot(name, revision)
+    request = _native.fingerprint("\n".join([*main_files, *side_files]).encode())
     with contextlib.suppress(OSError, ValueError):
-        if cached and all((cached / file).exists() for file in _listing(cached).read_text().splitlines()):
+        if cached and all((cached / file).exists() for file in _listing(cached, request).read_text().splitlines()):
             return cached
     try:
         files = _files_on_hub(name, revision)
@@ -40,10 +42,10 @@ def tokenizer_folder(name: str, revision: str | None, main_files: Sequence[str],
             path=name,
             reason="not_found",
         )
-    wanted = [main, *(file for pattern in side_files for file in fnmatch.filter(files, pattern))]
+    wanted = [main, *(file for pattern in side_files for file in fnmatch.filter(files, pattern) if file != main)]
     folder = _download(name, revision, wanted)
     with contextlib.suppress(OSError):
-        _remember(folder, wanted)
+        _remember(_listing(folder, request), wanted)
     return folder
 
 
@@ -57,13 +59,14 @@ def _cached_snapshot(name: str, revision: str | None) -> Path | None:
     return repository / "snapshots" / commit if commit.isalnum() else None
 
 
-def _listing(snapshot: Path) -> Path:
-    return cache_folder() / "hub-files" / snapshot.name
+def _listing(snapshot: Path, request: str) -> Path:
+    """Returns the file that lists what a commit has of the files that are asked for."""
+    return cache_folder() / "hub-files" / f"{snapshot.name}-{request}"
 
 
-def _remember(snapshot: Path, files: list[str]) -> None:
+def _remember(listing: Path, files: list[str]) -> None:
     # Ranks start together, and none may read half a list.
-    with published(_listing(snapshot)) as draft:
+    with published(listing) as draft:
         draft.write_text("\n".join(files))
 
 

@@ -84,7 +84,7 @@ def _is_pipe(path: str) -> bool:
 
 def _lines(records: Iterator[Any]) -> Iterator[bytes]:
     """Yields the records as JSONL, a batch at a time."""
-    encode = _RecordEncoder().encode
+    encode = json.JSONEncoder(separators=(",", ":"), skipkeys=True, default=_json_form).encode
     lines: list[str] = []
     size = 0
     for number, record in enumerate(records, 1):
@@ -106,34 +106,13 @@ def _lines(records: Iterator[Any]) -> Iterator[bytes]:
         yield "\n".join(lines).encode()
 
 
-class _RecordEncoder:
-    """Writes records as JSON. A value that JSON lacks must neither stop the job nor pass for text."""
-
-    def __init__(self) -> None:
-        self._encode = json.JSONEncoder(separators=(",", ":"), skipkeys=True, default=self._stand_in).encode
-        self._record: Any = None
-
-    def encode(self, record: Any) -> str:
-        self._record = record
-        return self._encode(record)
-
-    def _stand_in(self, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return dict(value)
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        # A store is recognised by its records' bytes, so those of a text must stay as they are.
-        if not _has_messages(self._record):
-            return {"type": type(value).__name__}
-        if isinstance(value, bytes):
-            with contextlib.suppress(UnicodeDecodeError):
-                return value.decode()
-        return {_native.NO_JSON_FORM: type(value).__name__}
-
-
-def _has_messages(record: Any) -> bool:
-    def is_a_chat(value: Any) -> bool:
-        is_list = isinstance(value, list | tuple) or getattr(value, "ndim", None) == 1
-        return is_list and any(isinstance(item, Mapping) and ("role" in item or "from" in item) for item in value)
-
-    return any(map(is_a_chat, record.values())) if isinstance(record, Mapping) else is_a_chat(record)
+def _json_form(value: Any) -> Any:
+    """Returns a value that JSON lacks in a form that it has. It must neither stop the job nor pass for text."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, bytes):
+        with contextlib.suppress(UnicodeDecodeError):
+            return value.decode()
+    return {_native.NO_JSON_FORM: type(value).__name__}

@@ -51,7 +51,6 @@ def encoding_of(
     _check_together(records | chat)
 
     # The core refuses options that do not suit the records, once it has seen their shape.
-    records["special_tokens_given"] = records["special_tokens"] is not None
     records["chat_options_given"] = _chat_options_given(chat)
 
     records["keep"] = _kept_fields(options.get("keep"))
@@ -59,14 +58,17 @@ def encoding_of(
     eos = records["eos"]
     date = chat.pop("date")
     records["as_chat"] = chat.pop("as_chat")
+    records["fields"] = _field_names(chat.pop("fields"))
     records["eos"] = eos is not False
     if tokenizer is None:
         chat |= {"chat_template": {}, "template_vars": {}}
-        records["special_tokens"] = "match"
+        records |= {"library_special_tokens": "match", "splits_special_tokens": False, "boundary_ids": []}
     else:
         chat["chat_template"] = tokenizer.chat_templates(chat["chat_template"])
         chat["template_vars"] = _template_variables(tokenizer, eos, chat["template_vars"])
-        records["special_tokens"] = records["special_tokens"] or tokenizer.default_special_tokens
+        records["library_special_tokens"] = tokenizer.library_special_tokens
+        records["splits_special_tokens"] = tokenizer.splits_special_tokens
+        records["boundary_ids"] = tokenizer.boundary_ids()
     settings = {
         "records": records | {"chat": chat, "sequences": drop_in},
         "vocabulary": _bare_vocabulary(eos) if tokenizer is None else tokenizer.vocabulary(eos),
@@ -88,6 +90,16 @@ def _kept_fields(keep: Any) -> list[str]:
         if other == name or other.startswith(f"{name}."):
             raise ArgumentError(f"keep names {name!r} and also {other!r}. Leave one out")
     return [unicode_text("keep", name) for name in names]
+
+
+def _field_names(fields: Any) -> dict[str, str | None]:
+    if fields is None:
+        return {}
+    if not isinstance(fields, Mapping) or not all(own is None or isinstance(own, str) for own in fields.values()):
+        raise ArgumentTypeError(f'fields must be a dict of names, such as {{"weight": "label"}}, not {fields!r}')
+    if unknown := sorted(map(repr, fields.keys() - {"weight", "label"})):
+        raise ArgumentError(f"fields can place only 'weight' and 'label', not {unknown[0]}. Rename that field")
+    return {name: own and unicode_text("fields", own) for name, own in sorted(fields.items())}
 
 
 def _bare_vocabulary(eos: bool | str | int) -> dict[str, int]:
@@ -118,6 +130,9 @@ def _chat_options_given(chat: Mapping[str, Any]) -> list[str]:
     changed.pop("date", None)
     if chat["train_on"] == "all":
         del changed["train_on"]
+    # Text has nothing to discard, so none needs allowing.
+    if chat["on_discard"] == "warn":
+        del changed["on_discard"]
     return list(changed)
 
 

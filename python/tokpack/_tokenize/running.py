@@ -56,13 +56,13 @@ def run_job(
     job = Job(job_input, str(root), loaded, picked(DocumentOptions, options), job_options, drop_in)
     with contextlib.closing(ProgressDisplay(progress)) as display:
         result = on_ray.run(job, threads, display) if is_on_ray else job.run(display)
-    if result["has_older_rules"]:
+    if result["keeps_older_rules"]:
         warn(
-            f"{root} is reused as it is, but the rules for chats have changed since it was made: loss flags, labels "
-            "and some templates' masks are now honoured or checked. overwrite=True (--overwrite) applies the new rules"
+            f"{root} keeps the rules and defaults that it was made with, which have since changed for quoted control "
+            "strings and for chats. overwrite=True (--overwrite) applies today's"
         )
     else:
-        warn_of_losses(result["counts"])
+        warn_of_losses(result["counts"], result["examples"])
     for warning in result["warnings"]:
         warn(warning)
     return result

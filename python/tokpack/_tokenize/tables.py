@@ -2,26 +2,25 @@
 
 import contextlib
 import itertools
-import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._util.arguments import integer, random_seed, require
 from .._util.keywords import takes
 from .._util.notices import warn
 from ..errors import ArgumentError, InputError
+from .held_out import refuse_held_out_splits
 
 BATCH_ROWS = 500
-HELD_OUT_WORDS = {"test", "val", "valid", "validation", "eval", "evaluation", "dev"}
 
 
 class HubDataset(NamedTuple):
     """A data set on the Hugging Face Hub, or a local folder that `datasets` can load.
 
-    Without `config` or `split`, all of them are read, one after another, with a warning if that is several
-    configs or a test split. `max_records` takes that many records from all of them together, drawn by `seed`.
-    When streaming, the draw is a buffered shuffle, and the splits take turns.
+    Without `config` or `split`, all of them are read, one after another. A test or validation split beside others is
+    refused, and several configs get a warning. `max_records` takes that many records from all of them together, drawn
+    by `seed`. When streaming, the draw is a buffered shuffle, and the splits take turns.
 
     It only describes the data. `tokenize` loads it, and raises `InputError` if it cannot.
     """
@@ -52,18 +51,13 @@ def tables_of(source: Any) -> Iterator[Any] | None:
         return _hub_tables(source)
     if datasets := sys.modules.get("datasets"):
         if isinstance(source, datasets.DatasetDict | datasets.IterableDatasetDict):
-            _warn_of_held_out(map(str, source), "the dataset", 'Pass one split, as in dataset["train"]')
+            refuse_held_out_splits(map(str, source), "the dataset", 'dataset["{}"]')
             return itertools.chain.from_iterable(map(split_tables, source.values()))
         if isinstance(source, datasets.Dataset | datasets.IterableDataset):
             return split_tables(source)
     if hasattr(source, "__arrow_c_stream__"):
         return itertools.chain(require("pyarrow", "hf").RecordBatchReader.from_stream(source))
     return None
-
-
-def _warn_of_held_out(splits: Iterable[str], owner: str, fix: str) -> None:
-    if held_out := sorted({split for split in splits if HELD_OUT_WORDS & set(re.findall("[a-z]+", split.lower()))}):
-        warn(f"all splits of {owner} are read, and so are {held_out}, which are not for training. {fix}")
 
 
 def split_tables(split: Any) -> Iterator[Any]:
@@ -98,9 +92,9 @@ def _hub_tables(hub: HubDataset) -> Iterator[Any]:
             loaded = datasets.load_dataset(hub.name, config, split=hub.split, streaming=hub.streaming)
             splits += [loaded] if hub.split else loaded.values()
             split_names += [] if hub.split else map(str, loaded)
+    refuse_held_out_splits(split_names, hub.name, 'split="{0}" (--hf-split {0})')
     if len(configs) > 1:
         warn(f"all configs of {hub.name} are read, and may overlap: {configs}. Choose one with config (--hf-config)")
-    _warn_of_held_out(split_names, hub.name, 'Choose one with split="train" (--hf-split)')
     with reading_dataset(hub.name):
         if limit is None:
             yield from itertools.chain.from_iterable(map(split_tables, splits))

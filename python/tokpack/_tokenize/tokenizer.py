@@ -61,6 +61,13 @@ class Tokenizer:
         if revision is not None and not (isinstance(revision, str) and revision):
             raise ArgumentTypeError(f"tokenizer_revision must be a branch, tag or commit, not {revision!r}")
         tokenizer = cls(source, revision=revision)
+        if fault := tokenizer.native.fault_in_frame:
+            raise TokenizerError(
+                f"the post-processor of {tokenizer.name} {fault}, so every text would get a wrong id. "
+                f"Correct the id under post_processor in its {HUGGING_FACE_FILE}",
+                path=tokenizer.name,
+                reason="damaged",
+            )
         if reason := tokenizer.native.why_slow:
             log(f"{tokenizer.name} runs on a slow engine ({tokenizer.native.engine}), since {reason}")
         if unmatched := tokenizer._unmatched_special_tokens():
@@ -93,6 +100,7 @@ class Tokenizer:
         settings = {
             "added_tokens": added_tokens,
             "add_bos": config.get("add_bos_token") is True,
+            "bos_token": bos if isinstance(bos := _content(config.get("bos_token")), str) else None,
             "add_eos": config.get("add_eos_token") is True,
             "prefix_space": _prefix_space(config),
         }
@@ -129,7 +137,8 @@ class Tokenizer:
             keys = ("id", "content", "single_word", "lstrip", "rstrip", "normalized", "special")
             checksum = _native.fingerprint(json.dumps([[token[key] for key in keys] for token in tokens]).encode())
             changes.append(f"adds or changes {len(tokens)} tokens, first {tokens[0]['content']} ({checksum})")
-        if self.main_file != HUGGING_FACE_FILE and (self.native.prefix or self.native.suffix):
+        is_framed_by_the_config = self.main_file != HUGGING_FACE_FILE or self.native.has_configured_bos
+        if is_framed_by_the_config and (self.native.prefix or self.native.suffix):
             changes.append(f"puts {self.native.prefix} before and {self.native.suffix} after a text")
         if self.main_file == SENTENCEPIECE_FILE and (prefix_space := _prefix_space(self.config)) != "first":
             changes.append(f"prefix space {prefix_space}")
@@ -144,10 +153,19 @@ class Tokenizer:
             ) from None
 
     @property
-    def default_special_tokens(self) -> str:
+    def splits_special_tokens(self) -> bool:
+        """Whether its config says that control strings are plain text."""
+        return self.config.get("split_special_tokens") is True
+
+    @property
+    def library_special_tokens(self) -> str:
         """What its own library does with a control string in a text. sentencepiece and mistral-common match none."""
-        is_text = self.main_file in (SENTENCEPIECE_FILE, TEKKEN_FILE) or self.config.get("split_special_tokens") is True
+        is_text = self.main_file in (SENTENCEPIECE_FILE, TEKKEN_FILE) or self.splits_special_tokens
         return "text" if is_text else "match"
+
+    def boundary_ids(self) -> list[int]:
+        """Returns the ids of its BOS, EOS and pad token, as far as it has them."""
+        return [id for role in ("bos", "eos", "pad") if (id := self._special_id(role)) is not None]
 
     @property
     def special_tokens(self) -> dict[str, str]:

@@ -41,7 +41,7 @@ def is_hub_name(source: Any) -> bool:
 
 def fetch(name: str, revision: str | None) -> tuple[Files, str]:
     """Returns the files of a tokenizer on the Hub, and the commit that they are from."""
-    folder = hub.tokenizer_folder(name, revision, MAIN_FILES, SIDE_FILES)
+    folder = hub.tokenizer_folder(name, revision, MAIN_FILES, (*SIDE_FILES, TEKKEN_FILE))
     return read(folder), folder.name
 
 
@@ -62,6 +62,8 @@ def read(path: StrPath) -> Files:
 
 
 def read_folder(folder: Path) -> Files:
+    if _has_wrong_copy_of_tekken(folder):
+        return _read_with_side_files(folder / TEKKEN_FILE)
     for name in MAIN_FILES:
         if (folder / name).exists():
             return _read_with_side_files(folder / name)
@@ -71,6 +73,14 @@ def read_folder(folder: Path) -> Files:
         path=folder,
         reason="not_found",
     )
+
+
+def _has_wrong_copy_of_tekken(folder: Path) -> bool:
+    """Whether `tokenizer.json` splits text otherwise than the `tekken.json` beside it, as in some Mistral models."""
+    if not (folder / TEKKEN_FILE).exists() or not (folder / HUGGING_FACE_FILE).exists():
+        return False
+    pattern = re.search(rb'"pattern"\s*:\s*("(?:[^"\\]|\\.)*")', (folder / TEKKEN_FILE).read_bytes())
+    return pattern is not None and pattern[1] not in (folder / HUGGING_FACE_FILE).read_bytes()
 
 
 def _read_with_side_files(main: Path) -> Files:

@@ -27,9 +27,9 @@ def optional_integer(name: str, value: Any, minimum: int = 0, maximum: int = 2**
 
 
 def boolean(name: str, value: Any) -> bool:
-    """Returns whether `value` is true. A string that spells out a no, as from a config file, would be."""
-    if isinstance(value, str) and value.strip().lower() in ("false", "no", "off", "0", "none"):
-        raise ArgumentTypeError(f"{name} must be True or False, not the string {value!r}")
+    """Returns `value` as a bool, if it is one or is 0 or 1. None and strings such as `"n"` are refused."""
+    if isinstance(value, str) or value not in (True, False):
+        raise ArgumentTypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
 

@@ -121,7 +121,7 @@ def warn_if_accelerate_repeats_rows(row_count: int, is_stream: bool) -> None:
     if repeated := -row_count % _accelerate_row_multiple(is_stream):
         warn(
             f"Accelerate fills each epoch's last step by repeating {repeated} of these {row_count:,} rows. "
-            "To see each once, use a tokpack.Loader with drop_last=False, or Loader.for_evaluation"
+            "To see each once, use a tokpack.Loader"
         )
 
 

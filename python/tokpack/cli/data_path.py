@@ -16,8 +16,8 @@ TOO_MANY_PREFIXES = 32_767
 
 def data_path(store: "TokenStore", weight: float | None) -> list[str] | None:
     """Returns the prefixes, each after its share of `weight` if that is given."""
-    # Megatron would train on the bad answers of preference data.
-    prefixes = None if store._native.preference_shape else store._native.prefixes
+    # Megatron would train on prompts, and on the bad answers of preference data.
+    prefixes = None if store.has_loss_masks or store._native.preference_shape else store._native.prefixes
     if not prefixes or weight is None:
         return prefixes
     if not 0 < weight < float("inf"):
@@ -34,6 +34,11 @@ def warnings(store: "TokenStore", path: str, weight: float | None) -> list[str]:
     """Returns what would go wrong if Megatron read the store's own prefixes, each with its cure."""
     if store._native.preference_shape and weight is not None:
         return ["Megatron would train on the bad answers of preference data, so there is no --data-path"]
+    if store.has_loss_masks and weight is not None:
+        return [
+            "Megatron ignores the loss masks and would train on the prompts too, so there is no --data-path. Use "
+            f"Loader.as_dataset(), or tokpack export {shlex.quote(path)} --format bridge --seq-len N --output FILE"
+        ]
     if not data_path(store, None):
         return []
     documents = [own for own, _ in store._native.prefix_sizes]
@@ -49,9 +54,4 @@ def warnings(store: "TokenStore", path: str, weight: float | None) -> list[str]:
         found.append(f"{len(documents):,} shards are too many: Megatron takes under {TOO_MANY_PREFIXES:,}, so {export}")
     if len(documents) > 1 and weight is None:
         found.append(f"Megatron reads a list without weights for only one epoch. Pass --weight 1 here, or {export}")
-    if store.has_loss_masks:
-        found.append(
-            "Megatron's --data-path ignores the loss masks, and would train on the prompts too. Use "
-            f"Loader.as_dataset(), or tokpack export {shlex.quote(path)} --format bridge --seq-len N --output FILE"
-        )
     return found

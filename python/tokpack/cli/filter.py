@@ -5,20 +5,15 @@ examples:
   tokpack filter out/web --overlaps evals/gsm8k.jsonl --field question --output out/web-clean
 """
 
-import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from .._util.notices import warn
 from .._util.storage import Url, locate
 from ..errors import ArgumentError
 from .flags import add_store, open_store
 from .output import account_rows, report
 
-if TYPE_CHECKING:
-    from .._store.store import TokenStore
+DEFAULT_WORDS = 13
 
 
 def add(parser: ArgumentParser) -> None:
@@ -34,45 +29,44 @@ def add(parser: ArgumentParser) -> None:
         metavar="EVAL",
         help="leave out documents that share a run of words with these stores or data files",
     )
-    parser.add_argument("--words", type=int, metavar="N", help="the length of that run (default: 13)")
-    parser.add_argument("--field", help="where the text is in those data files (default: text)")
+    parser.add_argument("--words", type=int, metavar="N", help=f"the length of that run (default: {DEFAULT_WORDS})")
+    parser.add_argument(
+        "--field",
+        action="append",
+        help="a field to read in those data files; repeat it for several (default: the usual texts and chats)",
+    )
 
 
 def run(arguments: Namespace) -> None:
+    from .._store import comparing
+
     if not arguments.duplicates and not arguments.overlaps:
         raise ArgumentError("pass --duplicates, --overlaps or both")
     if not arguments.overlaps and (arguments.words is not None or arguments.field is not None):
         raise ArgumentError("--words and --field need --overlaps")
     store = open_store(arguments)
     progress = not arguments.quiet
-    with tempfile.TemporaryDirectory() as scratch:
-        # They are opened first, so that a mistake in them shows before the long work.
-        evaluations = list(_evaluations(arguments, store, Path(scratch)))
-        if arguments.duplicates:
-            store = store.filter(~store.duplicates(progress=progress), reason="duplicate")
-        for texts in evaluations:
-            words = {} if arguments.words is None else {"words": arguments.words}
-            store = store.filter(~store.overlaps(texts, **words, progress=progress), reason="overlap")
+    # They are read first, so that a mistake in them shows before the long work.
+    words = DEFAULT_WORDS if arguments.words is None else arguments.words
+    evaluations = [comparing.needles_of(texts, words, field) for texts, field in _evaluations(arguments)]
+    if arguments.duplicates:
+        store = store.filter(~store.duplicates(progress=progress), reason="duplicate")
+    for needles in evaluations:
+        store = store.filter(~comparing.overlaps(store, needles, progress), reason="overlap")
     counts = store.save(arguments.output, overwrite=arguments.overwrite, progress=progress).counts
     report(
         arguments, {"output": arguments.output, "counts": counts}, [("store", arguments.output), *account_rows(counts)]
     )
 
 
-def _evaluations(arguments: Namespace, store: "TokenStore", scratch: Path) -> Iterator["TokenStore"]:
-    """Yields each store among `--overlaps`, and then one that is made of all the data files there."""
+def _evaluations(arguments: Namespace) -> Iterator[tuple[object, list[str] | None]]:
+    """Yields each store among `--overlaps`, and then all the data files there, each with the fields to read."""
     from .._store.opening import open
-    from .._tokenize.api import tokenize
 
     stores = [path for path in arguments.overlaps if _is_store(path)]
-    yield from map(open, stores)
-    if files := [path for path in arguments.overlaps if path not in stores]:
-        if text_files := [path for path in files if path.lower().endswith(".txt")]:
-            warn(
-                f"{text_files[0]} is read as one text, so its short lines cannot match by themselves. "
-                "For a question on each line, use JSONL"
-            )
-        yield tokenize(files, scratch / "texts", tokenizer=store._tokenizer, field=arguments.field, eos=False)
+    yield from ((open(path), None) for path in stores)
+    if files := [locate(path) for path in arguments.overlaps if path not in stores]:
+        yield files, arguments.field
 
 
 def _is_store(path: str) -> bool:

@@ -1,7 +1,15 @@
 """Makes flags of the groups in `tokpack.options`. A flag that is not passed leaves its default to the library."""
 
 import json
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
+from argparse import (
+    SUPPRESS,
+    Action,
+    ArgumentParser,
+    ArgumentTypeError,
+    BooleanOptionalAction,
+    Namespace,
+    _ActionsContainer,
+)
 from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +24,19 @@ if TYPE_CHECKING:
 
 def json_object(text: str) -> dict[str, object]:
     return {**json.loads(text)}
+
+
+class FieldNames(Action):
+    """Gathers `NAME=FIELD` into a dict. With nothing after the sign, the field is ignored."""
+
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, values: Any, *_: object) -> None:
+        fields = getattr(namespace, self.dest, {})
+        for text in values:
+            name, sign, own = text.partition("=")
+            if not sign:
+                parser.error(f"--fields takes NAME=FIELD, as in weight=label, not {text!r}")
+            fields[name] = own or None
+        setattr(namespace, self.dest, fields)
 
 
 def escaped_text(text: str) -> str:
@@ -51,6 +72,8 @@ PARTICULARS: dict[str, dict[str, Any]] = {
     "eos": {"nargs": "?", "const": True, "metavar": "TOKEN"},
     "chat_template": {"metavar": "TEMPLATE"},
     "template_vars": {"type": json_object, "metavar": "JSON", "help": """as in '{"enable_thinking": false}'"""},
+    "as_chat": {"action": BooleanOptionalAction},
+    "fields": {"nargs": "+", "action": FieldNames, "metavar": "NAME=FIELD", "help": "as in weight=label, or label="},
     "reply_header": {"type": escaped_text, "metavar": "TEXT", "help": r"where \n is a newline"},
     "reply_terminator": {"type": escaped_text, "metavar": "TEXT"},
     "date": {"metavar": "YYYY-MM-DD"},

@@ -115,7 +115,7 @@ def _describe_store(arguments: Namespace, path: str, job: dict[str, Any] | None)
         "revisions": revisions,
         **facts,
         "recipe": summary.get("recipe"),
-        "prefixes": store._native.prefixes,
+        "prefixes": None if store.has_loss_masks else store._native.prefixes,
         **({"skipped": skipped} if arguments.skipped else {}),
     }
     rows = [

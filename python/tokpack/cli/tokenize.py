@@ -52,7 +52,7 @@ def add(parser: ArgumentParser) -> None:
     hub = parser.add_argument_group("a data set on the Hugging Face Hub, in place of INPUT")
     hub.add_argument("--hf-dataset", metavar="NAME")
     hub.add_argument("--hf-config", dest="config", metavar="NAME", help="default: all")
-    hub.add_argument("--hf-split", dest="split", metavar="NAME", help="default: all")
+    hub.add_argument("--hf-split", dest="split", metavar="NAME", help="default: all, unless one is held out")
     hub.add_argument(
         "--hf-streaming", dest="streaming", action="store_const", const=True, help="do not download it first"
     )
@@ -87,7 +87,7 @@ def run(arguments: Namespace) -> None:
         "counts": outcome["counts"],
         "finished": store is not None,
         "fingerprint": None if store is None else store.known_fingerprint,
-        "prefixes": None if store is None else store.prefixes,
+        "prefixes": None if store is None or store.has_masks else store.prefixes,
         "skipped": skipped,
         "seconds": seconds,
         **{name: done[name] for name in ("units_written", "units_reused", "work_seconds", "serial_seconds")},

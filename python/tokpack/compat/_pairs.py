@@ -87,6 +87,9 @@ def write_pairs(inputs: Any, prefixes: list[str], dtype: str, sequences: dict[st
     for key, prefix in enumerate(prefixes):
         own = np.flatnonzero((keys == key) & ~is_end)
         write_pair(store.select(own), Path(prefix), dtype, documents[own].searchsorted(np.arange(documents[-1] + 2)))
+        # The originals write over a prefix whatever lies beside it.
+        if Path(prefix, "cache").exists():
+            warn(f"Megatron would reuse the indices in {Path(prefix, 'cache')} for the new tokens. Delete them")
     shutil.rmtree(scratch)
     with contextlib.suppress(OSError), published(marker) as draft:
         draft.write_text(f"{evidence()} {store.counts['tokens']}" if is_files else "")

@@ -74,7 +74,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
                 "with data_collator=tokpack.hf.Collator()"
             )
         if data_collator is not None and not isinstance(data_collator, Collator):
-            warn("a Loader makes its own batches, so data_collator is not applied to them")
+            raise ArgumentError("a Loader makes its own batches, so data_collator would not be applied. Leave it out")
         args = settings.fitted(args or require("transformers", "trainer").TrainingArguments(), train_dataset)
         self._prepares = boolean("prepare", prepare)
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, *arguments, **keywords)

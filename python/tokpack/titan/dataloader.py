@@ -103,7 +103,6 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
             {name: self._packed(source, max_context_length, rows, config.packing) for name, source in sources.items()},
             global_batch_size=rows * dp_world_size,
             epochs=None if config.repeat else 1,
-            drop_last=False,
             **shared,
         )
 

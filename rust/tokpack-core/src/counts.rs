@@ -51,6 +51,36 @@ impl Tally {
     }
 }
 
+/// The places of the first few records behind each count, by its name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Examples<Place>(BTreeMap<String, Vec<Place>>);
+
+impl<Place> Default for Examples<Place> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<Place: PartialEq> Examples<Place> {
+    const MAX_PLACES: usize = 3;
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn add(&mut self, name: &str, place: Place) {
+        match self.0.get_mut(name) {
+            Some(places) if places.len() < Self::MAX_PLACES && places.last() != Some(&place) => places.push(place),
+            Some(_) => {}
+            None => drop(self.0.insert(name.into(), vec![place])),
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Place)> {
+        self.0.iter().flat_map(|(name, places)| places.iter().map(move |place| (name.as_str(), place)))
+    }
+}
+
 impl Counts {
     /// The error for accounts that end with no document.
     pub(crate) fn no_documents(&self) -> Error {
@@ -58,9 +88,7 @@ impl Counts {
         let is_true_of_all = |note: &str| self.notes.0.get(note) == Some(&self.records);
         let has = |reason: &str| self.dropped.0.contains_key(reason);
         let fix = match self.notes.0.get("emptied_replies") {
-            _ if is_true_of_all("labelled_bad") => {
-                "They are labelled as bad answers, which shape=\"unpaired\" keeps. If `label` means something else, rename it"
-            }
+            _ if is_true_of_all("labelled_bad") => "They are labelled as bad answers, which shape=\"unpaired\" keeps",
             Some(_) => "The chat template discards their replies or calls. Use one that writes them",
             _ if has("discarded") => {
                 "To see what the chat template discards, pass on_discard=\"error\" and not on_error=\"skip\""

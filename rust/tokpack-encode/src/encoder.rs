@@ -4,26 +4,17 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Condvar, Mutex};
-use serde::{Deserialize, Serialize};
 
 use crate::chat::Rendered;
 use crate::kernel::split::slices;
 use crate::kernel::{Kernel, Segment, Spans, Workspace, marker};
+use crate::special::{PlainTokens, SpecialTokens};
 use crate::tokenizer::Engine;
 use crate::{Error, Result, Tokenizer, offsets};
 
 /// Texts from this size on are shared between threads.
 const SHARED_TEXT_BYTES: usize = 2 << 20;
 const SHARE_BYTES: usize = 256 << 10;
-
-/// What becomes of a control string such as `<|endoftext|>` inside a text.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum SpecialTokens {
-    #[default]
-    Match,
-    Text,
-}
 
 /// A tokenizer with a fixed number of workspaces, which is how many threads can encode at once.
 pub struct EncoderPool {
@@ -68,50 +59,76 @@ impl EncoderPool {
 impl Encoder<'_> {
     /// Appends the ids of `text`, without the tokenizer's prefix and suffix.
     pub fn encode(&mut self, text: &str, special: SpecialTokens, ids: &mut Vec<u32>) -> Result<()> {
-        match &self.pool.tokenizer.engine {
-            Engine::Library(library) => library.encode(text, special, ids),
-            Engine::Kernel(kernel) => {
-                let none = Spans::default();
-                kernel.segments(text, special, &none, &none, |segment, _| self.encode_segment(kernel, segment, ids))
-            }
-        }
+        self.encode_with_strays(text, special, &[], ids).map(drop)
     }
 
-    /// Like [`Self::encode`], and appends a byte to `mask` for each token: 1 if it overlaps a `trained` stretch of
-    /// the text.
+    /// Like [`Self::encode`], but the added tokens with the ids in `strays` stay plain text. Returns how many it met.
+    pub fn encode_with_strays(
+        &mut self,
+        text: &str,
+        special: SpecialTokens,
+        strays: &[u32],
+        ids: &mut Vec<u32>,
+    ) -> Result<u64> {
+        let plain = PlainTokens::new(special, strays);
+        match &self.pool.tokenizer.engine {
+            Engine::Library(library) => plain.encode_with(library, text, ids)?,
+            Engine::Kernel(kernel) => {
+                let none = Spans::default();
+                let encode = |segment: Segment, _: &Spans| self.encode_segment(kernel, segment, ids);
+                kernel.segments(text, |token| plain.contains(token), &none, &none, encode)?
+            }
+        }
+        Ok(plain.strays_met.get())
+    }
+
+    /// Like [`Self::encode_with_strays`], and appends a byte to `mask` for each token: 1 if it overlaps a `trained`
+    /// stretch of the text.
     pub fn encode_masked(
         &mut self,
-        Rendered { text, trained, plain }: &Rendered,
+        Rendered { text, trained, plain: quoted }: &Rendered,
         special: SpecialTokens,
+        strays: &[u32],
         ids: &mut Vec<u32>,
         mask: &mut Vec<u8>,
-    ) -> Result<()> {
+    ) -> Result<u64> {
         let tokenizer = &*self.pool.tokenizer;
+        let plain = PlainTokens::new(special, strays);
         let first_id = ids.len();
         let first_flag = mask.len();
         let mut is_placed = true;
         match &tokenizer.engine {
             Engine::Kernel(kernel) => {
-                kernel.segments(text, special, &Spans::new(plain), &Spans::new(trained), |segment, trained| {
+                let encode = |segment: Segment, trained: &Spans| {
                     let first = ids.len();
                     self.encode_segment(kernel, segment, ids)?;
                     is_placed &= kernel.mask(segment, trained, &ids[first..], mask).is_some();
                     Ok(())
-                })?
+                };
+                kernel.segments(
+                    text,
+                    |token| plain.contains(token),
+                    &Spans::new(quoted),
+                    &Spans::new(trained),
+                    encode,
+                )?
             }
-            Engine::Library(_) if !plain.is_empty() => {
-                return Err(Error::new("a message quotes a special token, which this slow engine cannot keep plain"));
+            Engine::Library(_) if !quoted.is_empty() => {
+                return Err(Error::new(
+                    "a message quotes a special token, which this slow engine cannot keep plain; \
+                     special_tokens=\"match\" makes a token of it",
+                ));
             }
             Engine::Library(library) => {
-                library.encode(text, special, ids)?;
+                plain.encode_with(library, text, ids)?;
                 is_placed = offsets::guess(library, text, &ids[first_id..], marker(trained, mask)).is_some();
             }
         }
-        if is_placed {
-            return Ok(());
+        if !is_placed {
+            mask.truncate(first_flag);
+            tokenizer.offsets.look_up(text, &ids[first_id..], marker(trained, mask))?;
         }
-        mask.truncate(first_flag);
-        tokenizer.offsets.look_up(text, &ids[first_id..], marker(trained, mask))
+        Ok(plain.strays_met.get())
     }
 
     fn encode_segment(&mut self, kernel: &Kernel, segment: Segment, ids: &mut Vec<u32>) -> Result<()> {

@@ -8,14 +8,18 @@ mod encoder;
 mod formats;
 mod kernel;
 mod library;
+mod missing_bytes;
 mod offsets;
 mod parallel;
+mod special;
 mod tokenizer;
 
-pub use encoder::{Encoder, EncoderPool, SpecialTokens};
+pub use encoder::{Encoder, EncoderPool};
 pub use formats::{Config, Format};
 pub use kernel::vectors::{BIT_POSITIONS, bit_mask, escapers};
 pub use kernel::{AddedToken, prefetch};
+pub use missing_bytes::MissingBytes;
+pub use special::{ControlStrings, SpecialTokens};
 pub use tokenizer::{FileBytes, Tokenizer};
 
 /// Names the rules by which a tokenizer's file gives ids. It is part of a store's recipe, so it changes only when ids

@@ -20,6 +20,8 @@ pub struct Tokenizer {
     refusal: Option<Error>,
     prefix: Vec<u32>,
     suffix: Vec<u32>,
+    named_in_frame: Vec<(String, u32)>,
+    has_configured_bos: bool,
     added: Vec<AddedToken>,
     amendments: Vec<AddedToken>,
     roles: BTreeMap<&'static str, String>,
@@ -60,8 +62,24 @@ impl Tokenizer {
             }
         };
         let offsets = Offsets::new(file.clone(), amendments.clone());
-        let added = definition.added_tokens;
-        Ok(Self { engine, offsets, refusal, prefix, suffix, added, amendments, roles: BTreeMap::new() })
+        let mut tokenizer = Self {
+            named_in_frame: definition.named_in_frame(),
+            added: definition.added_tokens,
+            has_configured_bos: false,
+            roles: BTreeMap::new(),
+            engine,
+            offsets,
+            refusal,
+            prefix,
+            suffix,
+            amendments,
+        };
+        let lacks_bos = config.add_bos && tokenizer.prefix.is_empty();
+        if let Some(bos) = config.bos_token.as_ref().filter(|_| lacks_bos).and_then(|bos| tokenizer.token_id(bos)) {
+            tokenizer.prefix.push(bos);
+            tokenizer.has_configured_bos = true;
+        }
+        Ok(tokenizer)
     }
 
     fn from_foreign(Foreign { kernel, roles, amendments }: Foreign, config: &Config) -> Result<Self> {
@@ -77,6 +95,8 @@ impl Tokenizer {
             engine: Engine::Kernel(kernel.into()),
             offsets: Offsets::default(),
             refusal: None,
+            named_in_frame: Vec::new(),
+            has_configured_bos: false,
             amendments,
             roles,
         })
@@ -102,11 +122,15 @@ impl Tokenizer {
 
     /// One more than the highest id, added tokens included.
     pub fn vocab_size(&self) -> u32 {
-        let size = match &self.engine {
+        self.prefix.iter().chain(&self.suffix).fold(self.own_size(), |size, id| size.max(id.saturating_add(1)))
+    }
+
+    /// The same, whatever ids the post-processor adds.
+    fn own_size(&self) -> u32 {
+        match &self.engine {
             Engine::Kernel(kernel) => kernel.vocab_size(),
             Engine::Library(library) => library.vocab_size(),
-        };
-        self.prefix.iter().chain(&self.suffix).fold(size, |size, id| size.max(id.saturating_add(1)))
+        }
     }
 
     /// The id of a token, spelled as in the file.
@@ -147,6 +171,24 @@ impl Tokenizer {
     /// The special tokens that the tokenizer puts after a text.
     pub fn suffix(&self) -> &[u32] {
         &self.suffix
+    }
+
+    /// Whether the prefix is the config's BOS, since the file's post-processor has none.
+    pub fn has_configured_bos(&self) -> bool {
+        self.has_configured_bos
+    }
+
+    /// Describes an id that the post-processor puts around a text, and that is not the token which it is meant to be.
+    pub fn fault_in_frame(&self) -> Option<String> {
+        let fault_of = |&id: &u32| match self.named_in_frame.iter().find(|(_, named)| *named == id) {
+            Some((token, _)) => match self.token_id(token) {
+                Some(own) if own == id => None,
+                Some(own) => Some(format!("gives {token:?} the id {id}, and the vocabulary has it at {own}")),
+                None => Some(format!("gives {token:?} the id {id}, and the vocabulary has no such token")),
+            },
+            None => (id >= self.own_size()).then(|| format!("adds the id {id}, which is no token")),
+        };
+        self.prefix.iter().chain(&self.suffix).find_map(fault_of)
     }
 
     /// The text of `ids`, special tokens included.

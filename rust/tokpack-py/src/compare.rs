@@ -1,9 +1,12 @@
 //! Duplicates, hashes and overlaps.
 
+use std::path::PathBuf;
+
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tokpack_core::compare;
+use tokpack_core::storage::Location;
 
 use crate::convert::{detached, watched};
 use crate::store::Documents;
@@ -32,6 +35,11 @@ pub fn content_hashes<'py>(
     Ok(watched(py, || compare::content_hashes(&documents.inner, offsets))?.into_pyarray(py))
 }
 
+#[pyfunction]
+pub fn prompt_hashes<'py>(py: Python<'py>, documents: &Documents) -> PyResult<Bound<'py, PyArray1<u64>>> {
+    Ok(watched(py, || compare::prompt_hashes(&documents.inner))?.into_pyarray(py))
+}
+
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Needles(Mutex<compare::Needles>);
 
@@ -46,6 +54,11 @@ impl Needles {
         // A lone surrogate becomes U+FFFD, as it does in a store.
         let text = text.to_string_lossy();
         detached(py, || self.0.lock().add(&text))
+    }
+
+    fn add_files(&self, py: Python, paths: Vec<PathBuf>, fields: Vec<String>) -> PyResult<()> {
+        let paths: Vec<_> = paths.into_iter().map(Location::parse).collect();
+        watched(py, || compare::add_files(&mut self.0.lock(), &paths, &fields))
     }
 
     fn add_documents(&self, py: Python, documents: &Documents, tokenizer: &Tokenizer) -> PyResult<()> {

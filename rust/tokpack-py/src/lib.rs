@@ -21,7 +21,7 @@ mod _native {
     #[pymodule_export]
     use crate::columns::{column, column_hashes};
     #[pymodule_export]
-    use crate::compare::{Needles, content_hashes, duplicates};
+    use crate::compare::{Needles, content_hashes, duplicates, prompt_hashes};
     #[pymodule_export]
     use crate::export::{gather, write_index, write_tokens};
     #[pymodule_export]
@@ -29,7 +29,7 @@ mod _native {
     #[pymodule_export]
     use crate::load::{Blend, Order, Prefetcher, Stretch};
     #[pymodule_export]
-    use crate::pack::{Plan, check_for_groups, usable};
+    use crate::pack::{Plan, check_for_groups, overlong, usable};
     #[pymodule_export]
     use crate::rows::{RowBuilder, subtree_ends};
     #[pymodule_export]
@@ -47,6 +47,8 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const RULES: u64 = tokpack_core::store::RULES;
     #[pymodule_export]
     const UNFINISHED_MARK: &str = tokpack_core::storage::UNFINISHED_MARK;
     #[pymodule_export]

@@ -31,6 +31,18 @@ pub fn usable(py: Python, documents: &Documents, options: &str) -> PyResult<(u64
     watched(py, || pack::usable(&documents.inner, options)).map(|usable| (usable.tokens, usable.dropped))
 }
 
+/// Of the documents or pairs that do not fit in a row: how many can be split and how many cannot, the first documents
+/// of a few of the latter, and the room that the longest of those takes.
+#[pyfunction]
+pub fn overlong(py: Python, documents: &Documents, options: &str) -> PyResult<(u64, usize, Vec<usize>, usize)> {
+    const EXAMPLES: usize = 3;
+    let options = from_json(options)?;
+    let pack::Overlong { splittable, unsplittable } = watched(py, || pack::overlong(&documents.inner, options))?;
+    let examples = unsplittable.iter().take(EXAMPLES).map(|&(document, _)| document).collect();
+    let longest = unsplittable.iter().map(|&(_, size)| size).max().unwrap_or(0);
+    Ok((splittable, unsplittable.len(), examples, longest))
+}
+
 #[pymethods]
 impl Plan {
     #[staticmethod]

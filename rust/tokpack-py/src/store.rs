@@ -56,7 +56,7 @@ impl Documents {
         py: Python,
         files: Vec<Described>,
         vocabulary: &str,
-        scan: bool,
+        boundaries: &str,
         access: GivenAccess,
     ) -> PyResult<Self> {
         let files = files.into_iter().map(|(tokens, dtype, boundaries, masks)| {
@@ -69,7 +69,8 @@ impl Documents {
         });
         let files = files.collect::<PyResult<Vec<_>>>()?;
         let vocabulary = from_json(vocabulary)?;
-        watched(py, || foreign::open(&files, vocabulary, scan, &access_of(access))).map(Into::into)
+        let boundaries = named(boundaries)?;
+        watched(py, || foreign::open(&files, vocabulary, boundaries, &access_of(access))).map(Into::into)
     }
 
     /// `groups` has their offsets.
@@ -187,8 +188,14 @@ impl Documents {
     }
 
     #[getter]
-    fn has_chats_made_on_demand(&self) -> bool {
-        self.inner.has_chats_made_on_demand()
+    fn is_made_on_demand(&self) -> bool {
+        self.inner.is_made_on_demand()
+    }
+
+    /// For each way in which its chats were made, the templates' fingerprint and whether the rules were older.
+    #[getter]
+    fn chat_sources(&self) -> Vec<(String, bool)> {
+        self.inner.chat_sources().into_iter().map(|chats| (chats.template.clone(), chats.has_older_rules)).collect()
     }
 
     #[getter]
@@ -306,11 +313,6 @@ impl Documents {
     #[getter]
     fn has_groups_by_origin(&self) -> bool {
         self.inner.has_groups_by_origin()
-    }
-
-    #[getter]
-    fn may_have_repeats(&self) -> bool {
-        self.inner.may_have_repeats()
     }
 
     fn document_ids<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<i64>> {

@@ -30,16 +30,19 @@ pub struct Encoder {
 
 #[pymethods]
 impl Encoder {
+    /// `resumed` is the recipe in a state that was loaded, whose defaults hold.
     #[new]
-    fn new(py: Python, encoding: &Encoding, paths: Vec<PathBuf>, date: i64) -> PyResult<Self> {
+    fn new(py: Python, encoding: &Encoding, paths: Vec<PathBuf>, date: i64, resumed: &str) -> PyResult<Self> {
+        let encoding = encoding.0.with_defaults_of(&from_json(resumed)?);
         watched(py, || {
             let paths: Vec<_> = paths.into_iter().map(Location::parse).collect();
             let parts = plan_units(&paths, u64::MAX)?.concat();
             let versions = parts.iter().map(|part| (part.end, part.version())).collect();
-            let shape = encoding.0.shape_of_files(parts)?;
-            let recipe = to_json(encoding.0.recipe(&shape));
-            let vocabulary = encoding.0.settings.vocabulary.clone();
-            Ok(Self { records: encoding.0.encoder(shape, date, 1)?.into(), vocabulary, recipe, versions })
+            let shape = encoding.shape_of_files(parts.clone())?;
+            encoding.try_on_files(&parts, &shape, 0)?;
+            let recipe = to_json(encoding.recipe(&shape));
+            let vocabulary = encoding.settings.vocabulary.clone();
+            Ok(Self { records: encoding.encoder(shape, date, 1)?.into(), vocabulary, recipe, versions })
         })
     }
 
@@ -81,10 +84,6 @@ impl Cursor {
 
     fn position(&self) -> String {
         to_json(self.0.lock().position())
-    }
-
-    fn next_window_shows_later_rules(&self, py: Python) -> PyResult<bool> {
-        watched(py, || self.0.lock().next_window_shows_later_rules())
     }
 
     fn next_window(&self, py: Python) -> PyResult<Accounted> {

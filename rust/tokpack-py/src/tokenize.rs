@@ -50,12 +50,7 @@ impl Job {
             "fed" => JobInput::Fed(feed.clone(), Location::parse(paths.pop().unwrap_or_default())),
             _ => JobInput::Files(paths.into_iter().map(Location::parse).collect()),
         };
-        let job = tokenize::Job {
-            output: Location::parse(output),
-            encoding: encoding.0.clone(),
-            options,
-            sources: sources_of(sources)?,
-        };
+        let job = tokenize::Job::new(Location::parse(output), encoding.0.clone(), options, sources_of(sources)?);
         let (sender, outcome) = channel();
         let shared = progress.clone();
         let watch = Arc::new(Watch::default());

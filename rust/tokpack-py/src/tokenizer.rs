@@ -78,6 +78,16 @@ impl Tokenizer {
         self.0.suffix().into()
     }
 
+    #[getter]
+    fn has_configured_bos(&self) -> bool {
+        self.0.has_configured_bos()
+    }
+
+    #[getter]
+    fn fault_in_frame(&self) -> Option<String> {
+        self.0.fault_in_frame()
+    }
+
     fn spellings(&self, py: Python) -> Vec<Option<String>> {
         py.detach(|| self.0.spellings())
     }

@@ -1,7 +1,6 @@
 //! Writes Arrow values as the JSON of what `datasets` would decode, where arrow-json's own form differs.
 
 use std::io::Write;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::Float64Type;
@@ -14,11 +13,8 @@ use super::json;
 
 const JSON_EXTENSION: &str = "arrow.json";
 
-#[derive(Debug, Default)]
-pub(super) struct ArrowValues {
-    /// Whether it has met a type that the first release wrote as other text.
-    pub has_corrected: AtomicBool,
-}
+#[derive(Debug)]
+pub(super) struct ArrowValues;
 
 pub(super) fn holds_text(kind: &DataType) -> bool {
     use DataType::*;
@@ -99,7 +95,6 @@ impl EncoderFactory for ArrowValues {
             }
             _ => return Ok(None),
         };
-        self.has_corrected.store(true, Ordering::Relaxed);
         Ok(Some(NullableEncoder::new(encoder, array.logical_nulls())))
     }
 }

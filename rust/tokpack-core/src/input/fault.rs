@@ -4,7 +4,7 @@ use tokpack_encode::chat::Refusal;
 use tokpack_encode::chat::values::type_with_no_json_form;
 
 use super::json::{self, Malformed};
-use super::{Record, block::BYTE_ORDER_MARK};
+use super::{Question, Record, block::BYTE_ORDER_MARK};
 use crate::{Error, Reason};
 
 const SKIP: &str = "or pass on_error=\"skip\" (--on-error skip) to count and list such records";
@@ -38,6 +38,8 @@ pub enum Fault {
     /// A field that `keep` names cannot go in its column, for this reason.
     BadColumn(String),
     Refused(Refusal),
+    /// It is no bad record, and so is never skipped.
+    NeedsOption(Question),
 }
 
 impl Fault {
@@ -61,6 +63,7 @@ impl Fault {
             Self::Preference => "preference_data",
             Self::BadTokens(_) => "bad_tokens",
             Self::BadColumn(_) => "bad_column",
+            Self::NeedsOption(_) => Reason::NeedsOption.name(),
         }
     }
 
@@ -103,8 +106,9 @@ impl Fault {
             Self::Refused(Refusal::Uncertain(cause)) => format!("the loss mask is uncertain: {cause}, {SKIP}"),
             Self::Refused(Refusal::WrongMask(cause)) => format!("the loss mask would be wrong: {cause}, {SKIP}"),
             Self::Refused(Refusal::Discarded(what)) => format!(
-                "the chat template discards {what}. Use a template that writes it, or on_discard=\"drop\" or \"warn\", {SKIP}"
+                "the chat template discards {what}. Or pass on_discard=\"drop\" (--on-discard drop) to leave out such chats, or \"warn\" to train what is left of them"
             ),
+            Self::NeedsOption(question) => question.to_string(),
             Self::Refused(Refusal::Unsupported(cause)) => format!("{cause}, {SKIP}"),
             Self::Preference => format!(
                 "this is preference data, with chosen and rejected answers. Pass shape=\"preference\" for the pairs. To fine-tune on the chosen ones, put each at the end of its chat in \"messages\", or pass field=\"chosen\" if that is the whole chat, {SKIP}"

@@ -11,7 +11,9 @@ mod fault;
 mod file;
 pub mod json;
 mod lines;
+mod look_ahead;
 mod parquet_file;
+mod question;
 mod random_access;
 mod shards;
 mod stream;
@@ -19,15 +21,15 @@ mod table_rows;
 pub mod tokens;
 mod units;
 
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
-use self::arrow_values::ArrowValues;
 pub use self::block::{Block, Record};
 pub use self::budget::{Budget, Lease};
 pub use self::fault::{Fault, offer_fields};
 pub(crate) use self::file::position_of;
 pub use self::file::{FileReader, is_plain_lines, lines_before};
+pub use self::look_ahead::look_ahead_in;
+pub use self::question::{Question, RIVALS_OF_TEXT};
 pub use self::shards::ShardReader;
 pub use self::stream::{Batch, Feed, Stream};
 pub use self::units::{Part, Stamp, plan_units};
@@ -41,18 +43,15 @@ const BLOCK_BYTES: usize = 1 << 20;
 pub struct ReadOptions {
     /// The fields to take from columnar input. If only the first is there and holds text, it is taken as it is.
     pub fields: Vec<String>,
-    /// Further fields, which are not taken from a table of text. Its rows are hashed, and must stay as they were.
-    pub later_fields: Vec<String>,
-    /// Fields that are taken only from a table of pairs, for the same reason.
-    pub pair_fields: Vec<String>,
-    has_pairs: OnceLock<bool>,
+    /// Further fields that a shape looks at if they are there.
+    pub side_fields: Vec<String>,
+    /// The only fields beside the first and the kept ones that are taken from a table of text.
+    pub rivals_of_text: Vec<String>,
     /// The fields that `keep` names.
     pub kept_fields: Vec<String>,
     /// Whether the input is text if its first row has text in the first field.
     pub may_be_text: bool,
     is_text: OnceLock<bool>,
-    /// None to write Arrow's values as the first release did.
-    arrow_values: Option<Arc<ArrowValues>>,
     pub max_record_bytes: usize,
     /// Whether to read on after a record that is too large.
     pub skip_oversized: bool,
@@ -63,27 +62,15 @@ impl ReadOptions {
     pub fn new(fields: Vec<String>, max_record_bytes: usize, skip_oversized: bool, unit_bytes: u64) -> Self {
         Self {
             fields,
-            later_fields: Vec::new(),
-            pair_fields: Vec::new(),
-            has_pairs: OnceLock::new(),
+            side_fields: Vec::new(),
+            rivals_of_text: Vec::new(),
             kept_fields: Vec::new(),
             may_be_text: false,
             is_text: OnceLock::new(),
-            arrow_values: Some(Arc::default()),
             max_record_bytes,
             skip_oversized,
             block_bytes: unit_bytes.min(BLOCK_BYTES as u64) as usize,
         }
-    }
-
-    /// Gives a table's rows the bytes that the first release hashed. They are not fit to be tokenized.
-    pub fn as_first_release(self) -> Self {
-        Self { later_fields: Vec::new(), pair_fields: Vec::new(), arrow_values: None, ..self }
-    }
-
-    /// Whether a table has had a column that the first release read as other text.
-    pub fn has_corrected_a_column(&self) -> bool {
-        self.arrow_values.as_ref().is_some_and(|values| values.has_corrected.load(Ordering::Relaxed))
     }
 }
 

@@ -13,6 +13,7 @@ use super::file::{Bytes, unreadable};
 use super::table_rows::TableCursor;
 use super::{Block, Budget, Lease, ReadOptions, Reader};
 use crate::Result;
+use crate::error::RecordPosition;
 use crate::storage::Location;
 
 const WAITING_BATCHES: usize = 2;
@@ -140,6 +141,11 @@ impl Stream {
         }
         seen.into_iter().rev().for_each(|block| self.returned.push_front(block));
         self.unit_bytes_left = bytes_left;
+    }
+
+    /// Where record `number`, counted from 1, is.
+    pub(crate) fn position_of(&self, number: u64) -> RecordPosition {
+        RecordPosition { path: self.name.as_ref().into(), noun: self.record_noun, number }
     }
 
     pub fn is_at_end(&mut self, budget: &Budget) -> bool {

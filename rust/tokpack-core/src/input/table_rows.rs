@@ -7,7 +7,7 @@ use arrow_array::{Array, ArrayRef, LargeBinaryArray, RecordBatch, StringViewArra
 use arrow_json::writer::{EncoderOptions, make_encoder};
 use arrow_schema::{ArrowError, DataType, Field};
 
-use super::arrow_values::holds_text;
+use super::arrow_values::{ArrowValues, holds_text};
 use super::block::Kind;
 use super::{Block, ReadOptions};
 use crate::storage::Location;
@@ -21,11 +21,11 @@ pub(super) fn is_among(column: &str, fields: &[String]) -> bool {
 }
 
 pub(super) fn is_wanted(column: &str, options: &ReadOptions) -> bool {
-    let is_text = options.is_text.get() == Some(&true);
-    is_among(column, &options.fields)
-        || is_among(column, &options.kept_fields)
-        || !is_text && is_among(column, &options.later_fields)
-        || !is_text && options.has_pairs.get() != Some(&false) && is_among(column, &options.pair_fields)
+    let is_read = match options.is_text.get() {
+        Some(true) => is_among(column, &options.fields[..1]),
+        _ => is_among(column, &options.fields) || is_among(column, &options.side_fields),
+    };
+    is_read || is_among(column, &options.rivals_of_text) || is_among(column, &options.kept_fields)
 }
 
 /// What is left of one batch.
@@ -52,7 +52,6 @@ impl TableCursor {
             options
                 .is_text
                 .get_or_init(|| options.may_be_text && text.as_ref().is_some_and(|text| text.get(0).is_some()));
-            options.has_pairs.get_or_init(|| batch.column_by_name("chosen").is_some());
             let is_alone = batch.fields().iter().filter(|column| is_wanted(column.name(), options)).count() == 1;
             self.text = text.filter(|_| {
                 is_alone && !batch.fields().iter().any(|column| is_among(column.name(), &options.kept_fields))
@@ -72,10 +71,7 @@ impl TableCursor {
         let batch = json_columns(batch, options).map_err(unsupported)?;
         let field = Arc::new(Field::new("", batch.data_type().clone(), false));
         // Nulls are left out: a table pads each row with the keys of all the others.
-        let mut encoding = EncoderOptions::default().with_explicit_nulls(false);
-        if let Some(values) = &options.arrow_values {
-            encoding = encoding.with_encoder_factory(values.clone());
-        }
+        let encoding = EncoderOptions::default().with_explicit_nulls(false).with_encoder_factory(Arc::new(ArrowValues));
         let mut encoder = make_encoder(&field, &batch, &encoding).map_err(unsupported)?;
         block.buffer.truncate(block.entries_end());
         while self.next < batch.len() && has_room(block) {
@@ -91,13 +87,6 @@ impl TableCursor {
 fn json_columns(batch: &StructArray, options: &ReadOptions) -> std::result::Result<StructArray, ArrowError> {
     let all = || batch.fields().iter().cloned().zip(batch.columns().iter().cloned());
     let mut columns: Vec<_> = all().filter(|(field, _)| is_wanted(field.name(), options)).collect();
-    let is_cast = |field: &Field| options.arrow_values.is_none() && holds_text(field.data_type());
-    for (field, column) in columns.iter_mut().filter(|(field, _)| is_cast(field)) {
-        // The first release read bytes as text only in a column of their own.
-        let strict = arrow_cast::CastOptions { safe: false, ..Default::default() };
-        *column = arrow_cast::cast_with_options(column, &DataType::LargeUtf8, &strict)?;
-        *field = Arc::new(Field::new(field.name(), DataType::LargeUtf8, true));
-    }
     if !columns.iter().any(|(field, _)| is_among(field.name(), &options.fields)) {
         let present: ArrayRef = Arc::new(arrow_array::BooleanArray::from(vec![true; batch.len()]));
         let others = batch.fields().iter().filter(|field| !is_wanted(field.name(), options));

@@ -20,10 +20,10 @@ use crate::error::RecordPosition;
 use crate::input::{Block, Fault, Record};
 use crate::storage::{Draft, Location};
 use crate::store::{
-    Access, Array, Blob, ColumnFile, ColumnsReceipt, Documents, Dtype, Groups, Holding, Metadata, SkippedRecord,
-    Sources, TokenMaker, write_columns,
+    Access, Array, Blob, ChatSource, ColumnFile, ColumnsReceipt, Documents, Dtype, Groups, Holding, Metadata,
+    SkippedRecord, Sources, TokenMaker, write_columns,
 };
-use crate::tokenize::{Encoding, Made, OnError, RecordEncoder, Scratch, types_in_files};
+use crate::tokenize::{Encoding, Made, RecordEncoder, Scratch, types_in_files};
 use crate::{Error, Result};
 
 const LONG_RECORD_TOKENS: usize = 8192;
@@ -72,10 +72,12 @@ pub fn open_documents(
     encoding: &Encoding,
     sources: Option<&Sources>,
 ) -> Result<(Documents, Counts, Vec<SkippedRecord>)> {
-    let shape = encoding.shape_of_files(indices.iter().map(|index| index.file.clone()).collect())?;
-    let files = indices.iter().map(|index| index.file.clone()).collect();
+    let files: Vec<_> = indices.iter().map(|index| index.file.clone()).collect();
+    let shape = encoding.shape_of_files(files.clone())?;
+    encoding.try_on_files(&files, &shape, 0)?;
     let column_types = types_in_files(files, &encoding.settings.records, &shape);
-    let key = format!("1-{}", encoding.recipe_with_types(&shape, &column_types).key());
+    let recipe = encoding.recipe_with_types(&shape, &column_types);
+    let key = format!("1-{}", recipe.key());
     let folders: Vec<_> = indices.iter().map(|index| index.folder.join(&key)).collect();
     for folder in &folders {
         Location::from(&**folder).make_folder()?;
@@ -127,7 +129,14 @@ pub fn open_documents(
             Box::new(maker),
             array("token_offsets.npy", Dtype::Uint64)?,
             masks,
-            Metadata { columns, groups, feedback: records.shape.feedback(), is_appended: false, sources },
+            Metadata {
+                columns,
+                groups,
+                feedback: records.shape.feedback(),
+                is_appended: false,
+                sources,
+                chats: ChatSource::of(&recipe),
+            },
             summary.content,
         )?);
         counts.add(&summary.counts);
@@ -232,7 +241,7 @@ impl Stretch {
             };
             match session.account_for(record, &mut stretch.summary.counts, keep) {
                 Ok(()) => {}
-                Err(fault) if records.options.on_error == OnError::Skip => {
+                Err(fault) if records.options.skips(&fault) => {
                     stretch.summary.skipped.push((stretch.lines, fault.reason().into()))
                 }
                 Err(fault) => {

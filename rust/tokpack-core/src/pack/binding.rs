@@ -8,12 +8,9 @@ use super::trees::{Branch, Trees};
 use super::{Plan, Strategy};
 use crate::digest::fingerprint;
 use crate::store::Documents;
-use crate::tokenize::CHAT_RULES;
 use crate::{Error, Reason, Result};
 
 const MAX_BLOCKS: usize = 1024;
-const OLDER_RULES: &str =
-    "The rules for chats have changed since the release that made it, and a JsonlDataset follows the new ones";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Binding {
@@ -23,9 +20,6 @@ pub struct Binding {
     untrained: String,
     /// The documents' content fingerprint, where known. If it matches, nothing needs to be read.
     content: Option<String>,
-    /// For documents with loss masks, the rules for chats of the release that made the plan. The first wrote none.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    chat_rules: Option<u64>,
     /// For a plan that keeps groups whole, a hash of how they lie in rows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     trees: Option<String>,
@@ -47,7 +41,6 @@ impl Binding {
                 .collect(),
             untrained: fingerprint(bytemuck::cast_slice(&untrained)),
             content: documents.and_then(Documents::known_fingerprint),
-            chat_rules: documents.filter(|documents| documents.has_masks()).map(|_| CHAT_RULES),
             trees: None,
             has_pairs: documents.is_some_and(Documents::has_pairs),
         }
@@ -84,15 +77,12 @@ impl Plan {
         if binding.content.is_some() && binding.content == documents.known_fingerprint() {
             return Ok(());
         }
-        let has_older_rules = binding.chat_rules.is_none() && documents.has_chats_made_on_demand();
         let refuse = |what: String| {
-            let cause = if has_older_rules { format!(". {OLDER_RULES}") } else { String::new() };
-            let message = format!("the plan was made for other documents: {what}{cause}. Pack again");
-            Err(Error::mismatch(Reason::OtherData, message))
+            Err(Error::mismatch(
+                Reason::OtherData,
+                format!("the plan was made for other documents: {what}. Pack again"),
+            ))
         };
-        if has_older_rules && binding.content.is_some() && documents.known_fingerprint().is_some() {
-            return refuse("their ids or loss masks differ".into());
-        }
         let lengths = documents.lengths()?;
         let count = lengths.len() as u64;
         let tokens = lengths.iter().sum::<i64>() as u64;

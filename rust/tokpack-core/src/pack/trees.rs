@@ -50,7 +50,7 @@ impl Member {
         Self { length, first_target: first_target.unwrap_or(usize::MAX) }
     }
 
-    fn of(document: &Document) -> Result<Self> {
+    pub(super) fn of(document: &Document) -> Result<Self> {
         if document.length() > i32::MAX as usize {
             return Err(Error::argument("a document has over 2^31 - 1 tokens"));
         }

@@ -187,9 +187,14 @@ impl Documents {
         self.shards.iter().any(|shard| shard.tokens.blob.avoids_mapping())
     }
 
-    /// Whether some are a `JsonlDataset`'s, and have loss masks. Unlike a store's, they change with tokpack's rules.
-    pub fn has_chats_made_on_demand(&self) -> bool {
-        self.shards.iter().any(|shard| shard.maker.is_some() && shard.masks.is_some())
+    /// Whether some are a `JsonlDataset`'s, which are tokenized when they are read.
+    pub fn is_made_on_demand(&self) -> bool {
+        self.shards.iter().any(|shard| shard.maker.is_some())
+    }
+
+    /// The distinct ways in which its chats were made.
+    pub fn chat_sources(&self) -> std::collections::BTreeSet<&super::ChatSource> {
+        self.shards.iter().filter_map(|shard| shard.metadata.chats.as_ref()).collect()
     }
 
     pub fn is_view(&self) -> bool {

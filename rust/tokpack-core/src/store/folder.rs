@@ -78,19 +78,15 @@ impl Folder {
         others.retain(|other| *other != job);
         for other in &others {
             let (Some(earlier), receipts @ [_, ..]) = (read_job(other)?, &receipt_paths(other)?[..]) else { continue };
-            let comparable = recipe.with_rules_of(&earlier.recipe);
-            if comparable.accepts_units_of(&earlier.recipe) {
+            if recipe.accepts_units_of(&earlier.recipe) {
                 date = earlier.date;
-                // Units that were made under older rules are done again, so that a store never has both kinds.
-                if !recipe.has_later_rules_than(&earlier.recipe) {
-                    adopted.extend_from_slice(receipts);
-                }
+                adopted.extend_from_slice(receipts);
             } else if !overwrite {
                 return Err(Self::mismatch(
                     root,
                     Reason::OtherOptions,
                     "holds an unfinished job with other options",
-                    &comparable.differences(&earlier.recipe),
+                    &recipe.differences(&earlier.recipe),
                 ));
             }
         }
@@ -170,7 +166,6 @@ impl Folder {
     }
 
     pub(super) fn publish_receipt(&self, index: usize, receipt: &Receipt) -> Result<()> {
-        // Earlier releases pass over a name with a shard's number, and so never take a shard for its whole unit.
         let shard = receipt.shard.map(|place| format!("{:08}-", place.number)).unwrap_or_default();
         let path = self.job.join(&format!("{index:06}-{shard}{}.json", &receipt.input.fingerprint()[..16]));
         Draft::with(&self.job, |out| Ok(serde_json::to_writer(out, receipt)?))?.publish(&path)

@@ -11,7 +11,7 @@ use super::index::{self, Index};
 use super::origins::Origins;
 use super::scan::scan_boundaries;
 use super::shard::{Array, Bounds, Shard};
-use super::{Documents, Dtype, Vocabulary};
+use super::{Documents, Dtype, Vocabulary, raw_checks};
 use crate::storage::Location;
 use crate::{Error, Reason, Result, parallel, watch, with_integer};
 
@@ -41,16 +41,38 @@ pub enum BoundaryFormat {
     Datatrove,
 }
 
-/// With `scan`, stored boundaries are only used to tell the type of the ids.
-pub fn open(files: &[TokenFile], vocabulary: Vocabulary, scan: bool, access: &Access) -> Result<Documents> {
-    let shards = parallel::try_map(files.iter(), parallel::available_threads(), |file| {
-        watch::check()?;
-        open_file(file, &vocabulary, scan, access).map(Into::into)
-    })?;
-    Ok(Documents::new(shards, vocabulary))
+/// Where documents end. With `Scan` or `File`, stored boundaries only tell the type of the ids.
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Boundaries {
+    Auto,
+    Stored,
+    Scan,
+    /// Each file is one document.
+    File,
 }
 
-fn open_file(file: &TokenFile, vocabulary: &Vocabulary, scan: bool, access: &Access) -> Result<Shard> {
+impl Boundaries {
+    fn ignores_stored_ones(self) -> bool {
+        matches!(self, Self::Scan | Self::File)
+    }
+}
+
+pub fn open(files: &[TokenFile], vocabulary: Vocabulary, wanted: Boundaries, access: &Access) -> Result<Documents> {
+    let shards = parallel::try_map(files.iter(), parallel::available_threads(), |file| {
+        watch::check()?;
+        open_file(file, &vocabulary, wanted, access)
+    })?;
+    let is_scanned = |file: &TokenFile| wanted == Boundaries::Scan || file.boundaries.is_none();
+    if let Some(eos_id) = vocabulary.eos_id.filter(|_| wanted != Boundaries::File) {
+        let scanned = files.iter().zip(&shards).filter(|(file, _)| is_scanned(file));
+        raw_checks::require_an_eos(scanned.map(|(_, shard)| shard), eos_id)?;
+    }
+    Ok(Documents::new(shards.into_iter().map(Into::into).collect(), vocabulary))
+}
+
+fn open_file(file: &TokenFile, vocabulary: &Vocabulary, wanted: Boundaries, access: &Access) -> Result<Shard> {
+    let scan = wanted.ignores_stored_ones();
     let path = &file.tokens.0;
     let start = file.tokens.1;
     let blob = Blob::found(path, Holding::Bulk, access)?;
@@ -88,12 +110,16 @@ fn open_file(file: &TokenFile, vocabulary: &Vocabulary, scan: bool, access: &Acc
             format!("its {bytes} bytes are not a whole number of {}-byte ids", dtype.width()),
         ));
     }
+    if stored.is_none() && start == 0 {
+        raw_checks::require_a_fitting_type(&tokens)?;
+    }
     let bounds = match stored.zip(boundaries).filter(|_| !scan) {
         Some(((bounds, end, _), _)) if end == tokens.count() => bounds,
         Some(((_, end, _), (_, at))) => {
             let fault = format!("its documents end at token {end}, but {path} has {} tokens", tokens.count());
             return Err(Error::damaged(at, fault));
         }
+        None if wanted == Boundaries::File => Bounds::Offsets(vec![0, tokens.count()]),
         None => Bounds::Offsets(scan_array(&tokens, vocabulary)?),
     };
     let masks = file.masks.as_ref().map(|(at, start)| {

@@ -15,8 +15,8 @@ pub enum Groups {
     None,
     /// For each document, a u64 that says how many documents earlier in its store its group begins.
     Stored(Blob),
-    /// Neighbours with one origin are a group. That is all there is to go by in a store of an earlier release, and in a
-    /// `JsonlDataset`.
+    /// Neighbours with one origin are a group. That is all there is to go by in a store that has no file of groups, and in
+    /// a `JsonlDataset`.
     ByOrigin,
 }
 
@@ -103,14 +103,9 @@ impl Documents {
         self.has_pairs() || self.shards.iter().any(|shard| !matches!(shard.metadata.groups, Groups::None))
     }
 
-    /// Whether `split` parted some of these groups in an earlier release, and so must go on doing it.
+    /// Whether some groups are known only by their origins. `split(by="index")` takes their documents one by one.
     pub fn has_groups_by_origin(&self) -> bool {
         self.shards.iter().any(|shard| matches!(shard.metadata.groups, Groups::ByOrigin))
-    }
-
-    /// Whether one stored document may be here twice.
-    pub fn may_have_repeats(&self) -> bool {
-        self.is_view() || !self.first_numbers().is_sorted_by(|one, next| one < next)
     }
 
     /// The number of each shard's first document. A shard that was joined in twice has its first numbers both times.

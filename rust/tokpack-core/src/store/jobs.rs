@@ -53,6 +53,16 @@ pub fn unfinished(root: &Location) -> Result<Option<Unfinished>> {
     Ok(None)
 }
 
+pub(crate) fn recipe_of_unfinished_job(root: &Location) -> Result<Option<Recipe>> {
+    for job in jobs(root)? {
+        // A job with no receipt has nothing to go on from.
+        if let (Some(file), [_, ..]) = (read_job(&job)?, &receipt_paths(&job)?[..]) {
+            return Ok(Some(file.recipe));
+        }
+    }
+    Ok(None)
+}
+
 pub(super) fn jobs(root: &Location) -> Result<Vec<Location>> {
     let mut jobs = Vec::new();
     for job in root.join(JOBS).list()?.into_iter().filter(|path| is_hex(path.name(), 32)) {

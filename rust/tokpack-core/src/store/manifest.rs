@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::sources::SourcesReceipt;
 use super::{ColumnsReceipt, Done, Dtype, Recipe, ShardPlace};
-use crate::counts::Counts;
+use crate::counts::{Counts, Examples};
 use crate::digest::{Digest, fingerprint};
 use crate::input::Part;
 use crate::storage::Location;
@@ -68,7 +68,7 @@ pub struct Receipt {
     pub skipped: SideFile,
     /// What was left of `max_tokens`, if that ended the unit.
     pub token_limit: Option<u64>,
-    /// The digest of each part's lines, where there are several parts. The first releases wrote none.
+    /// The digest of each part's lines, where there are several parts. A manifest may lack them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub part_inputs: Vec<Digest>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -80,6 +80,8 @@ pub struct Receipt {
     pub shard: Option<ShardPlace>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sources: Option<SourcesReceipt>,
+    #[serde(default, skip_serializing_if = "Examples::is_empty")]
+    pub examples: Examples<(usize, u64)>,
 }
 
 /// A small file of a unit. An empty one is not written.

@@ -9,7 +9,7 @@ use super::manifest::{Kind, SideFile};
 use super::origins::Origins;
 use super::replaced::explained;
 use super::shard::{Array, Bounds, Metadata, Shard};
-use super::{ColumnFile, Documents, Dtype, Groups, Manifest, Receipt, unfinished};
+use super::{ChatSource, ColumnFile, Documents, Dtype, Groups, Manifest, Receipt, unfinished};
 use crate::storage::Location;
 use crate::{Error, Reason, Result};
 
@@ -48,7 +48,8 @@ pub fn documents_of(root: &Location, manifest: &Manifest, access: &Access) -> Do
         };
         let sources = sources_of(root, unit, access);
         let is_appended = index >= manifest.units_of_revision(0).end;
-        let metadata = Metadata { columns, groups, feedback: manifest.recipe.feedback(), is_appended, sources };
+        let chats = ChatSource::of(&manifest.recipe);
+        let metadata = Metadata { columns, groups, feedback: manifest.recipe.feedback(), is_appended, sources, chats };
         shards.push(Shard { metadata, ..shard(root, unit, parts, manifest.dtype, access) }.into());
     }
     let mut documents = Documents::new(shards, manifest.vocabulary.clone());

@@ -8,35 +8,43 @@ use serde_json::Value;
 use super::Feedback;
 use crate::digest::fingerprint;
 
+/// Numbers the rules and the defaults by which records become documents. It rises when the same records and options
+/// come to give other ids or masks. What is older keeps its defaults, and chats of two numbers never share a store.
+pub const RULES: u64 = 3;
+
 /// Everything but the input that decides a store's bytes, by name. A name that is absent counts as null.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Recipe(BTreeMap<String, Value>);
 
 impl Recipe {
     pub const CHAT_RULES: &str = "chat_rules";
+    pub const TEXT_RULES: &str = "text_rules";
     pub const KEEP: &str = "keep";
     /// The type that each column's first value has, from which other records may not differ.
     pub const KEEP_TYPES: &str = "keep_types";
     /// In a store that was saved from preference data, the shape of the records that it came from.
     pub const SAVED_SHAPE: &str = "saved_shape";
 
-    /// Whether `earlier` is the first release's, and for chats, while this one is for chats under later rules.
-    pub fn has_later_rules_than(&self, earlier: &Self) -> bool {
-        !self.get(Self::CHAT_RULES).is_null() && earlier.is_for_chats_under_first_rules()
-    }
-
-    pub fn is_for_chats_under_first_rules(&self) -> bool {
-        let is_for_chats = self.get("shape").as_str().is_some_and(|shape| !matches!(shape, "text" | "tokens"));
-        is_for_chats && self.get(Self::CHAT_RULES).is_null()
-    }
-
-    /// What this recipe would be under the chat rules of `earlier`.
-    pub fn with_rules_of(&self, earlier: &Self) -> Self {
-        let mut recipe = self.clone();
-        if self.has_later_rules_than(earlier) {
-            recipe.0.remove(Self::CHAT_RULES);
+    /// The key under which it has its [`RULES`]. Records of ids have none, and neither has a store that was saved.
+    fn rules_key(&self) -> Option<&'static str> {
+        match self.get("shape").as_str()? {
+            "tokens" => None,
+            "text" => Some(Self::TEXT_RULES),
+            _ => Some(Self::CHAT_RULES),
         }
-        recipe
+    }
+
+    pub fn has_rules(&self) -> bool {
+        self.rules_key().is_some()
+    }
+
+    pub fn is_for_chats(&self) -> bool {
+        self.rules_key() == Some(Self::CHAT_RULES)
+    }
+
+    /// Whether it was written before the last change of [`RULES`].
+    pub fn has_older_rules(&self) -> bool {
+        self.rules_key().is_some_and(|key| self.get(key).as_u64() < Some(RULES))
     }
 
     /// This recipe with `other`'s values, or lack of them, for those names.

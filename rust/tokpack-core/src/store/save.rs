@@ -54,12 +54,8 @@ pub fn save(documents: &Documents, root: &Location, tokenizer: &TokenizerFiles, 
     let must_store_groups = documents.has_groups() && !documents.has_pairs();
     let groups = must_store_groups.then(|| documents.distances_to_group_starts()).transpose()?;
     let recipe = recipe(documents, groups.as_deref(), options)?;
-    // Earlier releases saved no groups.
-    let is_the_same = |earlier: &Recipe| {
-        *earlier == recipe || earlier.get(GROUPS).is_null() && *earlier == recipe.with_values_of(earlier, &[GROUPS])
-    };
     match Folder::inspect(root, overwrite)? {
-        Some(finished) if !overwrite && is_the_same(&finished.recipe) => return Ok(()),
+        Some(finished) if !overwrite && finished.recipe == recipe => return Ok(()),
         Some(_) if !overwrite => {
             return Err(Folder::mismatch(
                 root,

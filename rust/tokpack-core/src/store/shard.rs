@@ -69,6 +69,23 @@ pub struct Metadata {
     pub is_appended: bool,
     /// Where the lines of its input came from, if that was made from other files.
     pub sources: Origins,
+    /// If a job made it from chats.
+    pub chats: Option<ChatSource>,
+}
+
+/// How some chats became documents.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ChatSource {
+    /// The fingerprint of the chat templates.
+    pub template: String,
+    pub has_older_rules: bool,
+}
+
+impl ChatSource {
+    pub(crate) fn of(recipe: &super::Recipe) -> Option<Self> {
+        let template = recipe.get("chat_template").as_str().filter(|_| recipe.is_for_chats())?;
+        Some(Self { template: template.into(), has_older_rules: recipe.has_older_rules() })
+    }
 }
 
 pub struct Shard {

@@ -12,7 +12,7 @@ use crate::input::{
 use crate::pack::{Member, Overflow, Pair, Terminator, common_length};
 use crate::storage::Location;
 use crate::store::{Documents, Dtype, Feedback, Grouping, SkippedRecord, Vocabulary};
-use crate::tokenize::{Made, OnError, RecordEncoder, Scratch};
+use crate::tokenize::{Made, RecordEncoder, Scratch};
 use crate::{Error, Reason, Result};
 
 const BLOCK_BYTES: u64 = 64 << 10;
@@ -117,12 +117,6 @@ impl Cursor {
     /// Where the next window starts.
     pub fn position(&self) -> Position {
         self.pending.front().map_or(self.next, |pending| pending.position)
-    }
-
-    /// Reads the next window, and says whether any of its records may have come out otherwise in the first release.
-    pub fn next_window_shows_later_rules(&mut self) -> Result<bool> {
-        self.next_window()?;
-        Ok(self.scratch.has_used_later_rules || self.reading.has_corrected_a_column())
     }
 
     /// It has no documents at the end.
@@ -248,7 +242,7 @@ impl Cursor {
             let record_position = || position_of(&open.part, at.line + 1);
             match self.records.session(&mut self.scratch).account_for(record, &mut counts, keep) {
                 Ok(()) => {}
-                Err(fault) if self.records.options.on_error == OnError::Skip => {
+                Err(fault) if self.records.options.skips(&fault) => {
                     let before = open.lines_before.get().copied().map_or_else(|| lines_before(&open.part), Ok)?;
                     let line = open.lines_before.get_or_init(|| before) + at.line + 1;
                     window.skipped.push((open.part.path.clone(), line, fault.reason().into()));

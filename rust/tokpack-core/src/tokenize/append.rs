@@ -1,7 +1,6 @@
 //! Adds new input to a finished store. Its units stay as they are, and a new manifest lists further ones after them.
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::known_files::{KnownFiles, Verdict};
@@ -37,10 +36,10 @@ impl<'a> Append<'a> {
                  Append to the store that they came from, or join a second store to it with TokenStore.concat",
             );
         };
-        if base.recipe.is_for_chats_under_first_rules() {
+        if base.recipe.is_for_chats() && base.recipe.has_older_rules() {
             return refuse(
                 "the rules for chats have changed since it was made, and a store never has both kinds. \
-                 Tokenize all of its input again with overwrite=True (--overwrite)",
+                 Tokenize the new input into a second store, and join the two with tokpack.open([first, second])",
             );
         }
         if !base.recipe.get("max_tokens").is_null() {
@@ -142,38 +141,51 @@ impl<'a> Append<'a> {
         let mut comparable: Vec<_> =
             (0..=self.base.appends.len()).map(|number| self.base.units_of_revision(number)).collect();
         comparable.retain(|units| is_a_stream(&added.units) || is_a_stream(&self.base.units[units.clone()]));
-        if comparable.iter().any(|units| input(&self.base.units[units.clone()]) == input(&added.units)) {
-            folder.discard(&added.recipe)?;
-            let mut outcome = Outcome::of(&self.base);
-            outcome.warnings.push("the store has exactly these records already, so nothing is appended".into());
-            return Ok(outcome);
+        for units in comparable {
+            let earlier = &self.base.units[units];
+            let repeated = if input(earlier) == input(&added.units) {
+                added.counts.documents
+            } else {
+                self.repeated_start(&added, earlier)?
+            };
+            if repeated > 0 {
+                folder.discard(&added.recipe)?;
+                return self.outcome_of_a_repeat(repeated, added.counts.documents);
+            }
         }
 
         let mut manifest = self.base.with_appended(added.recipe.clone(), added.units.clone());
         unify_types(&mut manifest, self.base.units.len(), folder)?;
         let mut outcome = Outcome::of(&manifest);
         outcome.warnings.extend_from_slice(&self.warnings);
-        for units in comparable {
-            outcome.warnings.extend(self.repeated_start(&added, units)?);
-        }
         folder.finish_over(&self.base, &manifest)?;
         Ok(outcome)
     }
 
-    /// A warning if `added` begins with all the documents of those units, as a data set that has grown would.
-    fn repeated_start(&self, added: &Manifest, units: Range<usize>) -> Result<Option<String>> {
-        let earlier: Digest = self.base.units[units].iter().map(|unit| unit.content).collect();
+    /// How many documents `earlier` has, if `added` begins with all of them, as a data set that has grown would. Else 0.
+    fn repeated_start(&self, added: &Manifest, earlier: &[Receipt]) -> Result<u64> {
+        let earlier: Digest = earlier.iter().map(|unit| unit.content).collect();
         let count = earlier.items();
         if count > added.counts.documents {
-            return Ok(None);
+            return Ok(0);
         }
         let indices: Vec<_> = (0..count as i64).collect();
         let start = documents_of(&self.job.output, added, &Access::on_disk(true)).select(&indices)?.fingerprint()?;
-        Ok((start == earlier.fingerprint()).then(|| {
-            format!(
-                "the first {count} appended documents are in the store already, and now twice. \
-                 A stream is appended whole, so pass only its new records"
-            )
-        }))
+        Ok(if start == earlier.fingerprint() { count } else { 0 })
+    }
+
+    /// For new input of so many `documents`, of which the store has the first `repeated`.
+    fn outcome_of_a_repeat(&self, repeated: u64, documents: u64) -> Result<Outcome> {
+        let output = &self.job.output;
+        if repeated < documents {
+            let message = format!(
+                "{output} already has the first {repeated} of these {documents} documents, so nothing is appended. \
+                 Records that are in no file are appended whole, so pass only the new ones"
+            );
+            return Err(Error::mismatch(Reason::OtherData, message).about(output));
+        }
+        let mut outcome = Outcome::of(&self.base);
+        outcome.warnings.push("the store has exactly these records already, so nothing is appended".into());
+        Ok(outcome)
     }
 }

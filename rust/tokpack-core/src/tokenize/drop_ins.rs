@@ -77,8 +77,7 @@ impl Session<'_> {
             .map(|(at, _)| at);
         let is_framed = is_plain && options.add_special_tokens;
         self.scratch.ids.extend(tokenizer.prefix().iter().filter(|_| is_framed));
-        self.encode_text(&text[..cut.unwrap_or(text.len())], self.records.options.special_tokens)
-            .map_err(unencodable)?;
+        self.encode_text(&text[..cut.unwrap_or(text.len())]).map_err(unencodable)?;
         let ids = &mut self.scratch.ids;
         ids.extend(tokenizer.suffix().iter().filter(|_| is_framed));
         notes.notes.add("truncated", u64::from(cut.is_some() || ids.len() - first > max));

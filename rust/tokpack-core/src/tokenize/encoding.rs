@@ -7,10 +7,11 @@ use tokpack_encode::Tokenizer;
 
 use super::{OnError, RecordEncoder, RecordOptions, Shape};
 use crate::error::RecordPosition;
-use crate::input::{Block, Budget, FileReader, Part, Reader, Stream, position_of};
+use crate::input::{Block, Budget, Part, Stream, look_ahead_in, position_of};
 use crate::store::{TokenizerFiles, Vocabulary};
 use crate::{Error, Result};
 
+#[derive(Clone)]
 pub struct Encoding {
     /// None only with the shape `tokens`.
     pub tokenizer: Option<Arc<Tokenizer>>,
@@ -18,7 +19,7 @@ pub struct Encoding {
     pub settings: Settings,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     pub records: RecordOptions,
@@ -84,18 +85,9 @@ impl Encoding {
 
     pub fn shape_of_files(&self, parts: Vec<Part>) -> Result<Shape> {
         let options = &self.settings.records;
-        let budget = Budget::new(usize::MAX);
-        let mut reader = FileReader::new(parts.clone(), options.reading(&Shape::candidates(options), 1 << 14).into());
         let mut search = Search::default();
-        let mut block = Block::default();
-        let lease = budget.lease();
-        // Damage is left for whoever encodes the records to report, with its line.
-        while reader.next(&mut block, &lease).unwrap_or(false)
-            && block.load(&lease).is_ok()
-            && search.look(&block, options)
-        {
-            block.clear();
-        }
+        let reading = options.reading(&Shape::candidates(options), 1 << 14);
+        look_ahead_in(parts.clone(), reading, |block| search.look(block, options));
         self.decide(search, |part, line| position_of(&parts[part], line))
     }
 
@@ -103,9 +95,7 @@ impl Encoding {
         let mut search = Search::default();
         stream.begin_unit(64 << 20);
         stream.look_ahead(budget, |block| search.look(block, &self.settings.records));
-        self.decide(search, |_, line| {
-            Ok(RecordPosition { path: stream.name.as_ref().into(), noun: stream.record_noun, number: line })
-        })
+        self.decide(search, |_, line| Ok(stream.position_of(line)))
     }
 
     fn decide(&self, search: Search, position: impl Fn(usize, u64) -> Result<RecordPosition>) -> Result<Shape> {

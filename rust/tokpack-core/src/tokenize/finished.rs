@@ -16,9 +16,11 @@ impl Job {
         hasher: &Hasher,
         progress: &Progress,
     ) -> Result<Outcome> {
-        let has_older_rules = recipe.has_later_rules_than(&manifest.recipe);
         // The columns' types follow from the input, which is compared below.
-        let recipe = recipe.with_rules_of(&manifest.recipe).with_values_of(&manifest.recipe, &[Recipe::KEEP_TYPES]);
+        let mut recipe = recipe.with_values_of(&manifest.recipe, &[Recipe::KEEP_TYPES]);
+        if manifest.recipe.has_older_rules() {
+            recipe = recipe.with_values_of(&manifest.recipe, &[Recipe::CHAT_RULES]);
+        }
         if manifest.recipe != recipe {
             let found = recipe.differences(&manifest.recipe);
             return Err(Folder::mismatch(&self.output, Reason::OtherOptions, "was made with other options", &found));
@@ -31,7 +33,10 @@ impl Job {
                 let earlier: Digest = manifest.units.iter().map(|unit| unit.input).collect();
                 stream.begin_unit(u64::MAX);
                 if hasher.hash(stream, if is_capped { earlier.items() } else { u64::MAX })?.input != earlier {
-                    let found = format!("{} gives other records", stream.name);
+                    let mut found = format!("{} gives other records", stream.name);
+                    if manifest.recipe.has_older_rules() {
+                        found += ", or has further fields, by which the store's records are no longer recognised";
+                    }
                     return Err(self.other_input("was made from other input", &[found]));
                 }
             }
@@ -55,7 +60,7 @@ impl Job {
         }
         Folder::refresh(&self.output, &manifest, has_moved, self.sources.as_ref())?;
         progress.units_reused.add(manifest.units.len() as u64);
-        Ok(Outcome { has_older_rules, ..Outcome::of(&manifest) })
+        Ok(Outcome::of(&manifest))
     }
 
     fn other_input(&self, what: &str, differences: &[String]) -> Error {

@@ -12,11 +12,14 @@ use super::workers::Workers;
 use super::writing::Writing;
 use super::{Encoding, Progress, Shape};
 use crate::columns::ColumnType;
-use crate::counts::Counts;
+use crate::counts::{Counts, Examples};
 use crate::input::chat::preference::MARGIN;
 use crate::input::{Budget, Feed, Part, Stream, plan_units};
 use crate::storage::Location;
-use crate::store::{Dtype, Feedback, Folder, Manifest, Receipt, Recipe, Sources, attribute, unify_types};
+use crate::store::{
+    Dtype, Feedback, Folder, Manifest, Receipt, Recipe, Sources, attribute, first_lines, recipe_of_unfinished_job,
+    unify_types,
+};
 use crate::{Result, watch};
 
 /// What a job reads.
@@ -48,6 +51,8 @@ pub struct Job {
     pub options: JobOptions,
     /// If the one input was made from other files.
     pub sources: Option<Sources>,
+    /// The recipe of what `output` holds, if that has older rules and is not to be replaced.
+    older: Option<Recipe>,
 }
 
 #[derive(Serialize)]
@@ -55,8 +60,10 @@ pub struct Outcome {
     /// Of the whole store or, for a task that leaves it unfinished, of that task's units.
     pub counts: Counts,
     pub is_finished: bool,
-    /// The store is reused, and its chats were made under the rules of the first release.
-    pub has_older_rules: bool,
+    /// The store keeps rules or defaults that have since changed.
+    pub keeps_older_rules: bool,
+    /// The file and the line, from 1, of the first records behind each count.
+    pub examples: Examples<(String, u64)>,
     /// From a call that only plans.
     pub units: Option<Vec<Vec<Part>>>,
     /// What the user should know of, beyond the counts.
@@ -78,11 +85,25 @@ impl Outcome {
         Self {
             counts: manifest.counts.clone(),
             is_finished: true,
-            has_older_rules: false,
+            keeps_older_rules: false,
+            examples: examples_of(manifest),
             units: None,
             warnings: warnings.collect(),
         }
     }
+}
+
+fn examples_of(manifest: &Manifest) -> Examples<(String, u64)> {
+    let mut examples = Examples::default();
+    // The lines of an input that was made from other files would mean nothing to the user.
+    for (unit, parts) in manifest.units.iter().zip(first_lines(manifest)).filter(|(unit, _)| unit.sources.is_none()) {
+        for (name, &(part, line)) in unit.examples.iter() {
+            if let Some((path, first_line)) = parts.get(part) {
+                examples.add(name, (path.to_string(), first_line.saturating_add(line)));
+            }
+        }
+    }
+    examples
 }
 
 /// The input once it is opened.
@@ -92,18 +113,33 @@ pub(super) enum Input {
 }
 
 impl Job {
-    pub fn run(&self, source: JobInput, progress: &Progress) -> Result<Outcome> {
+    pub fn new(output: Location, encoding: Arc<Encoding>, options: JobOptions, sources: Option<Sources>) -> Self {
+        Self { output, encoding, options, sources, older: None }
+    }
+
+    pub fn run(mut self, source: JobInput, progress: &Progress) -> Result<Outcome> {
+        let finished = Folder::inspect(&self.output, self.options.overwrite)?;
+        let earlier = match &finished {
+            _ if self.options.overwrite => None,
+            Some(store) => Some(store.recipe.clone()),
+            None => recipe_of_unfinished_job(&self.output)?,
+        };
+        self.older = earlier.filter(Recipe::has_older_rules);
+        let Some(older) = &self.older else { return self.run_over(finished, source, progress) };
+
+        let own = self.encoding.clone();
+        self.encoding = own.with_defaults_of(older).into();
+        let keeps_older_rules = older.is_for_chats()
+            || Shape::in_recipe(older).is_some_and(|shape| own.recipe(&shape) != self.encoding.recipe(&shape));
+        Ok(Outcome { keeps_older_rules, ..self.run_over(finished, source, progress)? })
+    }
+
+    /// Does the job in a folder that may hold a `finished` store.
+    fn run_over(&self, mut finished: Option<Manifest>, source: JobInput, progress: &Progress) -> Result<Outcome> {
         let JobOptions { unit_bytes, overwrite, .. } = &self.options;
         let options = &self.encoding.settings.records;
-        let mut finished = Folder::inspect(&self.output, *overwrite)?;
         let mut append = finished.take_if(|_| self.options.append).map(|base| Append::new(self, base)).transpose()?;
-        // To be recognised, the tables of such a store must be hashed as they were.
-        let as_first_release =
-            finished.as_ref().is_some_and(|store| !overwrite && store.recipe.is_for_chats_under_first_rules());
-        let reading = |shapes: &[Shape]| {
-            let reading = options.reading(shapes, *unit_bytes);
-            Arc::new(if as_first_release { reading.as_first_release() } else { reading })
-        };
+        let reading = |shapes: &[Shape]| Arc::new(options.reading(shapes, *unit_bytes));
         let undecided = reading(&Shape::candidates(options));
         let mut input = match source {
             JobInput::Files(_) if let Some(units) = &self.options.units => Input::Units(units.clone()),
@@ -135,6 +171,12 @@ impl Job {
         let hasher = Hasher { options, reading: reading(std::slice::from_ref(&shape)), budget: &progress.budget };
         if let Some(manifest) = finished.take_if(|_| !overwrite) {
             return self.reuse_store(manifest, &recipe, &mut input, &hasher, progress);
+        }
+
+        let earlier_records = append.as_ref().map_or(0, |append| append.base.counts.records);
+        match &mut input {
+            Input::Units(units) => self.encoding.try_on_files(&units.concat(), &shape, earlier_records)?,
+            Input::Stream(stream) => self.encoding.try_on_stream(stream, &shape, earlier_records, &progress.budget)?,
         }
 
         let units = if let Input::Units(units) = &input { &units[..] } else { &[] };
@@ -181,7 +223,11 @@ impl Job {
         let JobOptions { unit_bytes, max_tokens, threads: _, overwrite: _, append: _, task: _, units: _ } =
             self.options;
         recipe.extend([("unit_bytes", unit_bytes.into()), ("max_tokens", max_tokens.into())]);
-        recipe
+        // Unlike chats, text may be added to what has older rules.
+        match &self.older {
+            Some(older) => recipe.with_values_of(older, &[Recipe::TEXT_RULES]),
+            None => recipe,
+        }
     }
 
     /// The units of a store that is being replaced, if this job would make the same of the same input.
@@ -211,7 +257,13 @@ impl Job {
                 Input::Units(units) if self.options.task == Some((0, 0)) => Some(units.clone()),
                 _ => None,
             };
-            return Ok(Outcome { is_finished: false, units, warnings: Vec::new(), ..Outcome::of(&manifest) });
+            return Ok(Outcome {
+                is_finished: false,
+                units,
+                warnings: Vec::new(),
+                examples: Examples::default(),
+                ..Outcome::of(&manifest)
+            });
         }
         if manifest.counts.documents == 0 {
             folder.abandon();

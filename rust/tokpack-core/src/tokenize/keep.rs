@@ -1,11 +1,9 @@
 //! Takes the fields that `keep` names from each record, and holds each column to the type of its first value.
 
-use std::sync::Arc;
-
 use super::records::Encoded;
 use super::{RecordOptions, Shape};
 use crate::columns::{ColumnType, Values};
-use crate::input::{Block, Budget, Fault, FileReader, Part, Reader, Record, Stream, json};
+use crate::input::{Block, Budget, Fault, Part, Record, Stream, json, look_ahead_in};
 
 /// How far a job looks ahead for each column's first value. Every task of an array reads this much at most.
 const LOOK_AHEAD_BYTES: usize = 16 << 20;
@@ -70,15 +68,9 @@ impl Search {
 
 /// The type of each column's first value, or null where none comes soon.
 pub fn types_in_files(parts: Vec<Part>, options: &RecordOptions, shape: &Shape) -> Vec<ColumnType> {
-    let mut reader = FileReader::new(parts, Arc::new(options.reading(std::slice::from_ref(shape), 1 << 16)));
     let mut search = Search::new(options, shape);
-    let mut block = Block::default();
-    let budget = Budget::new(usize::MAX);
-    let lease = budget.lease();
-    // Damage is left for whoever encodes the records to report, with its line.
-    while search.goes_on() && reader.next(&mut block, &lease).unwrap_or(false) && block.load(&lease).is_ok() {
-        search.look(&block);
-        block.clear();
+    if search.goes_on() {
+        look_ahead_in(parts, options.reading(std::slice::from_ref(shape), 1 << 16), |block| search.look(block));
     }
     search.types
 }

@@ -2,8 +2,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use parking_lot::Mutex;
-
 use super::reuse::Hasher;
 use crate::Result;
 use crate::digest::Digest;
@@ -49,8 +47,6 @@ pub(super) struct KnownFiles<'a> {
     by_size: HashMap<u64, Vec<usize>>,
     by_plain_name: HashMap<&'a str, Vec<usize>>,
     hasher: &'a Hasher<'a>,
-    /// For units that can only be compared whole: whether they are unchanged, by their name and their files' folder.
-    whole_units: Mutex<HashMap<(&'a str, Location), Option<bool>>>,
 }
 
 impl<'a> KnownFiles<'a> {
@@ -61,7 +57,6 @@ impl<'a> KnownFiles<'a> {
             by_size: HashMap::new(),
             by_plain_name: HashMap::new(),
             hasher,
-            whole_units: Mutex::default(),
         };
         for unit in Done::all_of(units) {
             for (at, part) in unit.parts().iter().enumerate() {
@@ -93,9 +88,7 @@ impl<'a> KnownFiles<'a> {
             return match self.has_contents_of(known, file, &mut digests)? {
                 Some(true) => Ok(Verdict::Known),
                 Some(false) => changed(format!("the contents of {path} have changed")),
-                None => changed(format!(
-                    "{path} has been touched, and cannot be compared without a file that was read with it and is gone"
-                )),
+                None => changed(format!("{path} has been touched, and the store has no hash of it to compare with")),
             };
         }
 
@@ -106,11 +99,14 @@ impl<'a> KnownFiles<'a> {
             match self.has_contents_of(known, file, &mut digests)? {
                 Some(true) if has_its_name || known.path.size()?.is_none() => return Ok(Verdict::Known),
                 Some(true) => verdict = Verdict::CopyOf(known.path),
-                None if has_its_name => {
-                    let how = format!("{path} may be {} moved, and cannot be compared with it", known.path);
+                None => {
+                    let how = format!(
+                        "{path} may be {} moved, and the store has no hash of that to compare with",
+                        known.path
+                    );
                     verdict = Verdict::Changed(how);
                 }
-                Some(false) | None => {}
+                Some(false) => {}
             }
         }
         Ok(self.judge_by_name(file)?.unwrap_or(verdict))
@@ -151,7 +147,7 @@ impl<'a> KnownFiles<'a> {
         digests: &mut HashMap<(u64, u64), Option<Digest>>,
     ) -> Result<Option<bool>> {
         for &(unit, at) in &known.parts {
-            let Some(expected) = unit.input_of(at) else { return self.is_whole_unit_unchanged(unit, known, file) };
+            let Some(expected) = unit.input_of(at) else { return Ok(None) };
             let Part { start, end, .. } = unit.parts()[at];
             let digest = match digests.get(&(start, end)) {
                 Some(&digest) => digest,
@@ -163,27 +159,6 @@ impl<'a> KnownFiles<'a> {
             }
         }
         Ok(Some(true))
-    }
-
-    /// Earlier releases hashed a unit's files only together. If `file` has moved, the others are looked for beside it.
-    fn is_whole_unit_unchanged(&self, unit: Done<'a>, known: &KnownFile, file: &Part) -> Result<Option<bool>> {
-        if known.path.name() != file.path.name() {
-            return Ok(None);
-        }
-        let key = (&*unit.first().name, file.path.parent());
-        if let Some(&answer) = self.whole_units.lock().get(&key) {
-            return Ok(answer);
-        }
-        let as_it_is_now = |part: &Part| {
-            let has_moved_too = part.path.parent() == known.path.parent();
-            Part::whole(&if has_moved_too { key.1.join(part.path.name()) } else { part.path.clone() }).ok()
-        };
-        let answer = match unit.parts().iter().map(as_it_is_now).collect() {
-            Some(parts) => Some(self.digest(parts)? == Some(unit.input())),
-            None => None,
-        };
-        self.whole_units.lock().insert(key, answer);
-        Ok(answer)
     }
 
     /// None for damaged input, which equals nothing that a store has.

@@ -1,8 +1,9 @@
 //! Records to a store.
 //!
 //! `job` plans the units, with `finished` and `append` where there is a store already, and `writing` decides which
-//! need doing. `workers` shares their blocks among threads, `records`, `chats` and `keep` turn a block into documents,
-//! and `unit` puts the results back in order and writes them.
+//! need doing. `workers` shares their blocks among threads, `records`, `texts`, `chats` and `keep` turn a block into documents,
+//! and `unit` puts the results back in order and writes them. Before that, `trial` refuses records that leave an
+//! option open, and `rules` lets what is older keep its defaults.
 
 mod append;
 mod chats;
@@ -18,13 +19,15 @@ mod progress;
 mod recipe;
 mod records;
 mod reuse;
+mod rules;
 mod sample;
 mod shape;
+mod texts;
+mod trial;
 mod unit;
 mod workers;
 mod writing;
 
-pub use self::chats::CHAT_RULES;
 pub use self::encoding::Encoding;
 pub use self::job::{Job, JobInput, JobOptions, Outcome};
 pub(crate) use self::keep::types_in_files;

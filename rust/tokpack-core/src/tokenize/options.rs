@@ -6,8 +6,9 @@ use tokpack_encode::chat::{ChatOptions, TrainOn};
 
 use super::shape::{Shape, ShapeName};
 use crate::digest::Digest;
+use crate::input::chat::FieldNames;
 use crate::input::chat::preference::{MARGIN, QUESTION_FIELDS};
-use crate::input::{ReadOptions, Record};
+use crate::input::{Fault, RIVALS_OF_TEXT, ReadOptions, Record};
 use crate::{Error, Reason, Result};
 
 /// As Python sends them. `recipe` says which of them a store is compared by.
@@ -15,13 +16,20 @@ use crate::{Error, Reason, Result};
 #[serde(deny_unknown_fields)]
 pub struct RecordOptions {
     pub field: Option<String>,
+    pub fields: FieldNames,
     pub shape: Option<ShapeName>,
     /// Whether to end each text with EOS.
     pub eos: bool,
     pub drop_shorter_than: usize,
     pub drop_longer_than: Option<usize>,
     pub on_error: OnError,
-    pub special_tokens: SpecialTokens,
+    pub special_tokens: Option<SpecialTokens>,
+    /// What the tokenizer's own library does with a control string in a text.
+    pub library_special_tokens: SpecialTokens,
+    /// Whether the tokenizer's config says that control strings are plain text.
+    pub splits_special_tokens: bool,
+    /// The ids of BOS, EOS and the pad token.
+    pub boundary_ids: Vec<u32>,
     pub strip_newlines: bool,
     pub max_record_bytes: usize,
     pub max_depth: usize,
@@ -31,9 +39,7 @@ pub struct RecordOptions {
     pub sequences: Option<super::drop_ins::SequenceOptions>,
     pub chat: ChatOptions,
     /// Whether a prompt that is a string becomes a user's message.
-    pub as_chat: bool,
-    /// Whether `special_tokens` is the caller's own choice, and not the tokenizer's default.
-    pub special_tokens_given: bool,
+    pub as_chat: Option<bool>,
     /// The chat options that the caller has set, which would do nothing to text.
     pub chat_options_given: Vec<String>,
 }
@@ -46,9 +52,10 @@ pub enum OnError {
 }
 
 impl RecordOptions {
-    /// These options without the column that the shape fills itself, should `keep` name that too.
+    /// These options for records of that shape. `keep` loses the column that the shape fills itself.
     pub(super) fn for_shape(&self, shape: &Shape) -> Self {
         let mut options = self.clone();
+        options.chat.scores_replies = shape.judges_answers();
         options.keep.retain(|name| shape.own_column().is_none_or(|(own, _)| own != name));
         options
     }
@@ -62,24 +69,46 @@ impl RecordOptions {
 
     /// How to read input of one of these shapes.
     pub fn reading(&self, shapes: &[Shape], unit_bytes: u64) -> ReadOptions {
-        // Of several shapes, the ones that the first release knew decide which columns a table of text is hashed by.
-        let is_early = |shape: &&Shape| shapes.len() <= 2 || !shape.is_a_last_resort();
-        let fields = shapes.iter().filter(is_early).flat_map(Shape::fields).map(Into::into).collect();
+        let fields = shapes.iter().flat_map(Shape::fields).map(Into::into).collect();
         let mut reading = ReadOptions::new(fields, self.max_record_bytes, self.on_error == OnError::Skip, unit_bytes);
-        let of_late_shapes = shapes.iter().filter(|shape| !is_early(shape)).map(Shape::field);
-        reading.later_fields =
-            shapes.iter().flat_map(Shape::later_fields).chain(of_late_shapes).map(Into::into).collect();
-        if self.shape.is_none() && self.field.is_none() && shapes.len() > 1 {
-            reading.pair_fields = QUESTION_FIELDS.into_iter().chain([MARGIN]).map(Into::into).collect();
-        }
+        // Records whose shape is still open may turn out to be pairs.
+        let of_pairs = QUESTION_FIELDS.into_iter().chain([MARGIN]).filter(|_| shapes.len() > 1 && self.infers_shape());
+        let side_fields = shapes.iter().flat_map(Shape::side_fields).chain(of_pairs).chain(self.renamed_fields());
+        reading.side_fields = side_fields.map(Into::into).collect();
         reading.kept_fields = self.keep.clone();
         reading.may_be_text = matches!(shapes.first(), Some(Shape::Text(_)));
+        if reading.may_be_text {
+            reading.rivals_of_text = self.rivals_of_text().iter().map(|&name| name.into()).collect();
+        }
         reading
     }
 
-    /// Control strings in a chat or a prompt are meant as such, whatever the tokenizer's default for text is.
-    pub fn special_tokens_for(&self, shape: &Shape) -> SpecialTokens {
-        if shape.is_chat() && !self.special_tokens_given { SpecialTokens::Match } else { self.special_tokens }
+    fn infers_shape(&self) -> bool {
+        self.shape.is_none() && self.field.is_none()
+    }
+
+    /// The fields that a record of text may not have, because nothing says that `text` is the one that is meant.
+    pub(super) fn rivals_of_text(&self) -> &'static [&'static str] {
+        if self.infers_shape() { &RIVALS_OF_TEXT } else { &[] }
+    }
+
+    /// The records' own names for the fields that `fields` places.
+    pub(super) fn renamed_fields(&self) -> impl Iterator<Item = &str> {
+        self.fields.values().flatten().map(String::as_str)
+    }
+
+    /// Whether a record with this fault is counted and listed, and the job goes on.
+    pub fn skips(&self, fault: &Fault) -> bool {
+        self.on_error == OnError::Skip && !matches!(fault, Fault::NeedsOption(_))
+    }
+
+    /// What becomes of control strings in records of that shape. With None, only a stray one is plain text.
+    pub fn special_tokens_for(&self, shape: &Shape) -> Option<SpecialTokens> {
+        self.special_tokens.or(match shape {
+            Shape::Tokens { .. } | Shape::Sequences(_) => Some(self.library_special_tokens),
+            Shape::Text(_) if self.library_special_tokens == SpecialTokens::Text => Some(SpecialTokens::Text),
+            _ => None,
+        })
     }
 
     /// How much of an oversized record is read depends on where blocks end, so only its head is hashed.
@@ -97,7 +126,7 @@ impl RecordOptions {
         }
         if matches!(shape, Shape::Tokens { .. }) {
             idle.extend((self.chat.train_on == TrainOn::All && shape.has_masks()).then_some("train_on"));
-            idle.extend(self.special_tokens_given.then_some("special_tokens"));
+            idle.extend(self.special_tokens.is_some().then_some("special_tokens"));
             idle.extend(self.strip_newlines.then_some("strip_newlines"));
         }
         if !idle.is_empty() {

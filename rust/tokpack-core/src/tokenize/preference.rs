@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tokpack_encode::chat::Notes;
 
-use super::records::{Encoded, Scratch, Session, unencodable};
+use super::records::{Encoded, Scratch, Session};
 use crate::columns::Scalar;
 use crate::input::chat::preference::Pair;
 use crate::input::chat::{Exchange, Row};
@@ -18,7 +18,7 @@ impl Session<'_> {
         }
         self.scratch.kept.values.push(row.margin()?.map_or(Scalar::Null, Scalar::Float));
         match row.pair(field, notes)? {
-            Pair::Plain { prompt, replies } => self.add_plain_replies(&prompt, &replies, notes)?,
+            Pair::Plain { prompt, replies } => self.add_plain_replies(&prompt, &replies)?,
             Pair::Chats(sides) => sides.into_iter().try_for_each(|side| self.add_chat(side, notes))?,
         }
         if let Some(reason) = self.reason_to_drop_pair() {
@@ -38,18 +38,19 @@ impl Session<'_> {
         self.scratch.kept.values.push(Scalar::Boolean(row.label()?));
         match exchange {
             Exchange::Chat(chat) => self.add_chat(chat, notes),
-            Exchange::Plain(prompt, reply) => self.add_plain_replies(&prompt.to_string(), &[reply.to_string()], notes),
+            Exchange::Plain(prompt, reply) => self.add_plain_replies(&prompt.to_string(), &[reply.to_string()]),
         }
     }
 
     /// Adds a document for each reply. A token may span the prompt's end, and differently in each. So, as in TRL,
     /// all are trained from the first token at which any of them leaves the prompt's own.
-    fn add_plain_replies(&mut self, prompt: &str, replies: &[String], notes: &mut Notes) -> Encoded {
-        let mut given = self.records.options.chat_options_given.iter();
-        notes.add_if(given.any(|name| name == "chat_template" || name == "as_chat"), "untemplated");
-        let special = self.records.options.special_tokens_for(&self.records.shape);
-        self.scratch.ids.extend_from_slice(self.records.tokenizer().prefix());
-        self.encode_text(prompt, special).map_err(unencodable)?;
+    fn add_plain_replies(&mut self, prompt: &str, replies: &[String]) -> Encoded {
+        self.check_plain_strings()?;
+        if self.scratch.trial.is_none() {
+            self.add_with_prefix(prompt)?;
+            // Each document has the prompt again, and it is counted there.
+            self.scratch.changes.clear();
+        }
         let prompt_length = self.scratch.ids.len();
         self.scratch.mask.resize(prompt_length, 0);
         for reply in replies {

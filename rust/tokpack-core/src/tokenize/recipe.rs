@@ -1,6 +1,6 @@
 //! Writes out what decides a job's documents, under keys that never change.
 //!
-//! A recipe is compared with those of earlier releases, and its hash names the folders of unfinished jobs and of the
+//! A recipe is compared with stored ones, and its hash names the folders of unfinished jobs and of the
 //! JSONL cache. So the keys of format version 1 are always written, in this form. Any later option is written only
 //! where it differs from the default that it first had, and whatever cannot change a document is never written.
 //! Each struct is taken apart in full, so that a new field does not compile until it has been given its place here.
@@ -11,10 +11,10 @@ use tokpack_encode::chat::{ChatOptions, OnDiscard};
 
 use super::drop_ins::SequenceOptions;
 use super::encoding::Settings;
-use super::{CHAT_RULES, Encoding, RecordOptions, Shape};
+use super::{Encoding, RecordOptions, Shape};
 use crate::columns::ColumnType;
 use crate::digest::fingerprint;
-use crate::store::Recipe;
+use crate::store::{RULES, Recipe};
 
 impl Encoding {
     pub fn recipe(&self, shape: &Shape) -> Recipe {
@@ -56,7 +56,11 @@ fn add_record_options(recipe: &mut Recipe, options: &RecordOptions, shape: &Shap
         sequences,
         chat,
         as_chat,
-        special_tokens_given: _,
+        fields,
+        // These follow from the tokenizer.
+        library_special_tokens: _,
+        splits_special_tokens: _,
+        boundary_ids: _,
         chat_options_given: _,
     } = options;
     recipe.extend([
@@ -66,7 +70,7 @@ fn add_record_options(recipe: &mut Recipe, options: &RecordOptions, shape: &Shap
         ("drop_shorter_than", json!(drop_shorter_than)),
         ("drop_longer_than", json!(drop_longer_than)),
         ("on_error", json!(on_error)),
-        ("special_tokens", json!(options.special_tokens_for(shape))),
+        ("special_tokens", options.special_tokens_for(shape).map_or(json!("auto"), |special| json!(special))),
         ("strip_newlines", json!(strip_newlines)),
         ("max_record_bytes", json!(max_record_bytes)),
         ("max_depth", json!(max_depth)),
@@ -83,10 +87,15 @@ fn add_record_options(recipe: &mut Recipe, options: &RecordOptions, shape: &Shap
     }
     if shape.takes_a_template() {
         add_chat_options(recipe, chat);
-        recipe.extend(as_chat.then(|| ("as_chat", json!(true))));
+        recipe.extend((*as_chat == Some(true)).then(|| ("as_chat", json!(true))));
+        // A `label` of 0 dropped its record before `fields` could say so.
+        let is_as_at_first = fields.is_empty() || json!(fields) == json!({"weight": "label"});
+        recipe.extend((!is_as_at_first).then(|| ("fields", json!(fields))));
     }
     if shape.is_chat() {
-        recipe.extend([(Recipe::CHAT_RULES, json!(CHAT_RULES))]);
+        recipe.extend([(Recipe::CHAT_RULES, json!(RULES))]);
+    } else if let Shape::Text(_) = shape {
+        recipe.extend([(Recipe::TEXT_RULES, json!(RULES))]);
     }
 }
 
@@ -100,6 +109,7 @@ fn add_chat_options(recipe: &mut Recipe, options: &ChatOptions) {
         reply_header,
         reply_terminator,
         on_discard,
+        scores_replies: _,
     } = options;
     recipe.extend([
         ("chat_template", json!(fingerprint(json!(chat_template).to_string().as_bytes()))),

@@ -3,14 +3,16 @@
 use std::ops::Range;
 
 use tokpack_encode::chat::{ChatRenderer, Notes, ProbeCache, Refusal, Rendered, Value};
-use tokpack_encode::{Encoder, EncoderPool, SpecialTokens, Tokenizer};
+use tokpack_encode::{Encoder, EncoderPool, MissingBytes, SpecialTokens, Tokenizer};
 
 use super::keep::KeptRow;
+use super::texts::Framing;
+use super::trial::Findings;
 use super::{Encoding, RecordOptions, Shape};
 use crate::columns::{ColumnType, Values};
 use crate::counts::Counts;
 use crate::input::chat::Row;
-use crate::input::{Fault, Record, json, tokens};
+use crate::input::{Fault, Question, Record, json, tokens};
 use crate::store::DocumentBatch;
 use crate::{Error, Result};
 
@@ -24,8 +26,8 @@ pub struct RecordEncoder {
     /// Records that are already tokenized need none.
     pool: Option<EncoderPool>,
     vocab_size: u32,
-    /// The tokenizer's own special tokens after a text, and then EOS.
-    suffix: Vec<u32>,
+    pub(super) framing: Framing,
+    missing_bytes: Option<MissingBytes>,
     /// Why there is none matters only if a record needs it: prompts and completions may be plain strings.
     pub(super) renderer: std::result::Result<ChatRenderer, String>,
 }
@@ -42,11 +44,20 @@ pub struct Scratch {
     /// The reason under which a record is counted if it has no documents.
     pub(super) why_no_document: &'static str,
     pub(super) probes: ProbeCache,
-    /// Whether any chat so far may have come out otherwise in the first release.
-    pub(crate) has_used_later_rules: bool,
+    /// What encoding has changed in the record's text, by the names of the counts.
+    pub(super) changes: Vec<(&'static str, u64)>,
+    /// The names of the counts and of the reasons that the record has added to.
+    pub(super) noticed: Vec<&'static str>,
+    /// Only in a trial, which encodes nothing.
+    pub(super) trial: Option<Findings>,
 }
 
 impl Scratch {
+    fn note_drop(&mut self, reason: &'static str, counts: &mut Counts) {
+        counts.dropped.add(reason, 1);
+        self.noticed.push(reason);
+    }
+
     /// Lets go of what one huge record needed.
     pub fn trim(&mut self) {
         if self.text.capacity() + 4 * self.ids.capacity() > 16 << 20 {
@@ -77,13 +88,17 @@ impl RecordEncoder {
         let options = encoding.settings.records.for_shape(&shape);
         let columns = options.columns(&shape);
         let tokenizer = encoding.tokenizer.as_ref();
-        let mut suffix = tokenizer.map_or(Vec::new(), |tokenizer| tokenizer.suffix().to_vec());
-        suffix.extend(encoding.settings.vocabulary.eos_id.filter(|eos| options.eos && suffix.last() != Some(eos)));
+        let eos_id = encoding.settings.vocabulary.eos_id;
+        let framing = tokenizer.map(|tokenizer| Framing::new(tokenizer, &options, &shape, eos_id)).unwrap_or_default();
         let renderer = match tokenizer.filter(|_| shape.takes_a_template()) {
-            Some(tokenizer) => {
-                ChatRenderer::new(options.chat.clone(), tokenizer, options.special_tokens_for(&shape), date)
-                    .map_err(|error| error.to_string())
-            }
+            Some(tokenizer) => ChatRenderer::new(
+                options.chat.clone(),
+                tokenizer,
+                options.special_tokens_for(&shape),
+                framing.strays(),
+                date,
+            )
+            .map_err(|error| error.to_string()),
             None => Err(String::new()),
         };
         if let (Err(cause), Shape::Messages(_) | Shape::Alpaca) = (&renderer, &shape) {
@@ -91,7 +106,18 @@ impl RecordEncoder {
         }
         let pool = tokenizer.map(|tokenizer| EncoderPool::new(tokenizer.clone(), threads));
         let vocab_size = encoding.vocab_size();
-        Ok(Self { pool, vocab_size, options, shape, columns, column_types: Vec::new(), suffix, renderer })
+        let missing_bytes = tokenizer.and_then(|tokenizer| MissingBytes::of(tokenizer));
+        Ok(Self {
+            pool,
+            vocab_size,
+            options,
+            shape,
+            columns,
+            column_types: Vec::new(),
+            framing,
+            missing_bytes,
+            renderer,
+        })
     }
 
     pub fn has_masks(&self) -> bool {
@@ -137,12 +163,18 @@ impl Session<'_> {
     /// A blank line is no record.
     #[inline]
     pub fn account_for(&mut self, record: Record, counts: &mut Counts, keep: impl FnMut(Made)) -> Encoded {
+        self.scratch.noticed.clear();
         // The head of an oversized line may be blank while the rest is not.
         if record.is_blank() && record.bytes().len() <= self.records.options.max_record_bytes {
             return Ok(());
         }
         counts.records += 1;
-        self.encode(record, counts, keep).inspect_err(|fault| counts.dropped.add(fault.reason(), 1))
+        self.encode(record, counts, keep).inspect_err(|fault| self.scratch.note_drop(fault.reason(), counts))
+    }
+
+    /// The names of the counts and of the reasons that the last record has added to.
+    pub fn noticed(&self) -> &[&'static str] {
+        &self.scratch.noticed
     }
 
     #[inline]
@@ -155,6 +187,7 @@ impl Session<'_> {
         self.scratch.mask.clear();
         self.scratch.documents.clear();
         self.scratch.kept.values.clear();
+        self.scratch.changes.clear();
         self.scratch.why_no_document = "nothing_to_learn";
         let checked = |bytes| simdutf8::basic::from_utf8(bytes).map_err(|_| Fault::InvalidUtf8);
         let json = match record {
@@ -178,7 +211,8 @@ impl Session<'_> {
             (Record::Text(_), Shape::Tokens { .. }) => Err(Fault::BadTokens("the record is text".into())),
             (Record::Text(_), _) => Err(Fault::BadChat("the record is plain text".into())),
             (Record::Line(_) | Record::Json(_), Shape::Text(field)) => {
-                json::read_text(json, field, options.max_depth, &mut buffer)
+                json::read_text_among(json, field, options.rivals_of_text(), options.max_depth, &mut buffer)
+                    .and_then(|rival| rival.map_or(Ok(()), |rival| self.ask(Question::TextBeside(rival))))
                     .and_then(|()| self.add_text(buffer.as_str()))
             }
             (Record::Line(_) | Record::Json(_), Shape::Tokens { .. }) => self.add_tokens(json, counts),
@@ -190,19 +224,28 @@ impl Session<'_> {
         self.scratch.text = buffer;
         encoded?;
 
-        let Scratch { text, ids, mask, documents, why_no_document, kept, .. } = &*self.scratch;
+        if self.scratch.documents.is_empty() {
+            self.scratch.note_drop(self.scratch.why_no_document, counts);
+        }
+        let Scratch { text, ids, mask, documents, kept, changes, noticed, .. } = &mut *self.scratch;
         if documents.iter().any(|(range, _)| range.len() > DocumentBatch::LONGEST_DOCUMENT) {
             return Err(unencodable("it has over 2^31 - 1 tokens"));
         }
         counts.notes.add("replaced_surrogates", text.replaced_surrogates);
         counts.notes.add("further_turns", documents.len().saturating_sub(1) as u64);
-        counts.dropped.add(why_no_document, u64::from(documents.is_empty()));
+        for &(name, count) in changes.iter() {
+            counts.notes.add(name, count);
+            noticed.push(name);
+        }
         let mut turn = 0;
-        for (range, length) in documents {
+        for (range, length) in documents.iter() {
             let mask = shape.has_masks().then(|| &mask[range.clone()]);
             let targets = mask.map(|mask| mask.iter().map(|&trained| u64::from(trained)).sum());
             match options.reason_to_drop(*length).or((targets == Some(0)).then_some("nothing_to_learn")) {
-                Some(reason) => counts.dropped.add(reason, 1),
+                Some(reason) => {
+                    counts.dropped.add(reason, 1);
+                    noticed.push(reason);
+                }
                 None => {
                     counts.documents += 1;
                     counts.tokens += range.len() as u64;
@@ -222,7 +265,8 @@ impl Session<'_> {
             return Ok(Value::from_pairs([(shape.field(), json::read_list(json, options.max_depth, buffer)?)]));
         }
         let is_wanted = |key: &str| {
-            shape.fields().chain(shape.later_fields()).any(|field| field == key || field.split('.').next() == Some(key))
+            let mut fields = shape.fields().chain(shape.side_fields()).chain(options.renamed_fields());
+            fields.any(|field| field == key || field.split('.').next() == Some(key))
         };
         json::read_values(json, options.max_depth, is_wanted, buffer)
     }
@@ -234,51 +278,46 @@ impl Session<'_> {
         }
     }
 
+    /// Fails with a question that a record leaves open. A trial notes it, and goes on to find any others.
+    pub(super) fn ask(&mut self, question: Question) -> Encoded {
+        let Some(findings) = &mut self.scratch.trial else { return Err(Fault::NeedsOption(question)) };
+        findings.questions.push(question);
+        Ok(())
+    }
+
     /// Appends the ids of a text to the scratch's.
     #[inline]
-    pub(super) fn encode_text(&mut self, text: &str, special: SpecialTokens) -> tokpack_encode::Result<()> {
-        self.encoder.as_mut().expect(HAS_A_TOKENIZER).encode(text, special, &mut self.scratch.ids)
+    pub(super) fn encode_text(&mut self, text: &str) -> tokpack_encode::Result<()> {
+        let framing = &self.records.framing;
+        let encoder = self.encoder.as_mut().expect(HAS_A_TOKENIZER);
+        let strays = encoder.encode_with_strays(text, framing.special, framing.strays(), &mut self.scratch.ids)?;
+        self.note_changes(text, strays);
+        Ok(())
     }
 
-    pub(super) fn encode_masked(&mut self, rendered: &Rendered, special: SpecialTokens) -> tokpack_encode::Result<()> {
+    pub(super) fn encode_masked(
+        &mut self,
+        rendered: &Rendered,
+        special: SpecialTokens,
+        strays: &[u32],
+    ) -> tokpack_encode::Result<()> {
         let Scratch { ids, mask, .. } = &mut *self.scratch;
-        self.encoder.as_mut().expect(HAS_A_TOKENIZER).encode_masked(rendered, special, ids, mask)
+        let strays =
+            self.encoder.as_mut().expect(HAS_A_TOKENIZER).encode_masked(rendered, special, strays, ids, mask)?;
+        let is_the_default = self.records.options.special_tokens.is_none();
+        let quoted = if is_the_default { rendered.plain.len() as u64 } else { 0 };
+        self.note_changes(&rendered.text, strays + quoted);
+        Ok(())
     }
 
-    /// A text between the tokenizer's special tokens.
     #[inline]
-    fn add_text(&mut self, text: &str) -> Encoded {
-        let RecordEncoder { options, suffix, .. } = self.records;
-        let flattened = options.strip_newlines.then(|| text.replace('\n', " "));
-        let prefix = self.records.tokenizer().prefix();
-        self.scratch.ids.extend_from_slice(prefix);
-        self.encode_text(flattened.as_deref().unwrap_or(text), options.special_tokens).map_err(unencodable)?;
-        let Scratch { ids, documents, .. } = &mut *self.scratch;
-        let length = ids.len() - prefix.len();
-        ids.extend_from_slice(suffix);
-        documents.push((0..ids.len(), length));
-        Ok(())
-    }
-
-    /// Like [`Self::add_text`], for a text that is trained from byte `start` on.
-    pub(super) fn add_completion(&mut self, text: String, start: usize) -> Encoded {
-        let RecordEncoder { options, shape, suffix, .. } = self.records;
-        let first = self.scratch.ids.len();
-        self.scratch.ids.extend_from_slice(self.records.tokenizer().prefix());
-        let text_start = self.scratch.ids.len();
-        self.scratch.mask.resize(text_start, 0);
-        let trained = start..text.len();
-        let rendered = Rendered { text, trained: vec![trained], plain: Vec::new() };
-        self.encode_masked(&rendered, options.special_tokens_for(shape)).map_err(unencodable)?;
-        let Scratch { ids, mask, documents, .. } = &mut *self.scratch;
-        let length = ids.len() - text_start;
-        // A completion may bring its own EOS.
-        if !ids[text_start..].ends_with(suffix) {
-            ids.extend_from_slice(suffix);
+    fn note_changes(&mut self, text: &str, plain_control_strings: u64) {
+        let without_tokens = self.records.missing_bytes.as_ref().map_or(0, |missing| missing.count_in(text));
+        for change in [("plain_control_strings", plain_control_strings), ("bytes_without_tokens", without_tokens)] {
+            if change.1 > 0 {
+                self.scratch.changes.push(change);
+            }
         }
-        mask.resize(ids.len(), 1);
-        documents.push((first..ids.len(), length));
-        Ok(())
     }
 
     fn add_tokens(&mut self, json: &str, counts: &mut Counts) -> Encoded {

@@ -58,11 +58,6 @@ impl Shape {
         ]
     }
 
-    /// Whether the first release did not look for it unasked. A record that also has `text` is still text.
-    pub fn is_a_last_resort(&self) -> bool {
-        matches!(self, Self::Tokens { .. }) || self.field() == "conversation"
-    }
-
     /// The main field.
     pub fn field(&self) -> &str {
         match self {
@@ -142,9 +137,9 @@ impl Shape {
             .chain(required.iter().chain(optional).chain(sides).chain(chats).chain(questions).copied())
     }
 
-    /// The fields beyond [`Self::fields`], which the first release did not read.
-    pub fn later_fields(&self) -> impl Iterator<Item = &str> {
-        let of_chats = chat::later_fields().filter(|_| self.is_chat());
+    /// The fields beyond [`Self::fields`] that are looked at if they are there.
+    pub fn side_fields(&self) -> impl Iterator<Item = &str> {
+        let of_chats = chat::inspected_fields().filter(|_| self.is_chat());
         of_chats.chain(tokens::fields().filter(|_| matches!(self, Self::Tokens { .. })))
     }
 
@@ -237,15 +232,6 @@ impl Shape {
                 format!(
                     "the record has no field \"text\" and is not a chat; {}, or rename fields to fit a `shape`",
                     offer_fields(&names, "text")
-                ),
-            )),
-            [Self::Text(_), chat, ..] if !chat.is_a_last_resort() => Err(Error::input(
-                Reason::NeedsOption,
-                format!(
-                    "the record has both \"text\" and a chat in {:?}; {}, or pass shape={}",
-                    chat.field(),
-                    offer_fields(&names, "text"),
-                    serde_json::json!(if chat.field() == "conversations" { ShapeName::Sharegpt } else { chat.name() })
                 ),
             )),
             [first, ..] => Ok(first.clone()),

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Made, OnError, RecordEncoder, Scratch};
-use crate::counts::Counts;
+use super::{Made, RecordEncoder, Scratch};
+use crate::counts::{Counts, Examples};
 use crate::digest::Digest;
 use crate::error::RecordPosition;
 use crate::input::{Block, Fault, Lease, Part, position_of};
@@ -19,6 +19,8 @@ pub(super) struct Work {
     /// Of every line or row, so it also counts them.
     input: Digest,
     skipped: Vec<(u64, &'static str)>,
+    /// By their lines within the block.
+    examples: Examples<u64>,
     /// What went wrong just after the lines in `input`.
     pub failure: Option<Error>,
 }
@@ -27,6 +29,7 @@ impl Work {
     pub fn clear_results(&mut self) {
         self.batch.clear();
         self.skipped.clear();
+        self.examples = Examples::default();
         self.counts = Counts::default();
         self.input = Digest::default();
         self.failure = None;
@@ -45,11 +48,14 @@ impl Work {
             };
             match session.account_for(record, &mut self.counts, keep) {
                 Ok(()) => {}
-                Err(fault) if records.options.on_error == OnError::Skip => self.skipped.push((line, fault.reason())),
+                Err(fault) if records.options.skips(&fault) => self.skipped.push((line, fault.reason())),
                 Err(fault) => {
                     self.failure = Some(fault.error(record, records.shape.field()));
                     return;
                 }
+            }
+            for name in session.noticed() {
+                self.examples.add(name, line);
             }
             records.options.hash_record(record, &mut self.input);
         }
@@ -173,6 +179,9 @@ impl<'a> Assembly<'a> {
             own.append(work.input);
         }
         self.receipt.counts.add(&work.counts);
+        for (name, line) in work.examples.iter() {
+            self.receipt.examples.add(name, (part, first_line + line));
+        }
         for (line, reason) in work.skipped.iter() {
             self.writer.list_skipped(part, first_line + line, reason);
         }

@@ -33,8 +33,6 @@ impl Writing<'_> {
     fn earlier_receipts(&self, only: Option<&[usize]>) -> Result<Vec<Receipt>> {
         let mut receipts = self.replaced.clone();
         receipts.extend(self.workers.folder.receipts(self.workers.dtype, only)?);
-        // Earlier releases recorded no groups.
-        receipts.retain(|receipt| receipt.groups.is_some() == self.workers.records.has_groups());
         Ok(receipts)
     }
 

@@ -9,7 +9,7 @@ use super::layout::Layout;
 use super::pieces::{Kind, Piece};
 use super::probe::Prober;
 use super::tags::starting_within;
-use super::{ChatOptions, Notes, Refusal};
+use super::{ChatOptions, Notes, OnDiscard, Refusal};
 
 /// A shorter name or id could occur in a template's text by chance.
 const MIN_LABEL_BYTES: usize = 4;
@@ -19,7 +19,7 @@ pub(super) struct Check<'a, 'p> {
     /// In order.
     pub spans: &'a [Range<usize>],
     pub is_sought: &'a [bool],
-    /// The spans are from `generation` tags, whose author decides about reasoning, headers and stop tokens.
+    /// The spans are from `generation` tags, whose author decides about reasoning and headers.
     pub is_tagged: bool,
     pub options: &'a ChatOptions,
     pub prober: &'a mut Prober<'p>,
@@ -80,7 +80,12 @@ impl Check<'_, '_> {
         }
         if self.is_tagged {
             let last = near.last().or(own).cloned().unwrap_or_default();
-            notes.add_if(!self.is_stopped(&last, around), "unterminated_replies");
+            if !self.is_stopped(&last, around) {
+                if self.options.on_discard != OnDiscard::Warn {
+                    return Err("has no stop token, so the model would not learn to end it");
+                }
+                notes.add("unterminated_replies");
+            }
             return Ok(());
         }
         let Some(span) = own.or(near.first()).cloned() else { return Ok(()) };
@@ -123,17 +128,11 @@ impl Check<'_, '_> {
         labels.filter(|label| label.len() >= MIN_LABEL_BYTES).any(|label| lead.contains(&label))
     }
 
-    /// The tokens that end a chat: EOS, and the last control string that the template writes after a last reply.
-    fn final_stops(&mut self) -> Vec<String> {
-        let of_the_template = self.prober.ending(false).stop.clone();
-        of_the_template.into_iter().chain(self.prober.template.controls.eos.clone()).collect()
-    }
-
     /// Whether the span ends in a final stop token or, where the turn has none left over, in any control string.
     fn is_stopped(&mut self, span: &Range<usize>, around: &Range<usize>) -> bool {
         let text = &self.layout.text;
         let trained = text[span.clone()].trim_end();
-        let stops = self.final_stops();
+        let stops = self.prober.final_stops();
         if stops.iter().any(|stop| trained.ends_with(stop)) {
             return true;
         }
@@ -159,7 +158,7 @@ impl Check<'_, '_> {
         {
             return true;
         }
-        let stops = self.final_stops();
+        let stops = self.prober.final_stops();
         let tail = self.layout.text.get(end..span.end).unwrap_or_default();
         let Some(first) = stops.iter().filter_map(|stop| tail.find(stop)).min() else { return true };
         stops.iter().fold(tail[first..].to_string(), |rest, stop| rest.replace(stop, "")).trim().is_empty()

@@ -6,12 +6,58 @@ use super::layout::Layout;
 use super::needs::Needs;
 use super::pieces::{Kind, Piece};
 use super::template::Template;
-use super::{Notes, Refusal};
+use super::{Notes, OnDiscard, Refusal};
+
+/// Something that the template has left out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Loss {
+    /// It writes reasoning for the last turn alone, by design.
+    EarlierReasoning,
+    /// It has no place for reasoning.
+    UnsupportedReasoning,
+    OtherReasoning,
+    Call,
+    Tools,
+    Text,
+}
+
+impl Loss {
+    /// Its names in a store's counts.
+    fn counted_as(self) -> &'static [&'static str] {
+        match self {
+            Self::EarlierReasoning => &["discarded_reasoning", "earlier_reasoning"],
+            Self::UnsupportedReasoning => &["discarded_reasoning", "unsupported_reasoning"],
+            Self::OtherReasoning => &["discarded_reasoning"],
+            Self::Call => &["discarded_tool_calls"],
+            Self::Tools => &["discarded_tools"],
+            Self::Text => &["discarded_messages"],
+        }
+    }
+
+    /// What the user can do so that the template loses nothing.
+    fn cure(self, needs: &Needs) -> String {
+        const STRIP: &str = "To train without it, pass reasoning_content=\"strip\"";
+        match self {
+            Self::EarlierReasoning => "To train the reasoning of every turn, pass split_turns=True".into(),
+            Self::OtherReasoning if let Some(variables) = &needs.reasoning_switch => {
+                let in_python = variables.to_string().replace(':', ": ").replace("true", "True");
+                format!("To have it written, pass template_vars={in_python} (--template-vars '{variables}'). {STRIP}")
+            }
+            Self::UnsupportedReasoning if needs.writes_inline_reasoning => {
+                format!("To write it in <think> tags, pass reasoning_content=\"inline\". {STRIP}")
+            }
+            Self::UnsupportedReasoning | Self::OtherReasoning => {
+                format!("To keep it, pass a chat_template that writes it. {STRIP}")
+            }
+            Self::Call | Self::Tools | Self::Text => "To keep it, pass a chat_template that writes it".into(),
+        }
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Discards {
-    /// The name of each loss in a store's counts, with the message that it is from.
-    losses: Vec<(&'static str, usize)>,
+    /// Each with the message that it is from.
+    losses: Vec<(Loss, usize)>,
     /// The replies of which nothing is left, or none of their calls. Training them would teach the model to say nothing.
     pub emptied_replies: Vec<usize>,
     /// The replies without calls whose text is missing.
@@ -31,12 +77,12 @@ impl Discards {
             if message.is_reply() {
                 discards.add_reply(layout, index, &surroundings[index], template, needs);
             } else if layout.pieces_of(index).iter().any(|piece| is_lost(layout, piece, &whole_text)) {
-                discards.losses.push(("discarded_messages", index));
+                discards.losses.push((Loss::Text, index));
             }
         }
         let tools = layout.pieces_of(layout.messages.len());
         if first == 0 && tools.iter().any(|tool| is_lost(layout, tool, &whole_text)) {
-            discards.losses.push(("discarded_tools", layout.messages.len()));
+            discards.losses.push((Loss::Tools, layout.messages.len()));
         }
         discards
     }
@@ -49,17 +95,22 @@ impl Discards {
         let is_absent = |piece: &Piece| is_lost(layout, piece, around) && piece.places().next().is_none();
 
         if has_lost(Kind::Reasoning) || has_lost(Kind::InlineReasoning) {
-            self.losses.push(("discarded_reasoning", index));
             let is_under_a_key = has_lost(Kind::Reasoning);
             let is_written_last = if is_under_a_key { needs.writes_reasoning } else { needs.writes_inline_reasoning };
-            if is_written_last && index + 1 < layout.messages.len() {
-                self.losses.push(("earlier_reasoning", index));
-            } else if is_under_a_key && !template.keys_read().has_reasoning() && !template.has_own_reasoning_tags() {
-                self.losses.push(("unsupported_reasoning", index));
-            }
+            let has_a_place = needs.reasoning_switch.is_some()
+                || template.keys_read().has_reasoning()
+                || template.has_own_reasoning_tags();
+            let loss = if is_written_last && index + 1 < layout.messages.len() {
+                Loss::EarlierReasoning
+            } else if is_under_a_key && !has_a_place {
+                Loss::UnsupportedReasoning
+            } else {
+                Loss::OtherReasoning
+            };
+            self.losses.push((loss, index));
         }
         if has_lost(Kind::Text) {
-            self.losses.push(("discarded_messages", index));
+            self.losses.push((Loss::Text, index));
             if !reply.has_calls() && of_kind(Kind::Text).any(is_absent) {
                 self.unwritten_replies.push(index);
             }
@@ -71,7 +122,7 @@ impl Discards {
             has_lost(Kind::Arguments(place)) || has_lost(Kind::CallName(place)) && !has_arguments
         };
         let lost_calls = (0..calls).filter(is_call_lost).count();
-        self.losses.extend(std::iter::repeat_n(("discarded_tool_calls", index), lost_calls));
+        self.losses.extend(std::iter::repeat_n((Loss::Call, index), lost_calls));
 
         if calls > 0 && lost_calls == calls || calls == 0 && !pieces.is_empty() && pieces.iter().all(is_absent) {
             self.emptied_replies.push(index);
@@ -89,20 +140,25 @@ impl Discards {
         }
     }
 
-    /// Says what the first loss is.
-    pub fn describe(&self, layout: &Layout) -> Option<String> {
-        let &(name, index) = self.losses.first()?;
-        let Some(message) = layout.messages.get(index) else { return Some("the list of tools".into()) };
-        let what = match name {
-            "discarded_reasoning" => "the reasoning",
-            "discarded_tool_calls" => "a tool call",
-            _ => "text",
+    /// Fails with the first loss that `on_discard` does not allow.
+    pub fn refuse(&self, on_discard: OnDiscard, layout: &Layout, needs: &Needs) -> Result<(), Refusal> {
+        let is_refused = |&&(loss, _): &&(Loss, usize)| match on_discard {
+            OnDiscard::Warn => false,
+            OnDiscard::Auto => loss != Loss::EarlierReasoning,
+            OnDiscard::Drop | OnDiscard::Error => true,
         };
-        Some(format!("{what} of {}", message.title()))
+        let Some(&(loss, index)) = self.losses.iter().find(is_refused) else { return Ok(()) };
+        let what = match loss {
+            Loss::Tools => "the list of tools".into(),
+            Loss::Call => format!("a tool call of {}", layout.messages[index].title()),
+            Loss::Text => format!("text of {}", layout.messages[index].title()),
+            _ => format!("the reasoning of {}", layout.messages[index].title()),
+        };
+        Err(Refusal::Discarded(format!("{what}. {}", loss.cure(needs))))
     }
 
     pub fn note(&self, notes: &mut Notes) {
-        for (name, _) in &self.losses {
+        for name in self.losses.iter().flat_map(|(loss, _)| loss.counted_as()) {
             notes.add(name);
         }
     }

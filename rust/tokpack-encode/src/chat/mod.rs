@@ -4,7 +4,7 @@
 //! 2. `template` renders it as transformers does, with `python` supplying what Jinja inherits from Python.
 //! 3. `layout` renders it again with marks around its `pieces`, which shows where each is, and the `discards`.
 //! 4. `spans` finds the replies: in generation `tags`, or in the `gaps` between the other messages, whose edges
-//!    `probe` has learned.
+//!    `probe` has learned. `edges` corrects their two ends.
 //! 5. `check` holds those spans against the places of the replies' own pieces.
 //!
 //! [`Encoder::encode_masked`](crate::Encoder::encode_masked) then turns the text and those stretches into tokens.
@@ -15,6 +15,7 @@ mod check;
 mod controls;
 mod conversation;
 mod discards;
+mod edges;
 mod gaps;
 mod keys;
 mod layout;
@@ -58,6 +59,9 @@ pub struct ChatOptions {
     pub reply_header: Option<String>,
     pub reply_terminator: Option<String>,
     pub on_discard: OnDiscard,
+    /// Whether a reply's likelihood is compared with others, so that all after its generation prompt must count.
+    #[serde(skip)]
+    pub scores_replies: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,6 +84,8 @@ pub enum Reasoning {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum OnDiscard {
+    /// The reasoning of earlier turns is counted, and any other loss is an error.
+    Auto,
     Warn,
     Drop,
     Error,
@@ -94,7 +100,7 @@ pub enum Refusal {
     Uncertain(String),
     /// The spans that were found fail this check.
     WrongMask(String),
-    /// The template leaves this out, and `on_discard` does not allow that.
+    /// The template leaves this out, and `on_discard` does not allow that. It also says how to keep it.
     Discarded(String),
     /// The chat has this, which has no right form in text.
     Unsupported(String),
@@ -116,9 +122,16 @@ pub struct ChatRenderer {
 }
 
 impl ChatRenderer {
-    /// `special` says what becomes of the special tokens that a message quotes.
+    /// `special` says what becomes of the special tokens that a message quotes. Without it, those among `strays` and
+    /// the markers of a turn are plain text.
     /// `date` is the moment that templates see, in seconds since 1970.
-    pub fn new(options: ChatOptions, tokenizer: &Tokenizer, special: SpecialTokens, date: i64) -> Result<Self> {
+    pub fn new(
+        options: ChatOptions,
+        tokenizer: &Tokenizer,
+        special: Option<SpecialTokens>,
+        strays: &[u32],
+        date: i64,
+    ) -> Result<Self> {
         let special_tokens = tokenizer.added_tokens().iter().filter(|token| token.special);
         let special_tokens: Vec<String> = special_tokens.map(|token| token.content.clone()).collect();
         let compile = |name| {
@@ -134,20 +147,17 @@ impl ChatRenderer {
             }));
         }
         let templates: Vec<&Template> = default.iter().chain(&tool_use).collect();
-        let quotes = (special == SpecialTokens::Text).then(|| Quotes::new(tokenizer, &templates)).transpose()?;
+        let quotes = match special {
+            None => Some(Quotes::of_turn_markers(tokenizer, &templates, strays)?),
+            Some(SpecialTokens::Text) => Some(Quotes::of_all_controls(tokenizer, &templates)?),
+            Some(SpecialTokens::Match) => None,
+        };
         Ok(Self { options, default, tool_use, quotes })
     }
 
     fn template_for(&self, chat: &Conversation) -> std::result::Result<&Template, Refusal> {
         let template = self.tool_use.as_ref().filter(|_| chat.tools.is_some()).or(self.default.as_ref());
         template.ok_or(Refusal::Template("the only template is for chats with tools".into()))
-    }
-
-    /// Whether a chat comes out otherwise for the empty lists that `notes` say it was rid of.
-    pub fn minds_empty_lists(&self, notes: &Notes) -> bool {
-        let needs = || self.default.iter().chain(&self.tool_use).map(|template| template.needs(false));
-        notes.has("empty_tools") && (self.tool_use.is_some() || needs().any(|needs| needs.minds_empty_tools))
-            || notes.has("empty_calls") && needs().any(|needs| needs.minds_empty_calls)
     }
 
     /// The text alone, after ModelOpt's own changes to the messages.

@@ -65,9 +65,6 @@ pub(super) struct Needs {
     pub call_content: bool,
     pub ids: IdForm,
     pub result_name: bool,
-    /// It writes other text for an empty list of tools, or of calls, than for none.
-    pub minds_empty_tools: bool,
-    pub minds_empty_calls: bool,
     /// It writes a result that is an object in a form of its own, and not as Python prints it.
     pub takes_result_objects: bool,
     /// The roles other than `tool` that it knows for a result.
@@ -76,6 +73,8 @@ pub(super) struct Needs {
     pub writes_reasoning: bool,
     pub writes_reasoning_parts: bool,
     pub writes_inline_reasoning: bool,
+    /// The variables, as JSON, with which it writes reasoning that it otherwise leaves out.
+    pub reasoning_switch: Option<serde_json::Value>,
 }
 
 impl Needs {
@@ -92,8 +91,6 @@ impl Needs {
         learner.learn_reasoning();
         if has_tools {
             learner.learn_tools();
-        } else {
-            learner.learn_empty_lists();
         }
         learner.needs
     }
@@ -288,17 +285,28 @@ impl Learner<'_> {
         self.needs.writes_reasoning = under_a_key;
         self.needs.writes_reasoning_parts = as_a_part;
         self.needs.writes_inline_reasoning = inline;
+        if !under_a_key {
+            self.needs.reasoning_switch = self.find_reasoning_switch();
+        }
     }
 
-    fn learn_empty_lists(&mut self) {
-        let empty = Value::from(Vec::<Value>::new());
-        let messages = vec![says("user", OTHER), says("assistant", REPLY)];
-        let mut chat = Conversation { messages, ..Conversation::default() };
-        let render = |chat: &Conversation| self.template.render(chat, &[]).ok();
-        let usual = render(&chat);
-        self.needs.minds_empty_tools = render(&Conversation { tools: Some(empty.clone()), ..chat.clone() }) != usual;
-        chat.messages[1].set("tool_calls", empty);
-        self.needs.minds_empty_calls = render(&chat) != usual;
+    fn find_reasoning_switch(&self) -> Option<serde_json::Value> {
+        let mut reply = says("assistant", REPLY);
+        reply.set("reasoning_content", BEFORE.into());
+        let messages = [says("user", OTHER), reply];
+        let messages = messages.iter().map(|message| in_parts(message, self.needs.wants_parts(message.role())));
+        let chat = Conversation { messages: messages.collect(), ..Conversation::default() };
+        let switches = [
+            ("enable_thinking", json!(true)),
+            ("thinking", json!(true)),
+            ("thinking_mode", json!("thinking")),
+            ("reasoning_effort", json!("high")),
+        ];
+        let turns_it_on = |(name, value): &(&str, serde_json::Value)| {
+            self.template.has_word(name)
+                && has(&self.template.render(&chat, &[(name, Serde(value).into())]).ok(), BEFORE)
+        };
+        switches.into_iter().find(turns_it_on).map(|(name, value)| json!({ name: value }))
     }
 
     fn learn_tools(&mut self) {

@@ -6,8 +6,6 @@ pub struct Notes {
     pub counts: Vec<(&'static str, u64)>,
     /// Each time that a key was read by neither tokpack nor the template.
     pub unread_keys: Vec<String>,
-    /// The record has something that the first release ignored or refused, and that no count shows by itself.
-    pub needs_later_rules: bool,
 }
 
 impl Notes {

@@ -1,4 +1,4 @@
-//! For `special_tokens="text"`: follows the special tokens that a chat quotes through its template.
+//! Follows the control strings that a chat quotes through its template, so that they can stay plain text.
 //!
 //! A flag, made of letters and digits, goes after the first character of each. It is taken out of the rendered text again.
 
@@ -7,17 +7,21 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::layout::absent_word;
+use super::samples::{OTHER, says};
 use super::template::Template;
 use super::values::{entry, items, pairs, text_part};
-use super::{Conversation, Message, Rendered};
-use crate::{Error, Result, Tokenizer};
+use super::{Conversation, Message, Notes, Rendered, adapt};
+use crate::{AddedToken, Error, Result, Tokenizer};
+
+/// A tag with one of these words is for reasoning or calls, and marks no turn.
+const NO_MARKERS: [&str; 7] = ["think", "thought", "reason", "channel", "call", "tool", "function"];
 
 pub(super) struct Quotes(AhoCorasick);
 
 impl Quotes {
     /// Some tokenizers, such as DeepSeek's, do not call their turn markers special. So the added tokens that a template
     /// writes count too, apart from the tags for reasoning, which a reply's own text may have.
-    pub fn new(tokenizer: &Tokenizer, templates: &[&Template]) -> Result<Self> {
+    pub fn of_all_controls(tokenizer: &Tokenizer, templates: &[&Template]) -> Result<Self> {
         let is_a_marker = |token: &str| {
             let writes_it = |template: &&Template| {
                 template.writes(token) && !template.reasoning_tags.iter().any(|tag| tag == token)
@@ -25,6 +29,21 @@ impl Quotes {
             token.starts_with(['<', '[']) && templates.iter().any(writes_it)
         };
         let tokens = tokenizer.added_tokens().iter().filter(|token| token.special || is_a_marker(&token.content));
+        AhoCorasick::new(tokens.map(|token| &token.content)).map(Self).map_err(Error::new)
+    }
+
+    /// Takes the tokens with the ids in `strays`, and those that a template writes around plain turns.
+    pub fn of_turn_markers(tokenizer: &Tokenizer, templates: &[&Template], strays: &[u32]) -> Result<Self> {
+        let written: String = templates.iter().map(|template| plain_turns(template)).collect();
+        let is_a_marker = |token: &AddedToken| {
+            // A default system prompt may mention such tags, and an empty block of reasoning has them.
+            let is_for_reasoning_or_calls =
+                || NO_MARKERS.iter().any(|word| token.content.to_lowercase().contains(word));
+            let looks_like_one =
+                token.special && !token.content.trim().is_empty() || token.content.starts_with(['<', '[']);
+            looks_like_one && written.contains(&token.content) && !is_for_reasoning_or_calls()
+        };
+        let tokens = tokenizer.added_tokens().iter().filter(|token| strays.contains(&token.id) || is_a_marker(token));
         AhoCorasick::new(tokens.map(|token| &token.content)).map(Self).map_err(Error::new)
     }
 
@@ -78,6 +97,18 @@ impl Quotes {
             _ => value.clone(),
         }
     }
+}
+
+/// What the template writes for short chats with no reasoning and no tools.
+fn plain_turns(template: &Template) -> String {
+    let messages = ["system", "user", "assistant", "user", "assistant"].map(|role| says(role, OTHER));
+    let render = |messages: &[Message]| {
+        let mut chat = Conversation { messages: messages.into(), ..Conversation::default() };
+        adapt::to_template(&mut chat, template, &mut Notes::default());
+        template.render(&chat, &[]).unwrap_or_default()
+    };
+    // Some templates refuse a system message.
+    render(&messages) + &render(&messages[1..])
 }
 
 fn has_string(chat: &Conversation, is_wanted: &dyn Fn(&str) -> bool) -> bool {

@@ -96,6 +96,12 @@ impl<'a> Prober<'a> {
         self.learned.closers.entry(key).or_insert_with(|| self.setting.closers(is_call, role_after).into()).clone()
     }
 
+    /// The tokens that end a chat: EOS, and the last control string that the template writes after a last reply.
+    pub fn final_stops(&mut self) -> Vec<String> {
+        let of_the_template = self.ending(false).stop.clone();
+        of_the_template.into_iter().chain(self.template.controls.eos.clone()).collect()
+    }
+
     pub fn ending(&mut self, is_call: bool) -> Arc<Ending> {
         let learn = || self.setting.ending(is_call).unwrap_or_default().into();
         self.learned.endings[usize::from(is_call)].get_or_insert_with(learn).clone()

@@ -8,7 +8,7 @@ use super::gaps::{self, Finder, OVERRIDE};
 use super::layout::Layout;
 use super::pieces::Kind;
 use super::probe::Prober;
-use super::{ChatOptions, Conversation, Notes, OnDiscard, Refusal, Rendered, TrainOn, blame, tags};
+use super::{ChatOptions, Conversation, Notes, Refusal, Rendered, TrainOn, blame, edges, tags};
 
 type Result<T> = std::result::Result<T, Refusal>;
 
@@ -27,13 +27,10 @@ pub(super) fn render(
     let mut layout = Layout::find(template, chat, text)
         .ok_or_else(|| Refusal::Uncertain(format!("the template changes what its generation tags hold. {OVERRIDE}")))?;
 
-    let discards = Discards::find(&layout, first_noted, template, template.needs(chat.tools.is_some()));
+    let needs = template.needs(chat.tools.is_some());
+    let discards = Discards::find(&layout, first_noted, template, needs);
     discards.check(&layout, &trained)?;
-    if options.on_discard != OnDiscard::Warn
-        && let Some(loss) = discards.describe(&layout)
-    {
-        return Err(Refusal::Discarded(loss));
-    }
+    discards.refuse(options.on_discard, &layout, needs)?;
     discards.note(notes);
     for &index in &discards.emptied_replies {
         notes.add_if(std::mem::take(&mut trained[index]), "emptied_replies");
@@ -42,7 +39,7 @@ pub(super) fn render(
     let has_override = options.reply_header.is_some() || options.reply_terminator.is_some();
     let is_tagged = template.has_generation_tags && !has_override;
     let last_trained_reply = chat.messages.last().filter(|last| last.is_reply() && trained.last() == Some(&true));
-    if let Some(reply) = last_trained_reply.filter(|_| !is_tagged)
+    if let Some(reply) = last_trained_reply
         && let Some(stop) = gaps::missing_stop(reply, options, prober)
     {
         layout.text += &stop;
@@ -53,6 +50,9 @@ pub(super) fn render(
     let trains_all = options.train_on == TrainOn::All;
     let is_sought: Vec<bool> = trained.iter().map(|&trained| trained != trains_all).collect();
     let mut spans = find(&layout, &is_sought, is_tagged, options, prober, notes)?;
+    if is_tagged {
+        edges::extend_to_stop_tokens(&layout, &mut spans, prober);
+    }
     let mut unused = Notes::default();
     let check_notes = if trains_all { &mut unused } else { notes };
     Check { layout: &layout, spans: &spans, is_sought: &is_sought, is_tagged, options, prober }.run(check_notes)?;
@@ -72,12 +72,18 @@ fn find(
     notes: &mut Notes,
 ) -> Result<Vec<Range<usize>>> {
     let mut spans = if is_tagged { tags::spans(layout, is_sought)? } else { Vec::new() };
+    let reasoning_tags = &prober.template.reasoning_tags;
+    let keeps_empty_reasoning = options.scores_replies || options.train_on == TrainOn::All;
     let mut finder = Finder { layout, options, prober, is_unanchored: false };
     for (index, message) in layout.messages.iter().enumerate().filter(|(index, _)| is_sought[*index]) {
         if !message.is_reply() {
             spans.extend(text_of(layout, index)?);
         } else if !is_tagged {
-            spans.push(finder.reply(index)?);
+            let span = finder.reply(index)?;
+            spans.push(match keeps_empty_reasoning {
+                true => span,
+                false => edges::without_empty_reasoning(layout, index, span, reasoning_tags),
+            });
             notes.add_if(std::mem::take(&mut finder.is_unanchored), "unanchored_replies");
         }
     }

@@ -122,6 +122,14 @@ impl<'a> Definition<'a> {
         Ok((before, after))
     }
 
+    /// Each special token that the post-processor's templates name, with the id that they give it.
+    pub fn named_in_frame(&self) -> Vec<(String, u32)> {
+        let steps = self.post_processor["processors"].as_array().into_iter().flatten().chain([&self.post_processor]);
+        let entries = steps.filter_map(|step| step["special_tokens"].as_object()).flat_map(|entries| entries.values());
+        let named = |entry: &Value| Some((entry["tokens"][0].as_str()?.into(), entry["ids"][0].as_u64()? as u32));
+        entries.filter_map(named).collect()
+    }
+
     /// The whole file in the older dialect, without the steps that tokpack does itself or never wants.
     pub fn for_library(&self, json: &str) -> Result<Value> {
         let mut file: Value = serde_json::from_str(json).map_err(Error::new)?;

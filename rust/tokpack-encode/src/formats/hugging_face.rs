@@ -74,7 +74,7 @@ fn byte_level(definition: &Definition, vocab: &Section, merges: &Section) -> Res
     let file = &definition.model;
     let (vocabulary, merges) = json_model::read(vocab, merges, Spelling::ByteLevel, None)?;
     let model = Model::of_bytes(vocabulary, &merges, file.ignore_merges)?;
-    if model.lacks_bytes() && (file.unk_token.is_some() || file.byte_fallback == Some(true)) {
+    if !model.missing_bytes().is_empty() && (file.unk_token.is_some() || file.byte_fallback == Some(true)) {
         return Err(Error::new("it has an unknown token in place of some bytes"));
     }
     let prefix_space = if adds_space { PrefixSpace::Always } else { PrefixSpace::Never };

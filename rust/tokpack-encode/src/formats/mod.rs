@@ -48,8 +48,9 @@ impl Format {
 #[serde(deny_unknown_fields)]
 pub struct Config {
     pub added_tokens: Vec<AddedToken>,
-    /// For the formats that have no post-processor.
+    /// A `tokenizer.json` heeds `add_bos` only if its post-processor puts nothing before a text, and never `add_eos`.
     pub add_bos: bool,
+    pub bos_token: Option<String>,
     pub add_eos: bool,
     /// For a SentencePiece model that puts a space before a text: which stretches between control tokens get one.
     pub prefix_space: PrefixSpace,

@@ -107,7 +107,7 @@ fn load(
         ways.map(|((left, right), merged)| Merge { left, right, merged, rank: merged }).collect::<Vec<_>>()
     });
     let model = Model::of_bytes(vocabulary, &merges.concat(), true)?;
-    if model.lacks_bytes() {
+    if !model.missing_bytes().is_empty() {
         return Err(Error::new("some single bytes have no rank"));
     }
     if let Some(token) = added.iter().find(|token| token.id >= i32::MAX as u32) {

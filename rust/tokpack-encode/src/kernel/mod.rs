@@ -45,7 +45,7 @@ use self::split::Splitter;
 pub use self::table::prefetch;
 pub(crate) use self::token_index::Probe;
 pub(crate) use self::vocabulary::{Tokens, Vocabulary};
-use crate::{Error, Result, SpecialTokens};
+use crate::{Error, Result};
 
 pub(crate) struct Kernel {
     /// All added tokens as the file spells them, in the order of their ids.
@@ -115,18 +115,17 @@ impl Kernel {
     }
 
     /// Cuts `text` into segments, and shows `visit` each with the stretches of it that are `trained`.
-    /// An added token that overlaps a `plain` stretch stays text, whatever `special` is.
+    /// An added token stays text if `is_always_plain` says so, or if it overlaps a `plain` stretch.
     pub fn segments(
         &self,
         text: &str,
-        special: SpecialTokens,
+        is_always_plain: impl Fn(&AddedToken) -> bool,
         plain: &Spans,
         trained: &Spans,
         mut visit: impl FnMut(Segment, &Spans) -> Result<()>,
     ) -> Result<()> {
-        let is_plain = |plain: &Spans, token: &AddedToken, place: &Range<usize>| {
-            token.special && special == SpecialTokens::Text || plain.overlap(place)
-        };
+        let is_plain =
+            |plain: &Spans, token: &AddedToken, place: &Range<usize>| is_always_plain(token) || plain.overlap(place);
         for (id, raw) in self.raw_tokens.split(text, |token, place| is_plain(plain, token, place)) {
             let mut trained = trained.within(&raw);
             if let Some(id) = id {

@@ -109,8 +109,12 @@ impl Model {
         self.vocabulary.id_of_name(spelling).or_else(by_content)
     }
 
-    pub fn lacks_bytes(&self) -> bool {
-        matches!(&self.alphabet, Alphabet::Bytes { missing, .. } if !missing.is_empty())
+    /// The bytes of UTF-8 that have no token, in order.
+    pub fn missing_bytes(&self) -> &[u8] {
+        match &self.alphabet {
+            Alphabet::Bytes { missing, .. } => missing,
+            Alphabet::Characters { .. } => &[],
+        }
     }
 
     /// The token that stands once for each run of unknown characters, if there is one.

@@ -31,7 +31,6 @@ pub(super) fn is_trained(
         };
         let says_to_train = (number == 0.0) == (key == "masked");
         is_trained &= says_to_train;
-        notes.needs_later_rules |= !says_to_train && key != "weight";
         is_weighted |= number != 0.0 && number != 1.0;
     }
     notes.add_if(!is_trained, "flagged_untrained");

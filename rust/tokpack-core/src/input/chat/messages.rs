@@ -40,7 +40,6 @@ pub(super) fn read(given: Value, field: &str, notes: &mut Notes) -> Result<Vec<M
         let results = parts::read(&mut message, notes)?;
         calls::complete(&mut message, notes)?;
         check(&message)?;
-        notes.needs_later_rules |= message.get("content").is_none() && !message.has_calls();
 
         let was_only_results = !results.is_empty() && !message.get("content").is_some_and(Value::is_true);
         messages.extend(results);

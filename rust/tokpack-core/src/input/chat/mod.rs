@@ -9,6 +9,8 @@ mod messages;
 mod parts;
 pub mod preference;
 
+use std::collections::BTreeMap;
+
 use tokpack_encode::chat::values::{entry, function_of, items, pairs, with_function, with_key_renamed};
 use tokpack_encode::chat::{Conversation, LOSS_KEYS, Message, Notes, Refusal, Value, ValueKind};
 
@@ -43,8 +45,8 @@ const ANSWER_FIELDS: [&str; 4] = ["completion", "response", "output", "answer"];
 const CONTEXT_FIELDS: [&str; 4] = ["context", "reasoning", "reasoning_content", "thinking"];
 const PLAIN_SYSTEM: &str = "a plain prompt has no place for the field \"system\"; pass as_chat=True (--as-chat)";
 
-/// The further fields of any shape, which the first release did not read.
-pub fn later_fields<'a>() -> impl Iterator<Item = &'a str> {
+/// The fields that say whether a chat is trained, and those that are reported if they are not read.
+pub fn inspected_fields<'a>() -> impl Iterator<Item = &'a str> {
     let groups: [&[&str]; 7] = [
         &LOSS_KEYS,
         &LABEL_FIELDS,
@@ -56,6 +58,9 @@ pub fn later_fields<'a>() -> impl Iterator<Item = &'a str> {
     ];
     groups.into_iter().flatten().copied()
 }
+
+/// Where the fields of a record are, by their usual names. None ignores a field.
+pub type FieldNames = BTreeMap<String, Option<String>>;
 
 /// The members of one record.
 pub struct Row {
@@ -133,6 +138,19 @@ impl Row {
         answers.any(|answer| answer.len().is_some_and(|length| length > 0))
     }
 
+    /// This record with its fields under their usual names, and without those that are ignored.
+    pub fn with_usual_names(&self, names: &FieldNames) -> Self {
+        let is_named = |key: &str| names.iter().any(|(usual, own)| usual == key || own.as_deref() == Some(key));
+        let others = pairs(&self.members).filter(|(key, _)| !key.as_str().is_some_and(is_named));
+        let renamed = names.iter().filter_map(|(usual, own)| Some((usual.as_str().into(), self.get(own.as_ref()?)?)));
+        Self { members: Value::from_pairs(others.chain(renamed)), bytes: self.bytes }
+    }
+
+    /// Whether its `label` is 0 or false, which may be a class or may mark a bad answer.
+    pub fn has_label_of_zero(&self) -> bool {
+        self.optional("label").as_ref().and_then(flags::number_of) == Some(0.0)
+    }
+
     /// Whether the record's own loss flags let it be trained.
     pub fn has_no_flag_against_it(&self, notes: &mut Notes) -> Result<bool> {
         flags::is_trained(|key| self.get(key), || "the record".into(), notes)
@@ -144,12 +162,10 @@ impl Row {
             return Ok(true);
         }
         let mut is_trained = self.has_no_flag_against_it(notes)?;
-        notes.needs_later_rules |= !is_trained;
         for (name, label) in LABEL_FIELDS.iter().filter_map(|name| Some((name, self.optional(name)?))) {
             match flags::number_of(&label) {
                 Some(0.0) if is_trained => {
                     notes.add("labelled_bad");
-                    notes.needs_later_rules |= label.kind() != ValueKind::Bool || self.get("completion").is_none();
                     is_trained = false;
                 }
                 Some(0.0 | 1.0) => {}

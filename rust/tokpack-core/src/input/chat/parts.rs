@@ -95,7 +95,6 @@ pub(super) fn read(message: &mut Message, notes: &mut Notes) -> Result<Vec<Messa
             return unsupported(format!("only some parts of message {number} are to be trained. {fix}"));
         }
         message.is_trained = false;
-        notes.needs_later_rules = true;
     }
     let read = if kept.is_empty() { Value::from("") } else { Value::from(kept) };
     notes.add_if(Some(&read) != message.get("content"), "converted_parts");

@@ -32,10 +32,26 @@ type Result<T> = std::result::Result<T, Fault>;
 
 /// Puts the string at the dotted `path` in `text`. Of two equal keys the last counts.
 pub fn read_text(record: &str, path: &str, max_depth: usize, text: &mut Text) -> Result<()> {
+    read_text_among(record, path, &[], max_depth, text).map(drop)
+}
+
+/// Like [`read_text`]. Returns one of the keys in `rivals`, if the record has a value for it that is not empty.
+pub fn read_text_among(
+    record: &str,
+    path: &str,
+    rivals: &[&'static str],
+    max_depth: usize,
+    text: &mut Text,
+) -> Result<Option<&'static str>> {
     let mut scanner = Scanner::new(record, max_depth);
-    let found = scanner.find(path, 1, text)?;
+    let mut rival = None;
+    let mut note_rival = |key: &str, value: &str| {
+        let is_empty = || matches!(value, "null" | "NaN" | "\"\"" | "[]" | "{}");
+        rival = rival.or_else(|| rivals.iter().copied().find(|name| *name == key && !is_empty()));
+    };
+    let found = scanner.find(path, 1, text, &mut note_rival)?;
     scanner.end()?;
-    found
+    found.map(|()| rival)
 }
 
 /// The keys of the record, each with its value as JSON.
@@ -83,8 +99,14 @@ impl<'a> Scanner<'a> {
         Self { record, at: record.len() - record.strip_prefix('\u{feff}').unwrap_or(record).len(), max_depth }
     }
 
-    /// The outer error is about the syntax, the inner one about the field.
-    fn find(&mut self, path: &str, depth: usize, text: &mut Text) -> Result<Result<()>> {
+    /// The outer error is about the syntax, the inner one about the field. `passed_over` sees each other member.
+    fn find(
+        &mut self,
+        path: &str,
+        depth: usize,
+        text: &mut Text,
+        passed_over: &mut dyn FnMut(&str, &str),
+    ) -> Result<Result<()>> {
         let mut found = Err(Fault::MissingField);
         self.object(depth, |scanner, key| {
             let first = scanner.peek();
@@ -95,14 +117,17 @@ impl<'a> Scanner<'a> {
                     return Ok(());
                 }
                 Some((_, Some(rest))) if first == b'{' => {
-                    found = scanner.find(rest, depth + 1, text)?;
+                    found = scanner.find(rest, depth + 1, text, &mut |_, _| {})?;
                     return Ok(());
                 }
                 Some(("", _) | (_, Some(_))) if first == b'n' => found = Err(Fault::Null),
                 Some(("", _)) => found = Err(Fault::NotText(kind_of(first))),
                 _ => {}
             }
-            scanner.skip_value(depth)
+            let start = scanner.at;
+            scanner.skip_value(depth)?;
+            passed_over(key, &scanner.record[start..scanner.at]);
+            Ok(())
         })?;
         Ok(found)
     }

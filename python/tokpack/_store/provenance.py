@@ -1,0 +1,26 @@
+"""Notices about how the chats of a store were made."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from .._util.notices import warn
+
+if TYPE_CHECKING:
+    from .store import TokenStore
+
+
+def warn_of_older_chats(store: "TokenStore") -> None:
+    if any(has_older_rules for _, has_older_rules in store._native.chat_sources):
+        warn(
+            f"the rules for chats have changed since {store.path or 'some of this data'} was made, so it may train "
+            "quoted stop tokens or empty reasoning. It is used as it is. To apply today's, tokenize with overwrite=True"
+        )
+
+
+def warn_of_several_templates(stores: Iterable["TokenStore"]) -> None:
+    templates = {template for store in stores for template, _ in store._native.chat_sources}
+    if len(templates) > 1:
+        warn(
+            f"these chats were written by {len(templates)} different chat templates, and a model that is trained on "
+            "all learns each form. Unless that is meant, tokenize them with one chat_template"
+        )

@@ -1,0 +1,113 @@
+"""Tells the data in a folder from what lies beside it. It goes by the names alone, so it serves for objects too."""
+
+import os
+import re
+from collections import defaultdict
+
+from .._util.notices import log
+from .._util.storage import URL
+from ..errors import InputError
+
+DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|txt|arrow|parquet)(\.gz|\.zst|\.zstd)?\Z", re.IGNORECASE)
+# Data in a compression that tokpack does not read.
+PACKED_DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|txt)\.(xz|bz2|lz4|br|zip|7z|tar)\b", re.IGNORECASE)
+STORE_FILE = re.compile(r"/tokens/\d+-[0-9a-f]{16}\.idx\Z")
+# What `datasets` writes beside its Arrow files.
+DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements)([-_]\w+)?(\.(txt|md|rst|cff|bib))?"
+    r"|(.*[._-])?((sha\d*|md5|b2|check)sums?|sha\d+|md5)(\.txt)?|_success|.*\.crc",
+    re.IGNORECASE,
+)
+# What Spark and archivers leave behind.
+LEFTOVER_FOLDERS = {"_temporary", "_spark_metadata", "__MACOSX", "__pycache__"}
+
+
+def data_among(files: list[str], given: str) -> list[str]:
+    """Returns the data files among those of a folder or glob, and logs the rest.
+
+    Raises `InputError` if that would leave out data, or read some of it twice.
+    """
+    candidates = _without_side_files(files, given)
+    data = [file for file in candidates if DATA_FILE.search(file)]
+    if not data:
+        return []
+    _refuse_unread_data(data, [file for file in candidates if not DATA_FILE.search(file)], given)
+    _refuse_twins(data, given)
+    if passed_over := sorted(set(files) - set(data)):
+        log(f"passed over {len(passed_over)} that are not data files: {some(passed_over)}")
+    return data
+
+
+def some(paths: list[str], limit: int = 20) -> str:
+    return ", ".join(map(repr, paths[:limit])) + (", ..." if len(paths) > limit else "")
+
+
+def _without_side_files(files: list[str], given: str) -> list[str]:
+    split_paths = [os.path.split(file) for file in files]
+    # `datasets` keeps the results of `map` beside a saved data set.
+    saved = {folder for folder, name in split_paths if name in DESCRIPTIONS or name.startswith("data-00000-of-")}
+    stores = tuple({os.path.dirname(os.path.dirname(file)) + "/" for file in files if STORE_FILE.search(file)})
+    # What the user has named is wanted, whatever it is called.
+    named_folders = set(given.split("/"))
+    kept = []
+    for file, (folder, name) in zip(files, split_paths, strict=True):
+        folders = set(folder.split("/")) - named_folders
+        if "_delta_log" in folders:
+            raise InputError(
+                f"{given} holds a Delta table, whose folder also has the files of its earlier versions. "
+                "Pass its current files: deltalake.DeltaTable(path).file_uris()",
+                path=given,
+                reason="unsupported",
+            )
+        is_from_datasets = name in DESCRIPTIONS or (name.startswith("cache-") and folder in saved)
+        is_in_a_store = not name or file.startswith(stores)
+        if not (is_from_datasets or is_in_a_store or ABOUT_THE_DATA.fullmatch(name) or folders & LEFTOVER_FOLDERS):
+            kept.append(file)
+    return kept
+
+
+def _refuse_unread_data(data: list[str], others: list[str], given: str) -> None:
+    """Raises `InputError` if the files that cannot be read are plainly data too, or are most of the folder."""
+    if not others:
+        return
+    stems = set(map(_stem, data))
+    packed = [
+        file for file in others if (found := PACKED_DATA_FILE.search(file)) and file[: found.start()] not in stems
+    ]
+    # Each data file may have an index and a checksum, and the folder a script or two.
+    are_most = len(others) > 2 * len(data) + 2 or _size(others) > _size(data)
+    if packed or are_most:
+        pattern = f"{given.rstrip('/')}/**/*{data[0].removeprefix(_stem(data[0]))}"
+        raise InputError(
+            f"{given} has {len(others):,} files that tokpack does not read, beside {len(data):,} that it does: "
+            f"{some(packed or others, 3)}. Unpack or convert them or, to leave them out, pass a pattern"
+            + ("" if "*" in given else f" such as {pattern!r}"),
+            path=given,
+            reason="unsupported",
+        )
+
+
+def _refuse_twins(data: list[str], given: str) -> None:
+    """Raises `InputError` for files that differ only in their compression or format."""
+    by_stem = defaultdict(list)
+    for file in data:
+        # A text file beside a file of records is no copy of it.
+        by_stem[_stem(file), ".txt" in file.removeprefix(_stem(file)).lower()].append(file)
+    if twins := next((files for files in by_stem.values() if len(files) > 1), None):
+        patterns = [f"*{file.removeprefix(_stem(file))}" for file in twins]
+        raise InputError(
+            f"{given} has {some(twins)}, which seem to hold the same records. "
+            f"Pass a pattern that ends in one of {some(patterns)} or, if they differ, name each",
+            path=given,
+            reason="needs_option",
+        )
+
+
+def _stem(file: str) -> str:
+    return DATA_FILE.sub("", file)
+
+
+def _size(files: list[str]) -> int:
+    """Returns the bytes of those that are on a disk. An object's size would cost a request."""
+    return sum(os.path.getsize(file) for file in files if not URL.match(file) and os.path.isfile(file))

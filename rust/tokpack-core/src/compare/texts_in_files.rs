@@ -1,0 +1,107 @@
+//! Reads the texts to look for from data files: each line of a text file, and each field and message of a record.
+
+use std::sync::Arc;
+
+use tokpack_encode::chat::Value;
+use tokpack_encode::chat::values::{entry, items, pairs};
+
+use super::Needles;
+use crate::input::{
+    Block, Budget, Fault, FileReader, Part, RIVALS_OF_TEXT, ReadOptions, Reader, Record, json, position_of,
+};
+use crate::storage::Location;
+use crate::{Result, watch};
+
+const MAX_RECORD_BYTES: usize = 500_000_000;
+const MAX_DEPTH: usize = 1000;
+/// With [`RIVALS_OF_TEXT`], the fields that are read unless others are named.
+const USUAL_FIELDS: [&str; 7] = ["text", "prompt", "instruction", "input", "question", "query", "problem"];
+
+/// Adds the texts in `fields` of every record, or in the usual fields if none is named.
+pub fn add_files(needles: &mut Needles, paths: &[Location], fields: &[String]) -> Result<()> {
+    let usual: Vec<String> = USUAL_FIELDS.into_iter().chain(RIVALS_OF_TEXT).map(Into::into).collect();
+    let wanted = if fields.is_empty() { &usual } else { fields };
+    let options = Arc::new(ReadOptions::new(wanted.into(), MAX_RECORD_BYTES, false, u64::MAX));
+    let mut is_found = vec![false; wanted.len()];
+    for path in paths {
+        let file = Part::whole(path)?;
+        let is_text_file = path.name().to_lowercase().split('.').skip(1).any(|extension| extension == "txt");
+        let mut reader = FileReader::new(vec![file.clone()], options.clone());
+        let mut block = Block::default();
+        let budget = Budget::new(usize::MAX);
+        let lease = budget.lease();
+        let mut line = 0;
+        while reader.next(&mut block, &lease)? {
+            watch::check()?;
+            block.load(&lease)?;
+            for record in block.records() {
+                line += 1;
+                let texts = match texts_of(record, wanted, &mut is_found) {
+                    Ok(texts) => texts,
+                    Err(fault) => return Err(fault.error(record, &wanted[0]).at_record(position_of(&file, line)?)),
+                };
+                for text in texts {
+                    if is_text_file { add_lines(needles, &text)? } else { needles.add(&text)? }
+                }
+            }
+            block.clear();
+        }
+    }
+    match fields.iter().zip(is_found).find(|(_, is_found)| !is_found) {
+        Some((name, _)) => Err(crate::Error::argument(format!("no record of the texts has the field {name:?}"))),
+        None => Ok(()),
+    }
+}
+
+/// A line may be a question of its own, or a part of a paragraph. So the whole text counts too, if any line does.
+fn add_lines(needles: &mut Needles, text: &str) -> Result<()> {
+    let before = needles.count();
+    let lines: Vec<&str> = text.split(['\n', '\r']).filter(|line| !line.trim().is_empty()).collect();
+    lines.iter().try_for_each(|line| needles.add(line))?;
+    if lines.len() > 1 && needles.count() > before { needles.add(text) } else { Ok(()) }
+}
+
+/// Marks each of the `fields` that the record has in `is_found`.
+fn texts_of(record: Record, fields: &[String], is_found: &mut [bool]) -> std::result::Result<Vec<String>, Fault> {
+    if record.is_blank() || matches!(record, Record::Null) {
+        return Ok(Vec::new());
+    }
+    let content = str::from_utf8(record.bytes()).map_err(|_| Fault::InvalidUtf8)?;
+    let mut texts = Vec::new();
+    if let Record::Text(_) = record {
+        is_found[0] = true;
+        collect(&content.into(), &mut texts);
+    } else if json::is_list(content) {
+        collect(&json::read_list(content, MAX_DEPTH, &mut json::Text::default())?, &mut texts);
+    } else {
+        let members = json::read_values(content, MAX_DEPTH, |_| true, &mut json::Text::default())?;
+        let nested = |path: &str| path.split('.').try_fold(members.clone(), |value, key| entry(&value, key));
+        let values: Vec<_> = fields.iter().map(|field| entry(&members, field).or_else(|| nested(field))).collect();
+        if values.iter().all(Option::is_none) {
+            return Err(Fault::MissingField);
+        }
+        for (value, is_found) in values.iter().zip(is_found) {
+            *is_found |= value.is_some();
+            value.iter().for_each(|value| collect(value, &mut texts));
+        }
+    }
+    Ok(texts)
+}
+
+/// Gathers the strings within a value. A system message is left out, since unrelated chats often share theirs.
+fn collect(value: &Value, texts: &mut Vec<String>) {
+    const ROLE_KEYS: [&str; 2] = ["role", "from"];
+    const LABEL_KEYS: [&str; 6] = ["role", "from", "type", "name", "id", "tool_call_id"];
+    let is_for_the_system =
+        |key| entry(value, key).is_some_and(|role| matches!(role.as_str(), Some("system" | "developer")));
+    if let Some(text) = value.as_str() {
+        // Tables hold messages as JSON in strings.
+        match json::is_list_of_objects(text).then(|| json::read_value(text)) {
+            Some(Ok(messages)) => collect(&messages, texts),
+            _ => texts.extend((!text.trim().is_empty()).then(|| text.into())),
+        }
+    } else if !ROLE_KEYS.into_iter().any(is_for_the_system) {
+        let members = pairs(value).filter(|(key, _)| !key.as_str().is_some_and(|key| LABEL_KEYS.contains(&key)));
+        items(value).chain(members.map(|(_, member)| member)).for_each(|inner| collect(&inner, texts));
+    }
+}

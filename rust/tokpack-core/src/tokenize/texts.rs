@@ -1,0 +1,118 @@
+//! Text that no template has written, to a document between the tokenizer's special tokens.
+
+use tokpack_encode::chat::Rendered;
+use tokpack_encode::{SpecialTokens, Tokenizer};
+
+use super::records::{Encoded, Scratch, Session, unencodable};
+use super::{RecordOptions, Shape};
+
+/// What goes around a text, and what becomes of the control strings within it.
+#[derive(Default)]
+pub(super) struct Framing {
+    /// The tokenizer's own special tokens before a text.
+    prefix: Vec<u32>,
+    /// Those after a text, and then EOS.
+    suffix: Vec<u32>,
+    /// The special tokens among BOS, EOS and pad.
+    boundaries: Vec<u32>,
+    pub special: SpecialTokens,
+    has_strays: bool,
+}
+
+impl Framing {
+    pub fn new(tokenizer: &Tokenizer, options: &RecordOptions, shape: &Shape, eos_id: Option<u32>) -> Self {
+        let prefix = tokenizer.prefix().to_vec();
+        let mut suffix = tokenizer.suffix().to_vec();
+        suffix.extend(eos_id.filter(|eos| options.eos && suffix.last() != Some(eos)));
+        let is_a_boundary = |id: &u32| [&options.boundary_ids, &prefix, &suffix].iter().any(|ids| ids.contains(id));
+        let special_ids = tokenizer.added_tokens().iter().filter(|token| token.special).map(|token| token.id);
+        Self {
+            boundaries: special_ids.filter(is_a_boundary).collect(),
+            special: options.special_tokens_for(shape).unwrap_or(SpecialTokens::Match),
+            has_strays: options.special_tokens.is_none() && !matches!(shape, Shape::Sequences(_)),
+            prefix,
+            suffix,
+        }
+    }
+
+    /// The tokens that are plain text wherever a record has them.
+    pub fn strays(&self) -> &[u32] {
+        if self.has_strays { &self.boundaries } else { &[] }
+    }
+
+    /// How many of a text's first `ids` are a BOS of its own.
+    fn own_prefix(&self, ids: &[u32]) -> usize {
+        if self.is_special(&self.prefix) && ids.starts_with(&self.prefix) { self.prefix.len() } else { 0 }
+    }
+
+    /// How many of a text's last `ids` are an EOS of its own.
+    fn own_suffix(&self, ids: &[u32]) -> usize {
+        if self.is_special(&self.suffix) && ids.ends_with(&self.suffix) { self.suffix.len() } else { 0 }
+    }
+
+    /// An ordinary token, such as a newline for EOS, is a part of the text wherever the text has it.
+    fn is_special(&self, ids: &[u32]) -> bool {
+        ids.iter().all(|id| self.boundaries.contains(id))
+    }
+}
+
+impl Session<'_> {
+    /// Adds a document that is trained whole.
+    #[inline]
+    pub(super) fn add_text(&mut self, text: &str) -> Encoded {
+        if let Some(findings) = &mut self.scratch.trial {
+            findings.look_at(text);
+            return Ok(());
+        }
+        let flattened = self.records.options.strip_newlines.then(|| text.replace('\n', " "));
+        let text_start = self.add_with_prefix(flattened.as_deref().unwrap_or(text))?;
+        let framing = &self.records.framing;
+        let Scratch { ids, documents, .. } = &mut *self.scratch;
+        ids.truncate(ids.len() - framing.own_suffix(&ids[text_start..]));
+        let length = ids.len() - text_start;
+        ids.extend_from_slice(&framing.suffix);
+        documents.push((0..ids.len(), length));
+        Ok(())
+    }
+
+    /// Appends one prefix and the ids of a text. Returns where the text starts among the scratch's ids.
+    #[inline]
+    pub(super) fn add_with_prefix(&mut self, text: &str) -> Result<usize, crate::input::Fault> {
+        let framing = &self.records.framing;
+        self.scratch.ids.extend_from_slice(&framing.prefix);
+        let text_start = self.scratch.ids.len();
+        self.encode_text(text).map_err(unencodable)?;
+        let ids = &mut self.scratch.ids;
+        ids.drain(text_start..text_start + framing.own_prefix(&ids[text_start..]));
+        Ok(text_start)
+    }
+
+    /// Like [`Self::add_text`], for a text that is trained from byte `start` on.
+    pub(super) fn add_completion(&mut self, text: String, start: usize) -> Encoded {
+        if let Some(findings) = &mut self.scratch.trial {
+            findings.look_at(&text);
+            return Ok(());
+        }
+        let framing = &self.records.framing;
+        let first = self.scratch.ids.len();
+        self.scratch.ids.extend_from_slice(&framing.prefix);
+        let text_start = self.scratch.ids.len();
+        self.scratch.mask.resize(text_start, 0);
+        let trained = start..text.len();
+        let rendered = Rendered { text, trained: vec![trained], plain: Vec::new() };
+        self.encode_masked(&rendered, framing.special, framing.strays()).map_err(unencodable)?;
+
+        let Scratch { ids, mask, documents, .. } = &mut *self.scratch;
+        let own_prefix = text_start..text_start + framing.own_prefix(&ids[text_start..]);
+        ids.drain(own_prefix.clone());
+        mask.drain(own_prefix);
+        let length = ids.len() - text_start;
+        // A completion may bring its own EOS.
+        if !ids[text_start..].ends_with(&framing.suffix) {
+            ids.extend_from_slice(&framing.suffix);
+        }
+        mask.resize(ids.len(), 1);
+        documents.push((first..ids.len(), length));
+        Ok(())
+    }
+}

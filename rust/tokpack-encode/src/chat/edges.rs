@@ -1,0 +1,67 @@
+//! Corrects the two ends of a reply's span: its stop token is trained, and reasoning that it never had is not.
+
+use std::ops::Range;
+
+use minijinja::Value;
+
+use super::layout::Layout;
+use super::probe::Prober;
+use super::values::entry;
+
+/// Takes in the stop token that follows a span from `generation` tags. The spans are in order.
+pub(super) fn extend_to_stop_tokens(layout: &Layout, spans: &mut [Range<usize>], prober: &mut Prober) {
+    let mut stops = prober.final_stops();
+    stops.extend(prober.closers(false, Some("user")).iter().map(|closer| closer.terminator.clone()));
+    let controls = &prober.template.controls;
+    let mut limit = layout.text.len();
+    for span in spans.iter_mut().rev() {
+        let own = layout.text[span.clone()].trim_end();
+        let after = &layout.text[span.end..limit];
+        limit = span.start;
+        if stops.iter().any(|stop| own.ends_with(stop)) {
+            continue;
+        }
+        // Tags that close the reply may come first, but any text would be another message's.
+        let mut end = 0;
+        for control in controls.find(after) {
+            if !after[end..control.start].trim().is_empty() {
+                break;
+            }
+            end = control.end;
+            if stops.iter().any(|stop| *stop == after[control.clone()]) {
+                span.end += end;
+                break;
+            }
+        }
+    }
+}
+
+/// Returns a reply's span without an empty block of reasoning that the template has put at its start.
+pub(super) fn without_empty_reasoning(
+    layout: &Layout,
+    index: usize,
+    span: Range<usize>,
+    tags: &[String],
+) -> Range<usize> {
+    let text = &layout.text[span.clone()];
+    let rest = after_tags(text, tags);
+    // An opening tag alone begins real reasoning, or names a channel.
+    let block = &text[..text.len() - rest.len()];
+    if !block.rsplit_once('<').is_some_and(|(_, last_tag)| last_tag.starts_with('/')) {
+        return span;
+    }
+    let reply = &layout.messages[index];
+    let own_text = reply.parts().map_or(reply.get("content").cloned(), |parts| entry(parts.first()?, "text"));
+    if own_text.as_ref().and_then(Value::as_str).is_some_and(|own| after_tags(own, tags) != own) {
+        return span;
+    }
+    span.end - rest.trim_start().len()..span.end
+}
+
+/// The text after any of these tags that it begins with.
+fn after_tags<'t>(mut text: &'t str, tags: &[String]) -> &'t str {
+    while let Some(rest) = tags.iter().find_map(|tag| text.trim_start().strip_prefix(tag.as_str())) {
+        text = rest;
+    }
+    text
+}
