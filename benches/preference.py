@@ -110,7 +110,7 @@ def our_epoch(store: tokpack.TokenStore, folder: Path, seq_len: int, share_prefi
     rows = tokpack.PackedDataset(store, seq_len, share_prefix=share_prefix)
     check(rows.plan.stats.tokens_dropped == 0, "the tokens in the rows")
     batch_size = round(PAIRS_IN_A_STEP * len(rows) / (len(store) // 2))
-    loader = tokpack.Loader(rows, global_batch_size=batch_size, drop_last=False)
+    loader = tokpack.Loader(rows, global_batch_size=batch_size)
     args = transformers.TrainingArguments(folder / "run", per_device_train_batch_size=batch_size, **ONE_EPOCH)
     model = tiny_llama(store.vocab_size)
     return DpoTrainer(model, copy.deepcopy(model), args=args, train_dataset=loader).train

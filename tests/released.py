@@ -39,9 +39,9 @@ def tokenize(folder, name, output, **more):
     return tokpack.tokenize(source, folder / name / output, unit_bytes=UNIT_BYTES, **options, **more)
 
 
-def stream(folder, name):
+def stream(folder, name, **more):
     source, options = arguments(folder, name)
-    return tokpack.StreamingDataset(source, seq_len=128, shuffle_buffer=8, seed=5, overflow="split", **options)
+    return tokpack.StreamingDataset(source, seq_len=128, shuffle_buffer=8, seed=5, overflow="split", **options, **more)
 
 
 def loader(store):

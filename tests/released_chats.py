@@ -43,12 +43,14 @@ def text_table():
     return pa.table({"text": ["a", "b"], "weight": [1, 0], "input_ids": [[1], [2]]})
 
 
-def stream(folder, name):
-    return tokpack.StreamingDataset(folder / f"{name}.jsonl", seq_len=160, shuffle_buffer=12, **OPTIONS)
+def stream(folder, name, **more):
+    return tokpack.StreamingDataset(
+        folder / f"{name}.jsonl", seq_len=160, shuffle_buffer=12, overflow="drop", **OPTIONS, **more
+    )
 
 
-def by_index(folder, name, cache):
-    return tokpack.JsonlDataset(folder / f"{name}.jsonl", cache_dir=cache, **OPTIONS)
+def by_index(folder, name, cache, **more):
+    return tokpack.JsonlDataset(folder / f"{name}.jsonl", cache_dir=cache, **OPTIONS, **more)
 
 
 def write_samples(folder, cache):

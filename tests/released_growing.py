@@ -37,7 +37,7 @@ def described(store):
         "revisions": [revision.fingerprint for revision in store.revisions],
         "groups": store.groups.tolist(),
         "columns": {name: store.column(name).tolist() for name in store.columns},
-        "splits": [store.split([0.5, 0.5], 3, by)[0].column("id").tolist() for by in (None, "content", "id")],
+        "splits": [store.split([0.5, 0.5], 3, by)[0].column("id").tolist() for by in ("index", "content", "id")],
     }
 
 

@@ -28,7 +28,7 @@ def loader(folder):
 
 
 def stream(folder, tokenizer):
-    options = {"seq_len": SEQ_LEN, "share_prefix": True, "shuffle_buffer": 8, **OPTIONS}
+    options = {"seq_len": SEQ_LEN, "overflow": "drop", "share_prefix": True, "shuffle_buffer": 8, **OPTIONS}
     return tokpack.StreamingDataset(folder / "pairs.jsonl", tokenizer=tokenizer, **options)
 
 

@@ -1,7 +1,7 @@
 """The runs behind the golden sample `data/format-1/runs.json`: their orders, and states with skips.
 
 `python tests/released_runs.py FILE` writes the sample with the tokpack that is installed. The one in `data/` stands for
-what users have on disk: never write it anew.
+what users have on disk: never write it anew. The options spell out the defaults under which it was written.
 """
 
 import hashlib
@@ -15,12 +15,12 @@ import numpy as np
 import tokpack
 
 OPTIONS = {
-    "default": {},
-    "tight": {"strategy": "tight", "window": 40},
+    "default": {"overflow": {"chats": "drop"}},
+    "tight": {"strategy": "tight", "window": 40, "overflow": {"chats": "drop"}},
     "next-fit": {"strategy": "next-fit", "overflow": "terminate", "align": 4},
-    "concat": {"separate_documents": False, "overflow": "truncate", "window": 100},
-    "pairs": {"max_documents": 6},
-    "trees": {"share_prefix": True, "window": 30},
+    "concat": {"separate_documents": False, "strategy": "concat", "overflow": "truncate", "window": 100},
+    "pairs": {"max_documents": 6, "overflow": "drop"},
+    "trees": {"share_prefix": True, "window": 30, "overflow": "drop"},
 }
 
 
@@ -35,7 +35,7 @@ def store(documents, is_masked=False, **options):
 
 def loader(name):
     if name == "datasets":
-        return tokpack.Loader(tokpack.PackedDataset(store(300), 64), global_batch_size=4, epochs=2)
+        return tokpack.Loader(tokpack.PackedDataset(store(300), 64), global_batch_size=4, epochs=2, drop_last=True)
     grouping = {"pairs": {"pairs": True}, "trees": {"groups": [0, *range(2, 301, 2)]}}.get(name, {})
     sources = {"chats": store(300, True, **grouping), "web": store(300 if grouping else 17_000, **grouping)}
     stages = [

@@ -162,25 +162,28 @@ def test_racing_appends_are_each_stored_or_refused(first, tokenize, tmp_path, la
         assert set(stored) <= set(store.column("id").tolist())
 
 
-def test_the_small_files_of_an_earlier_release_are_compared_together(first, append, data):
+def test_small_files_without_hashes_of_their_own_are_known_only_in_their_place(first, append, data):
     manifest = json.loads((first.path / "manifest.json").read_text())
     assert [unit.pop("part_inputs") for unit in manifest["units"] if "part_inputs" in unit]
     (first.path / "manifest.json").write_text(json.dumps(manifest))
-    assert len(append(shutil.copytree(data, data.parent / "moved"))) == 46
+    assert len(append(data)) == 46
+    with pytest.raises(tokpack.MismatchError, match=r"may be \S+m.jsonl moved"):
+        append(shutil.copytree(data, data.parent / "moved"))
     write(data / "n.jsonl", (data / "n.jsonl").read_bytes().replace(b"1", b"2"))
-    with pytest.raises(tokpack.MismatchError, match=r"contents of \S+n.jsonl have changed"):
+    with pytest.raises(tokpack.MismatchError, match=r"n.jsonl"):
         append(data)
 
 
-def test_a_stream_is_appended_once_and_a_repeated_start_is_warned_of(append):
+def test_a_stream_is_appended_once_and_a_repeated_start_is_refused(append):
     append(records("a"))
     store = append(records("b"))
     before = tree(store.path)
     with pytest.warns(UserWarning, match="nothing is appended"):
         assert append(records("b")).column("id").tolist() == ids("a", "b")
     assert tree(store.path) == before
-    with pytest.warns(UserWarning, match="first 40 appended documents are in the store already"):
-        assert len(append(records("a") + records("c"))) == 160
+    with pytest.raises(tokpack.MismatchError, match="already has the first 40 of these 80"):
+        append(records("a") + records("c"))
+    assert append(records("c")).column("id").tolist() == ids("a", "b", "c")
 
 
 def test_a_bad_record_leaves_the_store_whole_and_can_then_be_skipped(first, append, data):
@@ -226,7 +229,9 @@ def test_appended_chats_see_the_stores_date(tokenize, tmp_path, monkeypatch):
     options = {"chat_template": "{{ strftime_now('%Y') }}" + PLAIN}
     store = tokenize([chat], **options)
     monkeypatch.setattr("tokpack._tokenize.records.wall_clock_seconds", lambda date: 0)
-    assert tokenize([chat | {"a": 1}], store.path, append=True, **options).duplicates().tolist() == [False, True]
+    other = {"messages": [*chat["messages"]] * 2}
+    grown = tokenize([other], store.path, append=True, **options)
+    assert grown.decode(1)[:4] == grown.decode(0)[:4] != "1970"
     assert tokenize([chat], store.path, overwrite=True, **options).decode(0).startswith("1970")
 
 

@@ -65,7 +65,7 @@ def test_every_shape_gives_the_same_document(tokenize, record, options):
 
 def test_only_a_completion_is_trained(tokenize, run):
     plain = [{"prompt": "2+2=", "completion": "4"}, {"prompt": "a", "completion": "b<eos>"}]
-    assert marked(tokenize(plain)) == ["2+2=[4<eos>]", "a[b<eos>]"]
+    assert marked(tokenize(plain, special_tokens="match")) == ["2+2=[4<eos>]", "a[b<eos>]"]
     record = {"prompt": chat("a", "b", "c")["messages"], "completion": "d"}
     assert marked(run(record)) == ["<user>a<eos><assistant>b<eos><user>c<eos><assistant>[d<eos>]"]
 
@@ -99,7 +99,7 @@ def test_what_a_template_discards_is_counted(run):
     template = "{% for m in messages if m.role != 'system' %}<{{ m.role }}>{{ m.content }}<eos>{% endfor %}"
     record = chat("q", {"content": "a", "reasoning_content": "why"}, "r", call({}), system="be brief")
     with pytest.warns(tokpack.TokenLossWarning, match="1 stretches of reasoning, 1 tool calls, 1 messages"):
-        counts = run(record, chat_template=template).counts
+        counts = run(record, chat_template=template, on_discard="warn").counts
     assert [counts[f"discarded_{what}"] for what in ("reasoning", "tool_calls", "messages")] == [1, 1, 1]
 
 
@@ -196,7 +196,8 @@ def test_named_templates(tokenize, tmp_path, byte_tokenizer):
 
     def chosen(**options):
         with pytest.warns(tokpack.TokenLossWarning, match="1 lists of tools"):
-            store = tokenize([chat("a", "b"), chat("a", "b", tools=[{"name": "f"}])], tokenizer=folder, **options)
+            chats = [chat("a", "b"), chat("a", "b", tools=[{"name": "f"}])]
+            store = tokenize(chats, tokenizer=folder, on_discard="warn", **options)
         return [text.split("<")[0] for text in marked(store)]
 
     assert (chosen(), chosen(chat_template="brief")) == (["default", "tool_use"], ["brief"] * 2)
@@ -215,8 +216,6 @@ def test_options_that_cannot_apply_are_refused(run):
         run({"text": "a"})
     with pytest.raises(ValueError, match="are for text"):
         run(chat("a", "b"), strip_newlines=True)
-    with pytest.raises(tokpack.InputError, match=r'both "text" and a chat.*shape="messages"'):
-        run(chat("a", "b", text="c"))
 
 
 def test_a_packed_row_has_labels_on_the_replies_alone(run):
@@ -254,9 +253,8 @@ def test_a_mistyped_terminator_is_refused_on_the_last_reply_too(run):
 
 def test_what_is_marked_as_bad_is_not_trained(run):
     with pytest.warns(tokpack.TokenLossWarning, match="nothing_to_learn"):
-        assert marked(run(*({"prompt": "q", "completion": str(label), "label": label} for label in (False, True)))) == [
-            "q[True<eos>]"
-        ]
+        records = [{"prompt": "q", "completion": str(label), "label": label} for label in (False, True)]
+        assert marked(run(*records, as_chat=False, fields={"weight": "label"})) == ["q[True<eos>]"]
     assert marked(run(chat("a", {"content": "b", "weight": "0"}, "c", "d")))[0].count("[") == 1
 
 
@@ -298,7 +296,7 @@ def test_c18_quoted_special_tokens_can_stay_plain(run):
     split = [{"type": "text", "text": "<e"}, {"type": "text", "text": "os>"}]
     record = chat("é<eos><eos>", call({"<eos>": "<eos>"}), {"content": split}, "Yp4Wj<eos>", tools=tools)
     template = "{{ tools | tojson }}" + PLAIN
-    matched, plain = (run(record, chat_template=template, special_tokens=mode) for mode in (None, "text"))
+    matched, plain = (run(record, chat_template=template, special_tokens=mode) for mode in ("match", "text"))
     assert marked(plain) == marked(matched)
     assert [store[0].tolist().count(256) for store in (matched, plain)] == [11, 4]
     assert plain[0][plain.loss_mask(0)].tolist()[-11:] == [*b"Yp4Wj<eos>", 256]

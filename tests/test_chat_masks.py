@@ -91,7 +91,9 @@ def test_c13_each_split_turn_gets_its_stop_token(run):
 def test_c14_a_second_call_of_the_same_tool_and_its_schema_are_counted(run):
     record = chat("q", {"tool_calls": [function("f", x=1), function("f", x=2)]}, tools=[{"name": "f"}])
     with pytest.warns(TokenLossWarning, match="1 tool calls, 1 lists of tools"):
-        assert marked(run(record)) == ['<user>q<eos><assistant>[{"name": "f", "arguments": {"x": 1}}<eos>]']
+        assert marked(run(record, on_discard="warn")) == [
+            '<user>q<eos><assistant>[{"name": "f", "arguments": {"x": 1}}<eos>]'
+        ]
 
 
 NO_TOOLS = each_message("<{{ m.role }}>{{ m.content }}<eos>")
@@ -104,10 +106,10 @@ def without_results(template):
 @pytest.mark.parametrize("template", [NO_TOOLS, TAGGED], ids=["gaps", "tags"])
 def test_c15_a_reply_whose_call_is_discarded_is_not_trained(run, template):
     with pytest.warns(TokenLossWarning, match="1 replies lost their calls"):
-        assert marked(run(TRACE, chat_template=template)) == [
+        assert marked(run(TRACE, chat_template=template, on_discard="warn")) == [
             "<user>q<eos><assistant><eos><tool>high<eos><assistant>[High.<eos>]"
         ]
-        assert marked(run(TRACE, chat_template=without_results(template))) == [
+        assert marked(run(TRACE, chat_template=without_results(template), on_discard="warn")) == [
             "<user>q<eos><assistant><eos><assistant>[High.<eos>]"
         ]
 
@@ -128,7 +130,7 @@ def test_on_discard(run, tmp_path):
 
 def test_a_loss_is_found_by_its_place_and_not_by_its_words(run):
     with pytest.warns(TokenLossWarning, match="1 stretches of reasoning"):
-        run(chat("q", {"content": "same", "reasoning_content": "same"}), chat_template=NO_TOOLS)
+        run(chat("q", {"content": "same", "reasoning_content": "same"}), chat_template=NO_TOOLS, on_discard="warn")
 
 
 @pytest.mark.parametrize(
@@ -136,14 +138,15 @@ def test_a_loss_is_found_by_its_place_and_not_by_its_words(run):
     [
         ("", 'reasoning_content="inline"', "split_turns"),
         ("{{ m.reasoning_content if loop.last }}", "split_turns=True", "inline"),
-        ("{{ '<|channel>' + m.reasoning_content if m.reasoning_content and m.tool_calls }}", "template_vars", "inline"),
+        ("{{ '<|channel>' + m.reasoning_content if m.reasoning_content and m.tool_calls }}", "a chat_template", "inline"),
     ],
 )
-def test_c20_the_advice_on_reasoning_fits_the_template(run, reasoning, advice, other):
+def test_the_advice_on_reasoning_fits_the_template(run, reasoning, advice, other):
     reply = {"content": "a", "reasoning_content": "why"}
-    with pytest.warns(TokenLossWarning, match=advice) as caught:
-        run(chat("q", reply, "q", reply), chat_template=NO_TOOLS.replace("{{ m.content", reasoning + "{{ m.content"))
-    assert other not in str(caught[0].message)
+    template = NO_TOOLS.replace("{{ m.content", reasoning + "{{ m.content")
+    with pytest.raises(tokpack.InputError, match=advice) as caught:
+        run(chat("q", reply, "q", reply), chat_template=template, on_discard="error")
+    assert other not in str(caught.value)
 
 
 # Each behaves well on short made-up chats, and otherwise on the fourth message.
@@ -176,8 +179,13 @@ def test_a_mask_that_fails_a_check_is_an_error_or_a_counted_skip(run, template, 
 
 def test_tags_are_honoured_and_what_they_leave_out_is_reported(run):
     no_stop = TAGGED.replace("<eos> {%- endgeneration %}", "{%- endgeneration %}<eos>")
+    assert marked(run(chat("a", "b"), chat_template=no_stop)) == ["<user>a<eos><assistant>[b<eos>]"]
+    never_stops = TAGGED.replace("<eos>", "").replace("<{{ m.role }}>", "{{ m.role }}: ")
+    with pytest.raises(tokpack.InputError, match=r'stop token.*"warn"'):
+        run(chat("a", "b"), chat_template=never_stops)
     with pytest.warns(UserWarning, match="1 replies have no stop token"):
-        assert marked(run(chat("a", "b"), chat_template=no_stop)) == ["<user>a<eos><assistant>[b]<eos>"]
+        store = run(chat("a", "b"), chat_template=never_stops, on_discard="warn")
+    assert marked(store) == ["user: aassistant: [b]"]
     only_last = TAGGED.replace("m.role == 'assistant'", "loop.last")
     with pytest.warns(UserWarning, match="1 replies lie outside"):
         assert marked(run(chat("a", "b", "c", "d"), chat_template=only_last))[0].count("[") == 1

@@ -50,7 +50,8 @@ def test_c1_flags_that_ask_for_training_change_nothing(run):
 def test_c1_a_weight_that_is_not_applied_is_reported(run):
     asks = chat({"content": "q", "train": True}, "good")
     with pytest.warns(TokenLossWarning, match="3 weights or flags are not applied"):
-        assert marked(run(chat("q", {"content": "good", "weight": 0.5}), GOOD | {"weight": 2}, asks)) == [GOOD_TEXT] * 3
+        store = run(chat("q", {"content": "good", "weight": 0.5}), GOOD | {"weight": 2}, asks, on_discard="warn")
+    assert marked(store) == [GOOD_TEXT] * 3
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_c2_a_field_that_holds_a_part_of_the_chat_is_named(tokenize, record, fie
 
 def test_c2_a_stream_counts_unread_keys(tmp_path, byte_tokenizer):
     path = write(tmp_path / "a.jsonl", [chat("q", {"content": "a", "x.y": 1})])
-    stream = tokpack.StreamingDataset(path, tokenizer=byte_tokenizer, chat_template=PLAIN, seq_len=32)
+    stream = tokpack.StreamingDataset(path, tokenizer=byte_tokenizer, chat_template=PLAIN, seq_len=32, overflow="error")
     with pytest.warns(TokenLossWarning, match="x.y"):
         list(stream)
     assert stream.counts["unread_keys"] == {"x.y": 1}
@@ -116,10 +117,11 @@ def test_c2_a_stream_counts_unread_keys(tmp_path, byte_tokenizer):
 )
 def test_c3_an_answer_that_is_labelled_bad_is_dropped(tokenize, record, key, bad, good):
     records = [record | {key: bad}, record | {key: good}]
+    as_chat = False if "prompt" in record else None
     for source in (records, pa.Table.from_pylist(records)):
-        with pytest.warns(TokenLossWarning, match="1 are labelled as bad") as caught:
-            store = tokenize(source, chat_template=PLAIN, train_on="all")
-        assert (len(store), store.origin(0)[1]) == (1, 2) and 'shape="unpaired"' in str(caught[0].message)
+        with pytest.warns(TokenLossWarning, match="'nothing_to_learn': 1"):
+            store = tokenize(source, chat_template=PLAIN, train_on="all", as_chat=as_chat, fields={"weight": "label"})
+        assert (len(store), store.origin(0)[1]) == (1, 2)
 
 
 def turns(*values, speakers=("human", "gpt")):
@@ -139,7 +141,7 @@ ANSWERS = {"chosen": {"from": "gpt", "value": "4"}, "rejected": {"from": "gpt", 
 )
 def test_c4_preference_data_is_recognised(tokenize, record):
     for source in ([record], pa.Table.from_pylist([record])):
-        chosen, rejected = marked(tokenize(source, chat_template=PLAIN))
+        chosen, rejected = marked(tokenize(source, chat_template=PLAIN, as_chat="prompt" in record or None))
         assert chosen.endswith("[4<eos>]") and rejected.endswith("[5<eos>]") and chosen.count("[") == 1
 
 

@@ -84,7 +84,8 @@ def test_random_chats_have_one_fingerprint_from_every_source(tokenize, tmp_path,
     texts = iter(mixed_texts(2000, seed, max_fragments=6))
     records = [random_chat(generator, texts) for _ in range(generator.choice([4, 10, 60]))]
     records.append(chat("so that one", "is trained"))
-    stores = {name: tokenize(source, chat_template=WHOLE) for name, source in every_source(records, tmp_path).items()}
+    options = {"chat_template": WHOLE, "fields": {"weight": "label"}, "on_discard": "warn"}
+    stores = {name: tokenize(source, **options) for name, source in every_source(records, tmp_path).items()}
     assert {name: store.fingerprint for name, store in stores.items()} == dict.fromkeys(
         stores, stores["JSONL"].fingerprint
     )

@@ -56,7 +56,7 @@ def test_groups_follow_views_and_saves(chats, tokenize, tmp_path):
 def test_a_split_never_parts_a_group_wherever_its_documents_are(chats, tmp_path, by):
     shuffled = chats.select(np.random.default_rng(0).permutation(120))
     rejoined = TokenStore.concat([chats.select(range(0, 120, 2)), chats.select(range(1, 120, 2))])
-    for store in (chats, shuffled, shuffled.save(tmp_path / "saved", unit_bytes=300), rejoined, chats.sample(2)):
+    for store in (chats, shuffled, shuffled.save(tmp_path / "saved", unit_bytes=300), rejoined, chats.sample(2.0)):
         parts = store.split([0.5, 0.3, 0.2], seed=1, by=by)
         assert sum(map(len, parts)) == len(store)
         assert sum(map(len, sides(parts))) == 60 and min(map(len, sides(parts))) > 4
@@ -77,7 +77,7 @@ def test_a_group_keeps_its_side_and_its_verdict_however_it_is_shuffled_filtered_
         assert view.duplicates().sum() == 2
 
 
-def test_what_had_no_groups_splits_as_it_did_with_a_warning(tmp_path, byte_tokenizer):
+def test_what_has_no_groups_is_split_by_position_only_when_asked(tmp_path, byte_tokenizer):
     released = tokpack.open(GOLDEN / "llama2-chat/finished")
     path = write(tmp_path / "chats.jsonl", [chat(str(number), 2) for number in range(20)])
     options = {
@@ -87,12 +87,16 @@ def test_what_had_no_groups_splits_as_it_did_with_a_warning(tmp_path, byte_token
         "cache_dir": tmp_path / "cache",
     }
     plain = TokenStore.from_tokens(np.arange(20).reshape(-1, 1))
-    for store in (released, tokpack.JsonlDataset(path, **options), plain.sample(2), TokenStore.concat([plain, plain])):
-        with pytest.warns(UserWarning, match='by="content"'):
-            parts = store.split([0.5, 0.5], seed=3)
-        by_position = TokenStore.from_tokens(np.arange(len(store)).reshape(-1, 1)).split([0.5, 0.5], seed=3)
+    for store in (
+        released,
+        tokpack.JsonlDataset(path, **options),
+        plain.sample(2.0),
+        TokenStore.concat([plain, plain]),
+    ):
+        parts = store.split([0.5, 0.5], seed=3, by="index")
+        by_position = TokenStore.from_tokens(np.arange(len(store)).reshape(-1, 1)).split([0.5, 0.5], 3, by="index")
         assert documents(parts[0]) == documents(store.select(np.ravel(list(by_position[0]))))
-        parts = store.split([0.5, 0.5], by="content")
+        parts = store.split([0.5, 0.5])
         lines = [{part.origin(index) or part[index][0] for index in range(len(part))} for part in parts]
         assert all(lines) and not lines[0] & lines[1]
 
@@ -120,12 +124,13 @@ def test_no_document_changes_sides_after_an_append_and_copies_stay_together(toke
     assert side_of_each(store.select(range(len(store))[::-1]).save(tmp_path / "saved")) == now
 
 
-@pytest.mark.parametrize("by", [None, "content", "site"])
-def test_a_split_warns_of_a_part_that_gets_no_document(tokenize, by):
+@pytest.mark.parametrize("by", ["record", "content", "site"])
+def test_each_part_with_a_share_gets_a_document(tokenize, by):
     store = tokenize([{"text": f"text {at}", "site": str(at % 3)} for at in range(20)], keep=["site"])
+    parts = store.split([0.9999, 0.0001], by=by)
+    assert all(map(len, parts)) and sum(map(len, parts)) == 20
     with pytest.warns(UserWarning, match="the part of 0.0001 got none of the 20 documents"):
-        parts = store.split([0.9999, 0.0001], by=by)
-    assert [len(part) for part in parts] == [20, 0]
+        assert [len(part) for part in store.split([0.9999, 0.0001], by="index")] == [20, 0]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert len(store.split([1, 0], by=by)[1]) == 0
@@ -232,11 +237,9 @@ def test_a_prompt_matches_though_its_completion_follows_with_no_space(tokenize):
 def test_overlaps_judge_whole_groups_and_say_what_they_cannot_use(chats, run):
     store = run(chat("one two three four five", 3, "other"), chat("b", 2), split_turns=True)
     assert store.overlaps(["One, two, three, four, five!"]).tolist() == [1, 1, 1, 0, 0]
-    with pytest.warns(UserWarning, match="1 of 1 texts have fewer than 5 words"):
-        assert not store.overlaps(["one two three four"]).any()
-    with pytest.warns(UserWarning, match="these texts are chats"):
-        store.overlaps(store)
-    for texts, error in [(QUESTION, TypeError), ([{"text": QUESTION}], TypeError), ([], ValueError)]:
+    with pytest.warns(UserWarning, match="1 of 2 texts have fewer than 5 words"):
+        assert not store.overlaps(["one two three four", QUESTION]).any()
+    for texts, error in [([{"text": QUESTION}], TypeError), ([], ValueError)]:
         with pytest.raises(error, match="text"):
             store.overlaps(texts)
     with pytest.raises(tokpack.StoreError, match="without a tokenizer"):

@@ -26,13 +26,15 @@ def test_l9_a_tiny_shard_is_warned_of_and_the_export_that_is_named_cures_it(tmp_
     assert warnings_of(tmp_path / "one") == []
 
 
-def test_l9_a_list_without_weights_and_loss_masks_are_warned_of(tmp_path):
+def test_a_list_without_weights_is_warned_of_and_loss_masks_get_no_list(tmp_path):
     plain = saved(tmp_path / "plain", 2000, per_shard=1000)
     [warning] = warnings_of(plain)
     assert "only one epoch" in warning
     assert warnings_of(plain, "--weight", "1") == []
-    [warning] = warnings_of(saved(tmp_path / "masked", 1000, per_shard=1000, loss_masks=[[0, 1]] * 1000))
-    assert "ignores the loss masks" in warning and "--format bridge" in warning
+    masked = saved(tmp_path / "masked", 1000, per_shard=1000, loss_masks=[[0, 1]] * 1000)
+    assert b"--data-path" not in run_cli("info", masked).stdout
+    [warning] = warnings_of(masked, "--weight", "1")
+    assert "there is no --data-path" in warning and "--format bridge" in warning
 
 
 def test_l9_too_many_shards_are_warned_of():

@@ -40,7 +40,7 @@ def test_a_view_comes_back_whole(store, tmp_path, format, options):
     assert not list(tmp_path.glob(".*"))
 
 
-def test_masks_are_kept_or_their_loss_is_warned_of(tmp_path):
+def test_masks_are_kept_or_their_loss_is_refused(tmp_path):
     MASKED.export(tmp_path / "olmo", "olmo")
     assert tokpack.open(tmp_path / "olmo").fingerprint == MASKED.fingerprint
     MASKED.export(tmp_path / "rows.parquet", "parquet")
@@ -48,7 +48,7 @@ def test_masks_are_kept_or_their_loss_is_warned_of(tmp_path):
         "input_ids": [1, 2, 3, 9],
         "labels": [-100, -100, 3, 9],
     }
-    with pytest.warns(tokpack.TokenLossWarning, match="no loss masks"):
+    with pytest.raises(ValueError, match="no loss masks"):
         MASKED.export(tmp_path / "pair", "megatron")
 
 

@@ -34,6 +34,7 @@ def check(tokenize, tmp_path):
     def run(made, texts=None, **options):
         texts = texts or [*mixed_texts(300), *awkward_texts(2000)]
         folder = saved(tmp_path / "tokenizer", made)
+        options = {"special_tokens": "match", **options}
         store = tokenize(as_records(texts), tokenizer=folder, drop_shorter_than=0, **options)
         as_text = options.get("special_tokens") == "text"
         assert documents(store) == expected(store, texts, encode_special_tokens=as_text)
@@ -167,7 +168,6 @@ def test_byte_fallback_keeps_the_marker_of_a_words_end(check):
 
 
 @pytest.mark.parametrize("normalizer", [None, {"type": "Lowercase"}], ids=["kernel", "library"])
-@pytest.mark.filterwarnings("ignore:.*no stop token inside")
 def test_a_blank_that_a_header_strips_does_not_train_it(tokenize, tmp_path, normalizer):
     made = with_flags(family("o200k"), lstrip=True, rstrip=True) | {"normalizer": normalizer}
     template = (
@@ -175,14 +175,15 @@ def test_a_blank_that_a_header_strips_does_not_train_it(tokenize, tmp_path, norm
         "{% generation %}{{ m.content }}{% endgeneration %}{% endif %}<s>{% endfor %}"
     )
     store = tokenize([chat("hi", " \nyo ")], tokenizer=saved(tmp_path, made), chat_template=template)
-    assert marked(store) == ["<|im_start|>hi<s><|im_start|>[yo]<s>"]
+    assert marked(store) == ["<|im_start|>hi<s><|im_start|>[yo<s>]"]
 
 
 @pytest.mark.parametrize("normalized", [False, True])
 @pytest.mark.parametrize("name", ["llama2", "mistral", "gemma", "o200k"])
 def test_decoding_equals_the_librarys(tokenize, tmp_path, name, normalized):
     texts = mixed_texts(200)
-    store = tokenize(as_records(texts), tokenizer=saved(tmp_path, with_flags(family(name), normalized=normalized)))
+    folder = saved(tmp_path, with_flags(family(name), normalized=normalized))
+    store = tokenize(as_records(texts), tokenizer=folder, special_tokens="match")
     library = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).compile()
     assert [*map(store.decode, range(200))] == [
         library.decode(ids, skip_special_tokens=False) for ids in documents(store)
@@ -190,7 +191,7 @@ def test_decoding_equals_the_librarys(tokenize, tmp_path, name, normalized):
 
 
 def test_only_a_slow_engine_is_mentioned_and_info_names_any(tmp_path):
-    source = write(tmp_path / "in.jsonl", mixed_texts(50))
+    source = write(tmp_path / "in.jsonl", [text.replace("<", "(") for text in mixed_texts(50)])
     made = {"fast": family("tekken"), "slow": family("tekken") | {"normalizer": {"type": "Lowercase"}}}
     said, shown = {}, {}
     for name, definition in made.items():

@@ -33,9 +33,17 @@ def hugging_face(store):
 
 def expected(store, texts, **options):
     tokenizer = hugging_face(store)
-    suffix = tokenizer.encode("").ids[-1:]
-    end = [] if suffix == [store.eos_id] else [store.eos_id]
-    return [list(tokenizer.encode(text, **options).ids) + end for text in texts]
+    frame = list(tokenizer.encode("").ids)
+    start = frame[:-1] if frame[-1:] == [store.eos_id] else frame
+
+    def document(text):
+        """Returns the library's ids, with one BOS and one EOS even if the text has its own."""
+        ids = list(tokenizer.encode(text, **options).ids)
+        ids = ids[len(start) : len(ids) - len(frame) + len(start)]
+        ids = ids[len(start) :] if ids[: len(start)] == start else ids
+        return [*start, *(ids[:-1] if ids[-1:] == [store.eos_id] else ids), store.eos_id]
+
+    return [*map(document, texts)]
 
 
 @pytest.mark.parametrize("special_tokens", ["match", "text"])
@@ -50,6 +58,7 @@ def test_mixed_texts(tokenize, name, special_tokens):
 
 
 @pytest.mark.parametrize("name", KERNEL_TOKENIZERS)
+@pytest.mark.filterwarnings("ignore:.*bytes have no token")
 def test_every_code_point(tokenize, name):
     characters = [chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000]
     texts = ["".join(f"a{c}1 {c}{c}'{c}\n" for c in characters[at : at + 256]) for at in range(0, len(characters), 256)]
@@ -98,7 +107,7 @@ def qwen_style(definition):
 )
 def test_the_kernel_takes_only_what_it_knows_in_full(tokenize, tmp_path, name, edit, is_kernel):
     path, texts = edited(tmp_path, name, edit), mixed_texts(500)
-    store = tokenize(as_records(texts), tokenizer=path, eos=EOS_TOKENS[name])
+    store = tokenize(as_records(texts), tokenizer=path, eos=EOS_TOKENS[name], special_tokens="match")
     assert Tokenizer(path).native.engine.startswith("tokpack") == is_kernel
     assert documents(store) == expected(store, texts)
 
@@ -120,7 +129,7 @@ def test_saved_truncation_and_padding_are_off(tokenize, tmp_path):
 
 
 def test_a_name_a_folder_a_file_and_an_object_agree(tokenize, tmp_path):
-    texts = mixed_texts(50)
+    texts = [text.replace("<", "(") for text in mixed_texts(50)]
     by_name = tokenize(as_records(texts), tokenizer=GPT2)
     folder = shutil.copytree(by_name.tokenizer_path, tmp_path / "model")
     loaded = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -235,13 +235,15 @@ def test_a_hub_data_set(tokenize, hub, streaming):
         store = tokenize(tokpack.HubDataset(hub, streaming=streaming, **options), eos=False)
         return [store.decode(index) for index in range(len(store))]
 
-    everything = texts()
-    assert everything == [f"{name} {number}" for name in ("a/train", "a/test", "b/train") for number in range(40)]
-    assert texts(config="a", split="test") == everything[40:80]
-    drawn = texts(max_records=20, seed=1)
-    assert len(set(drawn)) == 20 and {text.split()[0] for text in drawn} == {"a/train", "a/test", "b/train"}
-    assert drawn == texts(max_records=20, seed=1) != texts(max_records=20, seed=2)
-    assert sorted(texts(max_records=1000)) == sorted(everything)
+    with pytest.raises(tokpack.InputError, match='Choose one: split="train"'):
+        texts()
+    everything = texts(split="train")
+    assert everything == [f"{name} {number}" for name in ("a/train", "b/train") for number in range(40)]
+    assert texts(config="a", split="test") == [f"a/test {number}" for number in range(40)]
+    drawn = texts(split="train", max_records=20, seed=1)
+    assert len(set(drawn)) == 20 and {text.split()[0] for text in drawn} == {"a/train", "b/train"}
+    assert drawn == texts(split="train", max_records=20, seed=1) != texts(split="train", max_records=20, seed=2)
+    assert sorted(texts(split="train", max_records=1000)) == sorted(everything)
     with pytest.raises(tokpack.InputError, match="Check its name, config and split"):
         texts(config="a", split="missing")
 
@@ -253,7 +255,6 @@ def test_what_a_hub_data_set_reads_unasked_is_named(tokenize, hub, recwarn):
         return " ".join(str(each.message) for each in recwarn if "are read" in str(each.message))
 
     assert "['a', 'b']" in warned(split="train") and "test" not in warned(split="train").replace(hub, "")
-    assert "['test'], which are not for training" in warned(config="a")
     assert warned(config="b") == warned(config="a", split="test") == ""
 
 
@@ -301,7 +302,8 @@ def test_record_options(tokenize, tmp_path):
     path = write(
         tmp_path / "data.jsonl", [{"a": {"b": text}} for text in ("", "x", "x\ny", "\ud800", "<eos>!", "x" * 9)]
     )
-    store = tokenize(path, field="a.b", drop_shorter_than=2, drop_longer_than=8, strip_newlines=True)
+    limits = {"drop_shorter_than": 2, "drop_longer_than": 8}
+    store = tokenize(path, field="a.b", strip_newlines=True, special_tokens="match", **limits)
     assert documents(store) == [[*b"x y", 256], [*"\ufffd".encode(), 256], [256, *b"!", 256]]
     dropped = {"empty": 1, "too_short": 1, "too_long": 1}
     assert store.counts == {"records": 6, "documents": 3, "tokens": 11, "dropped": dropped, "replaced_surrogates": 1}

@@ -166,7 +166,7 @@ def test_a_damaged_or_newer_state_is_refused(change, message):
     loader = Loader(numbered(0, 9), global_batch_size=2)
     with pytest.raises(tokpack.MismatchError, match=message):
         loader.load_state_dict(loader.state_dict() | change)
-    assert len(list(loader)) == 4
+    assert len(list(loader)) == 5
 
 
 def test_a_short_last_batch_is_filled_with_masked_rows():

@@ -65,7 +65,7 @@ def test_a_null_is_no_score_of_zero(tokenize):
 
 def test_masks_are_left_out_of_an_export_only_when_asked(run, tmp_path):
     store = run(chat("q", "a"))
-    with pytest.raises(ValueError, match="prompts of 1 documents.*drop_masks=True"):
+    with pytest.raises(ValueError, match=r"prompts of 1 documents.*drop_masks=True"):
         store.export(tmp_path / "chats", "megatron")
     assert not list(tmp_path.glob("chats*"))
     run_cli("export", store.path, "--format", "megatron", "--output", tmp_path / "chats", "--drop-masks")
@@ -104,7 +104,7 @@ def test_raw_tokens_open_only_with_their_own_type_and_eos(tmp_path, stored):
     for wrong in {"uint16", "uint32", "int64"} - {stored}:
         with pytest.raises(tokpack.StoreError, match="does not seem to hold ids of that type"):
             tokpack.open(file, dtype=wrong, eos_id=1)
-    with pytest.raises(tokpack.StoreError, match='ends in the id 60000.*boundaries="file"'):
+    with pytest.raises(tokpack.StoreError, match=r'ends in the id 60000.*boundaries="file"'):
         tokpack.open(file, dtype=stored, eos_id=60_000)
     assert len(tokpack.open(file, dtype=stored, boundaries="file")) == 1
 

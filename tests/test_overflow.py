@@ -50,7 +50,7 @@ def test_the_advised_length_suits_align(chats):
 def test_texts_are_still_split_beside_a_chat(chats, texts):
     stats = PackedDataset(TokenStore.concat([texts, chats.select([0])]), SEQ_LEN).plan.stats
     assert (stats.documents_split, stats.tokens_dropped) == (2, 0)
-    with pytest.raises(tokpack.PlanError, match="also holds for long texts.*filter out the long chats"):
+    with pytest.raises(tokpack.PlanError, match=r"also holds for long texts.*filter out the long chats"):
         PackedDataset(TokenStore.concat([texts, chats]), SEQ_LEN)
 
 
@@ -93,8 +93,8 @@ def test_a_run_takes_an_overflow_for_one_source(chats, texts, tmp_path):
     with pytest.warns(tokpack.TokenLossWarning, match="'chats'") as caught:
         run = Run.load(write(tmp_path / "run.yaml", file.encode()))
     assert "'texts'" not in str(caught[0].message)
-    assert {row["source"] for row in run.forecast() if row["dropped"]} == {"chats"}
-    with pytest.raises(ValueError, match="in overflow, .*'chat'"):
+    assert {row["source"] for row in run.forecast().rows if row["dropped"]} == {"chats"}
+    with pytest.raises(ValueError, match=r"in overflow, .*'chat'"):
         Run({"chats": chats}, run.stages[:1], overflow={"chat": "drop"})
 
 
@@ -120,7 +120,7 @@ def test_chats_stay_whole_in_rows_that_do_not_separate_documents(chats, texts):
 
 
 def test_concat_cuts_chats_only_when_told_to(chats):
-    with pytest.raises(tokpack.PlanError, match='without their prompt.*overflow="split"'):
+    with pytest.raises(tokpack.PlanError, match=r'without their prompt.*overflow="split"'):
         PackedDataset(chats, 128, strategy="concat")
     assert PackedDataset(chats, 128, strategy="concat", overflow="split").plan.stats.documents_split
 
@@ -128,7 +128,7 @@ def test_concat_cuts_chats_only_when_told_to(chats):
 def test_a_stream_of_chats_needs_overflow_and_tells_of_its_first_loss_at_once(tmp_path, byte_tokenizer):
     file = write(tmp_path / "chats.jsonl", [chat("q", "a" * (99 if at % 2 else 3)) for at in range(3000)])
     options = {"tokenizer": byte_tokenizer, "chat_template": PLAIN, "seq_len": SEQ_LEN}
-    with pytest.raises(ValueError, match='needs `overflow`.*"drop".*"error"'):
+    with pytest.raises(ValueError, match=r'needs `overflow`.*"drop".*"error"'):
         tokpack.StreamingDataset(file, **options)
     rows = iter(tokpack.StreamingDataset(file, overflow="drop", **options))
     with pytest.warns(tokpack.TokenLossWarning, match="tokens are in no row"):

@@ -60,7 +60,7 @@ def test_each_message_counts_and_neither_the_template_nor_a_shared_system_prompt
     store = run(*(with_system(page, "Noted.") for page in PAGES))
     file = write(tmp_path / "eval.jsonl", [with_system("Tell me what you would ask a child.", QUESTIONS[1])])
     assert dropped(store, tmp_path, file) == {"overlap": 1}
-    with pytest.raises(ValueError, match="store of chats.*data files"):
+    with pytest.raises(ValueError, match=r"store of chats.*data files"):
         store.overlaps(store.select([0]))
 
 
@@ -73,7 +73,7 @@ def test_an_evaluations_folder_may_have_several_splits(pages, tmp_path):
 def test_texts_that_can_find_nothing_are_an_error(pages, tmp_path):
     short = write(tmp_path / "short.txt", b"capital of France\nspider legs\nthe kind")
     for texts in ["capital of France"], short:
-        with pytest.raises(ValueError, match="fewer than 5 words.*lower `words`"):
+        with pytest.raises(ValueError, match=r"fewer than 5 words.*lower `words`"):
             pages.overlaps(texts)
     assert pages.overlaps(["capital of France"], words=3).tolist() == [True, False, False]
     with pytest.raises(tokpack.InputError, match="no such file"):

@@ -51,8 +51,8 @@ def numbers_of(batch):
 
 VIEWS = {
     "sample": lambda store, seed: store.sample(seed % 25 / 10 + 0.3, seed),
-    "split": lambda store, seed: store.split([0.7, 0.3], seed)[0],
-    "split by content": lambda store, seed: store.split([0.8, 0.2], seed, by="content")[0],
+    "split by index": lambda store, seed: store.split([0.7, 0.3], seed, by="index")[0],
+    "split": lambda store, seed: store.split([0.8, 0.2], seed)[0],
     "without duplicates": lambda store, seed: store.filter(~store.duplicates()),
     "filter": lambda store, seed: store.filter((store.lengths > seed % 5).reshape(-1, 2).all(axis=1).repeat(2)),
     "concat": lambda store, seed: TokenStore.concat([store, numbered_pairs(3, seed)]),
@@ -74,8 +74,8 @@ LAYOUTS = st.sampled_from([{}, {"share_prefix": True}, {"align": 4}, {"max_docum
 @given(st.integers(0, 999), st.lists(st.sampled_from(list(VIEWS)), max_size=4), PACKING, LAYOUTS, st.integers(1, 3))
 def test_no_view_plan_or_batch_parts_a_pair(seed, views, packing, layout, ranks):
     store = numbered_pairs(60, seed)
-    for name in views:
-        store = VIEWS[name](store, seed)
+    for at, name in enumerate(views):
+        store = VIEWS[name](store, seed + at)
         numbers_in(store)
     store = TokenStore.concat([store, TokenStore.from_tokens([[9, 99], [9, REJECTED + 99]], pairs=True)])
     dataset = PackedDataset(store, **packing, **layout)
@@ -226,7 +226,9 @@ def test_a_stream_has_whole_pairs_and_resumes(tmp_path, byte_tokenizer, share_pr
 
     def stream(rank):
         options = {"share_prefix": share_prefix, "shuffle_buffer": shuffle_buffer, "dp_world_size": 2}
-        return tokpack.StreamingDataset(lines, tokenizer=byte_tokenizer, seq_len=48, dp_rank=rank, **options)
+        return tokpack.StreamingDataset(
+            lines, tokenizer=byte_tokenizer, seq_len=48, overflow="drop", dp_rank=rank, **options
+        )
 
     def replies(row):
         return bytes(id % 256 for id in row["labels"].tolist() if id >= 0).decode().split("\0")[:-1]
@@ -244,7 +246,9 @@ def test_a_chats_turns_share_their_history_in_a_store_and_in_a_stream(tokenize, 
     lines = write(tmp_path / "chats.jsonl", [chat("a", "b", "c", "d", "e", str(at)) for at in range(9)])
     options = {"chat_template": PLAIN, "split_turns": True}
     dataset = PackedDataset(tokenize(lines, **options), 80, share_prefix=True)
-    stream = tokpack.StreamingDataset(lines, tokenizer=byte_tokenizer, seq_len=80, share_prefix=True, **options)
+    stream = tokpack.StreamingDataset(
+        lines, tokenizer=byte_tokenizer, seq_len=80, overflow="error", share_prefix=True, **options
+    )
     streamed = tokpack.hf.Collator("np")(list(stream))
     assert len(dataset) == 9 and stream.counts["tokens_saved"] == dataset.plan.stats.tokens_saved > 0
     assert targets_with_their_contexts(streamed) == targets_with_their_contexts(dataset.rows(range(9)))

@@ -29,6 +29,7 @@ WHOLE = {"chosen": messages("q", "good"), "rejected": messages("q", "bad")}
 CHATS = ["<user>q<eos><assistant>[good<eos>]", "<user>q<eos><assistant>[bad<eos>]"]
 LATER_TURN = ["<user>a<eos><assistant>b<eos>" + text for text in CHATS]
 NAMED = {"shape": "preference"}
+JOINED = {"as_chat": False}
 WITHOUT_CALLS = PLAIN.replace("m.tool_calls[0].function | tojson if m.tool_calls", "''").replace(
     "m.content", "m.content or ''"
 )
@@ -36,11 +37,15 @@ WITHOUT_CALLS = PLAIN.replace("m.tool_calls[0].function | tojson if m.tool_calls
 LAYOUTS = {
     "TRL, explicit chats": (PAIR, {}, CHATS),
     "TRL, implicit chats": (WHOLE, {}, CHATS),
-    "TRL, explicit strings": ({"prompt": "q:", "chosen": " y", "rejected": " n"}, {}, ["q:[ y<eos>]", "q:[ n<eos>]"]),
-    "TRL, implicit strings": ({"chosen": "q: y", "rejected": "q: n"}, {}, ["q:[ y<eos>]", "q:[ n<eos>]"]),
+    "TRL, explicit strings": (
+        {"prompt": "q:", "chosen": " y", "rejected": " n"},
+        JOINED,
+        ["q:[ y<eos>]", "q:[ n<eos>]"],
+    ),
+    "TRL, implicit strings": ({"chosen": "q: y", "rejected": "q: n"}, JOINED, ["q:[ y<eos>]", "q:[ n<eos>]"]),
     "strings with their own EOS": (
         {"prompt": "q", "chosen": "y<eos>", "rejected": "n"},
-        {},
+        {**JOINED, "special_tokens": "match"},
         ["q[y<eos>]", "q[n<eos>]"],
     ),
     "earlier turns": ({**PAIR, "prompt": messages("a", "b", "q")}, {}, LATER_TURN),
@@ -93,7 +98,7 @@ def test_each_layout_gives_its_pair_from_every_kind_of_input(tokenize, tmp_path,
     ("record", "reason", "options"),
     [
         ({**PAIR, "rejected": PAIR["chosen"]}, "equal_pair", {}),
-        ({"chosen": "the same", "rejected": "the same"}, "equal_pair", {}),
+        ({"chosen": "the same", "rejected": "the same"}, "equal_pair", JOINED),
         ({**PAIR, "rejected": reply("long" * 20)}, "too_long", {"drop_longer_than": 60}),
         ({**PAIR, "chosen": reply("long" * 20)}, "too_long", {"drop_longer_than": 60}),
         ({**PAIR, "rejected": [{**reply("bad")[0], "train": False}]}, "nothing_to_learn", {}),
@@ -141,12 +146,11 @@ def test_sides_that_answer_different_prompts_are_kept_with_a_warning(run):
         ({"Question": "2+2?", "chosen": "It is 4", "rejected": "It is 5"}, "only a few words in common"),
         ({"prompt": None, "chosen": "It is 4", "rejected": "It is 5"}, "only a few words in common"),
         ({**PAIR, "input": "more"}, "reads these keys: {'input': 1}"),
-        ({"prompt": "q", "chosen": "4", "rejected": "5"}, "joined without the chat template.*as_chat=True"),
     ],
 )
 def test_what_may_be_left_out_of_a_prompt_is_warned_of(run, record, warning):
     with pytest.warns(UserWarning) as caught:
-        run(record)
+        run(record, as_chat=False)
     assert re.search(warning, " ".join(str(each.message) for each in caught))
 
 
@@ -159,7 +163,11 @@ def test_a_prompt_that_nearly_repeats_the_sides_question_is_refused(run, prompt)
 @pytest.mark.parametrize("longer", ["chosen", "rejected"])
 @pytest.mark.parametrize(
     ("first", "options"),
-    [({}, {"train_on": "last"}), ({"weight": 0}, {}), (call({}), {"chat_template": WITHOUT_CALLS})],
+    [
+        ({}, {"train_on": "last"}),
+        ({"weight": 0}, {}),
+        (call({}), {"chat_template": WITHOUT_CALLS, "on_discard": "warn"}),
+    ],
 )
 @pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")
 def test_a_side_whose_trained_reply_comes_later_trains_nothing_before_it(run, longer, first, options):
@@ -215,8 +223,8 @@ def test_unpaired_records_keep_good_and_bad_answers_with_their_labels(tokenize, 
         store = tokenize(source, shape="unpaired", chat_template=PLAIN)
         assert marked(store) == LATER_TURN
         assert store.column("label").tolist() == [True, False] and not store.has_pairs
-    with pytest.warns(TokenLossWarning, match='shape="unpaired" keeps them'):
-        assert len(tokenize(records, chat_template=PLAIN)) == 1
+    with pytest.warns(TokenLossWarning, match="'nothing_to_learn': 1"):
+        assert len(tokenize(records, chat_template=PLAIN, fields={"weight": "label"})) == 1
 
 
 @pytest.mark.parametrize("label", [None, 2, "maybe"])

@@ -10,11 +10,14 @@ import released_growing
 import released_pairs
 import released_shards
 import tokpack
-from support import tree, write
+from support import documents, tree, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")
 CHAT_JOBS = [name for name in released.JOBS if name.endswith("chat")]
+TEXT_JOBS = [name for name in released.JOBS if name not in CHAT_JOBS]
 each_job = pytest.mark.parametrize("name", released.JOBS)
+each_unchanged_job = pytest.mark.parametrize("name", [name for name in released.JOBS if name != "gpt2-text"])
+MATCH = {"special_tokens": "match"}
 
 
 @pytest.fixture
@@ -27,46 +30,67 @@ def inodes(store_folder):
     return {path.name: path.stat().st_ino for path in store_folder.glob("tokens/*")}
 
 
+def matching(name):
+    """Returns the option that the samples' texts need, as many of them have a control string."""
+    return {} if name in CHAT_JOBS or "special_tokens" in released.JOBS[name][2] else MATCH
+
+
+def with_one_eos(store):
+    """Returns its documents, without the second EOS that a text with its own once got."""
+    return [ids[:-1] if ids[-2:] == [store.eos_id] * 2 else ids for ids in documents(store)]
+
+
 def saved_state(folder, name, kind):
     return json.loads((folder / name / "states.json").read_text())[kind]
 
 
 @each_job
-@pytest.mark.filterwarnings("ignore:.*the rules for chats have changed")
+@pytest.mark.filterwarnings("ignore:.*keeps the rules and defaults")
 def test_a_finished_store_is_reused(folder, name):
     before = inodes(folder / name / "finished")
     store = released.tokenize(folder, name, "finished")
     assert inodes(store.path) == before and store.verify()["checksums"] > 1
 
 
-@each_job
-def test_a_half_done_job_is_finished(folder, name):
+@pytest.mark.parametrize("name", TEXT_JOBS)
+def test_a_half_done_job_of_text_is_finished(folder, name):
     done, whole = inodes(folder / name / "half-done"), tokpack.open(folder / name / "finished")
     store = released.tokenize(folder, name, "half-done")
-    # The units of chats are done again, under today's rules.
-    assert done and (done.items() < inodes(store.path).items() or name in CHAT_JOBS)
-    assert (store.fingerprint, store.counts) == (whole.fingerprint, whole.counts)
+    assert done and done.items() < inodes(store.path).items()
+    assert with_one_eos(store) == with_one_eos(whole) and store.counts["dropped"] == whole.counts["dropped"]
 
 
-@pytest.mark.parametrize("name", [name for name in released.JOBS if name not in CHAT_JOBS])
+@pytest.mark.parametrize("name", TEXT_JOBS)
 def test_a_task_joins_a_half_done_job(folder, name):
     jobs = [*(folder / name / "half-done/unfinished").iterdir()]
     released.tokenize(folder, name, "half-done", task=(1, 2))
     assert [*(folder / name / "half-done/unfinished").iterdir()] == jobs
 
 
-@each_job
+def test_a_text_with_its_own_eos_gets_no_second_one(folder):
+    old, new = tokpack.open(folder / "gpt2-text/finished"), released.tokenize(folder, "gpt2-text", "new", **MATCH)
+    assert documents(new) == with_one_eos(old) != documents(old)
+
+
+@each_unchanged_job
 def test_todays_engine_writes_the_same_ids_and_masks(folder, name):
     old, new = (
         {path: content for path, content in tree(store).items() if path.startswith(("tokens/", "masks/"))}
-        for store in (folder / name / "finished", released.tokenize(folder, name, "new").path)
+        for store in (folder / name / "finished", released.tokenize(folder, name, "new", **matching(name)).path)
     )
     assert new == old != {}
 
 
-@each_job
+def test_a_stream_whose_records_have_changed_goes_on_from_its_row(folder):
+    stream, whole = (released.stream(folder, "gpt2-text", **MATCH) for _ in range(2))
+    with pytest.warns(UserWarning, match="rules.* have changed"):
+        stream.load_state_dict(saved_state(folder, "gpt2-text", "stream")["state"])
+    assert released.fingerprint(stream) == released.fingerprint(list(whole)[released.ROWS_BEFORE_THE_STATE :])
+
+
+@each_unchanged_job
 def test_a_stream_resumes(folder, name):
-    saved, stream = saved_state(folder, name, "stream"), released.stream(folder, name)
+    saved, stream = saved_state(folder, name, "stream"), released.stream(folder, name, **matching(name))
     stream.load_state_dict(saved["state"])
     assert released.fingerprint(stream) == saved["rest"]
 
@@ -76,7 +100,7 @@ def test_an_old_stream_state_is_still_held_to_its_run(folder, key):
     state = saved_state(folder, "gpt2-text", "stream")["state"]
     state["guards"][key] = 7
     with pytest.raises(tokpack.MismatchError, match="was 7 and is now"):
-        released.stream(folder, "gpt2-text").load_state_dict(state)
+        released.stream(folder, "gpt2-text", **MATCH).load_state_dict(state)
 
 
 @each_job
@@ -99,7 +123,7 @@ def test_a_saved_view_is_reused(folder):
     assert inodes(folder / "saved") == before != {}
 
 
-def test_a_released_store_with_columns_groups_and_an_append_opens_whole_and_grows(tmp_path):
+def test_a_released_store_with_columns_groups_and_an_append_opens_whole_and_is_joined_to_new_chats(tmp_path):
     samples = shutil.copytree(Path(__file__).parent / "data/format-1/growing", tmp_path / "growing")
     expected = json.loads((samples / "expected.json").read_text())
     for name in ("store", "saved"):
@@ -108,10 +132,11 @@ def test_a_released_store_with_columns_groups_and_an_append_opens_whole_and_grow
         assert released_growing.described(store) == expected[name]
 
     write(samples / "third.jsonl", released_growing.chats([12]))
-    grown = released_growing.append(samples.glob("*.jsonl"), samples / "store", released_growing.TOKENIZER)
-    assert released_growing.described(grown.revisions[1]) == expected["store"] and len(grown.revisions) == 3
-    assert len(grown) == expected["store"]["counts"]["documents"] + 1
-    loader = released.loader(grown.revisions[1])
+    with pytest.raises(tokpack.MismatchError, match="second store"):
+        released_growing.append(samples.glob("*.jsonl"), samples / "store", released_growing.TOKENIZER)
+    released_growing.append(samples / "third.jsonl", samples / "second", released_growing.TOKENIZER)
+    assert len(tokpack.open([samples / "store", samples / "second"])) == expected["store"]["counts"]["documents"] + 1
+    loader = released.loader(tokpack.open(samples / "store").revisions[1])
     loader.load_state_dict(expected["loader"]["state"])
     assert released.fingerprint(loader) == expected["loader"]["rest"]
 

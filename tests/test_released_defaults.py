@@ -160,10 +160,10 @@ def test_a_state_of_other_packing_is_refused_with_the_arguments_that_resume_it(n
 
 def test_a_run_of_text_and_long_chats_resumes_with_an_overflow_for_the_chats():
     saved = EXPECTED["loaders"]["run of long chats"]
-    with pytest.raises(tokpack.PlanError, match='overflow={"chats": "drop"}'):
+    with pytest.raises(tokpack.PlanError, match=r'overflow={"chats": "drop"}'):
         jobs.run(["text", "chats"])
     assert rest_after(jobs.run(["text", "chats"], overflow={"chats": "drop"}), saved) == saved["rest"]
-    with pytest.raises(tokpack.MismatchError, match='pass overflow={"chats": "drop", "text": "split"}'):
+    with pytest.raises(tokpack.MismatchError, match=r'pass overflow={"chats": "drop", "text": "split"}'):
         jobs.run(["text", "chats"], overflow="drop").load_state_dict(saved["state"])
 
 

@@ -51,8 +51,8 @@ def test_unread_keys_are_listed_as_text(run, tmp_path):
 
 
 def test_warnings(tokenize, tmp_path):
-    texts = ["plain", "<s>twice", "a </s> b", "plain"]
-    store = tokenize(write(tmp_path / "a.jsonl", texts), tokenizer="FacebookAI/roberta-base")
+    texts = ["plain", "<s><s>twice", "a </s> b", "plain"]
+    store = tokenize(write(tmp_path / "a.jsonl", texts), tokenizer="FacebookAI/roberta-base", special_tokens="match")
     found = tokpack.TokenStore.concat([store, tokpack.TokenStore.from_tokens([[5, 6]])]).report(tmp_path / "a.html")
     expected = [
         ("1 of 5", "no EOS", 4),

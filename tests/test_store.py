@@ -35,7 +35,7 @@ def test_ragged_and_flat_tokens_survive_saving(tmp_path):
         assert (documents(each), masks(each), each.lengths.tolist()) == (SEQUENCES, MASKS, [3, 0, 1, 2])
         assert each.fingerprint == ragged.fingerprint
         assert each.origin(0) is None
-    assert (saved.eos_id, len(saved.prefixes)) == (9, 2)
+    assert (saved.eos_id, len([*saved.path.glob("tokens/*.bin")])) == (9, 2)
     with pytest.raises(IndexError):
         saved[4]
 
@@ -82,7 +82,7 @@ def test_views(store, tmp_path):
     assert (
         store.sample(0.3, seed=1).fingerprint == store.sample(0.3, seed=1).fingerprint != store.sample(0.3).fingerprint
     )
-    parts = store.split([0.9, 0.07, 0.03])
+    parts = store.split([0.9, 0.07, 0.03], by="index")
     assert [*map(len, parts)] == [90, 7, 3]
     assert sorted(documents(TokenStore.concat(parts))) == sorted(everything)
     mixed = TokenStore.concat([parts[2], TokenStore.from_tokens([[7, 8]], loss_masks=[[0, 1]]), store])
@@ -109,7 +109,7 @@ def last_row(dataset):
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_dataset_pickles_small_and_reopens_in_a_worker(store, method):
-    dataset = tokpack.PackedDataset(TokenStore.concat([store.sample(50), store.split([0.5, 0.5])[1]]), 64)
+    dataset = tokpack.PackedDataset(TokenStore.concat([store.sample(50.0), store.split([0.5, 0.5])[1]]), 64)
     assert len(pickle.dumps(dataset)) < 2000
     with multiprocessing.get_context(method).Pool(1) as pool:
         assert pool.apply(last_row, [dataset]) == last_row(dataset)

@@ -106,7 +106,7 @@ def test_num_samples_goes_round_even_with_fewer_records_than_ranks(stream, tmp_p
 
 def test_chats_give_a_packed_datasets_items(stream, tokenize, tmp_path):
     path = write(tmp_path / "chats.jsonl", [chat("q" * (number % 9), "a" * number) for number in range(1, 50)])
-    for overflow in ("auto", "terminate"):
+    for overflow in ("drop", "terminate"):
         with pytest.warns(tokpack.TokenLossWarning):
             packed = tokpack.PackedDataset(tokenize(path, chat_template=PLAIN), 48, seed=None, overflow=overflow)
         with pytest.warns(tokpack.TokenLossWarning, match=f"{packed.plan.stats.tokens_dropped:,} of"):

@@ -35,7 +35,7 @@ def write_json(path, value, **options):
 def test_a_token_that_only_the_config_adds(tokenize, gpt2_folder, file, content):
     before = tokenize(as_records(["a<plan>"]), tokenizer=gpt2_folder)
     write_json(gpt2_folder / file, content)
-    store = tokenize(as_records(["a<plan>"]), tokenizer=gpt2_folder)
+    store = tokenize(as_records(["a<plan>"]), tokenizer=gpt2_folder, special_tokens="match")
     assert (documents(store), store.vocab_size) == ([[64, 50257, 50256]], 50258)
     assert tokpack.open(store.path).decode(0) == "a<plan><|endoftext|>"
     assert store.verify()["checksums"] == store.save(store.path.with_name("copy")).verify()["checksums"] == 1
@@ -132,7 +132,9 @@ def test_a_pickle_notices_a_changed_tokenizer(tmp_path, kind):
 
 def test_a_stream_notices_a_changed_template(tmp_path, byte_tokenizer):
     source, template = write(tmp_path / "in.jsonl", [chat("a", "b")]), write(tmp_path / "t.jinja", PLAIN.encode())
-    stream = tokpack.StreamingDataset(source, tokenizer=byte_tokenizer, seq_len=64, chat_template=template)
+    stream = tokpack.StreamingDataset(
+        source, tokenizer=byte_tokenizer, seq_len=64, overflow="error", chat_template=template
+    )
     write(template, b"!" + PLAIN.encode())
     with pytest.raises(tokpack.MismatchError, match="chat_template was"):
         list(stream)

@@ -19,6 +19,7 @@ from test_chat import chat, marked
 from test_families import awkward_texts
 from tiktoken_ext.openai_public import r50k_pat_str
 from tokpack._tokenize.tokenizer import Tokenizer
+from vocabularies import family, saved
 
 MISTRAL = resources.files("mistral_common") / "data"
 MISTRAL_7B = MISTRAL / "tokenizer.model.v1"
@@ -31,6 +32,7 @@ TEXTS = [
 
 
 def ids_of(tokenize, tokenizer, **options):
+    options = {"special_tokens": "text", **options}
     return documents(tokenize(as_records(TEXTS), tokenizer=tokenizer, drop_shorter_than=0, **options))
 
 
@@ -100,7 +102,9 @@ def test_control_strings_are_matched_in_chats_and_when_asked(tokenize):
         trained = store[0][store.loss_mask(0)].tolist()
         assert store[0][0] == 1 and trained.count(2) == 2
         assert marked(store)[0].replace("  ", " ▁").endswith("[/INST][Two.</s>]")
-        [ids] = documents(tokenize([{"prompt": "<s>Hi", "completion": " Yo</s>"}], tokenizer=tokenizer))
+        [ids] = documents(
+            tokenize([{"prompt": "<s>Hi", "completion": " Yo</s>"}], tokenizer=tokenizer, special_tokens="match")
+        )
         assert (ids[0], ids[-1], len(ids)) in [(1, 2, 4), (1, 2, 5)]
 
 
@@ -121,6 +125,16 @@ CL100K = (
 )
 
 
+def test_tekken_is_taken_over_a_tokenizer_json_that_splits_otherwise(tokenize, tmp_path):
+    tekken = write(tmp_path / "model/tekken.json", (MISTRAL / "tekken_240718.json").read_bytes())
+    by_tekken = ids_of(tokenize, tekken, eos=False)
+    for name, is_taken in ("o200k", False), ("tekken", True):
+        folder = saved(tekken.parent, family(name))
+        by_name = ids_of(tokenize, folder / "tokenizer.json", eos=False)
+        assert by_name != by_tekken
+        assert ids_of(tokenize, folder, eos=False) == (by_name if is_taken else by_tekken)
+
+
 @pytest.mark.parametrize(
     ("pattern", "engine"),
     [
@@ -134,8 +148,9 @@ def test_tiktoken(tokenize, pattern, engine):
     special = {"<|endoftext|>": 200_005, "<|im_end|>": 200_001}
     ranks = Llama4.get_instance().model._mergeable_ranks
     encoding = tiktoken.Encoding("ours", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
-    store = tokenize(as_records(TEXTS), tokenizer=encoding, drop_shorter_than=0)
-    assert documents(store) == [[*encoding.encode(text, allowed_special="all"), 200_005] for text in TEXTS]
+    store = tokenize(as_records(TEXTS), tokenizer=encoding, drop_shorter_than=0, special_tokens="match")
+    encoded = encoding.encode_batch(TEXTS, allowed_special="all")
+    assert documents(store) == [ids if ids[-1:] == [200_005] else [*ids, 200_005] for ids in encoded]
     assert (json.loads(store._native.summary)["engine"], store.vocab_size) == (f"tokpack, with {engine}", 200_006)
     assert store.decode(0) == encoding.decode(store[0].tolist()) and store.verify()["checksums"] == 1
     ordinary = ids_of(tokenize, store.tokenizer_path, special_tokens="text", eos=False)
@@ -143,7 +158,7 @@ def test_tiktoken(tokenize, pattern, engine):
 
 
 def test_such_a_store_can_be_saved_reported_and_streamed(tokenize, tmp_path):
-    source = write(tmp_path / "in.jsonl", ["one </s>", "two"])
+    source = write(tmp_path / "in.jsonl", ["one", "two"])
     store = tokenize(source, tokenizer=MISTRAL_7B).select([1, 0]).save(tmp_path / "saved")
     assert store.verify()["checksums"] == 1
     assert store.decode(0) == "two</s>" and store.report(tmp_path / "page.html") == []

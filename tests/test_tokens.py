@@ -98,7 +98,7 @@ def test_every_reader_takes_them_without_a_tokenizer(tmp_path):
     options = {"shape": "tokens", "field": "ids", "eos": 9}
     by_index = tokpack.JsonlDataset(path, cache_dir=tmp_path / "cache", **options)
     rows = [tokpack.PackedDataset(store, 3)[0] for store in (tmp_path / "out", by_index)]
-    rows += tokpack.StreamingDataset(path, seq_len=3, **options)
+    rows += tokpack.StreamingDataset(path, seq_len=3, overflow="error", **options)
     assert [(row["input_ids"].tolist(), row["labels"].tolist()) for row in rows] == [
         ([70_000, 6, 9], [-100, 6, -100])
     ] * 3

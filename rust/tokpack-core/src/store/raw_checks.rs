@@ -21,13 +21,15 @@ pub(super) fn require_a_fitting_type(tokens: &Array) -> Result<()> {
     let highest_upper_half = 1 << ID_BITS.saturating_sub(8 * tokens.dtype.width() as u32).min(4);
     let is_an_upper_half = |id: &&u64| **id < highest_upper_half;
     let count_from = |first: usize| head.iter().skip(first).step_by(2).filter(is_an_upper_half).count();
-    let is_mostly = |count: usize| 4 * count > head.len();
+    // With a tiny vocabulary, nearly all of the ids between those are as small.
+    let are_all_small = 8 * count_from(0) > 3 * head.len();
+    let beyond_any_vocabulary = head.iter().filter(|&&id| id >> ID_BITS > 0).count();
     let cure = match head.len() {
         ..MIN_SAMPLED_IDS => return Ok(()),
-        all if count_from(1) == all / 2 && !is_mostly(count_from(0)) => {
+        all if count_from(1) == all / 2 && !are_all_small => {
             "every second id is 0 or close to it. Pass a wider"
         }
-        _ if is_mostly(head.iter().filter(|&&id| id >> ID_BITS > 0).count()) => {
+        _ if 4 * beyond_any_vocabulary > head.len() => {
             "many ids are beyond any vocabulary. Pass a narrower, unsigned"
         }
         _ => return Ok(()),

@@ -82,7 +82,8 @@ impl Check<'_, '_> {
             let last = near.last().or(own).cloned().unwrap_or_default();
             if !self.is_stopped(&last, around) {
                 if self.options.on_discard != OnDiscard::Warn {
-                    return Err("has no stop token, so the model would not learn to end it");
+                    return Err("has no stop token, so the model would not learn to end it \
+                                (on_discard=\"warn\" trains it all the same)");
                 }
                 notes.add("unterminated_replies");
             }
