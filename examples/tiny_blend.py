@@ -4,7 +4,7 @@ import tokpack
 
 
 def tiny_blend(store, *, web_weight=0.7, global_batch_size=8, **options):
-    web, code = (tokpack.PackedDataset(part, seq_len=128) for part in store.split([0.6, 0.4]))
+    web, code = (tokpack.PackedDataset(part, seq_len=128) for part in store.split([0.6, 0.4], seed=1))
     return tokpack.Loader(
         {"web": web, "code": code},
         weights={"web": web_weight, "code": 1 - web_weight},

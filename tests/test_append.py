@@ -224,6 +224,12 @@ def test_a_released_store_of_text_takes_an_append_and_one_of_chats_does_not(tmp_
         released.tokenize(folder, "qwen3.5-chat", "finished", append=True)
 
 
+def test_equal_documents_with_other_kept_values_are_appended(tokenize, tmp_path):
+    for score in (1, 2):
+        store = tokenize([{"text": "a", "score": score}], tmp_path / "scores", keep=["score"], append=True)
+    assert store.column("score").tolist() == [1, 2]
+
+
 def test_appended_chats_see_the_stores_date(tokenize, tmp_path, monkeypatch):
     chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
     options = {"chat_template": "{{ strftime_now('%Y') }}" + PLAIN}

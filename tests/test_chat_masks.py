@@ -138,7 +138,11 @@ def test_a_loss_is_found_by_its_place_and_not_by_its_words(run):
     [
         ("", 'reasoning_content="inline"', "split_turns"),
         ("{{ m.reasoning_content if loop.last }}", "split_turns=True", "inline"),
-        ("{{ '<|channel>' + m.reasoning_content if m.reasoning_content and m.tool_calls }}", "a chat_template", "inline"),
+        (
+            "{{ '<|channel>' + m.reasoning_content if m.reasoning_content and m.tool_calls }}",
+            "a chat_template",
+            "inline",
+        ),
     ],
 )
 def test_the_advice_on_reasoning_fits_the_template(run, reasoning, advice, other):

@@ -170,9 +170,7 @@ def test_a_damaged_or_newer_state_is_refused(change, message):
 
 
 def test_a_short_last_batch_is_filled_with_masked_rows():
-    loaders = [
-        Loader(numbered(1, 9), global_batch_size=4, dp_rank=rank, dp_world_size=2, drop_last=False) for rank in (0, 1)
-    ]
+    loaders = [Loader(numbered(1, 9), global_batch_size=4, dp_rank=rank, dp_world_size=2) for rank in (0, 1)]
     lasts = [list(loader)[2:] for loader in loaders]
     assert [(batch["labels"] != -100).sum(axis=1).tolist() for (batch,) in lasts] == [[1, 0], [0, 0]]
     assert [batch.global_targets for (batch,) in lasts] == [1, 1]
@@ -220,7 +218,7 @@ def test_data_without_ranks_raises_when_it_is_read_if_processes_have_joined_sinc
 
 def test_a_field_that_could_be_for_rows_or_for_segments_is_not_cut_by_guess():
     store = tokpack.TokenStore.from_tokens([[5, 6], [7, 8]])
-    batch = next(iter(Loader(tokpack.PackedDataset(store, 4), global_batch_size=2, drop_last=False)))
+    batch = next(iter(Loader(tokpack.PackedDataset(store, 4), global_batch_size=2)))
     batch["weights"] = np.array([2, 200])
     with pytest.raises(ValueError, match=r"one for each row or one for each segment.*each micro-batch"):
         batch.micro_batches(1)
@@ -313,7 +311,7 @@ def test_a_blend_has_one_tokenizer(tokenize):
 
 
 def test_seek_stays_within_the_run():
-    loader = Loader(numbered(0, 6), global_batch_size=4, drop_last=False)
+    loader = Loader(numbered(0, 6), global_batch_size=4)
     loader.seek(2)
     assert (len(loader), loader.state_dict()["row"], len(loader.trace(1))) == (2, 6, 2)
     with pytest.raises(ValueError, match="at most 2"):
@@ -362,7 +360,7 @@ def test_l3_stateful_has_one_key_whatever_the_run_has_been_through():
 
 
 def test_a_run_that_ended_in_a_short_step_can_still_be_traced_after_it_is_extended():
-    short = Loader(numbered(1, 10), global_batch_size=4, drop_last=False)
+    short = Loader(numbered(1, 10), global_batch_size=4)
     list(short)
     longer = Loader(numbered(1, 10), global_batch_size=4, epochs=2)
     longer.load_state_dict(short.state_dict())

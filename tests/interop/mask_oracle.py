@@ -58,6 +58,7 @@ CHATS = {
 }
 VERDICTS = ["right", "counted loss", "refused", "other text", "uncounted loss", "wrong mask"]
 WORD = re.compile(r"[TU][a-z]\d+x")
+EMPTY_REASONING = re.compile(r"\s*(<(\w+:)?think\w*>)?\s*</(\w+:)?think\w*>\s*")
 COUNT_OF_LOSS = {"Tr": "discarded_reasoning", "Tc": "discarded_tool_calls"}
 
 # The tokens at which these templates' models stop.
@@ -117,7 +118,7 @@ def judge(template, record, tokenizer):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            store = tokpack.tokenize([record], Path(folder, "store"), tokenizer=tokenizer, threads=1, **options)
+            store = _tokenized(record, Path(folder, "store"), tokenizer=tokenizer, threads=1, **options)
         except tokpack.TokpackError as error:
             return Verdict(None if expected is None else "refused", str(error))
         runs = runs_of(store, 0)
@@ -133,6 +134,19 @@ def judge(template, record, tokenizer):
     if expected is not None and not _is_transformers_text(text, expected, counts):
         return Verdict("other text", f"{text!r} for {expected!r}")
     return Verdict("counted loss" if has_losses else "right", shown)
+
+
+def _tokenized(record, output, **options):
+    """Tokenizes with the defaults, and accepts a loss only once they have refused it."""
+    try:
+        store = tokpack.tokenize([record], output, **options)
+    except tokpack.InputError as error:
+        if 'on_discard="' not in str(error):
+            raise
+        return tokpack.tokenize([record], output, on_discard="warn", **options)
+    discarded = sum(count for name, count in store.counts.items() if name.startswith("discarded"))
+    assert discarded == store.counts.get("earlier_reasoning", 0), store.counts
+    return store
 
 
 def _is_transformers_text(text, expected, counts):
@@ -182,7 +196,9 @@ def _faults_of_start(template, record, text, start, word, lead):
     before = record | {"messages": record["messages"][:index]}
     prompt = transformers_text(template, before, add_generation_prompt=True)
     if prompt and text.startswith(prompt) and prompt != transformers_text(template, before):
-        if text[:start].rstrip() != prompt.rstrip():
+        if text[:start].rstrip() != prompt.rstrip() and not EMPTY_REASONING.fullmatch(
+            text[len(prompt.rstrip()) : start]
+        ):
             yield f"the reply with {word} does not start where the generation prompt ends"
     elif word[1] != "c" and HEADER.search(lead):
         yield f"a header is trained before {word}"

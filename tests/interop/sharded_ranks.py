@@ -51,7 +51,7 @@ def loader(batch_size, is_data_parallel=True):
     ranks = {"dp_rank": dist.get_rank(), "dp_world_size": 2} if is_data_parallel else {"dp_rank": 0, "dp_world_size": 1}
     rows = tokpack.PackedDataset(documents(), SEQ_LEN)
     assert len(rows) in (3, 4)
-    return tokpack.Loader(rows, global_batch_size=batch_size, epochs=1, drop_last=False, **ranks)
+    return tokpack.Loader(rows, global_batch_size=batch_size, epochs=1, **ranks)
 
 
 def step_loss(model, batches, backward):

@@ -29,7 +29,7 @@ def one_step(store, share_prefix, attention):
     dataset = tokpack.PackedDataset(store, SEQ_LEN, share_prefix=share_prefix)
     ranks = {"dp_rank": args.process_index, "dp_world_size": args.world_size}
     rows = len(dataset) + -len(dataset) % 4
-    loader = tokpack.Loader(dataset, global_batch_size=rows, epochs=1, drop_last=False, **ranks)
+    loader = tokpack.Loader(dataset, global_batch_size=rows, epochs=1, **ranks)
     model = sharpened(tiny("llama"))
     model.set_attn_implementation(attention)
 

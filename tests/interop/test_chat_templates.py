@@ -17,6 +17,7 @@ from transformers import AutoTokenizer
 pytestmark = pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")
 
 TEMPLATES = {path.stem: path for path in sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))}
+AS_IN_TRANSFORMERS = {"on_discard": "warn", "special_tokens": "match"}
 # Each family's header and terminator.
 FAMILIES = {
     "llama3": ("<|start_header_id|>assistant<|end_header_id|>\n\n", "<|eot_id|>"),
@@ -26,6 +27,7 @@ FAMILIES = {
     "gemma": ("<start_of_turn>model\n", "<end_of_turn>"),
     "gemma3": ("<start_of_turn>model\n", "<end_of_turn>"),
 }
+EMPTY_REASONING = "<think>\n\n</think>\n\n"
 
 
 def by_record(store):
@@ -45,6 +47,7 @@ def test_trl_ships_the_templates():
 def test_the_text_is_transformers(tokenize, name):
     template = TEMPLATES[name].read_text()
     options = {"chat_template": template, "template_vars": SPECIAL_TOKENS, "train_on": "all", "threads": 1}
+    options |= AS_IN_TRANSFORMERS
     compared = 0
     for record in CONVERSATIONS:
         expected = transformers_text(template, record)
@@ -93,7 +96,8 @@ def test_the_oracle_sees_a_wrong_mask(shown):
 def under(tokenize):
     def run(name, messages, **fields):
         record = {"messages": messages, **fields}
-        return tokenize([record], chat_template=TEMPLATES[name], template_vars=SPECIAL_TOKENS, date="2026-01-01")
+        options = {"template_vars": SPECIAL_TOKENS, "date": "2026-01-01", "on_discard": "warn"}
+        return tokenize([record], chat_template=TEMPLATES[name], **options)
 
     return run
 
@@ -130,7 +134,8 @@ def test_c14_gpt_oss_loses_a_second_call(under):
 
 def test_c15_smollm2_trains_no_empty_reply(tokenize):
     record = {"messages": [user("q"), call(OSLO), result("r"), reply("a")]}
-    assert trained_texts(tokenize([record], tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct"), 0) == ["a<|im_end|>"]
+    store = tokenize([record], tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct", on_discard="warn")
+    assert trained_texts(store, 0) == ["a<|im_end|>"]
 
 
 def test_c16_llama_explains_no_tools_for_an_empty_list(under):
@@ -178,7 +183,7 @@ def test_c17_filters_and_methods_are_jinjas(tokenize, snippet):
     ]
     texts = ["".join(generator.choices(words, k=generator.randrange(12))) for _ in range(300)]
     records = [{"messages": [user(text), reply("r")], "tools": [{"small": 1e-07}]} for text in texts]
-    store = tokenize(records, chat_template=template, train_on="all")
+    store = tokenize(records, chat_template=template, train_on="all", **AS_IN_TRANSFORMERS)
     assert [*map(store.decode, range(len(store)))] == [transformers_text(template, record) for record in records]
 
 
@@ -211,7 +216,7 @@ def test_c18_a_quoted_end_of_turn_stays_plain_under_real_tokenizers(tokenize):
 def test_ids_are_the_templates_text_encoded(tokenize, name):
     theirs = AutoTokenizer.from_pretrained(name)
     records = CONVERSATIONS[:16] + [{"messages": [user(text), reply(text[::-1])]} for text in mixed_texts(100)]
-    store = tokenize(records, tokenizer=name)
+    store = tokenize(records, tokenizer=name, **AS_IN_TRANSFORMERS)
     file = tokenizers.Tokenizer.from_file(str(store.tokenizer_path / "tokenizer.json"))
     for index, record in enumerate(records):
         text = theirs.apply_chat_template(record["messages"], tokenize=False)
@@ -236,7 +241,8 @@ def test_masks_follow_the_offsets_of_tokenizers(tokenize, name):
     texts += ["\u0958 a b c", "_ d e \u212b\u212b\u212b"]
     pairs = [(first, second[1:] + "x") for first, second in zip(texts[::2], texts[1::2], strict=True)]
     template = "{{ messages[0].content }}{% generation %}{{ messages[1].content }}{% endgeneration %} end"
-    store = tokenize([{"messages": [user(a), reply(b)]} for a, b in pairs], tokenizer=name, chat_template=template)
+    records = [{"messages": [user(a), reply(b)]} for a, b in pairs]
+    store = tokenize(records, tokenizer=name, chat_template=template, **AS_IN_TRANSFORMERS)
     file = tokenizers.Tokenizer.from_file(str(store.tokenizer_path / "tokenizer.json"))
     file.post_processor = tokenizers.processors.Sequence([])
     for index, (first, second) in enumerate(pairs):
@@ -258,9 +264,9 @@ def test_trained_tokens_are_the_replies_and_their_terminators(tokenize, name):
     messages = [user("Hi"), reply("Hello."), user("Say Hello."), reply("No.")]
     records = [{"messages": messages}, {"messages": [system("Be brief."), *messages]}][: 1 if name == "gemma" else 2]
     store = tokenize(records, tokenizer=with_control_strings(name), chat_template=TEMPLATES[name])
-    end, thinking = FAMILIES[name][1], "<think>\n\n</think>\n\n" if name == "qwen3" else ""
+    end = FAMILIES[name][1]
     for index in range(len(records)):
-        assert trained_texts(store, index) == [f"Hello.{end}", f"{thinking}No.{end}"]
+        assert trained_texts(store, index) == [f"Hello.{end}", f"No.{end}"]
         assert store.decode(index).count("<bos>") == (0 if "qwen" in name else 1)
 
 
@@ -286,14 +292,16 @@ def test_no_mask_is_wrong_on_random_chats(tokenize, name):
         [header, end, end + "\n" + header, header.replace("assistant", "user"), "<bos>"],
     )
     records, is_ordinary = zip(*(random_chat(generator, controls) for _ in range(10_000)), strict=True)
-    store = tokenize(list(records), chat_template=TEMPLATES[name], template_vars=SPECIAL_TOKENS, on_error="skip")
+    options = {"template_vars": SPECIAL_TOKENS, "on_error": "skip", "on_discard": "warn"}
+    store = tokenize(list(records), chat_template=TEMPLATES[name], **options)
     for record, index in by_record(store).items():
         trained = check_labels(store, index, records[record])
         replies = [message for message in records[record]["messages"] if message["role"] == "assistant"]
         # A call that the template discards is not trained.
         assert len(trained) == sum(re.search(r"T\d+\.", str(each))[0] in store.decode(index) for each in replies)
         assert all(text.endswith(end) for text in trained)
-        assert all(header + text in store.decode(index) for text in trained)
+        whole = store.decode(index)
+        assert all(header + text in whole or header + EMPTY_REASONING + text in whole for text in trained)
     uncertain = [line - 1 for _, line, reason in store.skipped() if reason == "uncertain_mask"]
     assert not [records[at] for at in uncertain if is_ordinary[at]]
     print(name, store.counts["dropped"])
@@ -304,7 +312,7 @@ def test_no_template_trains_a_wrong_word_or_a_header(tokenize, name):
     generator = random.Random(0)
     records = [random_chat(generator, ["x"])[0] for _ in range(150)]
     options = {"chat_template": TEMPLATES[name], "template_vars": SPECIAL_TOKENS, "on_error": "skip"}
-    store = tokenize(records, **options)
+    store = tokenize(records, on_discard="warn", **options)
     assert len(store) > 50
     for record, index in by_record(store).items():
         for text in check_labels(store, index, records[record]):

@@ -11,8 +11,9 @@ from transformers import AutoTokenizer
     ("name", "eos", "width"), [(GPT2, "<|endoftext|>", 2), ("HuggingFaceTB/SmolLM3-3B", "<|im_end|>", 4)]
 )
 def test_datatroves_files_open(tokenize, tmp_path, name, eos, width):
-    texts = mixed_texts(200)
-    ours = tokenize(as_records(texts), tokenizer=name)
+    # datatrove would give a text that ends in EOS a second one.
+    texts = [text + "." for text in mixed_texts(200)]
+    ours = tokenize(as_records(texts), tokenizer=name, special_tokens="match")
     definition = str(ours.tokenizer_path / "tokenizer.json")
     step = DocumentTokenizer(
         str(tmp_path / "ds"), definition, eos_token=eos, shuffle_documents=False, save_loss_metadata=True
@@ -25,7 +26,7 @@ def test_datatroves_files_open(tokenize, tmp_path, name, eos, width):
 
 
 def test_datatrove_reads_an_export_whole(tokenize, tmp_path):
-    store = tokenize(as_records(mixed_texts(200)), tokenizer=GPT2)
+    store = tokenize(as_records(mixed_texts(200)), tokenizer=GPT2, special_tokens="text")
     store.export(tmp_path / "ds", "datatrove", part_bytes=20_000)
     tokens, starts = [], 0
     for path in sorted((tmp_path / "ds").glob("*.ds")):

@@ -1,7 +1,6 @@
 """`tokpack.hf.Trainer` and the collator, on one process."""
 
 import itertools
-import warnings
 
 import pytest
 import tokpack
@@ -252,17 +251,14 @@ def test_l2_a_collated_stream_keeps_its_boundaries_on_one_process(tmp_path, byte
     assert len(prepared[0]) > 3
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_l8_a_loader_in_several_workers_warns(rows, workers):
+def test_a_loader_in_several_workers_is_refused(rows):
     class Wrapper(torch.utils.data.IterableDataset):
         def __iter__(self):
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                iter(Loader(rows, global_batch_size=2))
-            yield any("every batch comes 2 times" in str(each.message) for each in caught)
+            return (batch.step for batch in Loader(rows, global_batch_size=50))
 
-    warned = list(torch.utils.data.DataLoader(Wrapper(), batch_size=None, num_workers=workers))
-    assert warned == [workers > 1] * workers
+    assert list(torch.utils.data.DataLoader(Wrapper(), batch_size=None, num_workers=1)) == [0, 1]
+    with pytest.raises(ValueError, match="every batch would come 2 times"):
+        list(torch.utils.data.DataLoader(Wrapper(), batch_size=None, num_workers=2))
 
 
 def test_a_batch_of_tensors_keeps_its_changes_and_its_gradients(rows):
@@ -391,7 +387,7 @@ def test_steps_or_a_part_of_an_epoch_go_on_through_the_epochs(rows, arguments, s
     Trainer(model, arguments(per_device_train_batch_size=32, **settings), train_dataset=loader).train()
     steps = settings.get("max_steps") or -(-2.4 * len(rows) // 32)
     assert ids(calls) == ids(itertools.islice(Loader(rows, global_batch_size=32, epochs=None, seed=42), int(steps)))
-    assert steps > len(rows) / 32 and len(loader) == 3 * len(rows) // 32
+    assert steps > len(rows) / 32 and len(loader) == -(-3 * len(rows) // 32)
 
 
 def test_a_checkpoints_seed_wins_over_the_trainers(rows, arguments, tmp_path):
@@ -407,7 +403,7 @@ def test_the_loss_is_right_however_a_subclass_says_that_it_is_scaled(arguments, 
     model = tiny_pretrained("llama")
     model.accepts_loss_kwargs = accepts_loss_kwargs
     expected = loss_one_by_one(model, documents()).item()
-    loader = Loader(PackedDataset(documents(), 168), global_batch_size=4, epochs=1, drop_last=False)
+    loader = Loader(PackedDataset(documents(), 168), global_batch_size=4, epochs=1)
     subclass = type("Subclass", (Trainer,), {"loss_is_scaled_for_ga": is_scaled})
     output = subclass(model, arguments(per_device_train_batch_size=1), None, loader).train()
     assert output.training_loss == pytest.approx(expected, abs=1e-5)
@@ -419,7 +415,7 @@ def test_sparse_attention_towers_and_hybrids_train_on_several_rows_at_once(argum
     model = tiny_pretrained(kind, **audio if kind == "gemma4" else {})
     assert kind != "gemma4" or any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
     expected = loss_one_by_one(model, documents()).item()
-    loader = Loader(PackedDataset(documents(), 168), global_batch_size=4, epochs=1, drop_last=False)
+    loader = Loader(PackedDataset(documents(), 168), global_batch_size=4, epochs=1)
     assert Trainer(model, arguments(), None, loader).train().training_loss == pytest.approx(expected, abs=1e-5)
 
 
@@ -464,7 +460,7 @@ def test_a_tokenizer_that_gives_other_ids_is_refused_and_the_cure_works(argument
     chats = [{"messages": [{"role": "user", "content": "Count:\n\n1 2  3"}, {"role": "assistant", "content": "4"}]}]
 
     def trainer(store):
-        loader = Loader(PackedDataset(store, 128), global_batch_size=2, drop_last=False)
+        loader = Loader(PackedDataset(store, 128), global_batch_size=2)
         return Trainer(tiny("llama"), arguments(), None, loader, processing_class=tokenizer)
 
     with pytest.raises(tokpack.MismatchError, match=r"other ids for 1 of 1.*processing_class itself") as raised:

@@ -75,12 +75,14 @@ def test_l4_a_run_resumes_at_its_batch_with_its_attributes(rows, trainer, tmp_pa
 @pytest.mark.parametrize("accumulated", [1, 2, 3])
 @pytest.mark.parametrize("cause", ["failure", "validation"])
 def test_a_checkpoint_in_the_middle_of_a_step_loses_no_batch(rows, tmp_path, accumulated, cause):
+    steps = -(-len(rows) // 8)
+
     class Counter(Recorder):
         """Each of its weights counts how often a batch was trained."""
 
         def __init__(self, fails_at=None):
             super().__init__()
-            self.weight = torch.nn.Parameter(torch.zeros(len(rows) // 8))
+            self.weight = torch.nn.Parameter(torch.zeros(steps))
             self.fails_at = fails_at
 
         def training_step(self, batch, index):
@@ -104,7 +106,7 @@ def test_a_checkpoint_in_the_middle_of_a_step_loses_no_batch(rows, tmp_path, acc
 
     checkpoint = tmp_path / "middle.ckpt"
     fit(Counter(fails_at=5)) if cause == "failure" else fit(Counter(), val_check_interval=5)
-    assert fit(Counter()) == pytest.approx([1] * (len(rows) // 8))
+    assert fit(Counter()) == pytest.approx([1] * steps)
 
 
 def test_l5_each_validation_has_every_row_and_training_ends_with_the_loader(chat_store, rows, trainer):
@@ -112,7 +114,7 @@ def test_l5_each_validation_has_every_row_and_training_ends_with_the_loader(chat
     data = DataModule(Loader(rows, global_batch_size=16), val=Loader.for_evaluation(rows, global_batch_size=7))
     fitting = trainer(val_check_interval=2)
     fitting.fit(model, data)
-    assert len(model.trained) == len(rows) // 16 and fitting.current_epoch == 1
+    assert len(model.trained) == -(-len(rows) // 16) and fitting.current_epoch == 1
     every_document = rows.plan.documents.tolist()
     after_the_sanity_check = model.validated[rows.plan.offsets[14] :]
     assert after_the_sanity_check == every_document * -(-len(model.trained) // 2)
@@ -130,12 +132,12 @@ def test_loaders_that_do_not_suit_are_refused(rows, trainer):
         trainer().fit(Recorder(), DataModule(Loader(rows, global_batch_size=2, dp_rank=1, dp_world_size=2)))
 
 
-def test_l4_an_endless_loader_without_the_data_module_is_warned_of(rows, trainer):
+def test_an_endless_loader_without_the_data_module_is_refused(rows, trainer):
     class Plain(Recorder):
         def training_step(self, batch, index):
             return self.weight.sum()
 
-    with pytest.warns(UserWarning, match="DataModule"):
+    with pytest.raises(ValueError, match="DataModule"):
         trainer(max_steps=1, limit_val_batches=0).fit(Plain(), Loader(rows, global_batch_size=2, epochs=None))
 
 
@@ -187,7 +189,7 @@ def test_a_skip_before_a_resume_is_kept_and_an_ended_epoch_is_named(chat_store, 
 @pytest.mark.parametrize("accumulated", [1, 2])
 @pytest.mark.parametrize("resumes_at", [None, 2, 3, 4, 7])
 def test_a_loader_with_no_epochs_has_the_trainers(chat_store, trainer, tmp_path, accumulated, resumes_at):
-    rows = PackedDataset(chat_store.select(range(23)), 128, max_documents=1)
+    rows = PackedDataset(chat_store.select(range(22)), 128, max_documents=1)
 
     def fit(checkpoint=None):
         model = Recorder(estimates_steps=True)
@@ -199,7 +201,7 @@ def test_a_loader_with_no_epochs_has_the_trainers(chat_store, trainer, tmp_path,
 
     expected = [described(batch) for batch in Loader(rows, global_batch_size=4, epochs=3)]
     model = fit()
-    assert len(expected) == 17 and model.trained == expected and len(model.validated) == 3 * 23
+    assert len(expected) == 17 and model.trained == expected and len(model.validated) == 3 * 22
     if resumes_at:
         assert fit(tmp_path / f"step={resumes_at}.ckpt").trained == expected[resumes_at * accumulated :]
 
@@ -210,7 +212,7 @@ def test_max_steps_goes_on_through_the_epochs_in_the_order_of_lightnings_seed(ro
     loader = Loader(rows, global_batch_size=32)
     trainer(max_steps=4).fit(model := Recorder(), DataModule(loader))
     assert model.trained == [described(batch) for batch in Loader(rows, global_batch_size=32, epochs=2, seed=7)][:4]
-    assert len(rows) / 32 < 4 <= len(loader) == 2 * len(rows) // 32
+    assert len(rows) / 32 < 4 <= len(loader) == -(-2 * len(rows) // 32)
 
 
 def test_the_loss_counts_the_data_parallel_ranks_and_not_all_processes(rows):

@@ -36,7 +36,7 @@ def test_the_parts_of_a_step_add_up_to_its_weighted_mean(small_chunks, by, power
 
     def micro_batches(**ranks):
         """Some have no target."""
-        return next(iter(tokpack.Loader(rows, global_batch_size=8, drop_last=False, **ranks))).micro_batches(2)
+        return next(iter(tokpack.Loader(rows, global_batch_size=8, **ranks))).micro_batches(2)
 
     parts = {
         "micro-batches": micro_batches(),
@@ -51,7 +51,7 @@ def test_the_parts_of_a_step_add_up_to_its_weighted_mean(small_chunks, by, power
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_batch_with_no_target_gives_every_weight_a_gradient_of_zero(dtype):
     model = tiny_pretrained("mixtral", output_router_logits=True).to(dtype)
-    loader = tokpack.Loader(tokpack.PackedDataset(documents(), 168), global_batch_size=8, drop_last=False)
+    loader = tokpack.Loader(tokpack.PackedDataset(documents(), 168), global_batch_size=8)
     for by in ("token", "sample"):
         loader.seek(0)
         model.zero_grad()

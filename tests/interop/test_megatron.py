@@ -9,7 +9,8 @@ from support import GPT2, documents, mixed_texts, write
 
 @pytest.mark.parametrize(("name", "dtype"), [(GPT2, np.uint16), ("HuggingFaceTB/SmolLM3-3B", np.int32)])
 def test_megatron_reads_every_shard(tokenize, tmp_path, name, dtype):
-    store = tokenize(write(tmp_path / "data.jsonl", mixed_texts(1000)), tokenizer=name, unit_bytes=100_000)
+    source = write(tmp_path / "data.jsonl", mixed_texts(1000))
+    store = tokenize(source, tokenizer=name, unit_bytes=100_000, special_tokens="text")
     shards = [IndexedDataset(prefix) for prefix in store.prefixes]
     assert len(shards) > 2 and all(shard.index.dtype == dtype for shard in shards)
     assert all(shard.document_indices.tolist() == list(range(len(shard) + 1)) for shard in shards)

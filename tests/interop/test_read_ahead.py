@@ -146,10 +146,12 @@ def test_s4_what_is_named_in_full_is_read_where_listing_is_denied(server, proxy,
 @pytest.mark.parametrize("rows_in_a_group", [20_000, 2_500])
 def test_s5_parquet_is_read_by_column_chunk(server, connect, tokenize, tmp_path, rows_in_a_group):
     generator, file = np.random.default_rng(0), io.BytesIO()
-    columns = {name: [generator.bytes(300).hex() for _ in range(20_000)] for name in ("text", "unused")}
+    sizes = {"text": 300, "unused": 900}
+    columns = {name: [generator.bytes(size).hex() for _ in range(20_000)] for name, size in sizes.items()}
     pq.write_table(pa.table(columns), file, rows_in_a_group, compression="none", data_page_size=100_000)
     server[1].put_object(Bucket="data", Key="pages.parquet", Body=file.getvalue())
     proxy = connect()
     store = tokenize("s3://data/pages.parquet")
     assert store.fingerprint == tokenize(write(tmp_path / "pages.parquet", file.getvalue())).fingerprint
-    assert len(proxy.requests) <= 20 and proxy.fetched < 0.75 * len(file.getvalue())
+    # The start of the text is fetched twice, since the first records are tried before the job.
+    assert len(proxy.requests) <= 26 and proxy.fetched < 0.5 * len(file.getvalue())

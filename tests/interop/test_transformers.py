@@ -20,7 +20,7 @@ def test_a_loaded_tokenizer_brings_its_added_tokens_and_eos(tokenize):
     tokenizer.add_special_tokens({"eos_token": "<stop>", "pad_token": "<pad>"})
     tokenizer("leaves its settings behind", truncation=True, max_length=2, padding="max_length")
     texts = [*mixed_texts(200), "a <stop> b"]
-    store = tokenize(as_records(texts), tokenizer=tokenizer)
+    store = tokenize(as_records(texts), tokenizer=tokenizer, special_tokens="match")
     assert documents(store) == [[*ids, tokenizer.eos_token_id] for ids in tokenizer(texts)["input_ids"]]
     assert store.pad_id == tokenizer.pad_token_id
 
@@ -35,19 +35,20 @@ def test_a_configs_added_tokens_and_flags_win_as_in_transformers(tokenize, tmp_p
     config = json.loads((tmp_path / "model/tokenizer_config.json").read_text()) | {"added_tokens_decoder": added}
     write(tmp_path / "model/tokenizer_config.json", json.dumps(config).encode())
     texts = [*mixed_texts(100), "a <plan> b <|endoftext|>  c<gap>"]
-    store = tokenize(as_records(texts), tokenizer=tmp_path / "model", eos=False)
+    store = tokenize(as_records(texts), tokenizer=tmp_path / "model", eos=False, special_tokens="match")
     assert documents(store) == AutoTokenizer.from_pretrained(tmp_path / "model")(texts)["input_ids"]
     assert 50257 in store[-1]
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", GRANITE])
 def test_verify_finds_a_class_that_splits_differently(tokenize, tmp_path, name):
+    texts = [text.replace("<", "(") for text in mixed_texts(50)]
     if name == GRANITE:
         # Only without the model's config.json does transformers take the class that the tokenizer's config names.
-        store = tokenize(as_records(mixed_texts(50)), tokenizer=name)
+        store = tokenize(as_records(texts), tokenizer=name)
         assert store.verify(against_transformers=True)["transformers"]["compared"] == 50
         name = str(shutil.copytree(store.tokenizer_path, tmp_path / "granite", ignore=lambda *_: ["config.json"]))
-    source = write(tmp_path / "in.jsonl", ["Plain words.", "a  1234567 and x.\n\n(y)", *mixed_texts(50)])
+    source = write(tmp_path / "in.jsonl", ["Plain words.", "a  1234567 and x.\n\n(y)", *texts])
     said = run_cli("verify", tokenize(source, tokenizer=name).path, "--against-transformers", status=1).stderr.decode()
     assert "in.jsonl, line 2, the store has" in said and f"AutoTokenizer.from_pretrained({name!r})" in said
 
@@ -116,7 +117,9 @@ def test_masks_follow_hugging_faces_offsets_in_every_family(tokenize, tmp_path, 
         ]
         for _ in range(300)
     ]
-    store = tokenize([{"messages": each} for each in chats], tokenizer=folder, chat_template=TAGGED)
+    store = tokenize(
+        [{"messages": each} for each in chats], tokenizer=folder, chat_template=TAGGED, special_tokens="match"
+    )
     library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     control_ids = {token["id"] for token in made["added_tokens"]}
     rendered, spans = render_jinja_template(

@@ -65,7 +65,7 @@ def test_ids_are_trls_and_masks_lack_only_what_follows_the_end_marker(
     if template:
         tokenizer.chat_template = (TEMPLATES / f"{template}.jinja").read_text()
         records = [{**record, "tools": [WEATHER]} for record in records]
-    store = tokenize(records, tokenizer=tokenizer)
+    store = tokenize(records, tokenizer=tokenizer, as_chat=False)
     theirs = trls("DPO", records, tokenizer, tmp_path, tiny_llama(9), tiny_llama(9)).train_dataset
     assert len(store) == 2 * len(theirs) == 2 * len(records)
     for number, row in enumerate(theirs):
@@ -103,7 +103,9 @@ def our_loss(trainer_class, store, folder, *arguments, **packing):
 def test_the_dpo_loss_is_trls(run, tokenizer, tmp_path, as_chats, share_prefix):
     records = records_of(as_chats, True, 12)
     model = sharpened(tiny_llama(257))
-    ours = our_loss(DpoTrainer, run(*records), tmp_path, model, perturbed(model), share_prefix=share_prefix)
+    ours = our_loss(
+        DpoTrainer, run(*records, as_chat=False), tmp_path, model, perturbed(model), share_prefix=share_prefix
+    )
     theirs = trls_loss(trls("DPO", records, tokenizer, tmp_path, model, perturbed(model)))
     print(f"losses: {ours:.7f} and {theirs:.7f}")
     assert ours == pytest.approx(theirs, abs=1e-5) and abs(ours - np.log(2)) > 1e-3

@@ -13,7 +13,7 @@ from .._pack.formats import FLAT_FORMATS
 from .._pack.trees import check_dense_size
 from .._run.run import Run
 from .._util.arguments import boolean, choice, integer, require
-from .._util.frameworks import accelerate_deals_out_to, is_read_by_lightning, refuse_second_split, torch_worker
+from .._util.frameworks import accelerate_deals_out_to, is_read_ahead_by_lightning, refuse_second_split, torch_worker
 from .._util.keywords import takes
 from .._util.notices import warn
 from .._util.ranks import data_parallel, require_lone_process
@@ -304,7 +304,7 @@ class Loader(Generic[State]):
         )
 
     def _check_the_reader(self) -> None:
-        """Raises if Accelerate, Lightning or a DataLoader's workers would spoil, drop or duplicate batches."""
+        """Raises if Accelerate or a DataLoader's workers would spoil, drop or duplicate batches."""
         cure = "Iterate the Loader itself, with no DataLoader around it, or use tokpack.hf.Trainer"
         refuse_second_split(self.dp_world_size, cure)
         if accelerate_deals_out_to():
@@ -317,14 +317,15 @@ class Loader(Generic[State]):
                 f"each of this DataLoader's {workers} workers has its own copy of the Loader, so every batch would "
                 f"come {workers} times. A Loader needs no workers: pass num_workers=0"
             )
-        if self._is_endless and is_read_by_lightning():
+
+    def _batches(self, generation: int) -> Generator[Batch, None, None]:
+        """Yields the rest of the run, and moves the schedule past each batch as it is handed over."""
+        # This waits for the first batch, since Lightning hides an error of `iter` behind one of its own.
+        if self._is_endless and is_read_ahead_by_lightning():
             raise ArgumentError(
                 "Lightning reads one batch ahead of a loader with epochs=None, so a resumed run would skip that batch. "
                 "Pass the loader through tokpack.lightning.DataModule"
             )
-
-    def _batches(self, generation: int) -> Generator[Batch, None, None]:
-        """Yields the rest of the run, and moves the schedule past each batch as it is handed over."""
         built_for = None
         while True:
             if generation != self._generation:

@@ -56,8 +56,10 @@ def _caller(module: str, class_name: str) -> Any:
     return None
 
 
-def is_read_by_lightning() -> bool:
-    return any(_caller(module, "_PrefetchDataFetcher") is not None for module in LIGHTNING_FETCHERS)
+def is_read_ahead_by_lightning() -> bool:
+    """Whether the caller is a fetcher of Lightning's that knows no length, and so takes each batch a step early."""
+    fetchers = (_caller(module, "_PrefetchDataFetcher") for module in LIGHTNING_FETCHERS)
+    return any(fetcher is not None and fetcher.length is None for fetcher in fetchers)
 
 
 class Rows(NamedTuple):

@@ -26,12 +26,8 @@ pub(super) fn require_a_fitting_type(tokens: &Array) -> Result<()> {
     let beyond_any_vocabulary = head.iter().filter(|&&id| id >> ID_BITS > 0).count();
     let cure = match head.len() {
         ..MIN_SAMPLED_IDS => return Ok(()),
-        all if count_from(1) == all / 2 && !are_all_small => {
-            "every second id is 0 or close to it. Pass a wider"
-        }
-        _ if 4 * beyond_any_vocabulary > head.len() => {
-            "many ids are beyond any vocabulary. Pass a narrower, unsigned"
-        }
+        all if count_from(1) == all / 2 && !are_all_small => "every second id is 0 or close to it. Pass a wider",
+        _ if 4 * beyond_any_vocabulary > head.len() => "many ids are beyond any vocabulary. Pass a narrower, unsigned",
         _ => return Ok(()),
     };
     let path = tokens.blob.path();

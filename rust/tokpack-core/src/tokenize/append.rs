@@ -148,7 +148,11 @@ impl<'a> Append<'a> {
             } else {
                 self.repeated_start(&added, earlier)?
             };
-            if repeated > 0 {
+            // Equal documents with other kept values are other records. Older rules hashed the input otherwise.
+            let may_differ_in_columns = input(earlier) != input(&added.units)
+                && !self.base.recipe.get(Recipe::KEEP).is_null()
+                && !self.base.recipe.has_older_rules();
+            if repeated > 0 && !(may_differ_in_columns && repeated == added.counts.documents) {
                 folder.discard(&added.recipe)?;
                 return self.outcome_of_a_repeat(repeated, added.counts.documents);
             }

@@ -55,7 +55,8 @@ pub(super) fn without_empty_reasoning(
     if own_text.as_ref().and_then(Value::as_str).is_some_and(|own| after_tags(own, tags) != own) {
         return span;
     }
-    span.end - rest.trim_start().len()..span.end
+    // Spaces after the block are the reply's own, as in indented code.
+    span.end - rest.trim_start_matches('\n').len()..span.end
 }
 
 /// The text after any of these tags that it begins with.
