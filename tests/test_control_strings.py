@@ -59,17 +59,12 @@ def test_a_stray_bos_eos_or_pad_is_plain_text_and_counted(tokenize, tmp_path, by
 
 
 def test_other_special_tokens_are_matched_as_by_the_tokenizers_own_library(tokenize, tokenizer):
-    assert tokenize([*ORDINARY, {"text": "a<fim></s>"}], tokenizer=tokenizer)[-1].tolist() == [
-        BOS,
-        97,
-        OTHER,
-        *plain("</s>"),
-        EOS,
-    ]
+    store = tokenize([*ORDINARY, {"text": "</s>a<fim>"}], tokenizer=tokenizer)
+    assert store[-1].tolist() == [BOS, *plain("</s>"), 97, OTHER, EOS]
 
 
 def test_many_control_strings_deep_in_a_corpus_do_not_end_the_job(tokenize, tokenizer):
-    store = tokenize([*ORDINARY * 5, *[{"text": "</s>"}] * 500], tokenizer=tokenizer)
+    store = tokenize([*ORDINARY * 5, *[{"text": "</s>."}] * 500], tokenizer=tokenizer)
     assert store.counts["plain_control_strings"] == 500
 
 
@@ -189,3 +184,15 @@ def test_the_command_names_the_flag_that_settles_it(tokenizer, tmp_path):
     assert b"--special-tokens match" in run_cli(*arguments, status=1).stderr
     run_cli(*arguments, "--special-tokens", "match")
     assert tokpack.open(tmp_path / "out")[0].tolist() == [BOS, 97, EOS]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_late_text_that_ends_in_its_own_eos_has_it_once(tokenize):
+    store = tokenize([{"text": "a"}] * 1000 + [{"text": "<s>b</s>"}], tokenizer="FacebookAI/roberta-base")
+    assert store[-1].tolist() == [0, 428, 2]
+
+
+def test_the_base_models_eos_is_plain_text_in_a_chat_models_reply(tokenize):
+    with pytest.warns(UserWarning, match="plain text"):
+        store = tokenize([chat("q", "a <|endoftext|> b")], tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert 0 not in store[0] and "a <|endoftext|> b" in store.decode(0)

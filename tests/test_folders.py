@@ -128,3 +128,26 @@ def test_a_folder_of_which_much_cannot_be_read_is_refused(tokenize, tmp_path, un
     with pytest.raises(tokpack.InputError, match=f"has {len(unread)} files that tokpack does not read") as caught:
         tokenize(folder_of(tmp_path / "data", "a.jsonl", *unread))
     assert texts(tokenize(ast.literal_eval(str(caught.value).rpartition("such as ")[2]))) == ["a.jsonl"]
+
+
+@pytest.mark.parametrize("name", ["heldout", "hold-out", "testset", "devtest", "TestData"])
+def test_other_names_for_held_out_data_are_refused(tokenize, tmp_path, name):
+    for each in "train", name:
+        write(tmp_path / f"data/{each}.jsonl", [each])
+    with pytest.raises(tokpack.InputError, match="test or validation data"):
+        tokenize(tmp_path / "data")
+
+
+def test_the_shards_of_an_earlier_save_are_refused_with_a_pattern_for_the_last(tokenize, tmp_path):
+    for name in "00000-of-00002", "00001-of-00002", "00000-of-00001":
+        write(tmp_path / f"set/data-{name}.jsonl", [name])
+    with pytest.raises(tokpack.InputError, match="several saves") as caught:
+        tokenize(tmp_path / "set")
+    assert [len(tokenize(pattern)) for pattern in re.findall("'(.*?)'", str(caught.value))] == [1, 2]
+
+
+def test_a_csv_among_the_shards_is_refused(tokenize, tmp_path):
+    write(tmp_path / "set/part-0.jsonl", ["a long enough text"] * 3)
+    write(tmp_path / "set/part-1.csv", b"text\nb")
+    with pytest.raises(tokpack.InputError, match=r"does not read.*part-1\.csv"):
+        tokenize(tmp_path / "set")

@@ -1,5 +1,6 @@
 """From records to batches with no options: every trained token arrives once, or the call is refused."""
 
+import itertools
 import random
 from collections import Counter
 
@@ -122,3 +123,24 @@ def test_the_last_rows_are_left_out_only_when_asked():
     dataset = tokpack.PackedDataset(tokpack.TokenStore.from_tokens([[1, 2, 3]] * 7), 3)
     assert [batch.global_targets for batch in tokpack.Loader(dataset, global_batch_size=4)] == [8, 6]
     assert [batch.global_targets for batch in tokpack.Loader(dataset, global_batch_size=4, drop_last=True)] == [8]
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+@pytest.mark.parametrize("steps", [7, 50, 90])
+def test_a_source_that_joins_at_a_resume_is_trained_as_often_as_the_others(steps, epochs):
+    def loader(*names):
+        stores = {"old": [[at, 1] for at in range(100)], "new": [[at, 1] for at in range(100, 170)]}
+        datasets = {name: tokpack.PackedDataset(tokpack.TokenStore.from_tokens(stores[name]), 2) for name in names}
+        return tokpack.Loader(datasets, global_batch_size=1, epochs=epochs)
+
+    def documents(batches):
+        return [batch["input_ids"][0, 0] for batch in batches]
+
+    first, second, third = loader("old"), loader("old", "new"), loader("old", "new")
+    seen = documents(itertools.islice(first, steps))
+    second.load_state_dict(first.state_dict())
+    batches = iter(second)
+    seen += documents(itertools.islice(batches, 33))
+    third.load_state_dict(second.state_dict())
+    rest = documents(batches)
+    assert documents(third) == rest and Counter(seen + rest) == dict.fromkeys(range(170), epochs)

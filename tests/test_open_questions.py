@@ -17,7 +17,8 @@ RIVALS = {
     "chosen": "yes",
     "completion": "yes",
     "answer": 42,
-    "labels": [1, 2],
+    "labels": [-100, 2],
+    "completion_mask": [0, 1],
 }
 # The first drops all reasoning but the last turn's. The second writes it only under `thinking`.
 LAST_REASONING = (
@@ -69,6 +70,29 @@ def test_the_other_reading_of_text_and_its_rival_trains_the_answer(run, tokenize
 
 def test_empty_rivals_and_other_metadata_leave_text_alone(tokenize):
     assert len(tokenize([{"text": "t", "answer": "", "labels": [], "label": 0, "meta": {"answer": 1}}])) == 1
+    classes = [[27], ["bug"], {"name": ["spam"]}, 3]
+    assert len(tokenize([{"text": "t", "labels": each, "loss_mask": [1, 1]} for each in classes])) == 4
+
+
+def test_the_advice_after_a_late_refusal_finishes_the_job(run, tokenize, tmp_path):
+    file = write(tmp_path / "a.jsonl", [chat("q", "a")] * 1500 + [chat("q", "a", label=0)])
+    options = {"chat_template": PLAIN, "unit_bytes": 20_000}
+    assert "overwrite=True" in str(refusal(lambda: tokenize(file, tmp_path / "out", **options)))
+    assert len(tokenize(file, tmp_path / "out", fields={"label": None}, overwrite=True, **options)) == 1501
+    assert "overwrite" not in str(refusal(lambda: run(chat("q", "a", label=0))))
+
+
+@pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")
+def test_a_weight_under_another_name_is_kept_by_that_name(run):
+    store = run(*(chat("q", "a", label=label) for label in (0, 1, 2)), fields={"weight": "label"}, keep=["label"])
+    assert store.column("label").tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("field", [{"input": "more"}, {"history": [["q", "a"]]}])
+def test_what_a_prompt_lacks_is_named(tokenize, field):
+    for source in (records := [{"prompt": "q", "completion": "a", **field}]), pa.Table.from_pylist(records):
+        with pytest.warns(tokpack.TokenLossWarning, match=next(iter(field))):
+            tokenize(source)
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,20 @@ def test_chats_stay_whole_in_rows_that_do_not_separate_documents(chats, texts):
     assert {piece["source"] for piece in pieces if piece["start"]} == {"texts"}
 
 
+def test_a_run_that_cut_chats_by_concat_resumes_with_the_arguments_that_it_is_told(chats):
+    def loader(**options):
+        stage = Stage(2560, seq_len=128, global_batch_size=1)
+        return tokpack.Loader(Run({"chats": chats}, [stage], separate_documents=False, **options))
+
+    earlier = loader(strategy="concat", overflow="drop")
+    next(iter(earlier))
+    with pytest.raises(tokpack.MismatchError, match=r'pass strategy="concat", overflow={"chats": "drop"}'):
+        loader().load_state_dict(earlier.state_dict())
+    resumed = loader(strategy="concat", overflow={"chats": "drop"})
+    resumed.load_state_dict(earlier.state_dict())
+    assert resumed.step == 1
+
+
 def test_concat_cuts_chats_only_when_told_to(chats):
     with pytest.raises(tokpack.PlanError, match=r'without their prompt.*overflow="split"'):
         PackedDataset(chats, 128, strategy="concat")

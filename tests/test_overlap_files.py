@@ -49,8 +49,31 @@ def test_each_field_counts(pages, tmp_path, form):
     assert dropped(pages, tmp_path, file, "--field", "a", "--field", "b.c") == {"overlap": 2}
     with pytest.raises(ValueError, match='no record of the texts has the field "d"'):
         pages.overlaps(file, field=["a", "d"])
-    with pytest.raises(tokpack.InputError, match=r'its fields are \["a", "b", "other"\]'):
-        pages.overlaps(file)
+    assert pages.overlaps(file).all()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", ["jsonl", "parquet"])
+def test_short_values_pictures_and_a_system_prompt_beside_a_question_are_passed_over(pages, tmp_path, form):
+    record = {"Problem": QUESTIONS[0], "answer": "1", "level": 3, "system": PAGES[2]}
+    file = write(tmp_path / f"eval.{form}", [record])
+    if form == "parquet":
+        pq.write_table(pa.Table.from_pylist([record | {"image": {"bytes": b"\x89PNG\xff"}}]), file)
+    assert pages.overlaps(file).tolist() == [True, False, False]
+
+
+def test_a_name_in_the_current_folder_is_a_path_unless_it_is_among_texts(pages, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "bench/test.jsonl", [{"question": QUESTIONS[0]}])
+    for given in "bench", "./bench", ["bench/"]:
+        assert pages.overlaps(given).tolist() == [True, False, False]
+    with pytest.warns(UserWarning, match="1 of 2 texts"):
+        assert pages.overlaps(["bench", QUESTIONS[1]]).tolist() == [False, True, False]
+    with pytest.raises(tokpack.InputError, match="no such file"):
+        pages.overlaps([str(tmp_path / "bench/typo")])
+    with pytest.raises(tokpack.InputError, match="no field") as caught:
+        pages.overlaps("bench", field="prompt")
+    assert "on_error" not in str(caught.value)
 
 
 def test_each_message_counts_and_neither_the_template_nor_a_shared_system_prompt_does(run, tmp_path):

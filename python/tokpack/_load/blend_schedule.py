@@ -9,6 +9,7 @@ from .. import _native
 from .._pack.dataset import PackedDataset
 from .._pack.identity import packing_identity, sample_identity
 from .._util.arguments import integer, random_seed
+from .._util.weights import whole_weights
 from ..errors import ArgumentError, MismatchError
 from ..options import Auto
 from ..results import BatchSizePhase, BlendPhase, LoaderState, SkippedRows, SourceIdentity, SourceState
@@ -49,7 +50,7 @@ class BlendSchedule(Schedule):
     def __init__(
         self,
         datasets: dict[str, PackedDataset],
-        weights: dict[str, int],
+        weights: dict[str, int] | None,
         batch_size: int,
         seed: int | Auto | None,
         epochs: int | Auto | None,
@@ -65,6 +66,8 @@ class BlendSchedule(Schedule):
         self.epochs = 1 if epochs == "auto" else epochs
         sizes = {name: len(dataset) for name, dataset in datasets.items()}
         self.epoch_rows = sum(sizes.values())
+        self._has_own_weights = weights is not None
+        weights = weights or whole_weights(sizes)
         all_weights = sum(weights.values())
         self.repeats = {name: weights[name] * self.epoch_rows / (all_weights * sizes[name]) for name in sizes}
 
@@ -216,8 +219,23 @@ class BlendSchedule(Schedule):
             self._batch_sizes.append({"step": step, "row": row, "size": self._batch_size})
         starts = self._positions(row)
         self._blends = [blend for blend in self._blends if blend["row"] < row]
-        if not self._blends or self._blends[-1]["weights"] != self._weights:
-            self._blends.append({"row": row, "weights": self._weights, "starts": starts})
+        weights = self._weights_from(starts)
+        if not self._blends or self._blends[-1]["weights"] != weights:
+            self._blends.append({"row": row, "weights": weights, "starts": starts})
+
+    def _weights_from(self, starts: dict[str, int]) -> dict[str, int]:
+        """Returns the weights to go on with. If none were given, each source is to end its epochs with the run."""
+        if self._has_own_weights or not self._blends or self._blends[-1]["weights"] == self._weights:
+            return self._weights
+        last = self._blends[-1]
+        has_caught_up_since = last["weights"] == self._shares_of_the_rest(last["starts"])
+        return last["weights"] if has_caught_up_since else self._shares_of_the_rest(starts)
+
+    def _shares_of_the_rest(self, starts: dict[str, int]) -> dict[str, int]:
+        """Returns weights by the rows that each source has yet to give, as after one has been added."""
+        rows = {name: (self.epochs or 0) * len(dataset) for name, dataset in self._datasets.items()}
+        left = {name: max(rows[name] - starts.get(name, 0), 0) for name in rows}
+        return whole_weights(left) if any(left.values()) else self._weights
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_traced": None}

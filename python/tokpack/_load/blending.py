@@ -49,7 +49,7 @@ def schedule(
     checked_seed = seed if seed == "auto" else random_seed(seed)
     blend = BlendSchedule(
         datasets,
-        _shares(weights, {name: len(dataset) for name, dataset in datasets.items()}),
+        None if weights is None else _shares(weights, datasets),
         integer("global_batch_size", global_batch_size, minimum=1),
         checked_seed if boolean("shuffle", shuffle) else None,
         epochs if epochs == "auto" else optional_integer("epochs", epochs, minimum=1),
@@ -61,10 +61,8 @@ def schedule(
     return blend
 
 
-def _shares(weights: Mapping[str, float] | None, sizes: dict[str, int]) -> dict[str, int]:
-    """Returns each source's weight as an integer. Without `weights`, they follow from the sources' sizes."""
-    if weights is None:
-        return whole_weights(sizes)
-    if not isinstance(weights, Mapping) or set(weights) != set(sizes):
+def _shares(weights: Mapping[str, float], datasets: Mapping[str, PackedDataset]) -> dict[str, int]:
+    """Returns each source's weight as an integer."""
+    if not isinstance(weights, Mapping) or set(weights) != set(datasets):
         raise ArgumentError(f"weights must be a dict with a weight for each of the named datasets, not {weights!r}")
-    return whole_weights({name: weights[name] for name in sizes})
+    return whole_weights({name: weights[name] for name in datasets})

@@ -73,7 +73,8 @@ def loaded(run: Run, state: Mapping[str, Any]) -> tuple[int, list[Skip], list[An
     order_then = {"seed": state["seed"], **json.loads(state["packing"])}
     order_now = {"seed": run.seed, **_packing(run, sources.keys() & run._sources.keys())}
     if state["row"] and (found := differences(order_then, order_now, repr)):
-        raise _refusal("; ".join([found[0], *arguments_to_resume(order_then, order_now)]), "other_options")
+        cures = [f"{cure}, overflow={_overflow_of(sources)}" for cure in arguments_to_resume(order_then, order_now)]
+        raise _refusal("; ".join([found[0], *cures]), "other_options")
     for name, source in sources.items():
         if name not in run._sources:
             raise _refusal(f"the source {name!r} is missing; keep it, and leave it out of later weights", "other_data")
@@ -113,8 +114,12 @@ def _check_overflow(run: Run, sources: Mapping[str, Any], past_stages: list[dict
         if source["overflow"] != now.identity["overflow"] and not (is_free and all(map(now.fits_in, past_lengths))):
             changes.append(f"in {name!r}, overflow was {source['overflow']!r} and is now {now.identity['overflow']!r}")
     if changes:
-        as_it_was = json.dumps({name: source["overflow"] for name, source in sources.items()}, ensure_ascii=False)
-        raise _refusal(f"{changes[0]}; to resume it, pass overflow={as_it_was}", "other_options")
+        raise _refusal(f"{changes[0]}; to resume it, pass overflow={_overflow_of(sources)}", "other_options")
+
+
+def _overflow_of(sources: Mapping[str, Any]) -> str:
+    """Returns the `overflow` of a state's sources, as the text of an argument."""
+    return json.dumps({name: source["overflow"] for name, source in sources.items()}, ensure_ascii=False)
 
 
 def _packing(run: Run, used: Iterable[str]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def arguments_to_resume(saved: Mapping[str, Any], now: Mapping[str, Any]) -> lis
     """Says which arguments give the saved packing, where it differs in one whose default depends on the data."""
     choices = {"strategy": get_args(Strategy), "overflow": get_args(Overflow)}
     changed = [key for key in choices if saved.get(key) in choices[key] and saved[key] != now[key]]
-    if changed == ["strategy"] and saved["strategy"] == "concat":
+    if changed == ["strategy"] and saved["strategy"] == "concat" and "overflow" in saved:
         # Under "auto", concat would be refused for documents with prompts.
         changed.append("overflow")
     return ["to resume it, pass " + ", ".join(f'{key}="{saved[key]}"' for key in changed)] if changed else []

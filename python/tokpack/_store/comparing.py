@@ -83,7 +83,7 @@ def needles_of(texts: Any, words: int, field: str | Sequence[str] | None) -> _na
     if hasattr(texts, "has_loss_masks"):
         _add_store(needles, texts)
     else:
-        files = _add_strings(needles, [texts] if _is_a_path(texts) else texts)
+        files = _add_strings(needles, [texts] if _is_a_path(texts) or _is_a_name(texts) else texts)
     fields = [field] if isinstance(field, str) else list(field or [])
     if fields and not files:
         raise ArgumentError("field names a part of each record in a data file, and these texts are no files")
@@ -109,7 +109,15 @@ def _is_a_path(text: Any) -> bool:
         return isinstance(text, os.PathLike | Url)
     if DATA_FILE.search(text):
         return len(text.split()) == 1 or os.path.exists(text)
-    return os.sep in text.strip(os.sep + ".") and os.path.exists(text)
+    if os.sep not in text.strip(os.sep + "."):
+        return False
+    # A mistyped name in a real folder must be an error, and not a text that matches nothing.
+    return os.path.exists(text) or (len(text.split()) == 1 and os.path.isdir(os.path.dirname(text).rstrip(os.sep)))
+
+
+def _is_a_name(text: Any) -> bool:
+    """Whether it names something in the current folder. Among real texts, that may be chance."""
+    return isinstance(text, str) and bool(text.strip(os.sep + ".")) and os.path.exists(text)
 
 
 def _add_strings(needles: _native.Needles, texts: Any) -> list[StrPath]:
@@ -117,13 +125,22 @@ def _add_strings(needles: _native.Needles, texts: Any) -> list[StrPath]:
     if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
         raise ArgumentTypeError(f"texts must be a store, or a list of strings or of data files, not {texts!r:.60}")
     paths = []
+    names = []
     for number, text in enumerate(texts):
         if _is_a_path(text):
             paths.append(text)
+        elif _is_a_name(text):
+            names.append(text)
         elif isinstance(text, str):
             needles.add(text)
         else:
-            raise ArgumentTypeError(f"text {number} is a {type(text).__name__}. Pass one string for each record")
+            raise ArgumentTypeError(
+                f'text {number} is a {type(text).__name__}. Pass strings, such as the column dataset["question"]'
+            )
+    if not any(needles.counts()):
+        return paths + names
+    for name in names:
+        needles.add(name)
     return paths
 
 

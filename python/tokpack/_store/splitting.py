@@ -17,7 +17,10 @@ Split = tuple[str, int]
 
 # Draws are taken to come from one side of a split if chance would leave them so close together less often than this.
 NEGLIGIBLE_CHANCE = 1e-9
-STATES_OF_OTHER_SPLITS = 'if it is from a split that had no `by` before tokpack 0.2, split with by="index"'
+STATES_OF_OTHER_SPLITS = (
+    'if it is from before tokpack 0.2, split with by="index" where there was no `by`, '
+    'and preference data with by="record" where there was by="content"'
+)
 
 
 def goes_by_index(documents: _native.Documents, by: str) -> bool:

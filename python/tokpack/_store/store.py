@@ -451,7 +451,7 @@ class TokenStore(Selectable["TokenStore"]):
         Args:
             texts: Strings, a store of text, or data files. Each line of a text file counts, and each message of a chat.
             words: The length of a run that counts as an overlap.
-            field: For data files, the fields to read. By default, the usual ones for texts, questions and answers.
+            field: For data files, the fields to read. By default, all but a system prompt or a licence.
             progress: Show a bar on standard error. By default only in a terminal or a notebook.
 
         Raises:

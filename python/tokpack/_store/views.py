@@ -3,7 +3,7 @@
 import math
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .._util.arguments import random_seed
 from .._util.arrays import Int64Array, int64
 from .._util.keywords import takes
-from ..errors import ArgumentError
+from ..errors import ArgumentError, ArgumentTypeError
 
 View = TypeVar("View")
 # A function and its arguments, which make the same thing again in another process.
@@ -113,6 +113,8 @@ def checked_mask(mask: Any, count: int) -> NDArray[np.bool_]:
 
 
 def checked_shares(fractions: Sequence[float]) -> list[float]:
+    if not isinstance(fractions, Iterable):
+        raise ArgumentTypeError(f"fractions must have a share for each part, as in [0.9, 0.1], not {fractions!r}")
     shares = [float(fraction) for fraction in fractions]
     if not math.isclose(sum(shares), 1, abs_tol=1e-6) or min(shares) < 0:
         raise ArgumentError(f"fractions must be from 0 up and add up to 1, not {shares}")

@@ -1,5 +1,6 @@
 """Tells the data in a folder from what lies beside it. It goes by the names alone, so it serves for objects too."""
 
+import glob
 import os
 import re
 from collections import defaultdict
@@ -11,6 +12,7 @@ from ..errors import InputError
 DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|txt|arrow|parquet)(\.gz|\.zst|\.zstd)?\Z", re.IGNORECASE)
 # Data in a compression that tokpack does not read.
 PACKED_DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|txt)\.(xz|bz2|lz4|br|zip|7z|tar)\b", re.IGNORECASE)
+NUMBERED_SHARD = re.compile(r"(?P<name>.*)-\d+(?P<total>-of-\d+)")
 STORE_FILE = re.compile(r"/tokens/\d+-[0-9a-f]{16}\.idx\Z")
 # What `datasets` writes beside its Arrow files.
 DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
@@ -34,6 +36,7 @@ def data_among(files: list[str], given: str) -> list[str]:
         return []
     _refuse_unread_data(data, [file for file in candidates if not DATA_FILE.search(file)], given)
     _refuse_twins(data, given)
+    _refuse_stale_shards(data, given)
     if passed_over := sorted(set(files) - set(data)):
         log(f"passed over {len(passed_over)} that are not data files: {some(passed_over)}")
     return data
@@ -75,6 +78,9 @@ def _refuse_unread_data(data: list[str], others: list[str], given: str) -> None:
     packed = [
         file for file in others if (found := PACKED_DATA_FILE.search(file)) and file[: found.start()] not in stems
     ]
+    series = {re.sub(r"\d", "", stem) for stem in stems}
+    tables = (file for file in others if file.lower().endswith((".csv", ".tsv")) and file[:-4] not in stems)
+    packed += [file for file in tables if re.sub(r"\d", "", file[:-4]) in series]
     # Each data file may have an index and a checksum, and the folder a script or two.
     are_most = len(others) > 2 * len(data) + 2 or _size(others) > _size(data)
     if packed or are_most:
@@ -102,6 +108,22 @@ def _refuse_twins(data: list[str], given: str) -> None:
             path=given,
             reason="needs_option",
         )
+
+
+def _refuse_stale_shards(data: list[str], given: str) -> None:
+    """Raises `InputError` if shards of one name say that they are of different totals, as after saving twice."""
+    totals = defaultdict(set)
+    for shard in filter(None, map(NUMBERED_SHARD.match, data)):
+        totals[shard["name"]].add(shard["total"])
+    for name, own in totals.items():
+        if len(own) > 1:
+            patterns = [f"{glob.escape(name)}-*{total}*" for total in sorted(own)]
+            raise InputError(
+                f"{given} has the shards of several saves, of which the earlier may hold other records. "
+                f"Pass the pattern of the last: one of {some(patterns)}",
+                path=given,
+                reason="needs_option",
+            )
 
 
 def _stem(file: str) -> str:

@@ -7,14 +7,15 @@ from collections.abc import Iterable, Sequence
 
 from ..errors import InputError
 
-HELD_OUT_WORDS = {"test", "testing", "val", "valid", "validation", "eval", "evaluation", "dev"}
-TRAINING_WORDS = {"train", "training"}
+HELD_OUT_WORDS = "(dev)?test(ing)?|val|valid(ation)?|eval(uation)?|dev|h[eo]ld[-_ ]?out"
+TRAINING_WORDS = "train(ing)?"
 MAX_FILES_SHOWN = 3
 
 
-def _first_word(name: str, words: set[str]) -> str | None:
-    """Returns the first word of `name` that is among `words`, as it is spelled there."""
-    return next((word for word in re.findall("[A-Za-z]+", name) if word.lower() in words), None)
+def _first_word(name: str, words: str) -> str | None:
+    """Returns the first word of `name` that the pattern `words` matches, as it is spelled there."""
+    found = re.search(f"(?<![a-z])({words})(set|data|split)?(?![a-z])", name, re.IGNORECASE)
+    return found[0] if found else None
 
 
 def refuse_held_out_splits(splits: Iterable[str], owner: str, argument: str) -> None:

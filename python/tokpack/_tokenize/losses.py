@@ -29,7 +29,7 @@ LOSSES = {
 # Nothing is lost by these: they follow from the user's own template and options.
 REMARKS = {
     "plain_control_strings": (
-        "control strings within the records are encoded as plain text, so that none ends a document or a turn. "
+        "control strings within the records are encoded as plain text, since they seem to be quoted. "
         'To make tokens of them, pass special_tokens="match"'
     ),
     "unequal_prompts": (

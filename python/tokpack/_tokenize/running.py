@@ -1,6 +1,7 @@
 """Checks a job's arguments, and has it run here or on Ray."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from .._util.definitions import picked, resolved
 from .._util.notices import warn
 from .._util.progress import ProgressDisplay
 from .._util.storage import destination
-from ..errors import ArgumentError, ArgumentTypeError
+from ..errors import ArgumentError, ArgumentTypeError, InputError
 from ..options import DocumentOptions, JobOptions, StrPath
 from . import on_ray
 from .inputs import resolve_inputs
@@ -55,7 +56,13 @@ def run_job(
     loaded = tokenizer_for(tokenizer, tokenizer_revision, options)
     job = Job(job_input, str(root), loaded, picked(DocumentOptions, options), job_options, drop_in)
     with contextlib.closing(ProgressDisplay(progress)) as display:
-        result = on_ray.run(job, threads, display) if is_on_ray else job.run(display)
+        try:
+            result = on_ray.run(job, threads, display) if is_on_ray else job.run(display)
+        except InputError as error:
+            would_be_refused = not job_options["append"] and not job_options["overwrite"] and _has_begun(str(root))
+            if error.reason in ("needs_option", "discarded") and would_be_refused:
+                error.args = (f"{error}. As this job has begun without that option, add overwrite=True (--overwrite)",)
+            raise
     if result["keeps_older_rules"]:
         warn(
             f"{root} keeps the rules and defaults that it was made with, which have since changed for quoted control "
@@ -66,6 +73,10 @@ def run_job(
     for warning in result["warnings"]:
         warn(warning)
     return result
+
+
+def _has_begun(root: str) -> bool:
+    return os.path.isdir(os.path.join(root, "unfinished"))
 
 
 def _checked_task(task: tuple[int, int]) -> tuple[int, int]:

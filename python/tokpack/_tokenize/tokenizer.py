@@ -14,6 +14,8 @@ from . import tokenizer_files
 from .chat_templates import Templates, chosen_templates, own_templates
 from .tokenizer_files import CONFIG_FILE, HUGGING_FACE_FILE, MAIN_FILES, SENTENCEPIECE_FILE, TEKKEN_FILE, Files
 
+# A chat model's config names its end of turn as EOS, but the model still stops at these.
+ENDS_OF_A_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 FIXES = {
     HUGGING_FACE_FILE: "Pass a tokenizer.json that Hugging Face can load",
     SENTENCEPIECE_FILE: "Pass the model's tokenizer.json or, for tiktoken's ranks as in Llama 3, a tiktoken.Encoding",
@@ -164,8 +166,9 @@ class Tokenizer:
         return "text" if is_text else "match"
 
     def boundary_ids(self) -> list[int]:
-        """Returns the ids of its BOS, EOS and pad token, as far as it has them."""
-        return [id for role in ("bos", "eos", "pad") if (id := self._special_id(role)) is not None]
+        """Returns the ids of its BOS, EOS and pad token, and of the base model's, as far as it has them."""
+        ids = [*map(self._special_id, ("bos", "eos", "pad")), *map(self.native.token_id, ENDS_OF_A_TEXT)]
+        return [id for id in ids if id is not None]
 
     @property
     def special_tokens(self) -> dict[str, str]:

@@ -33,7 +33,7 @@ def add(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--field",
         action="append",
-        help="a field to read in those data files; repeat it for several (default: the usual texts and chats)",
+        help="a field to read in those data files; repeat it for several (default: all)",
     )
 
 

@@ -6,22 +6,19 @@ use tokpack_encode::chat::Value;
 use tokpack_encode::chat::values::{entry, items, pairs};
 
 use super::Needles;
-use crate::input::{
-    Block, Budget, Fault, FileReader, Part, RIVALS_OF_TEXT, ReadOptions, Reader, Record, json, position_of,
-};
+use crate::input::{Block, Budget, Fault, FileReader, Part, ReadOptions, Reader, Record, json, position_of};
 use crate::storage::Location;
 use crate::{Result, watch};
 
 const MAX_RECORD_BYTES: usize = 500_000_000;
 const MAX_DEPTH: usize = 1000;
-/// With [`RIVALS_OF_TEXT`], the fields that are read unless others are named.
-const USUAL_FIELDS: [&str; 7] = ["text", "prompt", "instruction", "input", "question", "query", "problem"];
 
-/// Adds the texts in `fields` of every record, or in the usual fields if none is named.
+/// Adds the texts in `fields` of every record, or in all its fields if none is named.
 pub fn add_files(needles: &mut Needles, paths: &[Location], fields: &[String]) -> Result<()> {
-    let usual: Vec<String> = USUAL_FIELDS.into_iter().chain(RIVALS_OF_TEXT).map(Into::into).collect();
-    let wanted = if fields.is_empty() { &usual } else { fields };
-    let options = Arc::new(ReadOptions::new(wanted.into(), MAX_RECORD_BYTES, false, u64::MAX));
+    let wanted = if fields.is_empty() { &["text".into()] } else { fields };
+    let mut options = ReadOptions::new(wanted.into(), MAX_RECORD_BYTES, false, u64::MAX);
+    options.takes_all_columns = fields.is_empty();
+    let options = Arc::new(options);
     let mut is_found = vec![false; wanted.len()];
     for path in paths {
         let file = Part::whole(path)?;
@@ -36,12 +33,19 @@ pub fn add_files(needles: &mut Needles, paths: &[Location], fields: &[String]) -
             block.load(&lease)?;
             for record in block.records() {
                 line += 1;
-                let texts = match texts_of(record, wanted, &mut is_found) {
+                let texts = match texts_of(record, fields, &mut is_found) {
                     Ok(texts) => texts,
-                    Err(fault) => return Err(fault.error(record, &wanted[0]).at_record(position_of(&file, line)?)),
+                    Err(fault) => {
+                        return Err(fault.unskippable_error(record, &wanted[0]).at_record(position_of(&file, line)?));
+                    }
                 };
+                let (used, left_out) = (needles.count(), needles.left_out);
                 for text in texts {
                     if is_text_file { add_lines(needles, &text)? } else { needles.add(&text)? }
+                }
+                // Beside its question, a record's ids and one-word answers are nothing to tell of.
+                if !is_text_file && fields.is_empty() && needles.count() > used {
+                    needles.left_out = left_out;
                 }
             }
             block.clear();
@@ -75,6 +79,10 @@ fn texts_of(record: Record, fields: &[String], is_found: &mut [bool]) -> std::re
         collect(&json::read_list(content, MAX_DEPTH, &mut json::Text::default())?, &mut texts);
     } else {
         let members = json::read_values(content, MAX_DEPTH, |_| true, &mut json::Text::default())?;
+        if fields.is_empty() {
+            collect(&members, &mut texts);
+            return Ok(texts);
+        }
         let nested = |path: &str| path.split('.').try_fold(members.clone(), |value, key| entry(&value, key));
         let values: Vec<_> = fields.iter().map(|field| entry(&members, field).or_else(|| nested(field))).collect();
         if values.iter().all(Option::is_none) {
@@ -91,7 +99,8 @@ fn texts_of(record: Record, fields: &[String], is_found: &mut [bool]) -> std::re
 /// Gathers the strings within a value. A system message is left out, since unrelated chats often share theirs.
 fn collect(value: &Value, texts: &mut Vec<String>) {
     const ROLE_KEYS: [&str; 2] = ["role", "from"];
-    const LABEL_KEYS: [&str; 6] = ["role", "from", "type", "name", "id", "tool_call_id"];
+    const SHARED_KEYS: [&str; 9] =
+        ["role", "from", "type", "name", "id", "tool_call_id", "system", "system_prompt", "license"];
     let is_for_the_system =
         |key| entry(value, key).is_some_and(|role| matches!(role.as_str(), Some("system" | "developer")));
     if let Some(text) = value.as_str() {
@@ -101,7 +110,7 @@ fn collect(value: &Value, texts: &mut Vec<String>) {
             _ => texts.extend((!text.trim().is_empty()).then(|| text.into())),
         }
     } else if !ROLE_KEYS.into_iter().any(is_for_the_system) {
-        let members = pairs(value).filter(|(key, _)| !key.as_str().is_some_and(|key| LABEL_KEYS.contains(&key)));
+        let members = pairs(value).filter(|(key, _)| !key.as_str().is_some_and(|key| SHARED_KEYS.contains(&key)));
         items(value).chain(members.map(|(_, member)| member)).for_each(|inner| collect(&inner, texts));
     }
 }

@@ -72,6 +72,12 @@ impl Fault {
         Error::input(Reason::Record(self.reason()), self.explain(record, field))
     }
 
+    /// Like [`Self::error`], for a call that has no `on_error`.
+    pub fn unskippable_error(&self, record: Record, field: &str) -> Error {
+        let explanation = self.explain(record, field);
+        Error::input(Reason::Record(self.reason()), explanation.trim_end_matches(SKIP).trim_end_matches(", "))
+    }
+
     /// The error for a change of type that shows only after the record was taken, when it can no longer be skipped.
     pub fn late_change_of_type(cause: &str) -> Error {
         Error::input(Reason::Record("bad_column"), format!("{cause}. Fix the record, or leave the field out of `keep`"))

@@ -49,6 +49,8 @@ pub struct ReadOptions {
     pub rivals_of_text: Vec<String>,
     /// The fields that `keep` names.
     pub kept_fields: Vec<String>,
+    /// Whether every column is taken.
+    pub takes_all_columns: bool,
     /// Whether the input is text if its first row has text in the first field.
     pub may_be_text: bool,
     is_text: OnceLock<bool>,
@@ -65,6 +67,7 @@ impl ReadOptions {
             side_fields: Vec::new(),
             rivals_of_text: Vec::new(),
             kept_fields: Vec::new(),
+            takes_all_columns: false,
             may_be_text: false,
             is_text: OnceLock::new(),
             max_record_bytes,

@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// Beside `text`, any of these may hold what is meant to be trained.
-pub const RIVALS_OF_TEXT: [&str; 10] = [
+pub const RIVALS_OF_TEXT: [&str; 13] = [
     "messages",
     "conversations",
     "conversation",
@@ -14,7 +14,20 @@ pub const RIVALS_OF_TEXT: [&str; 10] = [
     "response",
     "output",
     "labels",
+    "completion_mask",
+    "assistant_masks",
+    "loss_mask",
 ];
+
+/// Whether the JSON under one of [`RIVALS_OF_TEXT`] would have something else trained than the whole text.
+pub(super) fn competes_with_text(key: &str, json: &str) -> bool {
+    match key {
+        // Without that mark they are classes.
+        "labels" => json.contains("-100"),
+        "completion_mask" | "assistant_masks" | "loss_mask" => json.starts_with('[') && json.contains(['0', 'f']),
+        _ => !matches!(json, "null" | "NaN" | "\"\"" | "[]" | "{}"),
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Question {
@@ -39,8 +52,8 @@ impl fmt::Display for Question {
                 let other_reading = match *rival {
                     "messages" | "conversation" | "conversations" => format!("for the chat, field={rival:?}"),
                     "chosen" | "rejected" => "for pairs whose prompt is the text, shape=\"preference\" and field=\"text\"".into(),
-                    "labels" => "for ids with their labels, shape=\"tokens\"".into(),
-                    "output" => "for an instruction and its output, shape=\"alpaca\"".into(),
+                    "labels" | "completion_mask" | "assistant_masks" | "loss_mask" => "for its input_ids with that mask, shape=\"tokens\"".into(),
+                    "output" => "if it also has an \"instruction\" for that output, shape=\"alpaca\"".into(),
                     _ => "to train the answer, name the fields \"prompt\" and \"completion\", and pass shape=\"prompt-completion\"".into(),
                 };
                 write!(
@@ -62,7 +75,7 @@ impl fmt::Display for Question {
             Self::UnappliedWeights => out.write_str(
                 "the record has a weight other than 0 and 1, or asks to train a message that is no reply, \
                  and a loss mask cannot say that. To train its replies in full, pass on_discard=\"warn\" (--on-discard warn); \
-                 to apply a record's weight in your own loss, keep=[\"weight\"]; to train every message, train_on=\"all\"",
+                 to apply a record's weight in your own loss, keep=[\"weight\"] or its field's own name; to train every message, train_on=\"all\"",
             ),
             Self::ControlStrings { records, among, example } => write!(
                 out,

@@ -25,7 +25,10 @@ pub(super) fn is_wanted(column: &str, options: &ReadOptions) -> bool {
         Some(true) => is_among(column, &options.fields[..1]),
         _ => is_among(column, &options.fields) || is_among(column, &options.side_fields),
     };
-    is_read || is_among(column, &options.rivals_of_text) || is_among(column, &options.kept_fields)
+    options.takes_all_columns
+        || is_read
+        || is_among(column, &options.rivals_of_text)
+        || is_among(column, &options.kept_fields)
 }
 
 /// What is left of one batch.

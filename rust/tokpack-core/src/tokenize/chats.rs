@@ -48,9 +48,10 @@ impl Session<'_> {
     /// Asks what to do about weights, unless the options show that the user knows of them.
     fn check_weights(&mut self, notes: &Notes) -> Encoded {
         let options = &self.records.options;
+        let own_name = options.fields.get("weight").and_then(Option::as_ref);
         let is_known = options.chat.on_discard != OnDiscard::Auto
             || options.chat.train_on == TrainOn::All
-            || options.keep.iter().any(|name| LOSS_KEYS.contains(&name.as_str()));
+            || options.keep.iter().any(|name| LOSS_KEYS.contains(&name.as_str()) || Some(name) == own_name);
         if !is_known && notes.has("unapplied_weights") { self.ask(Question::UnappliedWeights) } else { Ok(()) }
     }
 

@@ -119,7 +119,7 @@ impl Shape {
         match self {
             Self::Text(_) | Self::Messages(_) | Self::Tokens { .. } => (&[], &[]),
             Self::Sequences(_) => (&[], &["tools"]),
-            Self::PromptCompletion => (&["completion"], &["label"]),
+            Self::PromptCompletion => (&["completion"], &["label", "input"]),
             Self::Alpaca => (&["output"], &["input", "history"]),
             Self::Preference(_) => (&[], &["chosen", "rejected", "instruction", MARGIN]),
             Self::Unpaired(_) => (&[], &["completion", "instruction", "input", "output"]),

@@ -17,6 +17,8 @@ pub(super) struct Framing {
     boundaries: Vec<u32>,
     pub special: SpecialTokens,
     has_strays: bool,
+    /// The texts of BOS and EOS, where those would otherwise be spelled out. Empty if no such token is added.
+    spelled_ends: [String; 2],
 }
 
 impl Framing {
@@ -26,10 +28,19 @@ impl Framing {
         suffix.extend(eos_id.filter(|eos| options.eos && suffix.last() != Some(eos)));
         let is_a_boundary = |id: &u32| [&options.boundary_ids, &prefix, &suffix].iter().any(|ids| ids.contains(id));
         let special_ids = tokenizer.added_tokens().iter().filter(|token| token.special).map(|token| token.id);
+        let has_strays = options.special_tokens.is_none() && !matches!(shape, Shape::Sequences(_));
+        let spelling = |id: Option<&u32>| {
+            let token = tokenizer.added_tokens().iter().find(|token| token.special && Some(&token.id) == id);
+            token
+                .filter(|_| has_strays && !options.splits_special_tokens)
+                .map(|token| token.content.clone())
+                .unwrap_or_default()
+        };
         Self {
+            spelled_ends: [spelling(prefix.first()), spelling(suffix.last())],
             boundaries: special_ids.filter(is_a_boundary).collect(),
             special: options.special_tokens_for(shape).unwrap_or(SpecialTokens::Match),
-            has_strays: options.special_tokens.is_none() && !matches!(shape, Shape::Sequences(_)),
+            has_strays,
             prefix,
             suffix,
         }
@@ -38,6 +49,15 @@ impl Framing {
     /// The tokens that are plain text wherever a record has them.
     pub fn strays(&self) -> &[u32] {
         if self.has_strays { &self.boundaries } else { &[] }
+    }
+
+    /// A text that ends in EOS was formatted on purpose, so that and any BOS before it are no strays.
+    fn without_own_ends<'t>(&self, text: &'t str) -> &'t str {
+        let [bos, eos] = &self.spelled_ends;
+        match text.strip_suffix(eos.as_str()) {
+            Some(rest) if !eos.is_empty() => rest.strip_prefix(bos.as_str()).unwrap_or(rest),
+            _ => text,
+        }
     }
 
     /// How many of a text's first `ids` are a BOS of its own.
@@ -64,6 +84,7 @@ impl Session<'_> {
             findings.look_at(text);
             return Ok(());
         }
+        let text = self.records.framing.without_own_ends(text);
         let flattened = self.records.options.strip_newlines.then(|| text.replace('\n', " "));
         let text_start = self.add_with_prefix(flattened.as_deref().unwrap_or(text))?;
         let framing = &self.records.framing;

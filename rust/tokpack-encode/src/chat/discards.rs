@@ -15,6 +15,8 @@ enum Loss {
     EarlierReasoning,
     /// It has no place for reasoning.
     UnsupportedReasoning,
+    /// It lies in tags within the reply's text, where `reasoning_content` does not reach.
+    ReasoningInText,
     OtherReasoning,
     Call,
     Tools,
@@ -27,7 +29,7 @@ impl Loss {
         match self {
             Self::EarlierReasoning => &["discarded_reasoning", "earlier_reasoning"],
             Self::UnsupportedReasoning => &["discarded_reasoning", "unsupported_reasoning"],
-            Self::OtherReasoning => &["discarded_reasoning"],
+            Self::ReasoningInText | Self::OtherReasoning => &["discarded_reasoning"],
             Self::Call => &["discarded_tool_calls"],
             Self::Tools => &["discarded_tools"],
             Self::Text => &["discarded_messages"],
@@ -39,9 +41,11 @@ impl Loss {
         const STRIP: &str = "To train without it, pass reasoning_content=\"strip\"";
         match self {
             Self::EarlierReasoning => "To train the reasoning of every turn, pass split_turns=True".into(),
-            Self::OtherReasoning if let Some(variables) = &needs.reasoning_switch => {
+            Self::OtherReasoning | Self::ReasoningInText if let Some(variables) = &needs.reasoning_switch => {
                 let in_python = variables.to_string().replace(':', ": ").replace("true", "True");
-                format!("To have it written, pass template_vars={in_python} (--template-vars '{variables}'). {STRIP}")
+                let switch =
+                    format!("To have it written, pass template_vars={in_python} (--template-vars '{variables}')");
+                if self == Self::OtherReasoning { format!("{switch}. {STRIP}") } else { switch }
             }
             Self::UnsupportedReasoning if needs.writes_inline_reasoning => {
                 format!("To write it in <think> tags, pass reasoning_content=\"inline\". {STRIP}")
@@ -49,7 +53,9 @@ impl Loss {
             Self::UnsupportedReasoning | Self::OtherReasoning => {
                 format!("To keep it, pass a chat_template that writes it. {STRIP}")
             }
-            Self::Call | Self::Tools | Self::Text => "To keep it, pass a chat_template that writes it".into(),
+            Self::ReasoningInText | Self::Call | Self::Tools | Self::Text => {
+                "To keep it, pass a chat_template that writes it".into()
+            }
         }
     }
 }
@@ -102,7 +108,9 @@ impl Discards {
                 || template.has_own_reasoning_tags();
             let loss = if is_written_last && index + 1 < layout.messages.len() {
                 Loss::EarlierReasoning
-            } else if is_under_a_key && !has_a_place {
+            } else if !is_under_a_key {
+                Loss::ReasoningInText
+            } else if !has_a_place {
                 Loss::UnsupportedReasoning
             } else {
                 Loss::OtherReasoning

@@ -222,6 +222,8 @@ impl Row {
         let completion = self.required("completion")?;
         self.check_preference(true, notes)?;
         self.note_unread(&CONTEXT_FIELDS, notes);
+        let of_alpaca = ["input", "history"].into_iter().filter(|name| *name != field);
+        self.note_unread(&of_alpaca.collect::<Vec<_>>(), notes);
         if prompt.as_str().is_some() && completion.as_str().is_some() {
             if self.optional("system").is_some() {
                 return bad(PLAIN_SYSTEM);

@@ -14,6 +14,7 @@ pub use self::scalars::read_scalars;
 pub use self::string::Text;
 pub use self::value::{read_list, read_value, read_values};
 use super::Fault;
+use crate::input::question::competes_with_text;
 
 /// Where the syntax breaks, in bytes from the start of the record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +36,7 @@ pub fn read_text(record: &str, path: &str, max_depth: usize, text: &mut Text) ->
     read_text_among(record, path, &[], max_depth, text).map(drop)
 }
 
-/// Like [`read_text`]. Returns one of the keys in `rivals`, if the record has a value for it that is not empty.
+/// Like [`read_text`]. Returns one of the keys in `rivals`, if the record has a value for it that competes with the text.
 pub fn read_text_among(
     record: &str,
     path: &str,
@@ -46,8 +47,7 @@ pub fn read_text_among(
     let mut scanner = Scanner::new(record, max_depth);
     let mut rival = None;
     let mut note_rival = |key: &str, value: &str| {
-        let is_empty = || matches!(value, "null" | "NaN" | "\"\"" | "[]" | "{}");
-        rival = rival.or_else(|| rivals.iter().copied().find(|name| *name == key && !is_empty()));
+        rival = rival.or_else(|| rivals.iter().copied().find(|name| *name == key && competes_with_text(key, value)));
     };
     let found = scanner.find(path, 1, text, &mut note_rival)?;
     scanner.end()?;
