@@ -79,7 +79,7 @@ def test_the_advice_after_a_late_refusal_finishes_the_job(run, tokenize, tmp_pat
     options = {"chat_template": PLAIN, "unit_bytes": 20_000}
     assert "overwrite=True" in str(refusal(lambda: tokenize(file, tmp_path / "out", **options)))
     assert len(tokenize(file, tmp_path / "out", fields={"label": None}, overwrite=True, **options)) == 1501
-    assert "overwrite" not in str(refusal(lambda: run(chat("q", "a", label=0))))
+    assert "overwrite" not in str(refusal(lambda: run(chat("q", THOUGHT), chat_template=BARE)))
 
 
 @pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")

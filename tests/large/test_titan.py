@@ -151,7 +151,8 @@ def test_megatrons_sampler_goes_on_from_the_middle_of_a_step(sources):
     packed = {name: tokpack.PackedDataset(store, 128) for name, store in sources.items()}
     loader = tokpack.Loader(packed, weights=WEIGHTS, global_batch_size=4, epochs=2)
     dataset = loader.as_dataset()
-    expected = [row for batch in loader for row in batch["input_ids"].tolist()]
+    # The loader fills its last batch, and the dataset has only the real rows.
+    expected = [row for batch in loader for row in batch["input_ids"].tolist()][: 2 * sum(map(len, packed.values()))]
     for consumed in (1, 5, 102, len(expected) - 1):
         sampler = MegatronPretrainingSampler(len(dataset), consumed, 1, 0, 1)
         assert [dataset[index]["input_ids"].tolist() for [index] in sampler] == expected[consumed:]

@@ -1,8 +1,8 @@
 """Checks a job's arguments, and has it run here or on Ray."""
 
 import contextlib
-import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from .. import _native
@@ -76,7 +76,8 @@ def run_job(
 
 
 def _has_begun(root: str) -> bool:
-    return os.path.isdir(os.path.join(root, "unfinished"))
+    """Whether an unfinished job there has a receipt for any of its units."""
+    return any(Path(root).glob("unfinished/*/*-*.json"))
 
 
 def _checked_task(task: tuple[int, int]) -> tuple[int, int]:
