@@ -126,18 +126,20 @@ def _add_strings(needles: _native.Needles, texts: Any) -> list[StrPath]:
         raise ArgumentTypeError(f"texts must be a store, or a list of strings or of data files, not {texts!r:.60}")
     paths = []
     names = []
+    has_texts = False
     for number, text in enumerate(texts):
         if _is_a_path(text):
             paths.append(text)
-        elif _is_a_name(text):
+        elif not has_texts and _is_a_name(text):
             names.append(text)
         elif isinstance(text, str):
             needles.add(text)
+            has_texts = True
         else:
             raise ArgumentTypeError(
                 f'text {number} is a {type(text).__name__}. Pass strings, such as the column dataset["question"]'
             )
-    if not any(needles.counts()):
+    if not has_texts:
         return paths + names
     for name in names:
         needles.add(name)

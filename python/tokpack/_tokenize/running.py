@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from .. import _native
@@ -59,8 +58,8 @@ def run_job(
         try:
             result = on_ray.run(job, threads, display) if is_on_ray else job.run(display)
         except InputError as error:
-            would_be_refused = not job_options["append"] and not job_options["overwrite"] and _has_begun(str(root))
-            if error.reason in ("needs_option", "discarded") and would_be_refused:
+            keeps_its_units = not job_options["append"] and not job_options["overwrite"]
+            if error.reason in ("needs_option", "discarded") and keeps_its_units and _native.has_begun(job.root):
                 error.args = (f"{error}. As this job has begun without that option, add overwrite=True (--overwrite)",)
             raise
     if result["keeps_older_rules"]:
@@ -73,11 +72,6 @@ def run_job(
     for warning in result["warnings"]:
         warn(warning)
     return result
-
-
-def _has_begun(root: str) -> bool:
-    """Whether an unfinished job there has a receipt for any of its units."""
-    return any(Path(root).glob("unfinished/*/*-*.json"))
 
 
 def _checked_task(task: tuple[int, int]) -> tuple[int, int]:

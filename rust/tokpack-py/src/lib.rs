@@ -37,7 +37,7 @@ mod _native {
     #[pymodule_export]
     use crate::storage::{DraftFolder, first_bytes, list_names, list_objects, object_size, read_object};
     #[pymodule_export]
-    use crate::store::{Documents, dtype_for_vocabulary, scan_boundaries, unfinished};
+    use crate::store::{Documents, dtype_for_vocabulary, has_begun, scan_boundaries, unfinished};
     #[pymodule_export]
     use crate::stream::{Cursor, Encoder};
     #[pymodule_export]

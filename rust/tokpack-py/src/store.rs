@@ -348,6 +348,12 @@ pub fn unfinished(py: Python, root: PathBuf) -> PyResult<String> {
     watched(py, || store::unfinished(&Location::parse(root))).map(to_json)
 }
 
+/// Whether an unfinished job in `root` has work that a job with other options would have to discard.
+#[pyfunction]
+pub fn has_begun(py: Python, root: PathBuf) -> PyResult<bool> {
+    watched(py, || store::recipe_of_unfinished_job(&Location::parse(root))).map(|recipe| recipe.is_some())
+}
+
 /// The type in which a store, and Megatron, keep the ids of a vocabulary of that size.
 #[pyfunction]
 pub fn dtype_for_vocabulary(size: u32) -> PyResult<String> {

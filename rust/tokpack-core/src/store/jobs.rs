@@ -53,7 +53,8 @@ pub fn unfinished(root: &Location) -> Result<Option<Unfinished>> {
     Ok(None)
 }
 
-pub(crate) fn recipe_of_unfinished_job(root: &Location) -> Result<Option<Recipe>> {
+/// The recipe of a job in `root` that has finished some of its work.
+pub fn recipe_of_unfinished_job(root: &Location) -> Result<Option<Recipe>> {
     for job in jobs(root)? {
         // A job with no receipt has nothing to go on from.
         if let (Some(file), [_, ..]) = (read_job(&job)?, &receipt_paths(&job)?[..]) {

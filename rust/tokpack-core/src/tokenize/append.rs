@@ -141,20 +141,18 @@ impl<'a> Append<'a> {
         let mut comparable: Vec<_> =
             (0..=self.base.appends.len()).map(|number| self.base.units_of_revision(number)).collect();
         comparable.retain(|units| is_a_stream(&added.units) || is_a_stream(&self.base.units[units.clone()]));
+        let (added_input, documents) = (input(&added.units), added.counts.documents);
+        // Equal documents with other kept values are other records. Older rules hashed the input otherwise.
+        let may_differ_in_columns =
+            !self.base.recipe.get(Recipe::KEEP).is_null() && !self.base.recipe.has_older_rules();
         for units in comparable {
             let earlier = &self.base.units[units];
-            let repeated = if input(earlier) == input(&added.units) {
-                added.counts.documents
-            } else {
-                self.repeated_start(&added, earlier)?
-            };
-            // Equal documents with other kept values are other records. Older rules hashed the input otherwise.
-            let may_differ_in_columns = input(earlier) != input(&added.units)
-                && !self.base.recipe.get(Recipe::KEEP).is_null()
-                && !self.base.recipe.has_older_rules();
-            if repeated > 0 && !(may_differ_in_columns && repeated == added.counts.documents) {
+            let is_same_input = input(earlier) == added_input;
+            let repeated = if is_same_input { documents } else { self.repeated_start(&added, earlier)? };
+            let has_other_columns = !is_same_input && may_differ_in_columns && repeated == documents;
+            if repeated > 0 && !has_other_columns {
                 folder.discard(&added.recipe)?;
-                return self.outcome_of_a_repeat(repeated, added.counts.documents);
+                return self.outcome_of_a_repeat(repeated, documents);
             }
         }
 

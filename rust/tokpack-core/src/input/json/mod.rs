@@ -14,7 +14,7 @@ pub use self::scalars::read_scalars;
 pub use self::string::Text;
 pub use self::value::{read_list, read_value, read_values};
 use super::Fault;
-use crate::input::question::competes_with_text;
+use super::question::competes_with_text;
 
 /// Where the syntax breaks, in bytes from the start of the record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
