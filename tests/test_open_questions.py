@@ -1,6 +1,7 @@
 """Records that have two sensible readings are refused, once and early, and each advised option gives its reading."""
 
 import ast
+import functools
 import re
 
 import pyarrow as pa
@@ -88,11 +89,18 @@ def test_a_weight_under_another_name_is_kept_by_that_name(run):
     assert store.column("label").tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("field", [{"input": "more"}, {"history": [["q", "a"]]}])
-def test_what_a_prompt_lacks_is_named(tokenize, field):
+@pytest.mark.parametrize("field", [{"input": "more"}, {"history": [["more", "a"]]}])
+def test_what_a_prompt_lacks_is_refused_until_it_is_read_or_given_up(tokenize, run, field):
     for source in (records := [{"prompt": "q", "completion": "a", **field}]), pa.Table.from_pylist(records):
+        (shape,) = advised(str(refusal(functools.partial(tokenize, source, on_error="skip"))), "shape")
         with pytest.warns(tokpack.TokenLossWarning, match=next(iter(field))):
-            tokenize(source)
+            assert marked(tokenize(source, shape=shape)) == ["q[a<eos>]"]
+    assert "more" in run({"instruction": "q", "output": "a", **field}).decode(0)
+
+
+def test_an_input_that_the_prompt_has_already_needs_no_option(tokenize):
+    records = [{"prompt": "q: more", "completion": "a", "input": part} for part in ("more", "")]
+    assert marked(tokenize(records)) == ["q: more[a<eos>]"] * 2
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,8 @@ pub(super) fn competes_with_text(key: &str, json: &str) -> bool {
 pub enum Question {
     /// The record has `text`, and this one of [`RIVALS_OF_TEXT`].
     TextBeside(&'static str),
+    /// It has a prompt, and this field with more of the question.
+    BesideThePrompt(&'static str),
     /// Its prompt and answers are strings, and there is a chat template.
     PlainStrings,
     LabelOfZero,
@@ -61,6 +63,11 @@ impl fmt::Display for Question {
                     "the record has both \"text\" and {rival:?}. For the text alone, pass field=\"text\" (--field text); {other_reading}"
                 )
             }
+            Self::BesideThePrompt(name) => write!(
+                out,
+                "the record's {name:?} is not in its prompt, and would be lost. To have it read, rename \"prompt\" to \
+                 \"instruction\" and \"completion\" to \"output\"; to train without it, pass shape=\"prompt-completion\""
+            ),
             Self::PlainStrings => out.write_str(
                 "the prompt and its answer are plain strings, and there is a chat template. \
                  To have the template write them, pass as_chat=True (--as-chat); \

@@ -29,6 +29,12 @@ impl Session<'_> {
         let may_be_plain = shape.judges_answers() || *shape == Shape::PromptCompletion;
         let renamed = (!options.fields.is_empty()).then(|| row.with_usual_names(&options.fields));
         let row = renamed.as_ref().unwrap_or(row);
+        if *shape == Shape::PromptCompletion
+            && options.infers_shape()
+            && let Some(name) = row.parts_outside_the_prompt(shape.field()).next()
+        {
+            self.ask(Question::BesideThePrompt(name))?;
+        }
         let is_made_a_chat = options.as_chat == Some(true) && may_be_plain;
         let as_chat = is_made_a_chat.then(|| row.with_prompt_as_message(shape.field())).flatten();
         let row = as_chat.as_ref().unwrap_or(row);

@@ -83,7 +83,7 @@ impl RecordOptions {
         reading
     }
 
-    fn infers_shape(&self) -> bool {
+    pub(super) fn infers_shape(&self) -> bool {
         self.shape.is_none() && self.field.is_none()
     }
 

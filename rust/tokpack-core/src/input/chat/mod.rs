@@ -216,14 +216,23 @@ impl Row {
         Ok(Conversation { messages, tools: tools.map(Value::from), variables: Vec::new(), bytes: self.bytes })
     }
 
+    /// Alpaca's fields for further parts of a question, where the prompt in `field` does not have them.
+    pub fn parts_outside_the_prompt(&self, field: &str) -> impl Iterator<Item = &'static str> {
+        let is_in_the_prompt = move |part: &Value| {
+            let prompt = self.get(field);
+            prompt.as_ref().and_then(Value::as_str).zip(part.as_str()).is_some_and(|(all, part)| all.contains(part))
+        };
+        let is_lost = move |name: &&str| self.get(name).is_some_and(|part| part.is_true() && !is_in_the_prompt(&part));
+        ["input", "history"].into_iter().filter(move |name| *name != field).filter(is_lost)
+    }
+
     /// `field` is where the prompt is.
     pub fn prompt_and_completion(&self, field: &str, notes: &mut Notes) -> Result<Exchange> {
         let prompt = self.required(field)?;
         let completion = self.required("completion")?;
         self.check_preference(true, notes)?;
         self.note_unread(&CONTEXT_FIELDS, notes);
-        let of_alpaca = ["input", "history"].into_iter().filter(|name| *name != field);
-        self.note_unread(&of_alpaca.collect::<Vec<_>>(), notes);
+        notes.unread_keys.extend(self.parts_outside_the_prompt(field).map(Into::into));
         if prompt.as_str().is_some() && completion.as_str().is_some() {
             if self.optional("system").is_some() {
                 return bad(PLAIN_SYSTEM);
