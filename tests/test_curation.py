@@ -169,7 +169,7 @@ def test_millions_of_documents_are_sorted_alike_in_memory_and_on_disk(max_in_mem
     store = TokenStore.from_tokens(ids, offsets=np.arange(len(ids) + 1))
     expected = np.ones(len(ids), bool)
     expected[np.unique(ids, return_index=True)[1]] = False
-    assert np.array_equal(_native.duplicates(store._native, None, max_in_memory), expected)
+    assert np.array_equal(_native.duplicates(store._native, max_in_memory), expected)
 
 
 def test_duplicates_are_found_across_types_of_ids_and_judge_whole_groups(run, tmp_path):
@@ -267,7 +267,7 @@ def test_counts_add_up_through_append_filter_and_save(tokenize, tmp_path):
         == short.counts
     )
     assert_adds_up(TokenStore.concat([saved, store]).counts)
-    assert short.filter(short.lengths > 0).counts["dropped"] == {}
+    assert short.filter(short.lengths > 0).counts["dropped"] == dropped
     assert not any("unusable" in warning for warning in saved.report(tmp_path / "report.html"))
 
 

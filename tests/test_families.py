@@ -38,7 +38,7 @@ def check(tokenize, tmp_path):
         store = tokenize(as_records(texts), tokenizer=folder, drop_shorter_than=0, **options)
         as_text = options.get("special_tokens") == "text"
         assert documents(store) == expected(store, texts, encode_special_tokens=as_text)
-        return json.loads(store._native.summary)["engine"]
+        return store._native.summary["engine"]
 
     return run
 

@@ -68,20 +68,44 @@ def test_rows_equal_those_of_a_store(tokenize, byte_tokenizer, tmp_path, records
 
 
 def test_the_cache_is_keyed_by_content_and_recipe(tmp_path, cache, byte_tokenizer):
-    def arrays():
-        return {path: (path.stat().st_ino, np.load(path).size) for path in cache.rglob("*.npy")}
+    def token_files():
+        return {path: path.stat().st_ino for path in cache.rglob("*.bin")}
 
     path = write(tmp_path / "data/a.jsonl", ["one", "two"])
     JsonlDataset(path, tokenizer=byte_tokenizer)
-    before = arrays()
-    JsonlDataset(path.rename(tmp_path / "data/moved.jsonl"), tokenizer=byte_tokenizer)
-    assert arrays() == before and os.listdir(tmp_path / "data") == ["moved.jsonl"]
-    assert documents(JsonlDataset(tmp_path / "data", tokenizer=byte_tokenizer, eos=False)) == [[*b"one"], [*b"two"]]
-    old = JsonlDataset(tmp_path / "data", tokenizer=byte_tokenizer)
-    write(tmp_path / "data/moved.jsonl", ["four", "to"])
-    assert JsonlDataset(tmp_path / "data", tokenizer=byte_tokenizer).lengths.tolist() == [5, 3]
-    with pytest.raises(tokpack.MismatchError, match=r"moved\.jsonl: it has changed"):
-        old[0]
+    before = token_files()
+    JsonlDataset(write(path, ["one", "two"]), tokenizer=byte_tokenizer)
+    assert token_files() == before and len(before) == 1 and os.listdir(tmp_path / "data") == ["a.jsonl"]
+    assert documents(JsonlDataset(path, tokenizer=byte_tokenizer, eos=False)) == [[*b"one"], [*b"two"]]
+    moved = path.rename(tmp_path / "data/moved.jsonl")
+    assert JsonlDataset(moved, tokenizer=byte_tokenizer).origin(1) == (str(moved), 2)
+    assert JsonlDataset(write(moved, ["four", "to"]), tokenizer=byte_tokenizer).lengths.tolist() == [5, 3]
+
+
+def sides(parts, key):
+    return [{record[key] for record in part} for part in parts]
+
+
+@pytest.mark.parametrize(
+    ("key", "other_fields"),
+    [("text", lambda at: {"id": at}), ("prompt", lambda at: {"chosen": f"a{at}", "rejected": "b"})],
+)
+def test_records_with_one_content_go_to_one_side_and_stay_there(tmp_path, key, other_fields):
+    records = [{key: f"text {at % 100}", **other_fields(at)} for at in range(300)]
+    train, test = sides(JsonlDataset(write(tmp_path / "a.jsonl", records)).split([0.8, 0.2]), key)
+    assert not train & test and len(train | test) == 100 and 8 < len(test) < 35
+    later = JsonlDataset(write(tmp_path / "b.jsonl", records[:0:-1])).split([0.8, 0.2])
+    assert sides(pickle.loads(pickle.dumps(later)), key) == [train, test]
+
+
+def test_records_are_split_by_a_field_or_by_position(tmp_path):
+    records = JsonlDataset(write(tmp_path / "a.jsonl", [{"text": str(at), "site": at % 20} for at in range(200)]))
+    one, other = sides(records.split([0.5, 0.5], by="site"), "site")
+    assert not one & other and len(one | other) == 20
+    dealt = np.random.RandomState([0, 0, 1]).permutation(200)
+    assert [int(record["text"]) for record in records.split([0.9, 0.1], by="index")[1]] == sorted(dealt[180:])
+    with pytest.raises(ValueError, match="record 0 has no field 'url'"):
+        records.split([0.5, 0.5], by="url")
 
 
 def fingerprint(path, tokenizer):

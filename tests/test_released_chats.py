@@ -89,9 +89,3 @@ def test_a_jsonl_dataset_resumes_only_with_the_records_that_it_had(folder):
     resumed = released.loader(released_chats.by_index(folder, "labelled", folder / "cache", fields={"label": None}))
     resumed.load_state_dict(loader["state"])
     assert released.fingerprint(resumed) == loader["rest"]
-
-
-def test_a_jsonl_dataset_does_not_look_in_an_old_cache(folder):
-    released_chats.by_index(folder, "same", folder / "cache")
-    (old,), (new,) = saved(folder, "same")["cache"], (folder / "cache").glob("1-*/1-*")
-    assert new.name != old

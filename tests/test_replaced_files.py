@@ -47,12 +47,9 @@ USES = {
     "index": lambda dataset, _: dataset[-1],
     "iterate": lambda dataset, _: list(dataset),
     "pickle": lambda dataset, _: pickle.loads(pickle.dumps(dataset)),
-}
-USES_OF_RECORDS = {
     "tokenize": lambda dataset, tokenize: tokenize(dataset),
     "map": lambda dataset, _: dataset.map(lambda record: record, 1),
 }
-USES_OF_DOCUMENTS = {"pack": lambda dataset, _: tokpack.PackedDataset(dataset, 64)[0]}
 
 
 @pytest.fixture
@@ -62,14 +59,22 @@ def path(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("is_tokenized", [False, True])
-def test_s7_a_jsonl_file_that_changes_is_refused(path, byte_tokenizer, tokenize, change, is_tokenized):
-    dataset = JsonlDataset(path, tokenizer=byte_tokenizer) if is_tokenized else JsonlDataset(path)
+def test_s7_a_jsonl_file_that_changes_is_refused(path, tokenize, change):
+    dataset = JsonlDataset(path)
     dataset[0]
     CHANGES[change](path)
-    for use in (USES | (USES_OF_DOCUMENTS if is_tokenized else USES_OF_RECORDS)).values():
+    for use in USES.values():
         with pytest.raises(tokpack.MismatchError, match="changed"):
             use(dataset, tokenize)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_tokenized_jsonl_keeps_its_documents_and_no_worker_gets_other_ones(path, byte_tokenizer, change):
+    dataset = JsonlDataset(path, tokenizer=byte_tokenizer)
+    CHANGES[change](path)
+    assert [dataset.decode(at) for at in range(len(dataset))] == [f"{text}<eos>" for text in TEXTS]
+    with pytest.raises(tokpack.MismatchError, match="changed"):
+        pickle.loads(pickle.dumps(dataset))
 
 
 def test_s7_touching_and_a_copy_in_its_place_are_no_changes(path, byte_tokenizer):

@@ -90,7 +90,7 @@ def test_stores_join_if_their_ids_mean_the_same(tokenize, gpt2_folder, tmp_path)
     loaded = tokenizers.Tokenizer.from_file(str(file))
     write_json(file, json.loads(file.read_bytes()), indent=1)
     stores = [tokenize(as_records(["a b"]), tokenizer=each, eos=50256) for each in (GPT2, loaded, gpt2_folder)]
-    assert len({store._vocabulary["tokenizer"] for store in stores}) == 3
+    assert len({store._native.vocabulary["tokenizer"] for store in stores}) == 3
     for whole in (tokpack.TokenStore.concat(stores), tokpack.open([store.path for store in stores])):
         assert whole.save(tmp_path / "whole").decode(2) == "a b<|endoftext|>"
     blend = {str(at): tokpack.PackedDataset(store, 4) for at, store in enumerate(stores)}

@@ -151,7 +151,7 @@ def test_tiktoken(tokenize, pattern, engine):
     store = tokenize(as_records(TEXTS), tokenizer=encoding, drop_shorter_than=0, special_tokens="match")
     encoded = encoding.encode_batch(TEXTS, allowed_special="all")
     assert documents(store) == [ids if ids[-1:] == [200_005] else [*ids, 200_005] for ids in encoded]
-    assert (json.loads(store._native.summary)["engine"], store.vocab_size) == (f"tokpack, with {engine}", 200_006)
+    assert (store._native.summary["engine"], store.vocab_size) == (f"tokpack, with {engine}", 200_006)
     assert store.decode(0) == encoding.decode(store[0].tolist()) and store.verify()["checksums"] == 1
     ordinary = ids_of(tokenize, store.tokenizer_path, special_tokens="text", eos=False)
     assert ordinary == encoding.encode_ordinary_batch(TEXTS)

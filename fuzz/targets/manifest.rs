@@ -21,11 +21,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if Manifest::parse(bytes, &Location::parse("manifest.json")).is_ok() {
         std::fs::write(ROOT.path().join("manifest.json"), bytes).unwrap();
         let root = Location::from(ROOT.path());
-        let (documents, manifest) = store::open(&root, store::Access::on_disk(false)).unwrap();
+        let documents = store::open(&root, store::Access::on_disk(false), false).unwrap();
         let _ = (
             documents.lengths(),
             store::verify(&documents, Some(4)),
-            store::skipped_records(&root, &manifest, 9),
+            documents.skipped(9),
         );
         let _ = (0..documents.count().min(9)).try_for_each(|index| documents.get(index)?.origin().map(drop));
     }

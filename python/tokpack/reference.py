@@ -5,7 +5,6 @@ They take the same arguments as the fast ones and give identical results, so the
 
 import bisect
 import itertools
-import json
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -18,7 +17,7 @@ from ._pack.packing import check_rows_of_groups, pack_settings, packing_for_rows
 from ._pack.reference_trees import Groups, Masks, Piece, mask_of
 from ._pack.stats import PackStats, warn_of_loss
 from ._store.store import TokenStore
-from ._util.arrays import Int64Array, int64, integers, mix
+from ._util.arrays import Int64Array, int64, integers
 from ._util.definitions import resolved
 from ._util.keywords import takes
 from .errors import ArgumentError, PlanError
@@ -168,7 +167,7 @@ def pack_tokens(
 
 def _groups(documents: Any, masks: Masks, offsets: Any, are_pairs: bool, options: _Options) -> Groups | None:
     """Returns the groups, if they must stay whole."""
-    _native.check_for_groups(json.dumps(options._asdict()), are_pairs, are_pairs or offsets is not None)
+    _native.check_for_groups(options._asdict(), are_pairs, are_pairs or offsets is not None)
     if not are_pairs and not options.share_prefix:
         return None
     if are_pairs and len(documents) % 2:
@@ -306,9 +305,9 @@ def _shuffled(items: list[T], seed: int | None, *purpose: int) -> list[T]:
         return items
     key = np.zeros(1, np.uint64)
     for word in (seed, *purpose):
-        key = mix((key ^ np.uint64(word)) + _GAMMA)
+        key = _splitmix64((key ^ np.uint64(word)) + _GAMMA)
     items = list(items)
-    for index, draw in enumerate(mix(key + np.arange(len(items), dtype=np.uint64) * _GAMMA).tolist()):
+    for index, draw in enumerate(_splitmix64(key + np.arange(len(items), dtype=np.uint64) * _GAMMA).tolist()):
         other = draw * (index + 1) >> 64
         items[index], items[other] = items[other], items[index]
     return items
@@ -356,3 +355,10 @@ def _lower_bound(sizes: Int64Array, options: _Options) -> int:
         needed = (distinct * counts)[~is_large & (distinct >= smallest)].sum()
         further = max(further, -((free - needed) // options.room))
     return int(max(counts[is_large].sum() + further, -(-len(sizes) // (options.max_documents or MAX_LENGTH))))
+
+
+def _splitmix64(values: Any) -> Any:
+    """Returns SplitMix64's output function of each value."""
+    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> np.uint64(31)

@@ -1,14 +1,15 @@
-"""JSONL by index, with no store."""
+"""JSONL by index."""
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._store.views import Remake, Selectable, pickled_flat
 from .._tokenize.files import find_data_files
-from .._tokenize.inputs import RECORDS_NAME, JobInput, Tokenizable
+from .._tokenize.inputs import RECORDS_NAME, JobInput
 from .._tokenize.records import tokenizer_for
 from .._tokenize.sources import Sources
 from .._util.arguments import position
@@ -21,6 +22,7 @@ from ..options import DocumentOptions, StrPath
 from ..results import Counts
 from . import transforms
 from .documents import JsonlDocuments
+from .hashing import record_hashes
 from .indexed import IndexedFile
 from .worker import Stretch, parse
 
@@ -33,10 +35,10 @@ STRETCH_BYTES = 8 << 20
 Paths: TypeAlias = "StrPath | Iterable[StrPath] | JsonlDataset"
 
 
-class JsonlDataset(Selectable["JsonlDataset"], Tokenizable):
+class JsonlDataset(Selectable["JsonlDataset"]):
     """Records by index, straight from plain JSONL. Each item is a line, parsed. Blank lines are no records.
 
-    With a tokenizer it gives a `TokenStore` instead, whose documents are tokenized when they are read.
+    With a tokenizer it gives a `TokenStore` instead, which it keeps in its cache.
 
     >>> _ = open("notes.jsonl", "w").write('{"text": "Hello world"}\\n{"text": "Bye"}\\n')
     >>> records = tokpack.JsonlDataset("notes.jsonl", cache_dir="cache")
@@ -48,8 +50,8 @@ class JsonlDataset(Selectable["JsonlDataset"], Tokenizable):
     Args:
         paths: A file, folder or glob, or a list of them; or a `JsonlDataset` of records.
         tokenizer: As for `tokenize`, and likewise `tokenizer_revision`.
-        cache_dir: Where the index is kept, by the files' contents and the options. All ranks may share it, and start
-            at once. The default is `$XDG_CACHE_HOME/tokpack/jsonl`.
+        cache_dir: Where the index and the store are kept, by the files' contents and the options. All ranks may share
+            it, and start at once. The default is `$XDG_CACHE_HOME/tokpack/jsonl`.
         **options: The record options of `tokenize`, and `keep`. They need a tokenizer, or `shape="tokens"`.
 
     Raises:
@@ -180,6 +182,9 @@ class JsonlDataset(Selectable["JsonlDataset"], Tokenizable):
         view._selection = indices % max(len(self), 1) if self._selection is None else self._selection[indices]
         view._remake = remake
         return view
+
+    def _split_hashes(self, by: str, progress: bool | None) -> NDArray[np.uint64] | None:
+        return None if by == "index" else record_hashes(self, len(self), by, progress)
 
     def _locate(self, index: int) -> tuple[int, int]:
         """Returns a record's file, and its number within that file."""

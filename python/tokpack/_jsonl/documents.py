@@ -1,22 +1,24 @@
-"""JSONL as documents that are tokenized when they are read."""
+"""The documents of a `JsonlDataset`, which are a store in its cache."""
 
 import functools
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from .. import _native
 from .._store.store import TokenStore
-from .._tokenize.losses import warn_of_losses
+from .._tokenize.inputs import JobInput
 from .._tokenize.records import encoding_of
-from .._tokenize.sources import Sources, errors_traced_back, for_the_core
+from .._tokenize.running import run_job
+from .._tokenize.sources import Sources, errors_traced_back
 from .._tokenize.tokenizer import Tokenizer
-from .._util.arguments import optional_integer
 from .._util.keywords import takes
-from .._util.notices import warn
 from .._util.progress import showing
-from ..errors import ArgumentTypeError
-from ..results import Counts
+from ..errors import ArgumentTypeError, MismatchError
+
+# A job that begins just as another rank's ends is told to run again, and then finds the finished store.
+MAX_RETRIES = 3
 
 
 class JsonlDocuments(TokenStore):
@@ -24,7 +26,7 @@ class JsonlDocuments(TokenStore):
 
     Attributes:
         paths: The files.
-        cache_dir: Where their index is kept.
+        cache_dir: Where their store is kept.
     """
 
     def __init__(
@@ -33,29 +35,26 @@ class JsonlDocuments(TokenStore):
         cache_dir: str,
         tokenizer: Tokenizer | None,
         options: Mapping[str, Any],
-        sources: Sources | None = None,
+        sources: Sources | None,
     ) -> None:
         self.paths = paths
         self.cache_dir = cache_dir
-        encoding = encoding_of(tokenizer, options)
         with errors_traced_back(paths[0], sources), showing("indexing"):
-            native, self._counts, self._skipped = _native.open_jsonl(paths, cache_dir, encoding, for_the_core(sources))
+            contents = [_native.index_lines(path, cache_dir).name for path in paths]
+            recipe = encoding_of(tokenizer, options).cache_key(paths)
+        # A store names its origins, so the key has the paths too.
+        origins = sources and (sources.files, _native.fingerprint(sources.runs.tobytes()))
+        root = Path(cache_dir, "stores", _native.fingerprint(json.dumps([contents, recipe, paths, origins]).encode()))
+
+        for retries_left in reversed(range(MAX_RETRIES + 1)):
+            try:
+                run_job(JobInput("files", paths, sources=sources), root, tokenizer=tokenizer, **options)
+                break
+            except MismatchError as error:
+                if error.reason != "changed" or not retries_left:
+                    raise
         remake = functools.partial(JsonlDocuments, paths, cache_dir, tokenizer, dict(options), sources)
-        super().__init__(native, (remake, ()), tokenizer=tokenizer)
-        warn_of_losses(self.counts)
-        for name in native.empty_columns:
-            warn(f"no record has a value for the kept field {name!r}. Check its spelling")
-
-    @property
-    def counts(self) -> Counts:
-        """The accounts: `records`, `documents`, `tokens`, and `dropped` by reason."""
-        counts: Counts = json.loads(self._counts)
-        return counts
-
-    @takes()
-    def skipped(self, limit: int | None = None) -> list[tuple[str, int, str]]:
-        """Returns the file, line and reason of each bad record that `on_error="skip"` left out."""
-        return self._skipped[: optional_integer("limit", limit)]
+        super().__init__(_native.Documents.open_cache(root), (remake, ()), tokenizer=tokenizer)
 
     @takes()
     def filter(self, mask: Any, reason: str | None = None) -> TokenStore:

@@ -1,13 +1,12 @@
 """Where a blend of datasets stands, and which rows each of its steps has. `docs/format.md` specifies the state."""
 
 import copy
-import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
 from .. import _native
 from .._pack.dataset import PackedDataset
-from .._pack.identity import packing_identity, sample_identity
+from .._pack.identity import packing_identity
 from .._util.arguments import integer, random_seed
 from .._util.weights import whole_weights
 from ..errors import ArgumentError, MismatchError
@@ -30,18 +29,9 @@ CUT_SHORT = (
 
 def identity(dataset: PackedDataset) -> SourceIdentity:
     """Returns what a state must agree in. Other tools' files have no fingerprint at hand, so a sample stands in."""
-    store = dataset.documents
-    plan = dataset.plan
-    return {
-        "seq_len": dataset.seq_len,
-        "documents": len(store),
-        "tokens": plan.stats.tokens_in,
-        "content": store._native.known_fingerprint,
-        "selection": store._native.selection_fingerprint,
-        "sample": sample_identity(store, SAMPLED_DOCUMENTS),
-        "packing": {**packing_identity(plan.options), "separate_documents": dataset.separate_documents},
-        "plan": plan.fingerprint,
-    }
+    packing = {**packing_identity(dataset.plan.options), "separate_documents": dataset.separate_documents}
+    of_rows = {"seq_len": dataset.seq_len, "packing": packing, "plan": dataset.plan.fingerprint}
+    return dataset.documents._native.identity(SAMPLED_DOCUMENTS, with_groups=False) | of_rows  # type: ignore[return-value]
 
 
 class BlendSchedule(Schedule):
@@ -169,7 +159,7 @@ class BlendSchedule(Schedule):
             }
             for name in names
         ]
-        return _native.Blend(json.dumps(sources), self._seed), names
+        return _native.Blend(sources, self._seed), names
 
     def _order_of(self, blend: BlendPhase) -> tuple[_native.Order, list[str]]:
         native, names = self._native_blend(blend)

@@ -17,6 +17,7 @@ GUARDS = {
     "selection": "the fingerprint of the view",
     "lengths": "the fingerprint of the lengths",
     "sample": "the fingerprint of a sample of the documents",
+    "groups": "the fingerprint of the groups",
     "packing": "the packing",
     "plan": "the plan's fingerprint",
 }
@@ -25,7 +26,7 @@ GUARDS = {
 def first_difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Describes the first of the guards that differs, as the later ones follow from it."""
     for name, words in GUARDS.items():
-        if name in now and _value(saved, name) != _value(now, name) and None not in (saved[name], now[name]):
+        if None not in (saved.get(name), now.get(name)) and _value(saved, name) != _value(now, name):
             if name == "packing":
                 return differences(saved[name], now[name], repr) + arguments_to_resume(saved[name], now[name])
             return [f"{words} was {saved[name]} and is now {now[name]}"]
@@ -56,7 +57,7 @@ def source_differences(name: str, saved: Mapping[str, Any], now: Mapping[str, An
     found = first_difference(saved, now)
     if found and store._splits:
         found.append(STATES_OF_OTHER_SPLITS)
-    if found and store._native.has_appended_shards:
+    if found and store._native.has_appends:
         found.append(_advice_after_an_append(saved, store))
     return [f"in {name!r}, {each}" if name else each for each in found]
 

@@ -3,7 +3,6 @@
 import bisect
 import copy
 import itertools
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,7 +42,7 @@ class RunSchedule(Schedule):
         """Takes these skips, and goes on from the sources' cursors at this step, if they are known."""
         self._set_skips(skips, self.run._course)
         if cursors is not None:
-            self._course.mark(self._row_at(self.step), json.dumps(cursors))
+            self._course.mark(self._row_at(self.step), cursors)
         self._walker = _native.Walker(self._course, self._memory)
 
     def _set_skips(self, skips: list[Skip], course: _native.Course) -> None:
@@ -127,7 +126,7 @@ class RunSchedule(Schedule):
     def _cursors(self) -> list[Any]:
         row = self._row_at(self.step)
         # The walker itself may be ahead, and would lose its place if it had to go back.
-        cursors: list[Any] = json.loads(self._walker.branch(self._course, row).cursors(row))
+        cursors: list[Any] = self._walker.branch(self._course, row).cursors(row)
         return cursors
 
     def _identity(self, name: str) -> Mapping[str, Any]:

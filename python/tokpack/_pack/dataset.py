@@ -1,7 +1,6 @@
 """Packed training rows."""
 
 import functools
-import json
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -106,7 +105,7 @@ class PackedDataset:
         self.plan = plan
         self.share_prefix: bool = "share_prefix" in plan.options
         options = {"pad_id": self.pad_id, "separate_documents": self.separate_documents}
-        self._native = _native.RowBuilder(self.documents._native, plan._native, json.dumps(options))
+        self._native = _native.RowBuilder(self.documents._native, plan._native, options)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out a plan that can be made again, so that a dataset pickles as a few KB."""

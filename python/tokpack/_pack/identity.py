@@ -7,9 +7,6 @@ from the default that it first had, and whatever cannot change a row is never wr
 from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
-from .. import _native
-from .._store.comparing import sample_fingerprint
-from .._store.store import TokenStore
 from ..options import Overflow, Strategy
 
 PACKING_KEYS = ("seq_len", "strategy", "overflow", "seed", "max_documents", "align", "window")
@@ -21,12 +18,6 @@ def packing_identity(options: Mapping[str, Any]) -> dict[str, Any]:
     if options.get("share_prefix"):
         identity["share_prefix"] = True
     return identity
-
-
-def sample_identity(store: TokenStore, count: int) -> str:
-    """Returns the fingerprint of a sample. For a `JsonlDataset`, the rules that made it follow after a slash."""
-    rules = f"/{_native.RULES}" if store._native.is_made_on_demand else ""
-    return sample_fingerprint(store, count) + rules
 
 
 def arguments_to_resume(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

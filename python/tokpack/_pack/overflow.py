@@ -1,6 +1,5 @@
 """Decides what `overflow="auto"` stands for, from the documents that do not fit in a row."""
 
-import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -33,7 +32,7 @@ def may_have_prompts(store: TokenStore, share_prefix: bool) -> bool:
 
 
 def overlong(store: TokenStore, settings: Mapping[str, Any]) -> Overlong:
-    return Overlong(*_native.overlong(store._native, json.dumps({**settings, "overflow": "drop"})))
+    return Overlong(*_native.overlong(store._native, {**settings, "overflow": "drop"}))
 
 
 def count_prompts(store: TokenStore) -> int:
@@ -51,7 +50,7 @@ def decided_overflow(store: TokenStore, settings: Mapping[str, Any], room: int |
     """
     if not may_have_prompts(store, settings["share_prefix"]):
         return "split"
-    _native.check_for_groups(json.dumps({**settings, "overflow": "drop"}), store.has_pairs, store._native.has_groups)
+    _native.check_for_groups({**settings, "overflow": "drop"}, store.has_pairs, store._native.has_groups)
     if settings["strategy"] == "concat" and count_prompts(store):
         raise PlanError(
             'strategy="concat" cuts documents where a row ends, and would train replies without their prompt. '

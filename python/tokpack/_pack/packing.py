@@ -1,6 +1,5 @@
 """The public `pack`, and the rules that its options follow."""
 
-import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -63,7 +62,7 @@ def quiet_pack(documents: Any, seq_len: int, options: Mapping[str, Any]) -> Pack
     """Packs as `pack` does, and leaves it to the caller to report a loss."""
     with showing("packing"):
         lengths, native_documents = lengths_of(documents)
-        return PackPlan(_native.Plan.pack(lengths, native_documents, _settings(documents, seq_len, options)))
+        return PackPlan(_native.Plan.pack(lengths, native_documents, pack_settings(documents, seq_len, options)))
 
 
 def checked_settings(seq_len: int, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,7 +115,7 @@ def check_rows_of_groups(has_pairs: bool, share_prefix: bool, row_options: Mappi
 
 def _pack_to_file(documents: Any, seq_len: int, options: Mapping[str, Any], path: Location) -> PackPlan:
     source = documents._native if isinstance(documents, TokenStore) else int64("lengths", documents)
-    _native.Plan.pack_to_file(source, _settings(documents, seq_len, options), path)
+    _native.Plan.pack_to_file(source, pack_settings(documents, seq_len, options), path)
     return load_for(documents, path)
 
 
@@ -124,7 +123,3 @@ def load_for(documents: Any, path: StrPath) -> PackPlan:
     """Loads a plan, and maps it unless its store was opened with `mmap=False`."""
     avoids_mapping = isinstance(documents, TokenStore) and documents._native.avoids_mapping
     return PackPlan.load(path, mmap=not avoids_mapping)
-
-
-def _settings(documents: Any, seq_len: int, options: Mapping[str, Any]) -> str:
-    return json.dumps(pack_settings(documents, seq_len, options))

@@ -1,7 +1,6 @@
 """A plan: which piece of which document goes where."""
 
 import functools
-import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -41,7 +40,7 @@ class PackPlan:
     """
 
     def __init__(self, native: _native.Plan, path: Location | None = None, mmap: bool = True) -> None:
-        header = json.loads(native.header)
+        header = native.header
         self._native = native
         self._path = path
         self._mmap = mmap
@@ -180,7 +179,7 @@ class PackPlan:
         }
         room = row_length(seq_len)
         lengths, native_documents = lengths_of(documents)
-        plan = cls(_native.Plan.from_packs(offsets, pieces, lengths, native_documents, room, json.dumps(misfit)))
+        plan = cls(_native.Plan.from_packs(offsets, pieces, lengths, native_documents, room, misfit))
         warn_of_loss(plan.stats)
         return plan
 

@@ -1,6 +1,5 @@
 """What in the data deserves a warning, in plain words."""
 
-import json
 from collections.abc import Mapping
 from typing import Any, get_args
 
@@ -24,10 +23,10 @@ MEANINGS = {
 
 def survey(store: TokenStore, is_duplicate: NDArray[np.bool_]) -> dict[str, Any]:
     """Reads every document, and returns how many have each of the `MEANINGS`."""
-    bos = store._vocabulary["bos_id"]
+    bos = store._native.vocabulary["bos_id"]
     if store._tokenizer_files():
         bos = next(iter(store._tokenizer.native.prefix), store._tokenizer._special_id("bos"))
-    found = json.loads(store._native.survey(json.dumps({"bos": bos, "all": control_ids(store)})))
+    found = store._native.survey({"bos": bos, "all": control_ids(store)})
     return {**found, "duplicates": {"documents": int(is_duplicate.sum()), "first": int(is_duplicate.argmax())}}
 
 
@@ -35,7 +34,7 @@ def control_ids(store: TokenStore) -> list[int]:
     """Returns the ids that stand for no text."""
     ids = set() if store.eos_id is None else {store.eos_id}
     if store._tokenizer_files():
-        added = json.loads(store._tokenizer.native.added_tokens)
+        added = store._tokenizer.native.added_tokens
         # The unknown token stands for text, and controls nothing.
         ids |= {token["id"] for token in added if token["special"] and "unk" not in token["content"].lower()}
     return sorted(ids)

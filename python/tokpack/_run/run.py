@@ -3,7 +3,6 @@
 import bisect
 import functools
 import itertools
-import json
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -144,7 +143,7 @@ class Run:
         ]
         documents = [source.store._native for source in self._sources.values()]
         settings = [source.settings(self._phases[0].seq_len) for source in self._sources.values()]
-        return _native.Course(documents, json.dumps(settings), json.dumps(phases), self.seed)
+        return _native.Course(documents, settings, phases, self.seed)
 
     @takes()
     def forecast(self, *, progress: bool | None = None) -> Forecast:

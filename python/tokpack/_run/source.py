@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .. import _native
-from .._pack.identity import sample_identity
 from .._pack.overflow import may_have_prompts, overlong
 from .._pack.packing import check_rows_of_groups, checked_settings, pack_settings, packing_for_rows, padding_id
 from .._store import opening
@@ -58,14 +57,7 @@ class Source:
         self.has_auto_overflow = self._overflow == "auto"
         if self.has_auto_overflow:
             self._overflow = "drop" if may_have_prompts(self.store, share_prefix) else "split"
-
-        # A store's manifest vouches for its contents. Of anything else, all lengths are read.
-        self._content = self.store._native.known_fingerprint
-        self._lengths: str | None = None
-        if self._content is None:
-            self.tokens, self._lengths = self.store._native.summarize_lengths()
-        else:
-            self.tokens = self.store.counts["tokens"]
+        self.tokens = self.store.counts["tokens"]
 
     def decide_overflow(self, seq_lens: Iterable[int]) -> None:
         """Settles what `overflow="auto"` stands for in rows of these lengths. Raises `PlanError` as packing would."""
@@ -118,10 +110,10 @@ class Source:
         packing = self.packing(seq_len)
         native = self.store._native
         with self._named_in_errors():
-            _native.check_for_groups(json.dumps(packing), self.store.has_pairs, native.has_groups)
+            _native.check_for_groups(packing, self.store.has_pairs, native.has_groups)
             if packing["overflow"] == "split" and not self.store.has_loss_masks:
                 return Usable(self.tokens, 0)
-            usable = Usable(*_native.usable(native, json.dumps(packing)))
+            usable = Usable(*_native.usable(native, packing))
         if not usable.tokens:
             raise PlanError(
                 f"nothing of {self.name!r} is left to train on in rows of {seq_len:,}: its documents are too long, or "
@@ -134,12 +126,5 @@ class Source:
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """What a state must agree in."""
-        return {
-            "documents": len(self.store),
-            "tokens": self.tokens,
-            "content": self._content,
-            "selection": self.store._native.selection_fingerprint,
-            "lengths": self._lengths,
-            "sample": sample_identity(self.store, SAMPLED_DOCUMENTS),
-            "overflow": self._overflow,
-        }
+        has_trees = self._packing.get("share_prefix", False) and not self.store.has_pairs
+        return self.store._native.identity(SAMPLED_DOCUMENTS, has_trees) | {"overflow": self._overflow}

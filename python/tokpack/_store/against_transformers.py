@@ -1,6 +1,5 @@
 """Compares a store's tokenizer with what `AutoTokenizer` makes of the same files."""
 
-import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,7 +33,7 @@ class Sample(NamedTuple):
 
 def compare_with_transformers(store: "TokenStore") -> TransformersCheck:
     """Encodes a sample with transformers, and returns what was compared. Raises `MismatchError` if any ids differ."""
-    recipe = (json.loads(store._native.summary) or {}).get("recipe", {})
+    recipe = store._native.summary.get("recipe", {})
     ours = store._tokenizer
     theirs = _auto_tokenizer(store._tokenizer.files, store.tokenizer_name)
     if samples := _source_records(store, ours, recipe):
@@ -128,7 +127,7 @@ def _source_records(store: "TokenStore", ours: Tokenizer, recipe: dict[str, Any]
 
 def _decoded_documents(store: "TokenStore", ours: Tokenizer, count: int) -> Iterator[Sample]:
     """Yields samples of decoded text. Decoding can lose something, so the stored ids count only if it did not."""
-    added = {token["id"] for token in json.loads(ours.native.added_tokens)}
+    added = {token["id"] for token in ours.native.added_tokens}
     documents = range(0, len(store), len(store) // count + 1)
     heads = [store.decode(document)[:MAX_CHARACTERS] for document in documents]
     for document, head, ids in zip(documents, heads, ours.native.encode(heads), strict=True):

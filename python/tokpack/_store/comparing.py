@@ -16,8 +16,7 @@ from .._util.progress import showing
 from .._util.storage import Url
 from ..errors import ArgumentError, ArgumentTypeError
 from ..options import StrPath
-from .columns import read_column
-from .groups import Grouped
+from .columns import check_name, read_column
 
 if TYPE_CHECKING:
     from .store import TokenStore
@@ -25,46 +24,33 @@ if TYPE_CHECKING:
 FEWEST_WORDS = 5
 
 
-def sample_fingerprint(store: "TokenStore", count: int) -> str:
-    """Returns the fingerprint of up to `count` documents, which are spread evenly."""
-    sampled = np.arange(0, len(store), len(store) // count + 1, dtype=np.int64)
-    return store._native.select(sampled).fingerprint()
-
-
 def duplicates(documents: _native.Documents, progress: bool | None) -> NDArray[np.bool_]:
-    if documents.preference_shape != "unpaired":
-        return _repeats(documents, progress)
-    labels = read_column(documents, "label").data
-    is_duplicate = np.zeros(len(documents), bool)
-    for alike in np.flatnonzero(labels), np.flatnonzero(~labels):
-        is_duplicate[alike] = _repeats(documents.select(alike), progress)
-    return is_duplicate
-
-
-def _repeats(documents: _native.Documents, progress: bool | None) -> NDArray[np.bool_]:
-    grouped = Grouped.of(documents)
+    """Returns a mask of the documents that repeat an earlier one. Unpaired answers are compared within each label."""
     with showing("finding duplicates", progress):
-        return grouped.for_each_document(_native.duplicates(grouped.documents, grouped.offsets))
+        if documents.preference_shape != "unpaired":
+            return _native.duplicates(documents)
+        labels = read_column(documents, "label").data
+        is_duplicate = np.zeros(len(documents), bool)
+        for alike in np.flatnonzero(labels), np.flatnonzero(~labels):
+            is_duplicate[alike] = _native.duplicates(documents.select(alike))
+        return is_duplicate
 
 
-def content_hashes(documents: _native.Documents, progress: bool | None) -> NDArray[np.uint64]:
-    """Returns, for each document, a hash of its ids or of those of its whole group, as that is stored."""
-    # A view that has lost some of a group's documents must still send the rest to the same side.
-    whole = documents.without_selection() if documents.has_groups else documents
-    grouped = Grouped.of(whole)
+def split_hashes(documents: _native.Documents, by: str, progress: bool | None) -> NDArray[np.uint64] | None:
+    """Returns each document's hash of what `split(by=)` names, or None for `"index"`. A column of that name wins."""
+    is_column = by != "content" and by in documents.column_names
     with showing("hashing", progress):
-        hashes = grouped.for_each_document(_native.content_hashes(grouped.documents, grouped.offsets))
-    if whole is documents:
-        return hashes
-    by_id = np.empty_like(hashes)
-    by_id[whole.document_ids()] = hashes
-    return by_id[documents.document_ids()]
-
-
-def prompt_hashes(documents: _native.Documents, progress: bool | None) -> NDArray[np.uint64]:
-    """Returns, for each document of preference data, a hash of its prompt."""
-    with showing("hashing", progress):
-        return _native.prompt_hashes(documents).repeat(2 if documents.preference_shape == "preference" else 1)
+        if by == "index" and not is_column:
+            return None
+        if by == "content" and documents.preference_shape:
+            return _native.prompt_hashes(documents).repeat(2 if documents.preference_shape == "preference" else 1)
+        if by in ("content", "record") and not is_column:
+            return _native.content_hashes(documents)
+    check_name(by, documents.column_names)
+    hashes, nulls = _native.column_hashes(documents, by)
+    if nulls:
+        warn(f"{nulls:,} of {len(documents):,} documents have no {by!r}, and all of those go to one side")
+    return hashes
 
 
 def overlaps(store: "TokenStore", needles: _native.Needles, progress: bool | None) -> NDArray[np.bool_]:

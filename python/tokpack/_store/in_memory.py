@@ -1,6 +1,5 @@
 """Documents from ids that a caller holds."""
 
-import json
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ def documents_in_memory(
     if ids.dtype.kind == "i" and ids.size and ids.min() < 0:
         raise ArgumentError(f"sequences hold the negative id {ids.min()}. For untrained tokens, pass loss_masks")
     masks = None if loss_masks is None else _mask_bytes(loss_masks, bounds, is_flat=offsets is not None)
-    vocabulary = json.dumps({"eos_id": optional_integer("eos_id", eos_id, maximum=MAX_LENGTH)})
+    vocabulary = {"eos_id": optional_integer("eos_id", eos_id, maximum=MAX_LENGTH)}
     if boolean("pairs", pairs) and groups is not None:
         raise ArgumentError("each pair is a group already, so pairs=True takes no groups")
     group_offsets = None if groups is None else int64("groups", groups)

@@ -1,7 +1,6 @@
 """Joins stores, if their ids mean the same."""
 
 import itertools
-import json
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -21,8 +20,9 @@ def joined(stores: Sequence["TokenStore"], names: Sequence[str] = ()) -> _native
     """
     first_of_each: dict[tuple[str, str | None], int] = {}
     for index, store in enumerate(stores):
-        if fingerprint := store._vocabulary["tokenizer"]:
-            first_of_each.setdefault((fingerprint, store._vocabulary["tokenizer_config"]), index)
+        vocabulary = store._native.vocabulary
+        if fingerprint := vocabulary["tokenizer"]:
+            first_of_each.setdefault((fingerprint, vocabulary["tokenizer_config"]), index)
     if len(first_of_each) < 2:
         return _native.Documents.concat([store._native for store in stores])
 
@@ -37,11 +37,11 @@ def joined(stores: Sequence["TokenStore"], names: Sequence[str] = ()) -> _native
                 reason="other_tokenizer",
             )
     shared = {
-        "tokenizer": stores[first]._vocabulary["tokenizer"],
-        "tokenizer_config": stores[first]._vocabulary["tokenizer_config"],
+        "tokenizer": stores[first]._native.vocabulary["tokenizer"],
+        "tokenizer_config": stores[first]._native.vocabulary["tokenizer_config"],
         "size": max(store.vocab_size or 0 for store in stores),
     }
-    parts = [store._native.with_vocabulary(json.dumps({**store._vocabulary, **shared})) for store in stores]
+    parts = [store._native.with_vocabulary({**store._native.vocabulary, **shared}) for store in stores]
     return _native.Documents.concat(parts)
 
 

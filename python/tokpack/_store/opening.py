@@ -1,7 +1,6 @@
 """Opens stores and other tools' token files."""
 
 import itertools
-import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -80,7 +79,7 @@ def _open_found(found: list[Location], settings: dict[str, Any], appends: dict[L
     for are_stores, group in itertools.groupby(found, may_be_store):
         if not are_stores:
             files = [token_files.describe(file, settings["dtype"], settings["boundaries"]) for file in group]
-            parts.append(_native.Documents.open_files(files, json.dumps(special_ids), settings["boundaries"], access))
+            parts.append(_native.Documents.open_files(files, special_ids, settings["boundaries"], access))
             continue
         if settings["boundaries"] in ("scan", "file"):
             raise ArgumentError("a store is opened on its stored boundaries. verify() shows what a scan would find")
@@ -89,18 +88,14 @@ def _open_found(found: list[Location], settings: dict[str, Any], appends: dict[L
             if appends.setdefault(root, store.appends) < store.appends:
                 store = store.revision(appends[root])
             _warn_of_an_unused_dtype(root, store, settings["dtype"])
-            parts.append(store.with_vocabulary(json.dumps(json.loads(store.vocabulary) | special_ids)))
-    stores = [TokenStore(part, None) for part in parts]
-    native = parts[0] if len(parts) == 1 else joined(stores)
+            parts.append(store.with_vocabulary({**store.vocabulary, **special_ids}))
+    native = parts[0] if len(parts) == 1 else joined([TokenStore(part, None) for part in parts])
     is_one_store = len(found) == 1 and may_be_store(found[0])
-    whole = TokenStore(native, (_open_found, (found, settings, appends)), found[0] if is_one_store else None)
-    if len(stores) > 1:
-        whole._add_up_accounts(stores)
-    return whole
+    return TokenStore(native, (_open_found, (found, settings, appends)), found[0] if is_one_store else None)
 
 
 def _warn_of_an_unused_dtype(root: Location, store: _native.Documents, given: str | None) -> None:
-    own = given and json.loads(store.summary)["dtype"]
+    own = given and store.summary["dtype"]
     if own != given:
         warn(
             f"{root} is a store of {own}, so dtype={given!r} has no effect: it describes other tools' files. "

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def warn_of_older_chats(store: "TokenStore") -> None:
-    if any(has_older_rules for _, has_older_rules in store._native.chat_sources):
+    if store._native.has_older_chats:
         warn(
             f"the rules for chats have changed since {store.path or 'some of this data'} was made, so it may train "
             "quoted stop tokens or empty reasoning. It is used as it is. To apply today's, tokenize with overwrite=True"
@@ -18,7 +18,7 @@ def warn_of_older_chats(store: "TokenStore") -> None:
 
 
 def warn_of_several_templates(stores: Iterable["TokenStore"]) -> None:
-    templates = {template for store in stores for template, _ in store._native.chat_sources}
+    templates = {template for store in stores for template in store._native.chat_templates}
     if len(templates) > 1:
         warn(
             f"these chats were written by {len(templates)} different chat templates, and a model that is trained on "

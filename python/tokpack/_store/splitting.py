@@ -1,16 +1,15 @@
 """Decides which part of a split each document is in."""
 
+import math
+from collections.abc import Iterable, Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from .._util.arguments import random_seed
-from .._util.arrays import Int64Array, mix
+from .._util.arrays import Int64Array, permutation
 from .._util.notices import warn
-from ..errors import ArgumentError
-from .columns import check_name
-from .comparing import content_hashes, prompt_hashes
-from .views import random_parts
+from ..errors import ArgumentError, ArgumentTypeError
 
 Split = tuple[str, int]
 """A split's `by` and its seed."""
@@ -23,48 +22,43 @@ STATES_OF_OTHER_SPLITS = (
 )
 
 
-def goes_by_index(documents: _native.Documents, by: str) -> bool:
-    return by == "index" and by not in documents.column_names
-
-
-def parts_by_index(documents: _native.Documents, shares: list[float], seed: int) -> list[Int64Array]:
-    """Returns the indices of each part, dealt at random in exactly those shares."""
-    if documents.has_groups and not documents.has_groups_by_origin:
-        distinct, groups = np.unique(documents.group_ids(), return_inverse=True)
-        return [np.flatnonzero(np.isin(groups, part)) for part in random_parts(len(distinct), shares, seed)]
-    return random_parts(len(documents), shares, seed)
+def parts_by_index(count: int, group_ids: Int64Array | None, shares: list[float], seed: int) -> list[Int64Array]:
+    """Returns the indices of each part. The items, or their groups, are dealt at random in exactly those shares."""
+    distinct, groups = np.unique(np.arange(count) if group_ids is None else group_ids, return_inverse=True)
+    ends = np.round(np.cumsum(shares[:-1]) * len(distinct)).astype(np.int64)
+    parts = [np.flatnonzero(np.isin(groups, part)) for part in np.split(permutation(len(distinct), seed, 1), ends)]
+    for part, share in zip(parts, shares, strict=True):
+        if count and share and not len(part):
+            warn(f"the part of {share:g} got none of the {count:,} documents. Give it a larger fraction")
+    return parts
 
 
 def parts_by_hash(
-    documents: _native.Documents, shares: list[float], split: Split, earlier: frozenset[Split], progress: bool | None
+    hashes: NDArray[np.uint64], shares: list[float], split: Split, earlier: frozenset[Split]
 ) -> list[Int64Array]:
-    """Returns the indices of each part. `earlier` are the splits of which these documents are known to be one side."""
+    """Returns the indices of each part. `earlier` are the splits of which these items are known to be one side."""
     by, seed = split
-    if split in earlier:
-        raise _split_twice(split)
-    draws = _uniform(_hashes(documents, by, progress), seed)
-    if _are_from_one_side(draws):
-        raise _split_twice(split)
+    draws = _native.split_draws(hashes, seed)
+    if split in earlier or _are_from_one_side(draws):
+        raise ArgumentError(
+            f"these documents are one side of a split by {by!r} with the seed {seed}, so the same split would not give "
+            f"those fractions. Pass another seed, as in seed={seed ^ 1}, or split once into all the parts"
+        )
     sides = np.cumsum(shares[:-1]).searchsorted(draws, "right")
     is_empty = np.bincount(sides, minlength=len(shares)) == 0
-    if len(documents) and (is_empty & (np.array(shares) > 0)).any():
+    if len(draws) and (is_empty & (np.array(shares) > 0)).any():
         sides = _sides_with_no_empty_part(draws, shares, by)
     return [np.flatnonzero(sides == side) for side in range(len(shares))]
 
 
-def warn_of_empty_parts(parts: list[Int64Array], shares: list[float]) -> None:
-    documents = sum(map(len, parts))
-    for part, share in zip(parts, shares, strict=True):
-        if documents and share and not len(part):
-            warn(f"the part of {share:g} got none of the {documents:,} documents. Give it a larger fraction")
-
-
-def _hashes(documents: _native.Documents, by: str, progress: bool | None) -> NDArray[np.uint64]:
-    if by == "content" and documents.preference_shape:
-        return prompt_hashes(documents, progress)
-    if by == "content" or (by == "record" and by not in documents.column_names):
-        return content_hashes(documents, progress)
-    return _column_hashes(documents, by)
+def checked_shares(fractions: Sequence[float]) -> list[float]:
+    """Returns the fractions as floats. Raises `ValueError` unless they add up to 1."""
+    if not isinstance(fractions, Iterable):
+        raise ArgumentTypeError(f"fractions must have a share for each part, as in [0.9, 0.1], not {fractions!r}")
+    shares = [float(fraction) for fraction in fractions]
+    if not math.isclose(sum(shares), 1, abs_tol=1e-6) or min(shares) < 0:
+        raise ArgumentError(f"fractions must be from 0 up and add up to 1, not {shares}")
+    return shares
 
 
 def _are_from_one_side(draws: NDArray[np.float64]) -> bool:
@@ -78,14 +72,6 @@ def _are_from_one_side(draws: NDArray[np.float64]) -> bool:
 
     # Counting the distinct draws takes a sort, which is seldom needed.
     return is_negligible(len(draws)) and is_negligible(len(np.unique(draws)))
-
-
-def _split_twice(split: Split) -> ArgumentError:
-    by, seed = split
-    return ArgumentError(
-        f"these documents are one side of a split by {by!r} with the seed {seed}, so the same split would not give "
-        f"those fractions. Pass another seed, as in seed={seed ^ 1}, or split once into all the parts"
-    )
 
 
 def _sides_with_no_empty_part(draws: NDArray[np.float64], shares: list[float], by: str) -> Int64Array:
@@ -103,17 +89,3 @@ def _sides_with_no_empty_part(draws: NDArray[np.float64], shares: list[float], b
         highest = len(distinct) - sum(needs[part + 1 :]) if needs[part] else lowest
         ends.append(min(max(end, lowest), highest))
     return np.searchsorted(ends[1:], ranks, "right")
-
-
-def _column_hashes(documents: _native.Documents, name: str) -> NDArray[np.uint64]:
-    check_name(name, documents.column_names)
-    hashes, nulls = _native.column_hashes(documents, name)
-    if nulls:
-        warn(f"{nulls:,} of {len(documents):,} documents have no {name!r}, and all of those go to one side")
-    return hashes
-
-
-def _uniform(hashes: NDArray[np.uint64], seed: int) -> NDArray[np.float64]:
-    """Returns a number from 0 to below 1 for each hash. `docs/format.md` specifies it."""
-    key = mix(np.array([random_seed(seed)], np.uint64))
-    return (mix(hashes ^ key) >> np.uint64(11)) / 2.0**53

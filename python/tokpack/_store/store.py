@@ -1,12 +1,10 @@
 """Tokenized documents, and views of them."""
 
-import copy
 import functools
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +12,7 @@ from numpy.typing import NDArray
 from .. import _native
 from .._tokenize.tokenizer import Tokenizer
 from .._tokenize.tokenizer_files import read_folder
-from .._util.arguments import boolean, integer, optional_integer, position, random_seed
+from .._util.arguments import boolean, integer, optional_integer, position
 from .._util.arrays import Int64Array
 from .._util.counts import byte_count
 from .._util.definitions import default
@@ -25,13 +23,13 @@ from .._util.storage import Location, Url, destination, locate
 from ..errors import ArgumentTypeError, MismatchError, StoreError
 from ..options import MAX_LENGTH, ByteCount, ExportFormat, ExportOptions, JobOptions, StrPath
 from ..results import Counts, Verification
-from . import accounts, comparing, pairs, splitting
+from . import comparing, pairs
 from .against_transformers import compare_with_transformers
 from .columns import Column, read_column
 from .in_memory import documents_in_memory
 from .joining import joined
 from .provenance import warn_of_older_chats, warn_of_several_templates
-from .views import Remake, Selectable, checked_mask, checked_shares, parents, pickled_flat, sampled
+from .views import Remake, Selectable, checked_mask, parents, pickled_flat, sampled
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -46,19 +44,6 @@ os.register_at_fork(
 
 SAMPLED_DOCUMENTS = 16
 UNIT_BYTES: int = default(JobOptions, "unit_bytes")
-
-
-class Vocabulary(TypedDict):
-    """What a store knows of its ids. `tokenizer` is a fingerprint."""
-
-    size: int | None
-    eos_id: int | None
-    bos_id: int | None
-    pad_id: int | None
-    tokenizer: str | None
-    tokenizer_config: str | None
-    tokenizer_name: str | None
-    tokenizer_revision: str | None
 
 
 class TokenStore(Selectable["TokenStore"]):
@@ -83,12 +68,6 @@ class TokenStore(Selectable["TokenStore"]):
         self._loaded_tokenizer = tokenizer
         self._native = native
         self._remake = remake
-        # Of a view that was filtered with a reason.
-        self._accounts: Counts | None = None
-        # Of a join of stores that have dropped records. Like those of one store, they are not saved.
-        self._joined_accounts: Counts | None = None
-        # Those of which this view is one side, or a part of one.
-        self._splits: frozenset[splitting.Split] = frozenset()
         self.path: Path | str | None = path
         """The folder or URL, if this is a whole tokpack store."""
 
@@ -129,16 +108,7 @@ class TokenStore(Selectable["TokenStore"]):
     @staticmethod
     def _join(parts: list["TokenStore"]) -> "TokenStore":
         loaded = next((part._loaded_tokenizer for part in parts if part._loaded_tokenizer), None)
-        whole = TokenStore(joined(parts), (TokenStore._join, (parts,)), tokenizer=loaded)
-        if any(part._kept_accounts() for part in parts):
-            whole._accounts = accounts.added([part.counts for part in parts])
-        whole._add_up_accounts(parts)
-        return whole
-
-    def _add_up_accounts(self, parts: Sequence["TokenStore"]) -> None:
-        """Gives a join the accounts of its parts, if any of those has dropped records."""
-        if any(part._joined_accounts or (part._native.summary != "null" and part.counts["dropped"]) for part in parts):
-            self._joined_accounts = accounts.added([part.counts for part in parts])
+        return TokenStore(joined(parts), (TokenStore._join, (parts,)), tokenizer=loaded)
 
     def __len__(self) -> int:
         return len(self._native)
@@ -160,15 +130,14 @@ class TokenStore(Selectable["TokenStore"]):
             masks = list(map(self.loss_mask, range(len(self)))) if self.has_loss_masks else None
             groups = None if self.has_pairs else self.groups
             return _from_pickled_tokens, (list(self), masks, self.eos_id, groups, self.has_pairs)
-        expected = len(self), self._native.known_fingerprint, self._sample
-        return pickled_flat(self, (_reopen, (*self._remake, *expected)))
+        # A view relies on its parents to notice a change.
+        is_derived = bool(list(parents(self)))
+        return pickled_flat(self, self._remake if is_derived else (_reopen, (*self._remake, self._identity)))
 
     @functools.cached_property
-    def _sample(self) -> str | None:
-        """What other tools' files are known again by, since they have no fingerprint. A view relies on its parents."""
-        if self._native.known_fingerprint or list(parents(self)):
-            return None
-        return f"{self.counts['tokens']}:{comparing.sample_fingerprint(self, SAMPLED_DOCUMENTS)}"
+    def _identity(self) -> dict[str, Any]:
+        """What it is known again by when it is unpickled. Only other tools' files need a sample for that."""
+        return self._native.identity(0 if self._native.known_fingerprint else SAMPLED_DOCUMENTS, with_groups=False)
 
     @functools.cached_property
     def lengths(self) -> Int64Array:
@@ -181,22 +150,9 @@ class TokenStore(Selectable["TokenStore"]):
     def counts(self) -> Counts:
         """The accounts: `records`, `documents`, `tokens`, and `dropped` by reason.
 
-        A view counts only what it holds, unless it joins whole stores or was filtered with a `reason`.
+        A view or a join counts its own documents, and all that was dropped on the way to them.
         """
-        if known := self._accounts or self._joined_accounts:
-            return copy.deepcopy(known)
-        if summary := json.loads(self._native.summary):
-            counts: Counts = summary["counts"]
-            return counts
-        return self._own_accounts()
-
-    def _own_accounts(self) -> Counts:
-        return accounts.of_view(len(self), int(self.lengths.sum()), self.has_pairs)
-
-    def _kept_accounts(self) -> Counts | None:
-        """Returns the accounts, if a filter's reasons are among them."""
-        summary = json.loads(self._native.summary)
-        return self.counts if self._accounts or (summary and "accounts" in summary["recipe"]) else None
+        return self._native.counts()
 
     @property
     def columns(self) -> list[str]:
@@ -272,38 +228,33 @@ class TokenStore(Selectable["TokenStore"]):
     @property
     def eos_id(self) -> int | None:
         """The id that ends a document, if it is known."""
-        return self._vocabulary["eos_id"]
+        return self._native.vocabulary["eos_id"]
 
     @property
     def pad_id(self) -> int | None:
         """The tokenizer's id for padding, if it has one."""
-        return self._vocabulary["pad_id"]
+        return self._native.vocabulary["pad_id"]
 
     @property
     def vocab_size(self) -> int | None:
         """The number of ids in the tokenizer, if it is known."""
-        return self._vocabulary["size"]
+        return self._native.vocabulary["size"]
 
     @property
     def tokenizer_name(self) -> str | None:
         """The tokenizer's Hub name or path, as it was given, if the store records it."""
-        return self._vocabulary["tokenizer_name"]
+        return self._native.vocabulary["tokenizer_name"]
 
     @property
     def tokenizer_revision(self) -> str | None:
         """The commit, for a tokenizer that came from the Hub by name."""
-        return self._vocabulary["tokenizer_revision"]
+        return self._native.vocabulary["tokenizer_revision"]
 
     @property
     def tokenizer_path(self) -> Path | str | None:
         """The folder with the store's copy of the tokenizer's files."""
         folder = self._native.tokenizer_path
         return None if folder is None else locate(folder)
-
-    @functools.cached_property
-    def _vocabulary(self) -> Vocabulary:
-        vocabulary: Vocabulary = json.loads(self._native.vocabulary)
-        return vocabulary
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -354,9 +305,19 @@ class TokenStore(Selectable["TokenStore"]):
         view = self._native.select(indices)
         if self.has_pairs:
             pairs.check_selection(indices, len(self))
-        made = TokenStore(view, remake, tokenizer=self._loaded_tokenizer)
-        made._splits = self._splits
-        return made
+        return self._derived(view, remake)
+
+    def _derived(self, native: _native.Documents, remake: Remake) -> "TokenStore":
+        """Wraps a view of these documents, which keeps their tokenizer and remembers their splits."""
+        view = TokenStore(native, remake, tokenizer=self._loaded_tokenizer)
+        view._splits = self._splits
+        return view
+
+    def _split_hashes(self, by: str, progress: bool | None) -> NDArray[np.uint64] | None:
+        return comparing.split_hashes(self._native, by, progress)
+
+    def _group_ids(self) -> Int64Array | None:
+        return self._native.group_ids() if self._native.deals_whole_groups else None
 
     @takes()
     def sample(self, ratio: float, seed: int = 0) -> "TokenStore":
@@ -373,54 +334,17 @@ class TokenStore(Selectable["TokenStore"]):
     def filter(self, mask: Any, reason: str | None = None) -> "TokenStore":
         """Returns a view of the documents where `mask` is true. A masked value, as from a null, counts as false.
 
-        With a `reason`, the view keeps this one's accounts and counts the rest under it in `dropped`, also when saved.
+        With a `reason`, the view's accounts have the other documents under that name in `dropped`, also when saved.
         Raises `ValueError` unless `mask` has a boolean for each document, and the same for both of a pair.
         """
         kept = checked_mask(mask, len(self))
         if self.has_pairs:
             pairs.check_mask(kept)
-        view = self._view(np.flatnonzero(kept), (TokenStore.filter, (self, kept, reason)))
-        if reason is not None:
-            view._accounts = accounts.after_filter(self.counts, view._own_accounts(), reason, self.has_pairs)
-        return view
-
-    @takes()
-    def split(
-        self, fractions: Sequence[float], seed: int = 0, by: str | None = "content", *, progress: bool | None = None
-    ) -> list["TokenStore"]:
-        """Returns random views that share no document and cover all. The documents of one record stay together.
-
-        A document's side depends only on the seed and on what `by` names. So equal ones stay together, none changes
-        sides as the store changes, and the sizes are approximate. In a tiny store, each part gets a document.
-
-        Args:
-            fractions: The parts' shares, which must make 1.
-            seed: To split one of the parts again, take another.
-            by: `"content"` is the ids or, for preference data, those of the prompt. `"record"` is all ids of a record.
-                `"index"` deals the documents by position, in exact sizes. It may also be a column's name.
-            progress: Show a bar on standard error. By default only in a terminal or a notebook.
-
-        Raises:
-            ValueError: There is no such column, too few documents differ, or they are a side of this very split.
-        """
-        shares = checked_shares(fractions)
-        split = by or "content", random_seed(seed)
-        if splitting.goes_by_index(self._native, split[0]):
-            parts = splitting.parts_by_index(self._native, shares, seed)
-            splitting.warn_of_empty_parts(parts, shares)
-            return [self._part_by_index(shares, seed, at, part) for at, part in enumerate(parts)]
-        parts = splitting.parts_by_hash(self._native, shares, split, self._splits, progress)
-        return [self._side(np.packbits(np.bincount(part, minlength=len(self))), split) for part in parts]
-
-    def _part_by_index(self, shares: list[float], seed: int, at: int, part: Int64Array | None = None) -> "TokenStore":
-        indices = splitting.parts_by_index(self._native, shares, seed)[at] if part is None else part
-        return self._view(indices, (TokenStore._part_by_index, (self, shares, seed, at)))
-
-    def _side(self, bits: NDArray[np.uint8], split: splitting.Split) -> "TokenStore":
-        """Returns one side of a split. It pickles as a bit for each document, so that no worker hashes them again."""
-        side = self._view(np.flatnonzero(np.unpackbits(bits)), (TokenStore._side, (self, bits, split)))
-        side._splits |= {split} if len(side) < len(self) else set()
-        return side
+        if reason is None:
+            return super().filter(kept)
+        if not isinstance(reason, str) or not reason:
+            raise ArgumentTypeError(f'reason must be a name such as "duplicate", not {reason!r}')
+        return self._derived(self._native.filter(kept.astype(bool), reason), (TokenStore.filter, (self, kept, reason)))
 
     @takes()
     def duplicates(self, *, progress: bool | None = None) -> NDArray[np.bool_]:
@@ -483,13 +407,9 @@ class TokenStore(Selectable["TokenStore"]):
                 f'store, overflow="terminate" ends every cut document in {self.eos_id}. To avoid that, save them apart'
             )
         files = list(self._tokenizer_files().items())
-        options = {
-            "unit_bytes": byte_count("unit_bytes", unit_bytes, minimum=1),
-            "overwrite": boolean("overwrite", overwrite),
-            "accounts": self._kept_accounts() or (self._own_accounts() if self.has_pairs else None),
-        }
+        unit_bytes = byte_count("unit_bytes", unit_bytes, minimum=1)
         with showing("saving", progress):
-            self._native.save(destination("a store", path), files, json.dumps(options))
+            self._native.save(destination("a store", path), files, unit_bytes, boolean("overwrite", overwrite))
         return open(path)
 
     @takes(ExportOptions)
@@ -572,9 +492,9 @@ class TokenStore(Selectable["TokenStore"]):
         """
         warn_of_older_chats(self)
         size = optional_integer("vocab_size", vocab_size, 1, MAX_LENGTH) or self.vocab_size
-        native = self._native.with_vocabulary(json.dumps(self._vocabulary | {"size": size}))
+        native = self._native.with_vocabulary({**self._native.vocabulary, "size": size})
         with showing("verifying", progress):
-            report: Verification = json.loads(native.verify(optional_integer("seq_len", seq_len, minimum=1)))
+            report = native.verify(optional_integer("seq_len", seq_len, minimum=1))
         if against_transformers:
             report["transformers"] = compare_with_transformers(self)
         return report
@@ -584,16 +504,10 @@ def _from_pickled_tokens(sequences: Any, loss_masks: Any, eos_id: int | None, gr
     return TokenStore.from_tokens(sequences, loss_masks=loss_masks, eos_id=eos_id, groups=groups, pairs=pairs)
 
 
-def _reopen(
-    make: Callable[..., TokenStore],
-    arguments: tuple[Any, ...],
-    count: int,
-    fingerprint: str | None,
-    sample: str | None,
-) -> TokenStore:
+def _reopen(make: Callable[..., TokenStore], arguments: tuple[Any, ...], identity: dict[str, Any]) -> TokenStore:
+    """Opens pickled documents again. Raises `MismatchError` if their files have changed since."""
     store = make(*arguments)
-    is_other = len(store) != count or fingerprint not in (None, store._native.known_fingerprint)
-    if is_other or (sample and sample != store._sample):
+    if store._identity != identity:
         raise MismatchError(
             f"{store!r} has changed since it was first opened. Open it again", path=store.path, reason="changed"
         )

@@ -3,18 +3,19 @@
 import math
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._util.arguments import random_seed
-from .._util.arrays import Int64Array, int64
+from .._util.arrays import Int64Array, int64, permutation
 from .._util.keywords import takes
-from ..errors import ArgumentError, ArgumentTypeError
+from ..errors import ArgumentError
+from . import splitting
 
-View = TypeVar("View")
+View = TypeVar("View", bound="Selectable[Any]")
 # A function and its arguments, which make the same thing again in another process.
 Remake = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -23,12 +24,22 @@ class Selectable(ABC, Generic[View]):
     """A sequence of which views can be taken."""
 
     _remake: Remake | None
+    _splits: frozenset[splitting.Split] = frozenset()
+    """Those of which this view is one side, or a part of one."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def _view(self, indices: Int64Array, remake: Remake) -> View: ...
+
+    @abstractmethod
+    def _split_hashes(self, by: str, progress: bool | None) -> NDArray[np.uint64] | None:
+        """Returns each item's hash of what `split(by=)` names, or None if the split goes by position."""
+
+    def _group_ids(self) -> Int64Array | None:
+        """Returns each item's group, if a split by position is to keep groups whole."""
+        return None
 
     def select(self, indices: Any) -> View:
         """Returns a view of the items at `indices`, which may repeat. Raises `ValueError` if one is out of range."""
@@ -49,11 +60,40 @@ class Selectable(ABC, Generic[View]):
         return self._view(sampled(len(self), ratio, seed), (Selectable.sample, (self, ratio, seed)))
 
     @takes()
-    def split(self, fractions: Sequence[float], seed: int = 0) -> list[View]:
-        """Returns random views that share no item and cover all. Raises `ValueError` unless `fractions` make 1."""
-        shares = checked_shares(fractions)
-        parts = random_parts(len(self), shares, seed)
-        return [self._view(part, (_part_of_split, (self, shares, seed, at))) for at, part in enumerate(parts)]
+    def split(
+        self, fractions: Sequence[float], seed: int = 0, by: str | None = "content", *, progress: bool | None = None
+    ) -> list[View]:
+        """Returns random views that share no item and cover all. The documents of one record stay together.
+
+        An item's side depends only on the seed and on what `by` names. So equal ones stay together, none changes
+        sides as the data changes, and the sizes are approximate. In tiny data, each part gets an item.
+
+        Args:
+            fractions: The parts' shares, which must make 1.
+            seed: To split one of the parts again, take another.
+            by: `"content"` is the ids or the text or, for preference data, the prompt. `"record"` is all of a record.
+                `"index"` deals the items by position, in exact sizes. It may also name a column, or a record's field.
+            progress: Show a bar on standard error. By default only in a terminal or a notebook.
+
+        Raises:
+            ValueError: There is no such column, too few items differ, or they are a side of this very split.
+        """
+        shares = splitting.checked_shares(fractions)
+        split = by or "content", random_seed(seed)
+        hashes = self._split_hashes(split[0], progress)
+        if hashes is None:
+            parts = splitting.parts_by_index(len(self), self._group_ids(), shares, seed)
+        else:
+            parts = splitting.parts_by_hash(hashes, shares, split, self._splits)
+        masks = (np.packbits(np.bincount(part, minlength=len(self))) for part in parts)
+        return [self._side(bits, None if hashes is None else split) for bits in masks]
+
+    def _side(self, bits: NDArray[np.uint8], split: splitting.Split | None) -> View:
+        """Returns one side of a split. It pickles as a bit for each item, so that no worker hashes them again."""
+        side = self._view(np.flatnonzero(np.unpackbits(bits)), (Selectable._side, (self, bits, split)))
+        if split and len(side) < len(self):
+            side._splits |= {split}
+        return side
 
 
 def pickled_flat(view: Selectable[Any], remake: Remake) -> Remake:
@@ -110,27 +150,3 @@ def checked_mask(mask: Any, count: int) -> NDArray[np.bool_]:
     if kept.shape != (count,) or (kept.dtype != np.bool_ and kept.size):
         raise ArgumentError(f"mask must be {count} booleans, not {kept.dtype} of the shape {kept.shape}")
     return kept
-
-
-def checked_shares(fractions: Sequence[float]) -> list[float]:
-    if not isinstance(fractions, Iterable):
-        raise ArgumentTypeError(f"fractions must have a share for each part, as in [0.9, 0.1], not {fractions!r}")
-    shares = [float(fraction) for fraction in fractions]
-    if not math.isclose(sum(shares), 1, abs_tol=1e-6) or min(shares) < 0:
-        raise ArgumentError(f"fractions must be from 0 up and add up to 1, not {shares}")
-    return shares
-
-
-def random_parts(count: int, shares: list[float], seed: int) -> list[Int64Array]:
-    """Returns the numbers below `count`, dealt at random into parts of those shares, each in order."""
-    parts = np.split(permutation(count, seed, 1), np.round(np.cumsum(shares[:-1]) * count).astype(np.int64))
-    return [np.sort(part) for part in parts]
-
-
-def permutation(count: int, seed: int, *purpose: int) -> Int64Array:
-    # NumPy promises never to change this generator's stream, and makes no such promise for the newer ones.
-    return np.random.RandomState([*divmod(random_seed(seed), 2**32), *purpose]).permutation(count)
-
-
-def _part_of_split(whole: Selectable[View], fractions: list[float], seed: int, index: int) -> View:
-    return whole.split(fractions, seed)[index]

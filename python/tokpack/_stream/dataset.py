@@ -16,11 +16,11 @@ from .._pack.overflow import CHOICES, SPLITTING
 from .._pack.packing import check_pad_id, check_rows_of_groups, checked_settings, packing_for_rows, quiet_pack
 from .._store.pairs import REJECTED_ANSWERS
 from .._store.store import TokenStore
-from .._store.views import permutation
 from .._tokenize.files import find_data_files
 from .._tokenize.losses import Notice, notices
 from .._tokenize.records import encoding_of, tokenizer_for, wall_clock_seconds
 from .._util.arguments import integer, optional_integer, random_seed
+from .._util.arrays import permutation
 from .._util.definitions import picked, resolved
 from .._util.frameworks import (
     Rows,
@@ -121,8 +121,8 @@ class StreamingDataset:
         check_rows_of_groups(has_pairs, options.get("share_prefix", False), self._row_options)
         check_pad_id(self._row_options["pad_id"], self._tokenizer.native.vocab_size if self._tokenizer else None)
         self._packing = _stream_settings(seq_len, encoder.has_masks, options)
-        encoder.check_packing(json.dumps(self._packing))
-        self._recipe: dict[str, Any] = json.loads(encoder.recipe)
+        encoder.check_packing(self._packing)
+        self._recipe: dict[str, Any] = encoder.recipe
         self._guards = {
             "dp_rank": self.dp_rank,
             "dp_world_size": self.dp_world_size,
@@ -186,7 +186,7 @@ class StreamingDataset:
         """
         progress, date, guards = read_state(state)
         # The records are tokenized as they were then, where an option that was left out has since got a new default.
-        recipe = json.loads(self._encoder(guards).recipe)
+        recipe = self._encoder(guards).recipe
         own_guards = {key: value for key, value in self._guards.items() if key not in self._recipe} | recipe
         rules = {key: recipe[key] for key in RULES_KEYS if key in recipe}
         check_guards(guards | rules, self._reader_guards(own_guards))
@@ -287,7 +287,7 @@ class StreamingDataset:
         cursor = self._cursor(encoder, progress, reader, readers)
         while True:
             documents, accounts, skipped = cursor.next_window()
-            self._counts.update(flat_counts(json.loads(accounts)))
+            self._counts.update(flat_counts(accounts))
             self.skipped += skipped[: MAX_SKIPPED_KEPT - len(self.skipped)]
             if not len(documents):
                 return
@@ -295,7 +295,7 @@ class StreamingDataset:
             self._warn_of_first_losses()
             if window is not None:
                 yield window
-            self._open_window(progress, progress["window"] + 1, json.loads(cursor.position()))
+            self._open_window(progress, progress["window"] + 1, cursor.position())
 
     def _cursor(self, encoder: _native.Encoder, progress: StreamProgress, reader: int, readers: int) -> _native.Cursor:
         paths = self.paths
@@ -309,7 +309,7 @@ class StreamingDataset:
             "whole_rows": self._packing["strategy"] == "concat",
             **{name: self._packing[name] for name in ("seq_len", "align", "overflow", "share_prefix")},
         }
-        return _native.Cursor(encoder, own, json.dumps(window), json.dumps(progress["position"]))
+        return _native.Cursor(encoder, own, window, progress["position"])
 
     def _window_seed(self, progress: StreamProgress, reader: int) -> int | None:
         if not self._buffer:
@@ -343,12 +343,12 @@ class StreamingDataset:
     def _encoder(self, resumed: Mapping[str, Any]) -> _native.Encoder:
         """Returns an encoder that has the defaults of the recipe `resumed`."""
         encoding = encoding_of(self._tokenizer, self._record_options)
-        return _native.Encoder(encoding, self.paths, self._date, json.dumps(resumed))
+        return _native.Encoder(encoding, self.paths, self._date, resumed)
 
     def _unchanged_encoder(self) -> _native.Encoder:
         """Returns a new encoder. A template's file is read again for it, and must still be the same."""
         encoder = self._encoder(self._recipe)
-        if found := differences(self._recipe, json.loads(encoder.recipe)):
+        if found := differences(self._recipe, encoder.recipe):
             raise MismatchError(f"since this dataset was made, {'; '.join(found)}. Make it again", reason="changed")
         return encoder
 

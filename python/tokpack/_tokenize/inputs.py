@@ -12,7 +12,7 @@ from .. import _native
 from ..errors import ArgumentError, ArgumentTypeError, InputError
 from .files import find_data_files
 from .sources import Sources
-from .tables import HubDataset, Tables, tables_of
+from .tables import HubDataset, tables_of
 
 BATCH_BYTES = 1 << 19
 RECORDS_NAME = "<records>"
@@ -27,19 +27,15 @@ class JobInput(NamedTuple):
     sources: Sources | None = None
 
 
-class Tokenizable:
-    """Records from a later stage, which know how a job can best read them."""
-
-    def _job_input(self) -> JobInput:
-        raise NotImplementedError
-
-
 def resolve_inputs(inputs: Any, output: str) -> JobInput:
     """Returns what a job is to read. Nothing within its `output` is taken for input."""
-    if isinstance(inputs, Tokenizable):
-        return inputs._job_input()
+    # A JsonlDataset knows how it is best read.
+    if hasattr(inputs, "_job_input"):
+        inputs = inputs._job_input()
+    if isinstance(inputs, JobInput):
+        return inputs
     if (tables := tables_of(inputs)) is not None:
-        name = inputs.name if isinstance(inputs, HubDataset | Tables) else "<dataset>"
+        name = inputs.name if isinstance(inputs, HubDataset) else "<dataset>"
         return JobInput("fed", [name], tables)
     if _is_path(inputs):
         return _from_paths([inputs], output)

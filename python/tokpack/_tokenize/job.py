@@ -1,6 +1,5 @@
 """One run of the native pipeline, followed from Python."""
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ from .. import _native
 from .._util.progress import ProgressDisplay
 from .inputs import JobInput
 from .records import encoding_of
-from .sources import errors_traced_back, for_the_core
+from .sources import errors_traced_back
 from .tokenizer import Tokenizer
 
 POLL_SECONDS = 0.05
@@ -27,19 +26,19 @@ class Job(NamedTuple):
     def run(self, display: ProgressDisplay, **changes: Any) -> dict[str, Any]:
         """Runs the job with `changes` to its options, and returns the accounts and the last progress."""
         encoding = encoding_of(self.tokenizer, self.record_options, self.drop_in)
-        options = json.dumps(self.options | changes)
         kind, paths, batches, sources = self.input
-        running = _native.Job(kind, paths, self.root, encoding, options, for_the_core(sources))
+        runs = None if sources is None else (sources.files, sources.runs.ravel().view("uint64"))
+        running = _native.Job(kind, paths, self.root, encoding, self.options | changes, runs)
         try:
             with errors_traced_back(paths[0] if paths else "", sources):
                 outcome = _follow(running, batches, display)
         except BaseException:
             running.cancel()
             raise
-        return {**json.loads(outcome), "progress": json.loads(running.progress())}
+        return {**outcome, "progress": running.progress()}
 
 
-def _follow(job: _native.Job, batches: Iterator[Any] | None, display: ProgressDisplay) -> str:
+def _follow(job: _native.Job, batches: Iterator[Any] | None, display: ProgressDisplay) -> dict[str, Any]:
     """Feeds a job its batches and shows its progress, until it ends. Returns its outcome."""
     while (outcome := job.wait(POLL_SECONDS if batches is None else 0)) is None:
         if batches is not None and job.wait_for_room(POLL_SECONDS):
@@ -51,6 +50,6 @@ def _follow(job: _native.Job, batches: Iterator[Any] | None, display: ProgressDi
                 job.push_lines(batch)
             else:
                 job.push_table(batch)
-        done = json.loads(job.progress())
+        done = job.progress()
         display.show(done["bytes"] / 1e6, done["total_bytes"] / 1e6, f"{done['tokens']:,} tokens")
     return outcome

@@ -1,6 +1,5 @@
 """Runs a job's shares as Ray tasks. They are the tasks of a job array, so they meet only in the output folder."""
 
-import json
 from typing import Any
 
 from .. import _native
@@ -42,7 +41,7 @@ def _run_tasks(ray: Any, job: Job, threads: int | None, display: ProgressDisplay
     threads = threads or min([MAX_TASK_THREADS, *cores])
     if threads > max(cores, default=threads):
         raise ArgumentError(f"threads is {threads}, and no node of the cluster has more than {max(cores)} CPUs")
-    left = json.loads(_native.unfinished(job.root))
+    left = _native.unfinished(job.root) or {"units": 0}
     count = min(left["units"], TASKS_PER_SLOT * max(sum(each // threads for each in cores), 1))
     shared = ray.put(_with_its_files(job))
     # Ray retries a task whose worker is lost, and never one that has returned or raised.

@@ -76,8 +76,8 @@ def encoding_of(
         "date": None if date is None else wall_clock_seconds(date),
     }
     if tokenizer is None:
-        return _native.Encoding(None, [], json.dumps(settings))
-    return _native.Encoding(tokenizer.native, list(tokenizer.files.items()), json.dumps(settings))
+        return _native.Encoding(None, [], settings)
+    return _native.Encoding(tokenizer.native, list(tokenizer.files.items()), settings)
 
 
 def _kept_fields(keep: Any) -> list[str]:

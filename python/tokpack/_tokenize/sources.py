@@ -38,10 +38,6 @@ class Sources(NamedTuple):
         return self.runs[run, 1], self.runs[run, 2] + lines - self.runs[run, 0]
 
 
-def for_the_core(sources: Sources | None) -> Any:
-    return None if sources is None else (sources.files, sources.runs.ravel().view("uint64"))
-
-
 @contextlib.contextmanager
 def errors_traced_back(path: str, sources: Sources | None) -> Iterator[None]:
     """Makes an error about a line of the input at `path` name the user's file and line instead."""

@@ -36,17 +36,8 @@ class HubDataset(NamedTuple):
 HubDataset.__new__ = takes()(HubDataset.__new__)  # type: ignore[method-assign]
 
 
-class Tables(NamedTuple):
-    """Arrow tables, and the name that origins give them."""
-
-    name: str
-    tables: Iterator[Any]
-
-
 def tables_of(source: Any) -> Iterator[Any] | None:
     """The source's rows as small tables, if it is of a kind that has tables."""
-    if isinstance(source, Tables):
-        return source.tables
     if isinstance(source, HubDataset):
         return _hub_tables(source)
     if datasets := sys.modules.get("datasets"):

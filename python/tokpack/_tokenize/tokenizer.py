@@ -107,7 +107,7 @@ class Tokenizer:
             "prefix_space": _prefix_space(config),
         }
         try:
-            return _native.Tokenizer(self.files[self.main_file], self.main_file, json.dumps(settings))
+            return _native.Tokenizer(self.files[self.main_file], self.main_file, settings)
         except (TokenizerError, ValueError) as error:
             fix = FIXES.get(self.main_file, "Fetch it again")
             raise TokenizerError(f"{self.name}: {error}. {fix}", path=self.name, reason="unsupported") from None
@@ -135,7 +135,7 @@ class Tokenizer:
     def _config_changes(self) -> str | None:
         """Says what the config changes in the ids. Recipes hold these words, so they must stay as they are."""
         changes = []
-        if tokens := json.loads(self.native.amendments):
+        if tokens := self.native.amendments:
             keys = ("id", "content", "single_word", "lstrip", "rstrip", "normalized", "special")
             checksum = _native.fingerprint(json.dumps([[token[key] for key in keys] for token in tokens]).encode())
             changes.append(f"adds or changes {len(tokens)} tokens, first {tokens[0]['content']} ({checksum})")
@@ -205,7 +205,7 @@ class Tokenizer:
         return tokens if isinstance(eos, bool) else tokens | {"eos_token": known["eos_token"]}
 
     def added_tokens(self) -> set[str]:
-        return {token["content"] for token in json.loads(self.native.added_tokens)}
+        return {token["content"] for token in self.native.added_tokens}
 
     def vocabulary(self, eos: bool | str | int) -> dict[str, Any]:
         """What a store records of the ids. `eos` may name the EOS token or give its id."""

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import ArgumentError, ArgumentTypeError
+from .arguments import random_seed
 
 Int64Array = NDArray[np.int64]
 
@@ -52,8 +53,7 @@ def flatten(name: str, sequences: Any) -> tuple[NDArray[Any], Int64Array]:
     return flat, np.concatenate([[0], lengths.cumsum()])
 
 
-def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Returns SplitMix64's output function of each value."""
-    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> np.uint64(31)
+def permutation(count: int, seed: int, *purpose: int) -> Int64Array:
+    """Returns the numbers below `count`, in an order that the seed and the `purpose` decide."""
+    # NumPy promises never to change this generator's stream, and makes no such promise for the newer ones.
+    return np.random.RandomState([*divmod(random_seed(seed), 2**32), *purpose]).permutation(count)

@@ -7,8 +7,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from .notices import log
-
 # A job that is over by then is spared the import of the bar.
 BAR_AFTER_SECONDS = 0.5
 LINE_EVERY_SECONDS = 10.0
@@ -70,11 +68,6 @@ def show_documents(done: int, total: int) -> None:
     """Updates the display of the `showing` block, if there is one. The core calls it too."""
     if display := _current.get():
         display.show(done, total)
-
-
-def show_wait(notice: str) -> None:
-    """Says that a bucket fails and is being tried again. The core calls it."""
-    log(notice)
 
 
 def _start_bar(label: str) -> Any:

@@ -9,7 +9,6 @@ examples:
 With --json, each store has a line of its own.
 """
 
-import json
 import shlex
 from argparse import ArgumentParser, Namespace
 from typing import Any
@@ -73,15 +72,14 @@ def _describe(arguments: Namespace, path: str) -> Description:
 def _unfinished_job(path: str) -> dict[str, Any] | None:
     """Returns how far the job at `path` has come, if there is one."""
     root = locate(path)
-    job: dict[str, Any] | None = json.loads(_native.unfinished(root)) if may_be_store(root) else None
-    return job
+    return _native.unfinished(root) if may_be_store(root) else None
 
 
 def _describe_store(arguments: Namespace, path: str, job: dict[str, Any] | None) -> Description:
     import numpy as np
 
     store = open_store(arguments, path)
-    summary = json.loads(store._native.summary) or {}
+    summary = store._native.summary
     quantiles = np.quantile(store.lengths if len(store) else [0], [0, 0.5, 0.99, 1], method="lower").tolist()
     lengths = dict(zip(("min", "median", "p99", "max"), quantiles, strict=True))
     facts = {

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from .. import _native
-from .._tokenize.tables import Tables, reading_dataset, split_tables
+from .._tokenize.inputs import JobInput
+from .._tokenize.tables import reading_dataset, split_tables
 from .._util.arguments import optional_integer, require
 from .._util.keywords import takes
 from .._util.notices import warn
@@ -122,7 +123,11 @@ def _splits(
                 if max_samples is not None:
                     rows = rows.take(max_samples if streaming else min(max_samples, len(rows)))
                 stem = f"{name.replace('/', '--')}_{each}_{part}"
-                yield stem, "" if max_samples is None else f"_max{max_samples}", Tables(stem, split_tables(rows))
+                yield (
+                    stem,
+                    "" if max_samples is None else f"_max{max_samples}",
+                    JobInput("fed", [stem], split_tables(rows)),
+                )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,7 +1,7 @@
 //! Records to stored tokens to packed rows. This crate knows no Python.
 //!
 //! `input` reads records, `tokenize` encodes them into a `store`, `pack` lays a store's documents out in rows, and
-//! `load` says which row comes when. `jsonl` and `stream` give documents with no store. Beneath them all, `storage`
+//! `load` says which row comes when. `jsonl` indexes records, and `stream` gives documents with no store. Beneath them all, `storage`
 //! reads and writes files and objects, and `watch` lets long work be followed and stopped.
 
 #[cfg(target_endian = "big")]
@@ -20,7 +20,7 @@ pub mod load;
 pub mod memory;
 pub mod pack;
 pub mod parallel;
-mod random;
+pub mod random;
 pub mod run;
 pub mod storage;
 pub mod store;

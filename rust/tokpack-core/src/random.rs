@@ -12,6 +12,11 @@ fn mix(mut value: u64) -> u64 {
     value ^ value >> 31
 }
 
+/// Turns a hash into a number from 0 to below 1, which decides its side of a split. `docs/format.md` specifies it.
+pub fn split_draw(hash: u64, seed: u64) -> f64 {
+    (mix(hash ^ mix(seed)) >> 11) as f64 / (1u64 << 53) as f64
+}
+
 /// One stream of random numbers, named by a seed and by what it is used for.
 #[derive(Clone, Copy)]
 pub struct Key(u64);

@@ -7,7 +7,7 @@ use tokpack_core::columns::{ColumnType, Scalar};
 use tokpack_core::fork::between_forks;
 use tokpack_core::store::Column;
 
-use crate::convert::watched;
+use crate::convert::{Array, watched};
 use crate::store::Documents;
 
 fn column_of(py: Python, documents: &Documents, name: &str) -> PyResult<Column> {
@@ -20,7 +20,7 @@ pub fn column<'py>(
     py: Python<'py>,
     documents: &Documents,
     name: &str,
-) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyArray1<bool>>)> {
+) -> PyResult<(Bound<'py, PyAny>, Array<'py, bool>)> {
     let Column { kind, values } = column_of(py, documents, name)?;
     let data = match kind {
         ColumnType::Boolean => {
@@ -44,11 +44,7 @@ pub fn column<'py>(
 
 /// A hash of each value, and how many of them are null.
 #[pyfunction]
-pub fn column_hashes<'py>(
-    py: Python<'py>,
-    documents: &Documents,
-    name: &str,
-) -> PyResult<(Bound<'py, PyArray1<u64>>, usize)> {
+pub fn column_hashes<'py>(py: Python<'py>, documents: &Documents, name: &str) -> PyResult<(Array<'py, u64>, usize)> {
     let values = column_of(py, documents, name)?.values;
     let (hashes, nulls): (Vec<u64>, usize) = py.detach(|| {
         (values.iter().map(Scalar::hash).collect(), values.iter().filter(|&value| value == Scalar::Null).count())

@@ -8,35 +8,28 @@ use pyo3::prelude::*;
 use tokpack_core::compare;
 use tokpack_core::storage::Location;
 
-use crate::convert::{detached, watched};
+use crate::convert::{Array, detached, watched};
 use crate::store::Documents;
 use crate::tokenizer::Tokenizer;
 
 #[pyfunction]
-#[pyo3(signature = (documents, offsets, max_in_memory = compare::MAX_IN_MEMORY))]
-pub fn duplicates<'py>(
-    py: Python<'py>,
-    documents: &Documents,
-    offsets: Option<PyReadonlyArray1<i64>>,
-    max_in_memory: usize,
-) -> PyResult<Bound<'py, PyArray1<bool>>> {
-    let offsets = offsets.as_ref().map(PyReadonlyArray1::as_slice).transpose()?;
-    let found = watched(py, || compare::duplicates(&documents.inner, offsets, max_in_memory));
-    Ok(found?.into_pyarray(py))
+#[pyo3(signature = (documents, max_in_memory = compare::MAX_IN_MEMORY))]
+pub fn duplicates<'py>(py: Python<'py>, documents: &Documents, max_in_memory: usize) -> PyResult<Array<'py, bool>> {
+    Ok(watched(py, || compare::duplicates(&documents.inner, max_in_memory))?.into_pyarray(py))
 }
 
 #[pyfunction]
-pub fn content_hashes<'py>(
-    py: Python<'py>,
-    documents: &Documents,
-    offsets: Option<PyReadonlyArray1<i64>>,
-) -> PyResult<Bound<'py, PyArray1<u64>>> {
-    let offsets = offsets.as_ref().map(PyReadonlyArray1::as_slice).transpose()?;
-    Ok(watched(py, || compare::content_hashes(&documents.inner, offsets))?.into_pyarray(py))
+pub fn content_hashes<'py>(py: Python<'py>, documents: &Documents) -> PyResult<Array<'py, u64>> {
+    Ok(watched(py, || compare::content_hashes(&documents.inner))?.into_pyarray(py))
 }
 
 #[pyfunction]
-pub fn prompt_hashes<'py>(py: Python<'py>, documents: &Documents) -> PyResult<Bound<'py, PyArray1<u64>>> {
+pub fn split_draws<'py>(hashes: PyReadonlyArray1<'py, u64>, seed: u64) -> Array<'py, f64> {
+    PyArray1::from_iter(hashes.py(), hashes.as_array().iter().map(|&hash| tokpack_core::random::split_draw(hash, seed)))
+}
+
+#[pyfunction]
+pub fn prompt_hashes<'py>(py: Python<'py>, documents: &Documents) -> PyResult<Array<'py, u64>> {
     Ok(watched(py, || compare::prompt_hashes(&documents.inner))?.into_pyarray(py))
 }
 
@@ -76,7 +69,7 @@ impl Needles {
         py: Python<'py>,
         documents: &Documents,
         tokenizer: &Tokenizer,
-    ) -> PyResult<Bound<'py, PyArray1<bool>>> {
+    ) -> PyResult<Array<'py, bool>> {
         let find = || compare::overlaps(&documents.inner, &tokenizer.0, &self.0.lock());
         Ok(watched(py, find)?.into_pyarray(py))
     }

@@ -1,21 +1,19 @@
-//! Errors, paths, JSON and waits across the boundary.
+//! Errors, paths, structs and waits across the boundary.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 
-use numpy::PyReadonlyArray1;
+use numpy::PyArray1;
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use pythonize::{depythonize, pythonize};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokpack_core::fork::between_forks;
 use tokpack_core::storage::{Location, remote};
-use tokpack_core::store::{SkippedRecord, Sources};
+use tokpack_core::store::SkippedRecord;
 use tokpack_core::watch::{self, Watch};
 use tokpack_core::{Error, ErrorKind};
-
-const PROGRESS: &str = "tokpack._util.progress";
 
 pyo3::import_exception!(tokpack.errors, ArgumentError);
 
@@ -56,14 +54,6 @@ pub fn skipped_list(records: Vec<SkippedRecord>) -> Vec<(OsString, u64, String)>
     records.into_iter().map(|(path, line, reason)| (location_text(&path), line, reason)).collect()
 }
 
-/// The files, and the runs as three numbers each.
-pub type GivenSources<'py> = Option<(Vec<PathBuf>, PyReadonlyArray1<'py, u64>)>;
-
-pub fn sources_of(given: GivenSources) -> PyResult<Option<Sources>> {
-    let Some((files, runs)) = given else { return Ok(None) };
-    Ok(Some(Sources::new(files.into_iter().map(Location::parse).collect(), runs.as_slice()?.as_chunks().0)))
-}
-
 /// Runs `work` without the GIL.
 pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> tokpack_core::Result<T> + Send) -> PyResult<T> {
     py.detach(work).map_err(exception)
@@ -74,7 +64,7 @@ pub fn watched<T: Send>(py: Python, work: impl FnOnce() -> tokpack_core::Result<
     let report = |watch: &Watch| {
         Python::attach(|py| {
             listen(py)?;
-            py.import(PROGRESS)?.call_method1("show_documents", watch.progress()).map(drop)
+            py.import("tokpack._util.progress")?.call_method1("show_documents", watch.progress()).map(drop)
         })
     };
     py.detach(|| watch::watched(work, report))?.map_err(exception)
@@ -93,23 +83,30 @@ pub fn reading<T: Send>(
 /// For a thread that waits: raises after Ctrl-C, and tells the user of a bucket that fails.
 pub fn listen(py: Python) -> PyResult<()> {
     if let Some(notice) = remote::take_notice() {
-        py.import(PROGRESS)?.call_method1("show_wait", (notice,))?;
+        py.import("tokpack._util.notices")?.call_method1("log", (notice,))?;
     }
     py.check_signals()
 }
 
-pub fn from_json<T: DeserializeOwned>(json: &str) -> PyResult<T> {
-    // By way of a value, so that the message has no line and column.
-    serde_json::from_str(json)
-        .and_then(serde_json::from_value)
-        .map_err(|error| ArgumentError::new_err(error.to_string()))
+/// A struct or an enum of the core, which Python has as a dict or a string.
+pub struct Plain<T>(pub T);
+
+impl<T: DeserializeOwned> FromPyObject<'_, '_> for Plain<T> {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<PyAny>) -> PyResult<Self> {
+        depythonize(&value).map(Self).map_err(|error| ArgumentError::new_err(error.to_string()))
+    }
 }
 
-/// The variant of an enum that has this name.
-pub fn named<T: DeserializeOwned>(name: &str) -> PyResult<T> {
-    from_json(&to_json(name))
+impl<'py, T: Serialize> IntoPyObject<'py> for Plain<T> {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        Ok(pythonize(py, &self.0)?)
+    }
 }
 
-pub fn to_json(value: impl Serialize) -> String {
-    serde_json::json!(value).to_string()
-}
+pub type Array<'py, T> = Bound<'py, PyArray1<T>>;

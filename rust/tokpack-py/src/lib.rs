@@ -1,11 +1,10 @@
 //! `tokpack._native`. Each binding converts its arguments, releases the GIL, calls the core and converts the result.
-//! Options and reports cross as JSON.
+//! Options and reports cross as the core's own structs, which Python sees as dicts.
 
 mod columns;
 mod compare;
 mod convert;
 mod export;
-mod jsonl;
 mod load;
 mod pack;
 mod rows;
@@ -21,11 +20,9 @@ mod _native {
     #[pymodule_export]
     use crate::columns::{column, column_hashes};
     #[pymodule_export]
-    use crate::compare::{Needles, content_hashes, duplicates, prompt_hashes};
+    use crate::compare::{Needles, content_hashes, duplicates, prompt_hashes, split_draws};
     #[pymodule_export]
     use crate::export::{gather, write_index, write_tokens};
-    #[pymodule_export]
-    use crate::jsonl::{index_lines, open_jsonl};
     #[pymodule_export]
     use crate::load::{Blend, Order, Prefetcher, Stretch};
     #[pymodule_export]
@@ -41,14 +38,12 @@ mod _native {
     #[pymodule_export]
     use crate::stream::{Cursor, Encoder};
     #[pymodule_export]
-    use crate::tokenize::Job;
+    use crate::tokenize::{Job, index_lines};
     #[pymodule_export]
     use crate::tokenizer::{Encoding, Tokenizer, fingerprint, tokenizer_file_names};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
-    #[pymodule_export]
-    const RULES: u64 = tokpack_core::store::RULES;
     #[pymodule_export]
     const UNFINISHED_MARK: &str = tokpack_core::storage::UNFINISHED_MARK;
     #[pymodule_export]

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use tokpack_core::load;
 use tokpack_core::memory::Pooled;
 
-use crate::convert::{detached, exception, from_json, listen, reading};
+use crate::convert::{Array, Plain, detached, exception, listen, reading};
 use crate::rows::{RowBuilder, buffers};
 
 #[pyclass(frozen, module = "tokpack._native")]
@@ -19,8 +19,8 @@ pub struct Blend(Arc<load::Blend>);
 #[pymethods]
 impl Blend {
     #[new]
-    fn new(sources: &str, seed: Option<u64>) -> PyResult<Self> {
-        load::Blend::new(from_json(sources)?, seed).map(|blend| Self(blend.into())).map_err(exception)
+    fn new(sources: Plain<Vec<load::BlendSource>>, seed: Option<u64>) -> PyResult<Self> {
+        load::Blend::new(sources.0, seed).map(|blend| Self(blend.into())).map_err(exception)
     }
 
     fn positions(&self, rows: u64) -> Vec<u64> {
@@ -86,7 +86,6 @@ struct BatchMemory {
     _held: Pooled,
 }
 
-type Array<'py, T> = Bound<'py, PyArray1<T>>;
 /// The rows as one flat array, the bounds of the segments, where each row's padding starts, and the step's rows.
 type Built<'py> = (Array<'py, i64>, Array<'py, i32>, Array<'py, i64>, Stretch);
 

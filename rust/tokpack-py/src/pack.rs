@@ -9,35 +9,36 @@ use pyo3::prelude::*;
 use tokpack_core::pack::{self, Packable, Packs};
 use tokpack_core::storage::Location;
 
-use crate::convert::{detached, exception, from_json, to_json, watched};
+use crate::convert::{Array, Plain, detached, exception, watched};
 use crate::store::Documents;
 
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Plan(pub Arc<pack::Plan>);
 
-type Array<'py, T> = Bound<'py, PyArray1<T>>;
 type Arrays<'py> = (Array<'py, i64>, Array<'py, i64>, Array<'py, i32>, Array<'py, i32>);
 
 /// Fails for options that would part a pair, or have no meaning for a tree.
 #[pyfunction]
-pub fn check_for_groups(options: &str, has_pairs: bool, has_groups: bool) -> PyResult<()> {
-    from_json::<pack::Options>(options)?.check_for_groups(has_pairs, has_groups).map_err(exception)
+pub fn check_for_groups(options: Plain<pack::Options>, has_pairs: bool, has_groups: bool) -> PyResult<()> {
+    options.0.check_for_groups(has_pairs, has_groups).map_err(exception)
 }
 
 /// The tokens of these documents that rows would hold, and those that would be dropped.
 #[pyfunction]
-pub fn usable(py: Python, documents: &Documents, options: &str) -> PyResult<(u64, u64)> {
-    let options = from_json(options)?;
-    watched(py, || pack::usable(&documents.inner, options)).map(|usable| (usable.tokens, usable.dropped))
+pub fn usable(py: Python, documents: &Documents, options: Plain<pack::Options>) -> PyResult<(u64, u64)> {
+    watched(py, || pack::usable(&documents.inner, options.0)).map(|usable| (usable.tokens, usable.dropped))
 }
 
 /// Of the documents or pairs that do not fit in a row: how many can be split and how many cannot, the first documents
 /// of a few of the latter, and the room that the longest of those takes.
 #[pyfunction]
-pub fn overlong(py: Python, documents: &Documents, options: &str) -> PyResult<(u64, usize, Vec<usize>, usize)> {
+pub fn overlong(
+    py: Python,
+    documents: &Documents,
+    options: Plain<pack::Options>,
+) -> PyResult<(u64, usize, Vec<usize>, usize)> {
     const EXAMPLES: usize = 3;
-    let options = from_json(options)?;
-    let pack::Overlong { splittable, unsplittable } = watched(py, || pack::overlong(&documents.inner, options))?;
+    let pack::Overlong { splittable, unsplittable } = watched(py, || pack::overlong(&documents.inner, options.0))?;
     let examples = unsplittable.iter().take(EXAMPLES).map(|&(document, _)| document).collect();
     let longest = unsplittable.iter().map(|&(_, size)| size).max().unwrap_or(0);
     Ok((splittable, unsplittable.len(), examples, longest))
@@ -50,24 +51,22 @@ impl Plan {
         py: Python,
         lengths: PyReadonlyArray1<i64>,
         documents: Option<&Documents>,
-        options: &str,
+        options: Plain<pack::Options>,
     ) -> PyResult<Self> {
         let lengths = lengths.as_slice()?;
-        let options = from_json(options)?;
-        watched(py, || pack::pack(lengths, documents.map(|documents| &*documents.inner), options))
+        watched(py, || pack::pack(lengths, documents.map(|documents| &*documents.inner), options.0))
             .map(|plan| Self(plan.into()))
     }
 
     /// `source` is documents or their lengths.
     #[staticmethod]
-    fn pack_to_file(source: &Bound<PyAny>, options: &str, path: PathBuf) -> PyResult<()> {
-        let options = from_json(options)?;
+    fn pack_to_file(source: &Bound<PyAny>, options: Plain<pack::Options>, path: PathBuf) -> PyResult<()> {
         let lengths = source.extract::<PyReadonlyArray1<i64>>().ok();
         let packed = match &lengths {
             Some(lengths) => Packable::Lengths(lengths.as_slice()?),
             None => Packable::Documents(&source.cast::<Documents>()?.get().inner),
         };
-        watched(source.py(), || pack::pack_to_file(packed, options, &Location::parse(path)))
+        watched(source.py(), || pack::pack_to_file(packed, options.0, &Location::parse(path)))
     }
 
     /// `pieces` has a document, a start and an end for each piece.
@@ -78,14 +77,13 @@ impl Plan {
         lengths: PyReadonlyArray1<i64>,
         documents: Option<&Documents>,
         seq_len: u32,
-        misfit: &str,
+        misfit: Plain<pack::Misfit>,
     ) -> PyResult<Self> {
         let packs = Packs { offsets: offsets.as_slice()?, pieces: pieces.as_slice()?.as_chunks().0 };
         let py = lengths.py();
         let lengths = lengths.as_slice()?;
-        let misfit = from_json(misfit)?;
         let documents = documents.map(|documents| &*documents.inner);
-        watched(py, || pack::import(packs, lengths, documents, seq_len, misfit)).map(|plan| Self(plan.into()))
+        watched(py, || pack::import(packs, lengths, documents, seq_len, misfit.0)).map(|plan| Self(plan.into()))
     }
 
     #[staticmethod]
@@ -111,11 +109,8 @@ impl Plan {
     }
 
     #[getter]
-    fn header(&self) -> String {
-        let header = &self.0.header;
-        to_json(
-            serde_json::json!({"options": header.options, "stats": header.stats, "fingerprint": header.fingerprint}),
-        )
+    fn header(&self) -> Plain<&pack::Header> {
+        Plain(&self.0.header)
     }
 
     /// Each piece's document, start and end.

@@ -3,12 +3,12 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1, PyReadwriteArrayDyn};
+use numpy::{IntoPyArray, PyReadonlyArray1, PyReadwriteArrayDyn};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use tokpack_core::pack::{self, RowBuffers};
 
-use crate::convert::{exception, from_json, reading};
+use crate::convert::{Array, Plain, exception, reading};
 use crate::pack::Plan;
 use crate::store::Documents;
 
@@ -23,10 +23,7 @@ pub fn buffers<'a>(array: &'a mut PyReadwriteArrayDyn<i64>, tokens: usize) -> Py
 
 /// `positions` has rows of `seq_len`, back to back.
 #[pyfunction]
-pub fn subtree_ends<'py>(
-    positions: PyReadonlyArray1<'py, i64>,
-    seq_len: NonZeroUsize,
-) -> PyResult<Bound<'py, PyArray1<i32>>> {
+pub fn subtree_ends<'py>(positions: PyReadonlyArray1<'py, i64>, seq_len: NonZeroUsize) -> PyResult<Array<'py, i32>> {
     let py = positions.py();
     let positions = positions.as_slice()?;
     let mut ends = vec![0; positions.len()];
@@ -41,8 +38,8 @@ pub fn subtree_ends<'py>(
 #[pymethods]
 impl RowBuilder {
     #[new]
-    fn new(documents: &Documents, plan: &Plan, options: &str) -> PyResult<Self> {
-        let rows = pack::RowBuilder::new(documents.inner.clone(), plan.0.clone(), from_json(options)?);
+    fn new(documents: &Documents, plan: &Plan, options: Plain<pack::RowOptions>) -> PyResult<Self> {
+        let rows = pack::RowBuilder::new(documents.inner.clone(), plan.0.clone(), options.0);
         rows.map(|rows| Self(rows.into())).map_err(exception)
     }
 
@@ -57,7 +54,7 @@ impl RowBuilder {
         reading(py, self.0.is_remote(), || self.0.fill_many(packs, rows))
     }
 
-    fn segments<'py>(&self, py: Python<'py>, packs: PyReadonlyArray1<i64>) -> PyResult<Bound<'py, PyArray1<i64>>> {
+    fn segments<'py>(&self, py: Python<'py>, packs: PyReadonlyArray1<i64>) -> PyResult<Array<'py, i64>> {
         let packs = packs.as_slice()?;
         Ok(reading(py, self.0.is_remote(), || self.0.segments(packs))?.into_pyarray(py))
     }

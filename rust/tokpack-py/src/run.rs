@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use numpy::{IntoPyArray, PyArray1};
+use numpy::IntoPyArray;
 use pyo3::prelude::*;
 use tokpack_core::load::{Order as _, SharedWalker};
 use tokpack_core::run;
 
-use crate::convert::{detached, from_json, listen, reading, to_json};
+use crate::convert::{Array, Plain, detached, listen, reading};
 use crate::load::Order;
 use crate::store::Documents;
 
@@ -18,14 +18,18 @@ pub struct Course(Arc<run::Course>);
 impl Course {
     /// `settings` is a list with an entry for each of `sources`.
     #[new]
-    fn new(py: Python, sources: Vec<PyRef<Documents>>, settings: &str, phases: &str, seed: u64) -> PyResult<Self> {
+    fn new(
+        py: Python,
+        sources: Vec<PyRef<Documents>>,
+        settings: Plain<Vec<run::SourceSettings>>,
+        phases: Plain<Vec<run::Phase>>,
+        seed: u64,
+    ) -> PyResult<Self> {
         let documents: Vec<_> = sources.iter().map(|source| source.inner.clone()).collect();
-        let settings: Vec<run::SourceSettings> = from_json(settings)?;
-        let phases = from_json(phases)?;
         let course = detached(py, || {
-            let sources = documents.into_iter().zip(settings);
+            let sources = documents.into_iter().zip(settings.0);
             let sources = sources.map(|(documents, settings)| run::Source::new(documents, settings, seed));
-            run::Course::new(sources.collect::<tokpack_core::Result<_>>()?, phases)
+            run::Course::new(sources.collect::<tokpack_core::Result<_>>()?, phases.0)
         })?;
         Ok(Self(course.into()))
     }
@@ -35,9 +39,8 @@ impl Course {
     }
 
     /// `cursors` is a list with an entry for each source, which is null for one that has given nothing.
-    fn mark(&self, py: Python, row: u64, cursors: &str) -> PyResult<()> {
-        let cursors: Vec<Option<run::Cursor>> = from_json(cursors)?;
-        let cursors = cursors.into_iter().map(Option::unwrap_or_default).collect();
+    fn mark(&self, py: Python, row: u64, cursors: Plain<Vec<Option<run::Cursor>>>) -> PyResult<()> {
+        let cursors = cursors.0.into_iter().map(Option::unwrap_or_default).collect();
         reading(py, false, || self.0.mark(run::Position { row, cursors }))
     }
 }
@@ -79,13 +82,13 @@ impl Walker {
         Ok(())
     }
 
-    /// Each source's cursor before that row, as JSON.
-    fn cursors(&self, py: Python, row: u64) -> PyResult<String> {
-        Ok(to_json(self.position(py, row)?.cursors))
+    /// Each source's cursor before that row.
+    fn cursors(&self, py: Python, row: u64) -> PyResult<Plain<Vec<run::Cursor>>> {
+        Ok(Plain(self.position(py, row)?.cursors))
     }
 
     /// For each source in turn: its rows before that row, and the tokens that they hold, drop and save.
-    fn totals<'py>(&self, py: Python<'py>, row: u64) -> PyResult<Bound<'py, PyArray1<i64>>> {
+    fn totals<'py>(&self, py: Python<'py>, row: u64) -> PyResult<Array<'py, i64>> {
         let of_source = |run::Cursor { rows, usage, .. }| [rows, usage.tokens, usage.dropped, usage.saved];
         let totals = self.position(py, row)?.cursors.into_iter().flat_map(of_source);
         Ok(Vec::from_iter(totals.map(|count| count as i64)).into_pyarray(py))

@@ -6,27 +6,25 @@ use std::sync::Arc;
 
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
 use serde_json::json;
-use tokpack_core::columns::ColumnType;
+use tokpack_core::counts::Counts;
 use tokpack_core::storage::Location;
 use tokpack_core::storage::remote::BlockCache;
-use tokpack_core::store::foreign::{self, TokenFile};
-use tokpack_core::store::{self, Access, Dtype, Grouping, Manifest};
+use tokpack_core::store::foreign::{self, Boundaries, BoundaryFormat, TokenFile};
+use tokpack_core::store::{self, Access, Dtype, Grouping, Manifest, Vocabulary};
 use tokpack_core::{Error, memory, tokenize, with_integer};
 
-use crate::convert::{detached, exception, from_json, location_text, named, reading, skipped_list, to_json, watched};
+use crate::convert::{Array, Plain, detached, exception, location_text, reading, skipped_list, watched};
+use crate::tokenizer::{Files, shared_files};
 
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Documents {
     pub inner: Arc<store::Documents>,
-    /// Present for a whole store.
-    store: Option<Arc<(Location, Manifest)>>,
 }
 
 impl From<store::Documents> for Documents {
     fn from(documents: store::Documents) -> Self {
-        Self { inner: documents.into(), store: None }
+        Self { inner: documents.into() }
     }
 }
 
@@ -40,49 +38,50 @@ fn access_of((mmap, cache_dir, cache_bytes): GivenAccess) -> Access {
 /// A path or URL, and the size of the header before the array.
 type ArrayFile = (PathBuf, u64);
 /// The tokens, their type, the format and path of their boundaries, and their masks.
-type Described = (ArrayFile, Option<String>, Option<(String, PathBuf)>, Option<ArrayFile>);
+type Described = (ArrayFile, Plain<Option<Dtype>>, Option<(Plain<BoundaryFormat>, PathBuf)>, Option<ArrayFile>);
 
 #[pymethods]
 impl Documents {
     #[staticmethod]
     fn open_store(py: Python, root: PathBuf, access: GivenAccess) -> PyResult<Self> {
-        let root = Location::parse(root);
-        let (documents, manifest) = watched(py, || store::open(&root, access_of(access)))?;
-        Ok(Self { inner: documents.into(), store: Some((root, manifest).into()) })
+        watched(py, || store::open(&Location::parse(root), access_of(access), false)).map(Into::into)
+    }
+
+    /// Opens the store in a `JsonlDataset`'s cache.
+    #[staticmethod]
+    fn open_cache(py: Python, root: PathBuf) -> PyResult<Self> {
+        watched(py, || store::open(&Location::Disk(root), Access::on_disk(true), true)).map(Into::into)
     }
 
     #[staticmethod]
     fn open_files(
         py: Python,
         files: Vec<Described>,
-        vocabulary: &str,
-        boundaries: &str,
+        vocabulary: Plain<Vocabulary>,
+        boundaries: Plain<Boundaries>,
         access: GivenAccess,
     ) -> PyResult<Self> {
-        let files = files.into_iter().map(|(tokens, dtype, boundaries, masks)| {
-            let boundaries = boundaries
-                .map(|(format, path)| named(&format).map(|format| (format, Location::parse(path))))
-                .transpose()?;
-            let located = |(path, start): ArrayFile| (Location::parse(path), start);
-            let (tokens, masks) = (located(tokens), masks.map(located));
-            Ok(TokenFile { tokens, dtype: dtype.as_deref().map(named).transpose()?, boundaries, masks })
-        });
-        let files = files.collect::<PyResult<Vec<_>>>()?;
-        let vocabulary = from_json(vocabulary)?;
-        let boundaries = named(boundaries)?;
-        watched(py, || foreign::open(&files, vocabulary, boundaries, &access_of(access))).map(Into::into)
+        let located = |(path, start): ArrayFile| (Location::parse(path), start);
+        let file = |(tokens, dtype, boundaries, masks): Described| TokenFile {
+            tokens: located(tokens),
+            dtype: dtype.0,
+            boundaries: boundaries.map(|(format, path)| (format.0, Location::parse(path))),
+            masks: masks.map(located),
+        };
+        let files: Vec<_> = files.into_iter().map(file).collect();
+        watched(py, || foreign::open(&files, vocabulary.0, boundaries.0, &access_of(access))).map(Into::into)
     }
 
     /// `groups` has their offsets.
     #[staticmethod]
     fn in_memory(
         tokens: PyReadonlyArray1<u8>,
-        dtype: &str,
+        dtype: Plain<Dtype>,
         offsets: PyReadonlyArray1<i64>,
         masks: Option<PyReadonlyArray1<u8>>,
         groups: Option<PyReadonlyArray1<i64>>,
         pairs: bool,
-        vocabulary: &str,
+        vocabulary: Plain<Vocabulary>,
     ) -> PyResult<Self> {
         let py = tokens.py();
         let grouping = match groups {
@@ -90,15 +89,13 @@ impl Documents {
             Some(offsets) => Grouping::Offsets(bytemuck::cast_slice(offsets.as_slice()?).to_vec()),
             None => Grouping::None,
         };
-        let dtype = named(dtype)?;
-        let vocabulary = from_json(vocabulary)?;
         let masks = masks.map(|masks| masks.as_slice().map(Vec::from)).transpose()?;
         let tokens = tokens.as_slice()?;
         let offsets = bytemuck::cast_slice(offsets.as_slice()?).to_vec();
         detached(py, || {
             let mut bytes = memory::zeroed(tokens.len())?;
             bytes.copy_from_slice(tokens);
-            store::Documents::in_memory(bytes, dtype, offsets, masks, grouping, vocabulary).map(Into::into)
+            store::Documents::in_memory(bytes, dtype.0, offsets, masks, grouping, vocabulary.0).map(Into::into)
         })
     }
 
@@ -114,21 +111,26 @@ impl Documents {
         detached(py, || self.inner.select(indices)).map(Into::into)
     }
 
-    fn with_vocabulary(&self, vocabulary: &str) -> PyResult<Self> {
+    fn filter(&self, py: Python, is_kept: PyReadonlyArray1<bool>, reason: &str) -> PyResult<Self> {
+        let is_kept = is_kept.as_slice()?;
+        watched(py, || self.inner.filter(is_kept, reason)).map(Into::into)
+    }
+
+    fn with_vocabulary(&self, vocabulary: Plain<Vocabulary>) -> Self {
         let mut documents = store::Documents::clone(&self.inner);
-        documents.vocabulary = from_json(vocabulary)?;
-        Ok(Self { inner: documents.into(), store: self.store.clone() })
+        documents.vocabulary = vocabulary.0;
+        documents.into()
     }
 
     fn __len__(&self) -> usize {
         self.inner.count()
     }
 
-    fn lengths<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
+    fn lengths<'py>(&self, py: Python<'py>) -> PyResult<Array<'py, i64>> {
         Ok(watched(py, || self.inner.lengths())?.into_pyarray(py))
     }
 
-    fn ids<'py>(&self, py: Python<'py>, index: usize) -> PyResult<Bound<'py, PyArray1<i64>>> {
+    fn ids<'py>(&self, py: Python<'py>, index: usize) -> PyResult<Array<'py, i64>> {
         let ids = reading(py, self.inner.is_remote(), || {
             let document = self.inner.get(index)?;
             let mut ids = memory::zeroed(document.length())?;
@@ -137,7 +139,7 @@ impl Documents {
         Ok(ids?.into_pyarray(py))
     }
 
-    fn loss_mask<'py>(&self, py: Python<'py>, index: usize) -> PyResult<Bound<'py, PyArray1<bool>>> {
+    fn loss_mask<'py>(&self, py: Python<'py>, index: usize) -> PyResult<Array<'py, bool>> {
         let mask: PyResult<Vec<bool>> = reading(py, self.inner.is_remote(), || {
             let document = self.inner.get(index)?;
             let mask = document.mask(0..document.length())?;
@@ -163,13 +165,12 @@ impl Documents {
         self.inner.known_fingerprint()
     }
 
-    fn summarize_lengths(&self, py: Python) -> PyResult<(u64, String)> {
-        watched(py, || self.inner.summarize_lengths())
+    fn identity(&self, py: Python, sample_size: usize, with_groups: bool) -> PyResult<Plain<store::Identity>> {
+        watched(py, || self.inner.identity(sample_size, with_groups)).map(Plain)
     }
 
-    #[getter]
-    fn selection_fingerprint(&self) -> Option<String> {
-        self.inner.selection_fingerprint()
+    fn counts(&self, py: Python) -> PyResult<Plain<Counts>> {
+        watched(py, || self.inner.counts()).map(Plain)
     }
 
     #[getter]
@@ -187,15 +188,15 @@ impl Documents {
         self.inner.has_several_eos()
     }
 
+    /// The fingerprints of the templates that wrote its chats.
     #[getter]
-    fn is_made_on_demand(&self) -> bool {
-        self.inner.is_made_on_demand()
+    fn chat_templates(&self) -> Vec<&str> {
+        self.inner.provenance.history.chats.iter().map(|chats| &*chats.template).collect()
     }
 
-    /// For each way in which its chats were made, the templates' fingerprint and whether the rules were older.
     #[getter]
-    fn chat_sources(&self) -> Vec<(String, bool)> {
-        self.inner.chat_sources().into_iter().map(|chats| (chats.template.clone(), chats.has_older_rules)).collect()
+    fn has_older_chats(&self) -> bool {
+        self.inner.provenance.history.has_older_chats()
     }
 
     #[getter]
@@ -215,8 +216,8 @@ impl Documents {
     }
 
     #[getter]
-    fn vocabulary(&self) -> String {
-        to_json(&self.inner.vocabulary)
+    fn vocabulary(&self) -> Plain<&Vocabulary> {
+        Plain(&self.inner.vocabulary)
     }
 
     #[getter]
@@ -224,52 +225,43 @@ impl Documents {
         self.inner.tokenizer_path.as_ref().map(location_text)
     }
 
-    /// The manifest without its units, or null.
+    /// Some of the manifest of a whole store, or nothing for any other documents.
     #[getter]
-    fn summary(&self) -> String {
-        to_json(self.store.as_deref().map(|(_, manifest)| {
-            let Manifest { counts, dtype, recipe, engine, units, .. } = manifest;
-            json!({"counts": counts, "dtype": dtype, "recipe": recipe, "engine": engine, "units": units.len()})
-        }))
+    fn summary(&self) -> Plain<serde_json::Value> {
+        let Some(store) = self.inner.whole_store() else { return Plain(json!({})) };
+        let Manifest { dtype, recipe, engine, .. } = &store.manifest;
+        Plain(json!({"dtype": dtype, "recipe": recipe, "engine": engine}))
     }
 
     fn skipped(&self, py: Python, limit: usize) -> PyResult<Vec<(OsString, u64, String)>> {
-        let Some((root, manifest)) = self.store.as_deref() else { return Ok(Vec::new()) };
-        watched(py, || store::skipped_records(root, manifest, limit)).map(skipped_list)
+        watched(py, || self.inner.skipped(limit)).map(skipped_list)
     }
 
     /// Some documents of a whole store, each with the text of its source record.
     fn source_texts(&self, py: Python, count: usize) -> PyResult<Vec<(usize, String)>> {
-        let Some((_, manifest)) = self.store.as_deref() else { return Ok(Vec::new()) };
-        watched(py, || tokenize::source_texts(&self.inner, manifest, count))
+        let Some(store) = self.inner.whole_store() else { return Ok(Vec::new()) };
+        watched(py, || tokenize::source_texts(&self.inner, &store.manifest, count))
     }
 
-    fn save(&self, py: Python, root: PathBuf, tokenizer: Vec<(String, PyBackedBytes)>, options: &str) -> PyResult<()> {
-        let tokenizer = crate::tokenizer::shared_files(tokenizer);
-        let options = from_json(options)?;
-        watched(py, || store::save(&self.inner, &Location::parse(root), &tokenizer, &options))
+    fn save(&self, py: Python, root: PathBuf, tokenizer: Files, unit_bytes: u64, overwrite: bool) -> PyResult<()> {
+        let tokenizer = shared_files(tokenizer);
+        watched(py, || store::save(&self.inner, &Location::parse(root), &tokenizer, unit_bytes, overwrite))
     }
 
     /// How many appends a whole store has had.
     #[getter]
     fn appends(&self) -> usize {
-        self.store.as_deref().map_or(0, |(_, manifest)| manifest.appends.len())
+        self.inner.whole_store().map_or(0, |store| store.manifest.appends.len())
     }
 
-    /// A whole store as it was after that many appends, which must be fewer than it has had.
     fn revision(&self, appends: usize) -> PyResult<Self> {
-        let (root, manifest) =
-            self.store.as_deref().filter(|_| appends < self.appends()).ok_or_else(|| {
-                exception(Error::argument(format!("the store has no revision after {appends} appends")))
-            })?;
-        let manifest = manifest.revision(appends);
-        let shards = manifest.units.iter().filter(|unit| unit.counts.documents > 0).count();
-        Ok(Self { inner: self.inner.first_shards(shards).into(), store: Some((root.clone(), manifest).into()) })
+        self.inner.revision(appends).map(Into::into).map_err(exception)
     }
 
+    /// Whether any store that it draws on has been appended to.
     #[getter]
-    fn has_appended_shards(&self) -> bool {
-        self.inner.has_appended_shards()
+    fn has_appends(&self) -> bool {
+        self.inner.provenance.stores.iter().any(|store| !store.manifest.appends.is_empty())
     }
 
     #[getter]
@@ -280,18 +272,6 @@ impl Documents {
     #[getter]
     fn column_files(&self) -> Option<Vec<OsString>> {
         self.inner.column_files().map(|files| files.into_iter().map(location_text).collect())
-    }
-
-    fn without_selection(&self) -> Self {
-        self.inner.without_selection().into()
-    }
-
-    /// The columns that have only nulls.
-    #[getter]
-    fn empty_columns(&self) -> Vec<String> {
-        let mut names = self.inner.column_names();
-        names.retain(|name| self.inner.column_type(name).is_ok_and(|kind| kind == ColumnType::Null));
-        names
     }
 
     #[getter]
@@ -305,47 +285,37 @@ impl Documents {
         self.inner.feedback().shape()
     }
 
-    fn group_offsets<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
+    fn group_offsets<'py>(&self, py: Python<'py>) -> PyResult<Array<'py, i64>> {
         let offsets = watched(py, || self.inner.group_offsets())?;
         Ok(PyArray1::from_iter(py, offsets.into_iter().map(|offset| offset as i64)))
     }
 
     #[getter]
-    fn has_groups_by_origin(&self) -> bool {
-        self.inner.has_groups_by_origin()
+    fn deals_whole_groups(&self) -> bool {
+        self.inner.deals_whole_groups()
     }
 
-    fn document_ids<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<i64>> {
-        py.detach(|| self.inner.document_ids()).into_pyarray(py)
-    }
-
-    fn group_ids<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
+    fn group_ids<'py>(&self, py: Python<'py>) -> PyResult<Array<'py, i64>> {
         Ok(watched(py, || self.inner.group_ids())?.into_pyarray(py))
     }
 
-    fn survey(&self, py: Python, special_ids: &str) -> PyResult<String> {
-        let special_ids = from_json(special_ids)?;
-        watched(py, || store::survey(&self.inner, &special_ids)).map(to_json)
+    fn survey(&self, py: Python, special_ids: Plain<store::SpecialIds>) -> PyResult<Plain<store::Survey>> {
+        watched(py, || store::survey(&self.inner, &special_ids.0)).map(Plain)
     }
 
-    fn input_files<'py>(&self, py: Python<'py>) -> PyResult<(Vec<OsString>, Bound<'py, PyArray1<i32>>)> {
+    fn input_files<'py>(&self, py: Python<'py>) -> PyResult<(Vec<OsString>, Array<'py, i32>)> {
         let (files, of_each) = watched(py, || store::input_files(&self.inner))?;
         Ok((files.into_iter().map(location_text).collect(), of_each.into_pyarray(py)))
     }
 
-    fn verify(&self, py: Python, seq_len: Option<u64>) -> PyResult<String> {
-        watched(py, || {
-            if let Some((root, manifest)) = self.store.as_deref() {
-                manifest.verify_side_files(root)?;
-            }
-            store::verify(&self.inner, seq_len).map(to_json)
-        })
+    fn verify(&self, py: Python, seq_len: Option<u64>) -> PyResult<Plain<store::Verification>> {
+        watched(py, || store::verify(&self.inner, seq_len)).map(Plain)
     }
 }
 
 #[pyfunction]
-pub fn unfinished(py: Python, root: PathBuf) -> PyResult<String> {
-    watched(py, || store::unfinished(&Location::parse(root))).map(to_json)
+pub fn unfinished(py: Python, root: PathBuf) -> PyResult<Plain<Option<store::Unfinished>>> {
+    watched(py, || store::unfinished(&Location::parse(root))).map(Plain)
 }
 
 /// Whether an unfinished job in `root` has work that a job with other options would have to discard.
@@ -356,8 +326,8 @@ pub fn has_begun(py: Python, root: PathBuf) -> PyResult<bool> {
 
 /// The type in which a store, and Megatron, keep the ids of a vocabulary of that size.
 #[pyfunction]
-pub fn dtype_for_vocabulary(size: u32) -> PyResult<String> {
-    from_json(&to_json(Dtype::for_vocabulary(size)))
+pub fn dtype_for_vocabulary(size: u32) -> Plain<Dtype> {
+    Plain(Dtype::for_vocabulary(size))
 }
 
 /// `tokens` are the bytes of an aligned array of `dtype`.
@@ -365,15 +335,15 @@ pub fn dtype_for_vocabulary(size: u32) -> PyResult<String> {
 pub fn scan_boundaries<'py>(
     py: Python<'py>,
     tokens: PyReadonlyArray1<u8>,
-    dtype: &str,
+    dtype: Plain<Dtype>,
     eos_id: i128,
     bos_id: Option<i128>,
-) -> PyResult<Bound<'py, PyArray1<i64>>> {
+) -> PyResult<Array<'py, i64>> {
     let bytes = tokens.as_slice()?;
-    let kind: Dtype = named(dtype)?;
+    let Plain(dtype) = dtype;
     let offsets = detached(py, || {
-        with_integer!(kind, Integer => {
-            let narrow = |id| Integer::try_from(id).map_err(|_| Error::argument(format!("the id {id} does not fit in {dtype}")));
+        with_integer!(dtype, Integer => {
+            let narrow = |id| Integer::try_from(id).map_err(|_| Error::argument(format!("the id {id} does not fit in {}", json!(dtype).as_str().unwrap_or_default())));
             let ids = bytemuck::try_cast_slice(bytes).map_err(Error::argument);
             let ids = if bytes.is_empty() { &[] } else { ids? };
             Ok(store::scan::scan_boundaries(ids, narrow(eos_id)?, bos_id.map(narrow).transpose()?))

@@ -1,19 +1,21 @@
 //! Documents straight from files, a window at a time.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use tokpack_core::counts::Counts;
 use tokpack_core::input::plan_units;
 use tokpack_core::pack;
 use tokpack_core::storage::Location;
-use tokpack_core::store::{Feedback, Vocabulary};
-use tokpack_core::stream::{self, Share};
+use tokpack_core::store::{Feedback, Recipe, Vocabulary};
+use tokpack_core::stream::{self, Position, Share, WindowOptions};
 use tokpack_core::tokenize::RecordEncoder;
 
-use crate::convert::{exception, from_json, skipped_list, to_json, watched};
-use crate::jsonl::Accounted;
+use crate::convert::{Plain, exception, skipped_list, watched};
+use crate::store::Documents;
 use crate::tokenizer::Encoding;
 
 /// Encodes the records of some files, for cursors.
@@ -21,8 +23,7 @@ use crate::tokenizer::Encoding;
 pub struct Encoder {
     records: Arc<RecordEncoder>,
     vocabulary: Vocabulary,
-    #[pyo3(get)]
-    recipe: String,
+    recipe: Recipe,
     /// Each file's size and, for a remote one, what stands for its ETag.
     #[pyo3(get)]
     versions: Vec<(u64, Option<i64>)>,
@@ -32,18 +33,23 @@ pub struct Encoder {
 impl Encoder {
     /// `resumed` is the recipe in a state that was loaded, whose defaults hold.
     #[new]
-    fn new(py: Python, encoding: &Encoding, paths: Vec<PathBuf>, date: i64, resumed: &str) -> PyResult<Self> {
-        let encoding = encoding.0.with_defaults_of(&from_json(resumed)?);
+    fn new(py: Python, encoding: &Encoding, paths: Vec<PathBuf>, date: i64, resumed: Plain<Recipe>) -> PyResult<Self> {
+        let encoding = encoding.0.with_defaults_of(&resumed.0);
         watched(py, || {
             let paths: Vec<_> = paths.into_iter().map(Location::parse).collect();
             let parts = plan_units(&paths, u64::MAX)?.concat();
             let versions = parts.iter().map(|part| (part.end, part.version())).collect();
             let shape = encoding.shape_of_files(parts.clone())?;
             encoding.try_on_files(&parts, &shape, 0)?;
-            let recipe = to_json(encoding.recipe(&shape));
+            let recipe = encoding.recipe(&shape);
             let vocabulary = encoding.settings.vocabulary.clone();
             Ok(Self { records: encoding.encoder(shape, date, 1)?.into(), vocabulary, recipe, versions })
         })
+    }
+
+    #[getter]
+    fn recipe(&self) -> Plain<&Recipe> {
+        Plain(&self.recipe)
     }
 
     #[getter]
@@ -58,8 +64,8 @@ impl Encoder {
     }
 
     /// Fails now if a cursor or the packer would refuse these options.
-    fn check_packing(&self, options: &str) -> PyResult<()> {
-        let options: pack::Options = from_json(options)?;
+    fn check_packing(&self, options: Plain<pack::Options>) -> PyResult<()> {
+        let Plain(options) = options;
         let has_pairs = self.records.shape.feedback() == Feedback::Pairs;
         options.check_for_groups(has_pairs, has_pairs || self.records.has_groups()).map_err(exception)?;
         options.overflow.terminator(self.vocabulary.eos_id).map(drop).map_err(exception)
@@ -69,25 +75,32 @@ impl Encoder {
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Cursor(Mutex<stream::Cursor>);
 
+/// Documents, their accounts, and the records that were skipped.
+type Accounted = (Documents, Plain<Counts>, Vec<(OsString, u64, String)>);
+
 #[pymethods]
 impl Cursor {
     #[new]
-    fn new(encoder: &Encoder, shares: Vec<(PathBuf, u64, u64)>, options: &str, position: &str) -> PyResult<Self> {
+    fn new(
+        encoder: &Encoder,
+        shares: Vec<(PathBuf, u64, u64)>,
+        options: Plain<WindowOptions>,
+        position: Plain<Option<Position>>,
+    ) -> PyResult<Self> {
         let share = |(path, index, of)| Share { path: Location::parse(path), index, of };
         let shares = shares.into_iter().map(share).collect();
-        let position = from_json::<Option<_>>(position)?.unwrap_or_default();
-        let options = from_json(options)?;
+        let position = position.0.unwrap_or_default();
         let cursor =
-            stream::Cursor::new(encoder.records.clone(), encoder.vocabulary.clone(), shares, options, position);
+            stream::Cursor::new(encoder.records.clone(), encoder.vocabulary.clone(), shares, options.0, position);
         Ok(Self(cursor.map_err(exception)?.into()))
     }
 
-    fn position(&self) -> String {
-        to_json(self.0.lock().position())
+    fn position(&self) -> Plain<Position> {
+        Plain(self.0.lock().position())
     }
 
     fn next_window(&self, py: Python) -> PyResult<Accounted> {
         let window = watched(py, || self.0.lock().next_window())?;
-        Ok((window.documents.into(), to_json(window.counts), skipped_list(window.skipped)))
+        Ok((window.documents.into(), Plain(window.counts), skipped_list(window.skipped)))
     }
 }

@@ -6,21 +6,28 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::Duration;
 
 use arrow_array::ffi_stream::RecordBatchStreamReader;
+use numpy::PyReadonlyArray1;
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use tokpack_core::input::{Batch, Feed};
 use tokpack_core::storage::Location;
-use tokpack_core::tokenize::{self, JobInput, JobOptions, Outcome, Progress};
+use tokpack_core::store::Sources;
+use tokpack_core::tokenize::{self, JobInput, JobOptions, Outcome, Progress, Snapshot};
 use tokpack_core::watch::Watch;
 use tokpack_core::{Error, Reason};
 
-use crate::convert::{GivenSources, exception, from_json, listen, sources_of, to_json};
+use crate::convert::{Plain, exception, listen, watched};
 use crate::tokenizer::Encoding;
 
 /// How long a stopped job gets to wind down. A thread can be stuck in a read from a pipe, or in one huge record.
 const GRACE: Duration = Duration::from_millis(400);
+
+#[pyfunction]
+pub fn index_lines(py: Python, path: PathBuf, cache: PathBuf) -> PyResult<PathBuf> {
+    watched(py, || tokpack_core::jsonl::index_lines(&path, &cache))
+}
 
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Job {
@@ -33,16 +40,23 @@ pub struct Job {
 #[pymethods]
 impl Job {
     /// `kind` is `files`, `pipe` or `fed`. The last two have one path, which for `fed` is only a name.
+    /// `sources` has their files, and their runs as three numbers each.
     #[new]
     fn new(
         kind: &str,
         mut paths: Vec<PathBuf>,
         output: PathBuf,
         encoding: &Encoding,
-        options: &str,
-        sources: GivenSources,
+        options: Plain<JobOptions>,
+        sources: Option<(Vec<PathBuf>, PyReadonlyArray1<u64>)>,
     ) -> PyResult<Self> {
-        let options: JobOptions = from_json(options)?;
+        let Plain(options) = options;
+        let sources = match sources {
+            Some((files, runs)) => {
+                Some(Sources::new(files.into_iter().map(Location::parse).collect(), runs.as_slice()?.as_chunks().0))
+            }
+            None => None,
+        };
         let progress = Arc::new(Progress::new(options.threads));
         let feed = Arc::new(Feed::default());
         let source = match kind {
@@ -50,7 +64,7 @@ impl Job {
             "fed" => JobInput::Fed(feed.clone(), Location::parse(paths.pop().unwrap_or_default())),
             _ => JobInput::Files(paths.into_iter().map(Location::parse).collect()),
         };
-        let job = tokenize::Job::new(Location::parse(output), encoding.0.clone(), options, sources_of(sources)?);
+        let job = tokenize::Job::new(Location::parse(output), encoding.0.clone(), options, sources);
         let (sender, outcome) = channel();
         let shared = progress.clone();
         let watch = Arc::new(Watch::default());
@@ -62,9 +76,9 @@ impl Job {
     }
 
     /// The outcome, or None if the job is still running after `seconds`.
-    fn wait(&self, py: Python, seconds: f64) -> PyResult<Option<String>> {
+    fn wait(&self, py: Python, seconds: f64) -> PyResult<Option<Plain<Outcome>>> {
         match py.detach(|| self.outcome.lock().recv_timeout(Duration::from_secs_f64(seconds))) {
-            Ok(outcome) => outcome.map(|outcome| Some(to_json(outcome))).map_err(exception),
+            Ok(outcome) => outcome.map(|outcome| Some(Plain(outcome))).map_err(exception),
             Err(RecvTimeoutError::Disconnected) => Err(PyRuntimeError::new_err("the job's threads panicked")),
             Err(RecvTimeoutError::Timeout) if self.progress.stopped_for().is_some_and(|time| time > GRACE) => {
                 self.progress.check().map(|()| None).map_err(exception)
@@ -80,8 +94,8 @@ impl Job {
         let _ = py.detach(|| self.outcome.lock().recv_timeout(GRACE));
     }
 
-    fn progress(&self) -> String {
-        to_json(self.progress.snapshot())
+    fn progress(&self) -> Plain<Snapshot> {
+        Plain(self.progress.snapshot())
     }
 
     fn wait_for_room(&self, py: Python, seconds: f64) -> bool {

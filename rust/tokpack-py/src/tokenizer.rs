@@ -1,15 +1,18 @@
 //! Tokenizers, alone and with the options of a job.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
+use tokpack_core::input::Part;
+use tokpack_core::storage::Location;
 use tokpack_core::store::TokenizerFiles;
 use tokpack_core::{Error, Reason, tokenize};
-use tokpack_encode::{EncoderPool, FileBytes, Format, SpecialTokens};
+use tokpack_encode::{AddedToken, Config, EncoderPool, FileBytes, Format, SpecialTokens};
 
-use crate::convert::{self, from_json, to_json};
+use crate::convert::{self, Plain, watched};
 
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Tokenizer(pub Arc<tokpack_encode::Tokenizer>);
@@ -23,11 +26,17 @@ impl Tokenizer {
     /// `format` is the file's usual name. Without `use_kernel`, a `tokenizer.json` runs on Hugging Face's crates.
     #[new]
     #[pyo3(signature = (file, format = "tokenizer.json", config = None, use_kernel = true))]
-    fn new(py: Python, file: PyBackedBytes, format: &str, config: Option<&str>, use_kernel: bool) -> PyResult<Self> {
+    fn new(
+        py: Python,
+        file: PyBackedBytes,
+        format: &str,
+        config: Option<Plain<Config>>,
+        use_kernel: bool,
+    ) -> PyResult<Self> {
         let file = Arc::new(file);
         let format = Format::ALL.into_iter().find(|known| known.file_name() == format);
         let format = format.ok_or_else(|| exception("it is of no known format"))?;
-        let config = config.map(from_json).transpose()?.unwrap_or_default();
+        let config = config.map(|config| config.0).unwrap_or_default();
         let loaded = py.detach(|| {
             if use_kernel {
                 tokpack_encode::Tokenizer::load(format, file, &config)
@@ -49,13 +58,13 @@ impl Tokenizer {
     }
 
     #[getter]
-    fn added_tokens(&self) -> String {
-        to_json(self.0.added_tokens())
+    fn added_tokens(&self) -> Plain<&[AddedToken]> {
+        Plain(self.0.added_tokens())
     }
 
     #[getter]
-    fn amendments(&self) -> String {
-        to_json(self.0.amendments())
+    fn amendments(&self) -> Plain<&[AddedToken]> {
+        Plain(self.0.amendments())
     }
 
     #[getter]
@@ -113,8 +122,11 @@ impl Tokenizer {
     }
 }
 
+/// Each file's name and contents.
+pub type Files = Vec<(String, PyBackedBytes)>;
+
 /// A tokenizer's files, still in Python's memory: a copy of the main one would cost a tenth of its loading.
-pub fn shared_files(files: Vec<(String, PyBackedBytes)>) -> TokenizerFiles {
+pub fn shared_files(files: Files) -> TokenizerFiles {
     files.into_iter().map(|(name, bytes)| (name, Arc::new(bytes) as FileBytes)).collect()
 }
 
@@ -124,10 +136,20 @@ pub struct Encoding(pub Arc<tokenize::Encoding>);
 #[pymethods]
 impl Encoding {
     #[new]
-    fn new(tokenizer: Option<&Tokenizer>, files: Vec<(String, PyBackedBytes)>, settings: &str) -> PyResult<Self> {
+    fn new(tokenizer: Option<&Tokenizer>, files: Files, settings: Plain<tokenize::Settings>) -> Self {
         let tokenizer = tokenizer.map(|tokenizer| tokenizer.0.clone());
         let tokenizer_files = shared_files(files);
-        Ok(Self(tokenize::Encoding { tokenizer, tokenizer_files, settings: from_json(settings)? }.into()))
+        Self(tokenize::Encoding { tokenizer, tokenizer_files, settings: settings.0 }.into())
+    }
+
+    /// A hash of all that decides which documents the records of these files give, and of the tokenizer's name.
+    fn cache_key(&self, py: Python, paths: Vec<PathBuf>) -> PyResult<String> {
+        watched(py, || {
+            let files = paths.into_iter().map(|path| Part::whole(&Location::parse(path)));
+            let mut recipe = self.0.recipe(&self.0.shape_of_files(files.collect::<Result<_, _>>()?)?);
+            recipe.extend([("vocabulary", serde_json::json!(self.0.settings.vocabulary))]);
+            Ok(recipe.key())
+        })
     }
 }
 

@@ -18,19 +18,45 @@ pub const MAX_IN_MEMORY: usize = 1 << 28;
 /// Up to this many are sorted by comparing them.
 const FEW_ENTRIES: usize = 256;
 
-/// Documents that are judged one by one or, with offsets, in groups of neighbours.
-struct Items<'a> {
-    documents: &'a Documents,
-    offsets: Option<&'a [i64]>,
+/// The things that are compared: single documents, or whole groups.
+struct Items {
+    /// In an order that has each group together.
+    documents: Documents,
+    /// For groups: where each starts, and the index that each document had before.
+    groups: Option<(Vec<usize>, Vec<i64>)>,
 }
 
-impl Items<'_> {
+impl Items {
+    /// Gathers each group, in the order of their first documents. A group that a view repeats counts as several.
+    fn of(documents: &Documents) -> Result<Self> {
+        if !documents.has_groups() {
+            return Ok(Self { documents: documents.clone(), groups: None });
+        }
+        let distances = documents.distances_to_group_starts()?;
+        let group_of = |index: i64| index - distances[index as usize] as i64;
+        let mut order: Vec<i64> = (0..documents.count() as i64).collect();
+        order.sort_by_key(|&index| group_of(index));
+        let starts = (0..order.len()).filter(|&at| group_of(order[at]) == order[at]);
+        let offsets = starts.chain([order.len()]).collect();
+        Ok(Self { documents: documents.select(&order)?, groups: Some((offsets, order)) })
+    }
+
     fn count(&self) -> usize {
-        self.offsets.map_or(self.documents.count(), |offsets| offsets.len().saturating_sub(1))
+        self.groups.as_ref().map_or(self.documents.count(), |(offsets, _)| offsets.len() - 1)
     }
 
     fn documents_of(&self, item: usize) -> Range<usize> {
-        self.offsets.map_or(item..item + 1, |offsets| offsets[item] as usize..offsets[item + 1] as usize)
+        self.groups.as_ref().map_or(item..item + 1, |(offsets, _)| offsets[item]..offsets[item + 1])
+    }
+
+    /// Gives each document, in the order that they had before, the result of its item.
+    fn for_each_document<T: Copy + Default>(&self, of_items: Vec<T>) -> Vec<T> {
+        let Some((_, order)) = &self.groups else { return of_items };
+        let mut results = vec![T::default(); order.len()];
+        for (item, result) in of_items.into_iter().enumerate() {
+            order[self.documents_of(item)].iter().for_each(|&index| results[index as usize] = result);
+        }
+        results
     }
 
     /// Sets each of `results` from its item's hash and index.
@@ -91,17 +117,22 @@ impl Hasher {
     }
 }
 
-/// A hash of the ids of each document or group. `split` depends on every bit of it.
-pub fn content_hashes(documents: &Documents, offsets: Option<&[i64]>) -> Result<Vec<u64>> {
-    let items = Items { documents, offsets };
+/// Hashes the ids of each document or of its whole group, as that is stored. `split` depends on every bit of it.
+pub fn content_hashes(documents: &Documents) -> Result<Vec<u64>> {
+    // A view that has lost some of a group's documents must still send the rest to the same side.
+    if documents.has_groups() && documents.is_view() {
+        let of_all = content_hashes(&documents.without_selection())?;
+        return Ok((0..documents.count()).map(|index| of_all[documents.stored_index(index) as usize]).collect());
+    }
+    let items = Items::of(documents)?;
     let mut hashes = memory::zeroed(items.count())?;
     items.fill(&mut hashes, Hasher::ids, |hash, _| hash as u64)?;
-    Ok(hashes)
+    Ok(items.for_each_document(hashes))
 }
 
-/// Whether each document or group has the ids and loss masks of an earlier one.
-pub fn duplicates(documents: &Documents, offsets: Option<&[i64]>, max_in_memory: usize) -> Result<Vec<bool>> {
-    let items = Items { documents, offsets };
+/// Marks each document that, with its whole group, has the ids and loss masks of an earlier one.
+pub fn duplicates(documents: &Documents, max_in_memory: usize) -> Result<Vec<bool>> {
+    let items = Items::of(documents)?;
     if items.count() as u128 > INDEX_MASK {
         return Err(Error::argument("duplicates takes fewer than 2^40 documents. Search parts of the store apart"));
     }
@@ -113,7 +144,7 @@ pub fn duplicates(documents: &Documents, offsets: Option<&[i64]>, max_in_memory:
     for pair in entries.windows(2).filter(|pair| pair[0] >> INDEX_BITS == pair[1] >> INDEX_BITS) {
         is_duplicate[(pair[1] & INDEX_MASK) as usize] = true;
     }
-    Ok(is_duplicate)
+    Ok(items.for_each_document(is_duplicate))
 }
 
 /// Sorts entries that begin with a hash, on all cores. Unlike the library's sort, it can be stopped.

@@ -6,6 +6,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::{Error, Result};
 
+#[derive(Default)]
 pub struct Budget {
     limit: usize,
     state: Mutex<State>,
@@ -28,7 +29,7 @@ pub struct Lease<'a> {
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        Self { limit, state: Mutex::default(), released: Condvar::new() }
+        Self { limit, ..Self::default() }
     }
 
     pub fn lease(&self) -> Lease<'_> {

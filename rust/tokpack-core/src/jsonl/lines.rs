@@ -11,13 +11,6 @@ use crate::{Error, Reason, Result, parallel, watch};
 
 const TASK_BYTES: u64 = 1 << 20;
 
-pub struct LineIndex {
-    pub(super) file: Part,
-    /// It has `offsets.npy`, with each record's first byte and then the file's size, and `blanks.npy`, with the
-    /// number of records before each blank line.
-    pub folder: PathBuf,
-}
-
 #[derive(Default)]
 struct Stretch {
     offsets: Vec<u64>,
@@ -25,50 +18,45 @@ struct Stretch {
     digest: Digest,
 }
 
-impl LineIndex {
-    /// The file is read only if its size or times have changed.
-    pub fn open(path: &Path, cache: &Path) -> Result<Self> {
-        let file = plan_units(&[path.into()], u64::MAX)?.remove(0).remove(0);
-        let stamps = cache.join("stamps");
-        let stamp = stamps.join(fingerprint(serde_json::json!(file).to_string().as_bytes()));
-        if let Some(name) = Location::from(&*stamp).read_if_present()? {
-            let folder = cache.join(&*String::from_utf8_lossy(&name));
-            if ["offsets.npy", "blanks.npy"].iter().all(|name| folder.join(name).exists()) {
-                return Ok(Self { file, folder });
-            }
+/// Indexes a file under `cache`, and returns the folder of the index. It reads the file only if its stamp is new.
+///
+/// The folder has `offsets.npy`, with each record's first byte and then the file's size, and `blanks.npy`, with the
+/// number of records before each blank line.
+pub fn index_lines(path: &Path, cache: &Path) -> Result<PathBuf> {
+    let file = plan_units(&[path.into()], u64::MAX)?.remove(0).remove(0);
+    let stamps = cache.join("stamps");
+    let stamp = stamps.join(fingerprint(serde_json::json!(file).to_string().as_bytes()));
+    if let Some(name) = Location::from(&*stamp).read_if_present()? {
+        let folder = cache.join(&*String::from_utf8_lossy(&name));
+        if ["offsets.npy", "blanks.npy"].iter().all(|name| folder.join(name).exists()) {
+            return Ok(folder);
         }
-        if !is_plain_lines(&file)? {
-            let fix = "Write a store with tokpack.tokenize, or read it in order with tokpack.StreamingDataset";
-            let message =
-                format!("only plain JSONL has random access, and this is compressed or of another format. {fix}");
-            return Err(Error::input(Reason::Unsupported, message).in_file(path));
-        }
-        Location::from(&*stamps).make_folder()?;
-        let mut offsets = ArrayWriter::new(&stamps, "<i8")?;
-        let mut blanks = ArrayWriter::new(&stamps, "<i8")?;
-        let mut digest = Digest::default();
-        for_each_block(
-            &file,
-            usize::MAX >> 2,
-            |block| Ok(Stretch::of(block)),
-            |mut stretch| {
-                for before in stretch.blanks.iter_mut() {
-                    *before += offsets.count;
-                }
-                digest.append(stretch.digest);
-                blanks.extend(&stretch.blanks)?;
-                offsets.extend(&stretch.offsets)
-            },
-        )?;
-        offsets.extend(&[file.end])?;
-        let name = format!("1-{}-{}", digest.fingerprint(), file.end);
-        let folder = cache.join(&name);
-        Location::from(&*folder).make_folder()?;
-        blanks.publish(&folder.join("blanks.npy"))?;
-        offsets.publish(&folder.join("offsets.npy"))?;
-        Draft::with(&Location::Disk(stamps), |out| out.write_all(name.as_bytes()))?.publish(&Location::Disk(stamp))?;
-        Ok(Self { file, folder })
     }
+    if !is_plain_lines(&file)? {
+        let fix = "Write a store with tokpack.tokenize, or read it in order with tokpack.StreamingDataset";
+        let message = format!("only plain JSONL has random access, and this is compressed or of another format. {fix}");
+        return Err(Error::input(Reason::Unsupported, message).in_file(path));
+    }
+    Location::from(&*stamps).make_folder()?;
+    let mut offsets = ArrayWriter::new(&stamps)?;
+    let mut blanks = ArrayWriter::new(&stamps)?;
+    let mut digest = Digest::default();
+    for_each_block(&file, |mut stretch| {
+        for before in stretch.blanks.iter_mut() {
+            *before += offsets.count;
+        }
+        digest.append(stretch.digest);
+        blanks.extend(&stretch.blanks)?;
+        offsets.extend(&stretch.offsets)
+    })?;
+    offsets.extend(&[file.end])?;
+    let name = format!("1-{}-{}", digest.fingerprint(), file.end);
+    let folder = cache.join(&name);
+    Location::from(&*folder).make_folder()?;
+    blanks.publish(&folder.join("blanks.npy"))?;
+    offsets.publish(&folder.join("offsets.npy"))?;
+    Draft::with(&Location::Disk(stamps), |out| out.write_all(name.as_bytes()))?.publish(&Location::Disk(stamp))?;
+    Ok(folder)
 }
 
 impl Stretch {
@@ -88,16 +76,11 @@ impl Stretch {
     }
 }
 
-/// Has `work` done on every block of a plain file, on all cores, and hands the results to `collect` in order.
-pub(super) fn for_each_block<T: Send>(
-    file: &Part,
-    max_record_bytes: usize,
-    work: impl Fn(&Block) -> Result<T> + Sync,
-    mut collect: impl FnMut(T) -> Result<()>,
-) -> Result<()> {
+/// Indexes the blocks of a plain file on all cores, and hands the results to `collect` in order.
+fn for_each_block(file: &Part, mut collect: impl FnMut(Stretch) -> Result<()>) -> Result<()> {
     let threads = parallel::available_threads();
     let budget = Budget::new(usize::MAX);
-    let options = Arc::new(ReadOptions::new(Vec::new(), max_record_bytes, true, TASK_BYTES));
+    let options = Arc::new(ReadOptions::new(Vec::new(), usize::MAX >> 2, true, TASK_BYTES));
     let mut reader = FileReader::new(vec![file.clone()], options);
     let mut blocks = vec![Block::default(); 8 * threads];
     loop {
@@ -113,7 +96,7 @@ pub(super) fn for_each_block<T: Send>(
         if count == 0 {
             return file.check_unchanged();
         }
-        let load = |block: &mut Block| block.load(&budget.lease()).and_then(|()| work(block));
+        let load = |block: &mut Block| block.load(&budget.lease()).map(|()| Stretch::of(block));
         parallel::try_map(blocks[..count].iter_mut(), threads, load)?.into_iter().try_for_each(&mut collect)?;
     }
 }

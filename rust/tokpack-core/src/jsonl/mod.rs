@@ -1,9 +1,6 @@
-//! Plain JSONL by index, with no store: its records, and its documents, which are tokenized when they are read.
+//! The index of plain JSONL, by which any record can be read.
 
 mod arrays;
-mod documents;
-mod file;
 mod lines;
 
-pub use self::documents::open_documents;
-pub use self::lines::LineIndex;
+pub use self::lines::index_lines;

@@ -12,7 +12,7 @@ use super::Plan;
 use super::file::{EAGER_BYTES, MAGIC, write};
 use crate::error::Doing;
 use crate::storage::{DraftFolder, Location, WrittenBack};
-use crate::store::{self, Access, Blob, Holding, Identity};
+use crate::store::{self, Access, Blob, FileIdentity, Holding};
 use crate::{Error, Reason, Result, parallel, watch};
 
 const COPY_BYTES: usize = 32 << 20;
@@ -52,7 +52,7 @@ impl Plan {
             return Self::mapped(private_copy(source)?, source, None);
         };
         let file = File::open(path).doing("open", path)?;
-        let identity = Identity::of(&file.metadata().doing("open", path)?);
+        let identity = FileIdentity::of(&file.metadata().doing("open", path)?);
         let shared = SharedFile { path: path.into(), identity, loaded: Instant::now(), next_look: 0.into() };
         Self::mapped(store::map_file(&file, path)?, source, Some(shared))
     }
@@ -82,7 +82,7 @@ fn private_copy(source: &Location) -> Result<Mmap> {
 /// The file behind a mapped plan, which others can write to.
 pub(super) struct SharedFile {
     path: PathBuf,
-    identity: Identity,
+    identity: FileIdentity,
     loaded: Instant,
     /// In milliseconds since it was loaded.
     next_look: AtomicU64,
@@ -96,7 +96,7 @@ impl SharedFile {
         if now < self.next_look.load(Relaxed) {
             return Ok(());
         }
-        if let Ok(found) = self.path.metadata().map(|file| Identity::of(&file))
+        if let Ok(found) = self.path.metadata().map(|file| FileIdentity::of(&file))
             && self.identity.is_changed_in_place(found)
             && !(self.identity.has_size_of(found) && is_intact())
         {

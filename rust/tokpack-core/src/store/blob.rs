@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
 
-use super::replaced::{Identity, explained, replaced_file};
+use super::replaced::{FileIdentity, explained, replaced_file};
 use crate::error::Doing;
 use crate::storage::Location;
 use crate::storage::remote::{self, BlockCache, CachedObject, Expected, Wanted};
@@ -29,7 +29,7 @@ pub struct Blob {
     backing: Backing,
     holding: Holding,
     /// For a file on disk whose name does not stand for its contents.
-    identity: Option<Identity>,
+    identity: Option<FileIdentity>,
 }
 
 enum Backing {
@@ -85,7 +85,7 @@ impl Blob {
         let (expected, identity) = match path {
             Location::Disk(file) => {
                 let found = file.metadata().doing("open", path)?;
-                (Expected { size: found.len(), version: None }, Some(Identity::of(&found)))
+                (Expected { size: found.len(), version: None }, Some(FileIdentity::of(&found)))
             }
             Location::Remote(url) => {
                 let found = remote::head(url).doing("open", path)?;
@@ -197,7 +197,7 @@ impl Blob {
     fn open(&self, path: &Path) -> Result<File> {
         let file = File::open(path).doing("open", path)?;
         let found = file.metadata().doing("open", path)?;
-        if self.identity.is_some_and(|identity| identity.is_replaced_by(Identity::of(&found))) {
+        if self.identity.is_some_and(|identity| identity.is_replaced_by(FileIdentity::of(&found))) {
             return Err(replaced_file(path));
         }
         if found.len() != self.len {

@@ -1,14 +1,12 @@
 //! The documents of some shards, or a selection from them.
 
-use std::hash::Hasher;
 use std::sync::{Arc, OnceLock};
 
 use super::blob::Blob;
 use super::origins::Origins;
 use super::read_ahead::{self, Need};
-use super::shard::{Array, Bounds, Contents, Document, Metadata, Shard, TokenMaker};
-use super::{Dtype, Grouping, Vocabulary};
-use crate::digest::Digest;
+use super::shard::{Array, Bounds, Contents, Document, Shard};
+use super::{Dtype, Grouping, Provenance, Vocabulary};
 use crate::storage::Location;
 use crate::{Error, Reason, Result, memory, parallel, watch};
 
@@ -17,12 +15,16 @@ pub struct Documents {
     pub(super) shards: Vec<Arc<Shard>>,
     /// How many documents the shards hold up to and including each one.
     ends: Vec<u64>,
-    selection: Option<Arc<Vec<u64>>>,
+    pub(super) selection: Option<Arc<Vec<u64>>>,
     /// Each shard's EOS, if they differ.
     eos_ids: Option<Arc<[Option<u32>]>>,
     has_masks: bool,
     is_remote: bool,
-    fingerprint: OnceLock<String>,
+    pub(super) fingerprint: OnceLock<String>,
+    pub(super) lengths_summary: OnceLock<(u64, String)>,
+    /// For the accounts: how many documents beyond one for each record there have been.
+    pub(super) further_turns: u64,
+    pub provenance: Arc<Provenance>,
     pub vocabulary: Vocabulary,
     pub tokenizer_path: Option<Location>,
 }
@@ -59,7 +61,6 @@ impl Documents {
         let masks = masks.map(|masks| Array::bare(Blob::memory(masks), Dtype::Uint8));
         let metadata = grouping.metadata(offsets.len() as u64 - 1)?;
         let shard = Shard {
-            maker: None,
             tokens,
             bounds: Bounds::Offsets(offsets),
             masks,
@@ -71,31 +72,6 @@ impl Documents {
         Ok(Self::new(vec![shard.into()], vocabulary))
     }
 
-    pub(crate) fn made_on_demand(
-        maker: Box<dyn TokenMaker>,
-        offsets: Array,
-        masks: Option<Array>,
-        metadata: Metadata,
-        content: Digest,
-    ) -> Result<Self> {
-        if offsets.count() != content.items().saturating_add(1) {
-            return Err(Error::damaged(offsets.blob.path(), "it does not have an offset for each document"));
-        }
-        let tokens = Array::bare(Blob::memory(Vec::new()), Dtype::Uint32);
-        let bounds = Bounds::Mapped(offsets);
-        let shard = Shard {
-            tokens,
-            maker: Some(maker),
-            bounds,
-            masks,
-            origins: Origins::Unknown,
-            metadata,
-            content: Some(content),
-            prefix: None,
-        };
-        Ok(Self::new(vec![shard.into()], Vocabulary::default()))
-    }
-
     pub fn count(&self) -> usize {
         self.selection.as_ref().map_or(self.stored() as usize, |selection| selection.len())
     }
@@ -104,7 +80,7 @@ impl Documents {
         self.ends.last().copied().unwrap_or(0)
     }
 
-    pub(super) fn stored_index(&self, index: usize) -> u64 {
+    pub(crate) fn stored_index(&self, index: usize) -> u64 {
         self.selection.as_ref().map_or(index as u64, |selection| selection[index])
     }
 
@@ -144,19 +120,19 @@ impl Documents {
         (shard, index - shard.checked_sub(1).map_or(0, |before| self.ends[before]))
     }
 
-    /// The documents of a store's first `count` shards.
-    pub fn first_shards(&self, count: usize) -> Self {
-        let first = Self::new(self.shards[..count].into(), self.vocabulary.clone());
-        Self { tokenizer_path: self.tokenizer_path.clone(), ..first }
-    }
-
     /// All the documents of the shards that a view draws on.
     pub fn without_selection(&self) -> Self {
-        Self { selection: None, fingerprint: OnceLock::new(), ..self.clone() }
+        self.with_selection(None)
     }
 
-    pub fn has_appended_shards(&self) -> bool {
-        self.shards.iter().any(|shard| shard.metadata.is_appended)
+    fn with_selection(&self, selection: Option<Arc<Vec<u64>>>) -> Self {
+        Self {
+            selection,
+            further_turns: 0,
+            fingerprint: OnceLock::new(),
+            lengths_summary: OnceLock::new(),
+            ..self.clone()
+        }
     }
 
     /// The EOS of the store that a document is from.
@@ -187,16 +163,6 @@ impl Documents {
         self.shards.iter().any(|shard| shard.tokens.blob.avoids_mapping())
     }
 
-    /// Whether some are a `JsonlDataset`'s, which are tokenized when they are read.
-    pub fn is_made_on_demand(&self) -> bool {
-        self.shards.iter().any(|shard| shard.maker.is_some())
-    }
-
-    /// The distinct ways in which its chats were made.
-    pub fn chat_sources(&self) -> std::collections::BTreeSet<&super::ChatSource> {
-        self.shards.iter().filter_map(|shard| shard.metadata.chats.as_ref()).collect()
-    }
-
     pub fn is_view(&self) -> bool {
         self.selection.is_some()
     }
@@ -212,7 +178,7 @@ impl Documents {
     }
 
     fn shards_with_tokens(&self) -> impl Iterator<Item = &Arc<Shard>> {
-        self.shards.iter().filter(|shard| shard.tokens.count() > 0 || shard.maker.is_some())
+        self.shards.iter().filter(|shard| shard.tokens.count() > 0)
     }
 
     pub fn lengths(&self) -> Result<Vec<i64>> {
@@ -250,18 +216,6 @@ impl Documents {
         })
     }
 
-    /// The number of tokens, and a hash of all lengths that does not depend on the shards.
-    pub fn summarize_lengths(&self) -> Result<(u64, String)> {
-        let mut tokens = 0;
-        let mut hash = twox_hash::XxHash3_64::new();
-        self.lengths_in_parts(|lengths| {
-            tokens += lengths.iter().sum::<i64>() as u64;
-            hash.write(bytemuck::cast_slice(lengths));
-            Ok(())
-        })?;
-        Ok((tokens, format!("{:016x}", hash.finish())))
-    }
-
     /// A view of the documents at `indices`, which count from the end if negative.
     pub fn select(&self, indices: &[i64]) -> Result<Self> {
         let count = self.count() as i64;
@@ -269,13 +223,10 @@ impl Documents {
             _ if (-count..count).contains(&index) => Ok(self.stored_index(index.rem_euclid(count) as usize)),
             _ => Err(Error::argument(format!("there is no document {index} among {count}"))),
         });
-        Ok(Self {
-            selection: Some(Arc::new(selection.collect::<Result<_>>()?)),
-            fingerprint: OnceLock::new(),
-            ..self.clone()
-        })
+        Ok(self.with_selection(Some(Arc::new(selection.collect::<Result<_>>()?))))
     }
 
+    /// Joins the parts, one after another. Fails if their tokenizers differ, or only some are preference data.
     pub fn concat(parts: &[&Self]) -> Result<Self> {
         fn agreed<T: Clone + PartialEq + std::fmt::Debug>(
             name: &str,
@@ -313,6 +264,8 @@ impl Documents {
             ..known().find(|known| known.tokenizer.is_some()).cloned().unwrap_or_default()
         };
         let mut whole = Self::new(parts.iter().flat_map(|part| part.shards.clone()).collect(), vocabulary);
+        whole.provenance = Provenance::joined(parts).into();
+        whole.further_turns = parts.iter().map(|part| part.further_turns).sum();
         whole.tokenizer_path = parts.iter().find_map(|part| part.tokenizer_path.clone());
         let eos_ids: Arc<[_]> =
             parts.iter().flat_map(|part| (0..part.shards.len()).map(|number| part.eos_of_shard(number))).collect();
@@ -329,30 +282,6 @@ impl Documents {
             whole.selection = Some(selection.into());
         }
         Ok(whole)
-    }
-
-    /// The content fingerprint, where the shards' receipts give it.
-    pub fn known_fingerprint(&self) -> Option<String> {
-        let from_receipts = self.shards.iter().map(|shard| shard.content).collect::<Option<Digest>>();
-        from_receipts.filter(|_| !self.is_view()).map(Digest::fingerprint)
-    }
-
-    /// For a view: stands for which documents of which shards it takes, without reading any.
-    pub fn selection_fingerprint(&self) -> Option<String> {
-        let whole = self.shards.iter().map(|shard| shard.content).collect::<Option<Digest>>();
-        let taken = crate::digest::fingerprint(bytemuck::cast_slice(self.selection.as_ref()?));
-        Some(crate::digest::fingerprint(serde_json::json!([whole, taken]).to_string().as_bytes()))
-    }
-
-    pub fn fingerprint(&self) -> Result<String> {
-        if let Some(known) = self.fingerprint.get().cloned().or_else(|| self.known_fingerprint()) {
-            return Ok(known);
-        }
-        watch::begin_pass(self.count());
-        let digests =
-            self.visit(|digest: &mut Digest, _, _, contents| digest.push_document(&contents.ids, contents.mask()))?;
-        let found = Digest::from_iter(digests).fingerprint();
-        Ok(self.fingerprint.get_or_init(|| found).clone())
     }
 
     /// Shows every document, with its index, to `visit` on all cores. Returns a state for each stretch, in order.

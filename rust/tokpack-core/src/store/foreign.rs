@@ -134,7 +134,6 @@ fn open_file(file: &TokenFile, vocabulary: &Vocabulary, wanted: Boundaries, acce
     let masks = masks.transpose()?;
     let prefix = is_megatron.then(|| Location::parse(Path::new(path).with_extension("")));
     Ok(Shard {
-        maker: None,
         tokens,
         bounds,
         masks,

@@ -1,7 +1,8 @@
 //! Which documents came from one record, such as a preference pair, or the turns of a chat under `split_turns`.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use foldhash::{HashMap, HashMapExt};
 
 use super::Documents;
 use super::blob::Blob;
@@ -15,8 +16,7 @@ pub enum Groups {
     None,
     /// For each document, a u64 that says how many documents earlier in its store its group begins.
     Stored(Blob),
-    /// Neighbours with one origin are a group. That is all there is to go by in a store that has no file of groups, and in
-    /// a `JsonlDataset`.
+    /// Neighbours with one origin are a group. That is all there is to go by in a store that has no file of groups.
     ByOrigin,
 }
 
@@ -103,9 +103,11 @@ impl Documents {
         self.has_pairs() || self.shards.iter().any(|shard| !matches!(shard.metadata.groups, Groups::None))
     }
 
-    /// Whether some groups are known only by their origins. `split(by="index")` takes their documents one by one.
-    pub fn has_groups_by_origin(&self) -> bool {
-        self.shards.iter().any(|shard| matches!(shard.metadata.groups, Groups::ByOrigin))
+    /// Whether `split(by="index")` deals out whole groups. It promises the released parts, in which the turns of a
+    /// `JsonlDataset`, and of a store with no file of groups, go one by one.
+    pub fn deals_whole_groups(&self) -> bool {
+        let is_by_origin = self.shards.iter().any(|shard| matches!(shard.metadata.groups, Groups::ByOrigin));
+        self.has_pairs() || self.has_groups() && !is_by_origin && !self.is_cached()
     }
 
     /// The number of each shard's first document. A shard that was joined in twice has its first numbers both times.
@@ -121,7 +123,7 @@ impl Documents {
     }
 
     /// A number for each document, which only its repeats share.
-    pub fn document_ids(&self) -> Vec<i64> {
+    fn document_ids(&self) -> Vec<i64> {
         let firsts = self.first_numbers();
         (0..self.count())
             .map(|index| self.locate(index))
@@ -155,7 +157,7 @@ impl Documents {
     }
 
     /// What [`Groups::Stored`] holds for a store of these documents. A group that is repeated becomes several.
-    pub(super) fn distances_to_group_starts(&self) -> Result<Vec<u64>> {
+    pub(crate) fn distances_to_group_starts(&self) -> Result<Vec<u64>> {
         let mut occurrences = HashMap::new();
         let mut starts = HashMap::new();
         let distance = |((group, document), index): ((i64, i64), u64)| {

@@ -9,11 +9,12 @@ use super::manifest::{Kind, SideFile};
 use super::origins::Origins;
 use super::replaced::explained;
 use super::shard::{Array, Bounds, Metadata, Shard};
-use super::{ChatSource, ColumnFile, Documents, Dtype, Groups, Manifest, Receipt, unfinished};
+use super::{ColumnFile, Documents, Dtype, Groups, Manifest, Receipt, Store, unfinished};
 use crate::storage::Location;
 use crate::{Error, Reason, Result};
 
-pub fn open(root: &Location, access: Access) -> Result<(Documents, Manifest)> {
+/// Opens the store in `root`. `is_cache` marks a `JsonlDataset`'s.
+pub fn open(root: &Location, access: Access, is_cache: bool) -> Result<Documents> {
     let Some(manifest) = Manifest::read(root)? else {
         let state = match unfinished(root)? {
             Some(job) if job.units > 0 => format!("is unfinished, with {} of {} units done", job.units_done, job.units),
@@ -27,13 +28,13 @@ pub fn open(root: &Location, access: Access) -> Result<(Documents, Manifest)> {
         let message = format!("{root} {state}. Run the same tokenize command again to finish it");
         return Err(Error::store(Reason::Unfinished, message).about(root));
     };
-    Ok((documents_of(root, &manifest, &access), manifest))
+    Ok(documents_of(root, &manifest, &access).of_store(Store { root: root.clone(), manifest, is_cache }))
 }
 
 pub fn documents_of(root: &Location, manifest: &Manifest, access: &Access) -> Documents {
     let names: Arc<[String]> = manifest.column_names().into();
     let mut shards = Vec::new();
-    for (index, (unit, parts)) in manifest.units.iter().zip(first_lines(manifest)).enumerate() {
+    for (unit, parts) in manifest.units.iter().zip(first_lines(manifest)) {
         if unit.counts.documents == 0 {
             continue;
         }
@@ -47,9 +48,7 @@ pub fn documents_of(root: &Location, manifest: &Manifest, access: &Access) -> Do
             None => Groups::None,
         };
         let sources = sources_of(root, unit, access);
-        let is_appended = index >= manifest.units_of_revision(0).end;
-        let chats = ChatSource::of(&manifest.recipe);
-        let metadata = Metadata { columns, groups, feedback: manifest.recipe.feedback(), is_appended, sources, chats };
+        let metadata = Metadata { columns, groups, feedback: manifest.recipe.feedback(), sources };
         shards.push(Shard { metadata, ..shard(root, unit, parts, manifest.dtype, access) }.into());
     }
     let mut documents = Documents::new(shards, manifest.vocabulary.clone());
@@ -79,7 +78,6 @@ pub(super) fn shard(
     let documents = unit.counts.documents;
     let tokens = unit.counts.tokens;
     Shard {
-        maker: None,
         tokens: Array::bare(blob(Kind::Tokens), dtype),
         bounds: Bounds::Index(Index { blob: blob(Kind::Index), dtype, documents, tokens }),
         masks: unit.has_masks.then(|| Array::bare(blob(Kind::Masks), Dtype::Uint8)),
@@ -107,7 +105,7 @@ pub(crate) fn first_lines(manifest: &Manifest) -> impl Iterator<Item = Vec<(Loca
 pub type SkippedRecord = (Location, u64, String);
 
 /// The first `limit` records that `on_error="skip"` left out.
-pub fn skipped_records(root: &Location, manifest: &Manifest, limit: usize) -> Result<Vec<SkippedRecord>> {
+pub(super) fn skipped_records(root: &Location, manifest: &Manifest, limit: usize) -> Result<Vec<SkippedRecord>> {
     let mut records = Vec::new();
     for (unit, parts) in manifest.units.iter().zip(first_lines(manifest)).filter(|(unit, _)| unit.skipped.size > 0) {
         if records.len() == limit {

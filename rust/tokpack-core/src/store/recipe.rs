@@ -24,6 +24,8 @@ impl Recipe {
     pub const KEEP_TYPES: &str = "keep_types";
     /// In a store that was saved from preference data, the shape of the records that it came from.
     pub const SAVED_SHAPE: &str = "saved_shape";
+    /// In a store that was saved, its [`History`](super::History).
+    pub const HISTORY: &str = "history";
 
     /// The key under which it has its [`RULES`]. Records of ids have none, and neither has a store that was saved.
     fn rules_key(&self) -> Option<&'static str> {

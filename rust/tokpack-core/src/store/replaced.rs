@@ -12,13 +12,13 @@ use crate::{Error, ErrorKind, Reason};
 
 /// What a file was when it was opened.
 #[derive(Clone, Copy)]
-pub(crate) struct Identity {
+pub(crate) struct FileIdentity {
     size: u64,
     inode: u64,
     modified: (i64, i64),
 }
 
-impl Identity {
+impl FileIdentity {
     pub fn of(file: &Metadata) -> Self {
         Self { size: file.len(), inode: file.ino(), modified: (file.mtime(), file.mtime_nsec()) }
     }

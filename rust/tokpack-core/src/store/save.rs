@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use serde::Deserialize;
 use serde_json::json;
 
+use super::migrate::is_earlier_save;
 use super::read_ahead::Need;
 use super::shard::Contents;
 use super::{
-    DocumentBatch, Documents, Dtype, Folder, Manifest, Receipt, Recipe, ShardLayout, ShardWriter, TokenizerFiles,
-    Vocabulary, unify_types,
+    DocumentBatch, Documents, Dtype, Folder, History, Manifest, Receipt, Recipe, ShardLayout, ShardWriter,
+    SkippedRecord, TokenizerFiles, Vocabulary, unify_types,
 };
 use crate::counts::Counts;
 use crate::digest::{Digest, fingerprint};
@@ -22,17 +22,14 @@ const BATCH_BYTES: usize = 4 << 20;
 const GROUPS: &str = "groups";
 const NO_PART: u64 = u64::MAX;
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct SaveOptions {
-    pub unit_bytes: u64,
-    pub overwrite: bool,
-    /// The accounts of a view that was filtered with a reason.
-    pub accounts: Option<Counts>,
-}
-
-pub fn save(documents: &Documents, root: &Location, tokenizer: &TokenizerFiles, options: &SaveOptions) -> Result<()> {
-    let &SaveOptions { unit_bytes, overwrite, .. } = options;
+/// Writes `documents` to `root` in shards of about `unit_bytes`. A store there that is the same is left as it is.
+pub fn save(
+    documents: &Documents,
+    root: &Location,
+    tokenizer: &TokenizerFiles,
+    unit_bytes: u64,
+    overwrite: bool,
+) -> Result<()> {
     if documents.count() == 0 {
         let text = format!("there are no documents to save, so {root} is left as it is. Check the filters");
         return Err(Error::store(Reason::NoDocuments, text).about(root));
@@ -53,9 +50,11 @@ pub fn save(documents: &Documents, root: &Location, tokenizer: &TokenizerFiles, 
     let names = documents.column_names();
     let must_store_groups = documents.has_groups() && !documents.has_pairs();
     let groups = must_store_groups.then(|| documents.distances_to_group_starts()).transpose()?;
-    let recipe = recipe(documents, groups.as_deref(), options)?;
+    let recipe = recipe(documents, groups.as_deref(), unit_bytes)?;
+    let counts = documents.counts()?;
+    let is_same = |finished: &Manifest| finished.recipe == recipe || is_earlier_save(finished, &recipe, &counts);
     match Folder::inspect(root, overwrite)? {
-        Some(finished) if !overwrite && finished.recipe == recipe => return Ok(()),
+        Some(finished) if !overwrite && is_same(&finished) => return Ok(()),
         Some(_) if !overwrite => {
             return Err(Folder::mismatch(
                 root,
@@ -66,6 +65,7 @@ pub fn save(documents: &Documents, root: &Location, tokenizer: &TokenizerFiles, 
         }
         _ => {}
     }
+    let skipped = documents.skipped(usize::MAX)?;
     let folder = Folder::begin(root, &recipe, &[], overwrite, 0)?;
     let units = cut(&documents.lengths()?, unit_bytes / dtype.width(), documents.has_pairs())?;
     let layout = ShardLayout { dtype, has_masks: documents.has_masks(), has_groups: groups.is_some(), columns: &names };
@@ -74,11 +74,10 @@ pub fn save(documents: &Documents, root: &Location, tokenizer: &TokenizerFiles, 
         parallel::try_map(units.into_iter().enumerate(), parallel::available_threads(), |(index, range)| {
             let indices: Vec<i64> = range.clone().map(|index| index as i64).collect();
             let groups = groups.as_ref().map_or(&[][..], |groups| &groups[range.clone()]);
-            write_unit(&documents.select(&indices)?, range.start, groups, &layout, &folder, index)
+            let skipped = if index == 0 { &skipped[..] } else { &[] };
+            write_unit(&documents.select(&indices)?, range.start, groups, skipped, &layout, &folder, index)
         })?;
-    if let Some(accounts) = &options.accounts {
-        carry_over(accounts, &mut receipts);
-    }
+    carry_over(&counts, &mut receipts);
     let mut manifest = Manifest::new(recipe, dtype, vocabulary, receipts);
     unify_types(&mut manifest, 0, &folder)?;
     manifest.tokenizer_folder = (!tokenizer.is_empty()).then(|| folder.write_tokenizer(tokenizer)).transpose()?;
@@ -98,9 +97,8 @@ fn carry_over(accounts: &Counts, receipts: &mut [Receipt]) {
         Counts { records, documents: first.counts.documents, tokens: first.counts.tokens, ..accounts.clone() };
 }
 
-/// Written out by the rules in `tokenize::recipe`.
-fn recipe(documents: &Documents, groups: Option<&[u64]>, options: &SaveOptions) -> Result<Recipe> {
-    let SaveOptions { unit_bytes, accounts, overwrite: _ } = options;
+/// Lists what decides a saved store, by the rules in `tokenize::recipe`.
+fn recipe(documents: &Documents, groups: Option<&[u64]>, unit_bytes: u64) -> Result<Recipe> {
     let Vocabulary {
         size,
         eos_id,
@@ -119,7 +117,8 @@ fn recipe(documents: &Documents, groups: Option<&[u64]>, options: &SaveOptions) 
         ("unit_bytes", json!(unit_bytes)),
     ]);
     recipe.extend(tokenizer_config.as_ref().map(|changes| ("tokenizer_config", json!(changes))));
-    recipe.extend(accounts.as_ref().map(|accounts| ("accounts", json!(accounts))));
+    let history = &documents.provenance.history;
+    recipe.extend((*history != History::default()).then(|| (Recipe::HISTORY, json!(history))));
     recipe.extend(groups.map(|groups| (GROUPS, json!(fingerprint(bytemuck::cast_slice(groups))))));
     recipe.extend(documents.feedback().shape().map(|shape| (Recipe::SAVED_SHAPE, json!(shape))));
     let names = documents.column_names();
@@ -138,6 +137,7 @@ fn fingerprint_of_column(documents: &Documents, name: &str) -> Result<String> {
     Ok(digest.fingerprint())
 }
 
+/// Cuts the documents into units of at least `unit_tokens`, and never between the two of a pair.
 fn cut(lengths: &[i64], unit_tokens: u64, has_pairs: bool) -> Result<Vec<Range<usize>>> {
     let mut units = Vec::new();
     let mut start = 0;
@@ -165,6 +165,7 @@ fn write_unit(
     documents: &Documents,
     first: usize,
     groups: &[u64],
+    skipped: &[SkippedRecord],
     layout: &ShardLayout,
     folder: &Folder,
     index: usize,
@@ -178,6 +179,15 @@ fn write_unit(
     let mut receipt = Receipt::default();
     let mut parts = HashMap::new();
     receipt.counts.records = range.len() as u64;
+    let mut count_line_of = |path| {
+        let part = *parts.entry(path).or_insert_with(|| {
+            receipt.parts.push(Part::named(Location::clone(path)));
+            receipt.lines.push(0);
+            receipt.parts.len() - 1
+        });
+        receipt.lines[part] += 1;
+        part
+    };
     let mut scan = documents.scan(range.clone(), Need::IdsAndMask);
     for number in range.clone() {
         let document = scan.get(number)?;
@@ -185,15 +195,9 @@ fn write_unit(
         if has_masks {
             contents.require_mask();
         }
-        let origin = document.origin()?.map_or((NO_PART, (first + number) as u64), |(path, line)| {
-            let part = *parts.entry(path).or_insert_with(|| {
-                receipt.parts.push(Part::named(path.clone()));
-                receipt.lines.push(0);
-                receipt.parts.len() - 1
-            });
-            receipt.lines[part] += 1;
-            (part as u64, line - 1)
-        });
+        let origin = document
+            .origin()?
+            .map_or((NO_PART, (first + number) as u64), |(path, line)| (count_line_of(path) as u64, line - 1));
         batch.push(dtype, &contents.ids, contents.mask(), origin);
         let values = columns.iter().map(|column| column.values.get(number));
         batch.describe(values, groups.get(number).copied().unwrap_or(0));
@@ -201,6 +205,9 @@ fn write_unit(
             writer.reserve_slot(&batch, 0).expect("a column has one type").write(&batch)?;
             batch.clear();
         }
+    }
+    for (path, line, reason) in skipped {
+        writer.list_skipped(count_line_of(path), line - 1, reason);
     }
     writer.publish(folder, index, receipt)
 }

@@ -16,15 +16,6 @@ pub(super) enum Bounds {
     Index(Index),
     /// Token offsets that rise from 0 to the last token.
     Offsets(Vec<u64>),
-    /// The same in a file.
-    Mapped(Array),
-}
-
-/// Gives the tokens of a shard that has no file of them.
-pub trait TokenMaker: Send + Sync {
-    /// Fills `ids` from token `start` on, of a document that must have `length` tokens.
-    fn read(&self, document: u64, length: usize, start: usize, ids: &mut [i64]) -> Result<()>;
-    fn origin(&self, document: u64) -> Result<(&Location, u64)>;
 }
 
 /// An array in a file, after a header of `start` bytes.
@@ -65,33 +56,12 @@ pub struct Metadata {
     pub columns: Option<ColumnFile>,
     pub groups: Groups,
     pub feedback: Feedback,
-    /// Whether an append added it to its store.
-    pub is_appended: bool,
     /// Where the lines of its input came from, if that was made from other files.
     pub sources: Origins,
-    /// If a job made it from chats.
-    pub chats: Option<ChatSource>,
-}
-
-/// How some chats became documents.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ChatSource {
-    /// The fingerprint of the chat templates.
-    pub template: String,
-    pub has_older_rules: bool,
-}
-
-impl ChatSource {
-    pub(crate) fn of(recipe: &super::Recipe) -> Option<Self> {
-        let template = recipe.get("chat_template").as_str().filter(|_| recipe.is_for_chats())?;
-        Some(Self { template: template.into(), has_older_rules: recipe.has_older_rules() })
-    }
 }
 
 pub struct Shard {
-    /// Empty if there is a `maker`.
     pub(super) tokens: Array,
-    pub(super) maker: Option<Box<dyn TokenMaker>>,
     pub(super) bounds: Bounds,
     pub(super) masks: Option<Array>,
     pub(super) origins: Origins,
@@ -107,18 +77,12 @@ impl Shard {
         match &self.bounds {
             Bounds::Index(index) => index.documents,
             Bounds::Offsets(offsets) => offsets.len() as u64 - 1,
-            Bounds::Mapped(offsets) => offsets.count() - 1,
         }
     }
 
     pub(super) fn lengths(&self, lengths: &mut [i64]) -> Result<()> {
         match &self.bounds {
             Bounds::Index(index) => return index.lengths(lengths),
-            Bounds::Mapped(_) => {
-                for (length, number) in lengths.iter_mut().zip(0..) {
-                    *length = self.document(number)?.length() as i64;
-                }
-            }
             Bounds::Offsets(offsets) => {
                 for (length, pair) in lengths.iter_mut().zip(offsets.windows(2)) {
                     *length = (pair[1] - pair[0]) as i64;
@@ -142,12 +106,6 @@ impl Shard {
         let span = match &self.bounds {
             Bounds::Index(index) => index.span(number)?,
             Bounds::Offsets(offsets) => offsets[number as usize]..offsets[number as usize + 1],
-            Bounds::Mapped(offsets) => {
-                match bytemuck::pod_read_unaligned::<[u64; 2]>(&offsets.bytes(number..number + 2)?) {
-                    [start, end] if start <= end && end < 1 << 48 => start..end,
-                    _ => return Err(Error::damaged(offsets.blob.path(), "its offsets do not rise")),
-                }
-            }
         };
         Ok(Document { shard: self, number, span })
     }
@@ -180,9 +138,6 @@ impl<'a> Document<'a> {
     pub fn read(&self, start: usize, ids: &mut [i64]) -> Result<()> {
         let tokens = &self.shard.tokens;
         let range = self.within(start..start + ids.len())?;
-        if let Some(maker) = &self.shard.maker {
-            return maker.read(self.number, self.length(), start, ids);
-        }
         tokens.dtype.widen(&tokens.bytes(range)?, ids);
         Ok(())
     }
@@ -207,10 +162,7 @@ impl<'a> Document<'a> {
 
     /// The same in what was tokenized, which may be the result of a filter or a function.
     pub fn line_of_input(&self) -> Result<Option<(&'a Location, u64)>> {
-        self.shard
-            .maker
-            .as_ref()
-            .map_or_else(|| self.shard.origins.of(self.number), |maker| maker.origin(self.number).map(Some))
+        self.shard.origins.of(self.number)
     }
 }
 

@@ -2,9 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::blob::Blob;
 use super::manifest::{Kind, SideFile};
-use super::origins::{Origins, Run};
+use super::origins::Run;
 use super::{Folder, Manifest, first_lines};
 use crate::storage::Location;
 use crate::{Result, parallel};
@@ -29,10 +28,6 @@ impl Sources {
     /// and the line there.
     pub fn new(files: Vec<Location>, runs: &[[u64; 3]]) -> Self {
         Self { files, runs: bytemuck::cast_slice(runs).into() }
-    }
-
-    pub(crate) fn in_memory(&self) -> Origins {
-        Origins::of_sources(Blob::memory(self.bytes().into()), &self.files)
     }
 
     /// Whether a store of this input has these sources already.

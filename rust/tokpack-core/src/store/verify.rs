@@ -3,11 +3,12 @@
 use serde::Serialize;
 use tokpack_encode::Format;
 
+use super::folder::tokenizer_path;
 use super::foreign::scan_array;
 use super::manifest::Kind;
 use super::open::read_checked;
 use super::shard::{Bounds, Shard};
-use super::{Access, Documents, Dtype, Manifest, Receipt, Vocabulary};
+use super::{Access, Documents, Dtype, Receipt, Store, Vocabulary};
 use crate::digest::{Digest, fingerprint};
 use crate::storage::Location;
 use crate::{Error, Result, parallel, watch};
@@ -41,10 +42,13 @@ pub struct ScanCost {
     pub examples: Vec<u64>,
 }
 
-/// A view is verified by all the shards that it draws on.
+/// Checks every file of the stores and shards that these documents draw on, and counts what a scan for EOS would lose.
 pub fn verify(documents: &Documents, seq_len: Option<u64>) -> Result<Verification> {
     let vocabulary = &documents.vocabulary;
     let mut report = Verification { scan: vocabulary.eos_id.map(|_| ScanCost::default()), ..Verification::default() };
+    for store in &documents.provenance.stores {
+        store.verify_side_files()?;
+    }
     watch::begin_pass(documents.without_selection().count());
     for shard in &documents.shards {
         watch::check()?;
@@ -76,7 +80,6 @@ pub fn verify(documents: &Documents, seq_len: Option<u64>) -> Result<Verificatio
             _ => {}
         }
         let lengths = alone.lengths()?;
-        report.scan.take_if(|_| shard.maker.is_some());
         if let Some(cost) = &mut report.scan {
             compare_with_scan(shard, &lengths, vocabulary, seq_len.unwrap_or(u64::MAX), report.documents, cost)?;
         }
@@ -84,9 +87,6 @@ pub fn verify(documents: &Documents, seq_len: Option<u64>) -> Result<Verificatio
         report.tokens += lengths.iter().sum::<i64>() as u64;
         report.highest_id = report.highest_id.max(highest);
         report.checksums += u64::from(shard.content.is_some());
-    }
-    if let Some((folder, expected)) = documents.tokenizer_path.as_ref().zip(vocabulary.tokenizer.as_ref()) {
-        verify_tokenizer(folder, expected)?;
     }
     Ok(report)
 }
@@ -103,11 +103,16 @@ fn verify_tokenizer(folder: &Location, expected: &str) -> Result<()> {
     Err(Error::damaged(folder, "the tokenizer's main file is missing"))
 }
 
-impl Manifest {
+impl Store {
     /// Checks the files that hold no tokens.
-    pub fn verify_side_files(&self, root: &Location) -> Result<()> {
+    fn verify_side_files(&self) -> Result<()> {
+        let Self { root, manifest, .. } = self;
         let verify = |unit: &Receipt| watch::check().and_then(|()| unit.verify_side_files(root));
-        parallel::try_map(self.units.iter(), root.concurrency(), verify).map(drop)
+        parallel::try_map(manifest.units.iter(), root.concurrency(), verify)?;
+        match manifest.tokenizer_folder.as_ref().zip(manifest.vocabulary.tokenizer.as_ref()) {
+            Some((name, expected)) => verify_tokenizer(&tokenizer_path(root, name), expected),
+            None => Ok(()),
+        }
     }
 }
 

@@ -28,9 +28,8 @@ mod unit;
 mod workers;
 mod writing;
 
-pub use self::encoding::Encoding;
+pub use self::encoding::{Encoding, Settings};
 pub use self::job::{Job, JobInput, JobOptions, Outcome};
-pub(crate) use self::keep::types_in_files;
 pub use self::options::{OnError, RecordOptions};
 pub use self::progress::{Progress, Snapshot};
 pub use self::records::{Made, RecordEncoder, Scratch};

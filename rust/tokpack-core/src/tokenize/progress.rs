@@ -9,6 +9,7 @@ use serde::Serialize;
 use crate::input::Budget;
 use crate::{Error, Result};
 
+#[derive(Default)]
 pub struct Progress {
     pub(super) budget: Budget,
     failure: Mutex<Option<(Error, Instant)>>,
@@ -60,19 +61,7 @@ pub struct Snapshot {
 
 impl Progress {
     pub fn new(threads: usize) -> Self {
-        let counter = Counter::default;
-        Self {
-            budget: Budget::new((16 + 8 * threads) << 20),
-            failure: Mutex::new(None),
-            total_bytes: counter(),
-            bytes: counter(),
-            records: counter(),
-            tokens: counter(),
-            units_reused: counter(),
-            units_written: counter(),
-            work_ns: counter(),
-            serial_ns: counter(),
-        }
+        Self { budget: Budget::new((16 + 8 * threads) << 20), ..Self::default() }
     }
 
     pub fn snapshot(&self) -> Snapshot {
