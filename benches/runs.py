@@ -71,7 +71,7 @@ class Timing:
 
 
 def of_loader(loader: tokpack.Loader) -> Iterator[tuple[np.ndarray, int]]:
-    return ((batch["input_ids"], int(batch._rows.ends.sum())) for batch in loader)
+    return ((batch["input_ids"], int(batch.rows.ends.sum())) for batch in loader)
 
 
 def mix_of(batches: Iterable[tuple[np.ndarray, int]], steps: int) -> list[str]:

@@ -160,13 +160,27 @@ def test_a_state_from_another_run_is_refused(data, options, message):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "version 2.*Upgrade"), ({"row": 4}, "damaged"), ({"blends": []}, "damaged")],
+    [({"version": 3}, "version 3.*Upgrade"), ({"row": 4}, "damaged"), ({"blends": []}, "damaged")],
 )
 def test_a_damaged_or_newer_state_is_refused(change, message):
     loader = Loader(numbered(0, 9), global_batch_size=2)
     with pytest.raises(tokpack.MismatchError, match=message):
         loader.load_state_dict(loader.state_dict() | change)
     assert len(list(loader)) == 5
+
+
+def test_an_older_state_that_lacks_its_earlier_batch_sizes_goes_on_and_traces_no_wrong_step():
+    run, resumed = (Loader(numbered(0, 20), global_batch_size=2) for _ in range(2))
+    run.seek(3)
+    state = run.state_dict()
+    nested = {key: json.loads(state[key]) for key in ("blends", "sources")}
+    late = {"format": "tokpack-loader", "version": 1, "step": 3, "row": 6, "seed": 0, **nested}
+    resumed.load_state_dict(late | {"batch_sizes": [{"step": 3, "row": 6, "size": 2}]})
+    assert resumed.trace(4) == run.trace(4) and len(resumed.as_dataset()) == 20
+    with pytest.raises(tokpack.MismatchError, match="steps before 3 are unknown"):
+        resumed.trace(2)
+    with pytest.raises(tokpack.MismatchError, match="lacks 'batch_sizes'"):
+        resumed.load_state_dict(late)
 
 
 def test_a_short_last_batch_is_filled_with_masked_rows():

@@ -143,9 +143,9 @@ def test_a_damaged_newer_or_foreign_state_is_refused():
                 loader.load_state_dict(damaged)
     with pytest.raises(tokpack.MismatchError, match="version 2"):
         loader.load_state_dict(state | {"version": 2})
-    with pytest.raises(tokpack.MismatchError, match="from a Loader of PackedDatasets"):
+    with pytest.raises(tokpack.MismatchError, match="but that of a Loader of PackedDatasets"):
         loader.load_state_dict(plain.state_dict())
-    with pytest.raises(tokpack.MismatchError, match="from a Loader of a Run"):
+    with pytest.raises(tokpack.MismatchError, match="but that of a Loader of a Run"):
         plain.load_state_dict(state)
 
 

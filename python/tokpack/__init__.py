@@ -1,9 +1,9 @@
 """Turns text and chat data into training batches for language models."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ._native import VERSION as __version__
+from ._util.lazy import lazy_getattr
 from .errors import (
     FileError,
     InputError,
@@ -17,6 +17,7 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from . import adapters as adapters
     from . import hf, reference
     from . import lightning as lightning
     from . import options as options
@@ -57,7 +58,7 @@ _HOMES = {
     "scan_boundaries": "_store.scan",
     "tokenize": "_tokenize.api",
 }
-_SUBMODULES = ("hf", "lightning", "options", "reference", "results", "titan")
+_SUBMODULES = ("adapters", "hf", "lightning", "options", "reference", "results", "titan")
 
 __all__ = [
     "Batch",
@@ -91,14 +92,7 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name in _SUBMODULES:
-            return import_module(f"{__name__}.{name}")
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-        return globals()[name]
+    __getattr__ = lazy_getattr(__name__, _HOMES | {name: name for name in _SUBMODULES})
 
     def __dir__() -> list[str]:
         return sorted({*__all__, *_SUBMODULES})

@@ -1,6 +1,6 @@
 """The types of the dicts that tokpack returns. They are plain dicts when the program runs."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 
 class _Totals(TypedDict):
@@ -92,79 +92,24 @@ class TracedPiece(_Piece, total=False):
     """The document's kept fields, if its store has any."""
 
 
-class SourceIdentity(TypedDict):
-    """What a dataset must match for a loader's state to apply to it."""
-
-    seq_len: int
-    documents: int
-    tokens: int
-    content: str | None
-    selection: str | None
-    sample: str
-    packing: dict[str, Any]
-    plan: str
-
-
-class SourceState(SourceIdentity):
-    """How far a loader has come in one dataset."""
-
-    position: int
-    stream: int
-
-
-class BatchSizePhase(TypedDict):
-    """A global batch size, and the step and row from which it held."""
-
-    step: int
-    row: int
-    size: int
-
-
-class BlendPhase(TypedDict):
-    """A blend's weights, the row from which they held, and each source's position there."""
-
-    row: int
-    weights: dict[str, int]
-    starts: dict[str, int]
-
-
-class SkippedRows(TypedDict):
-    """How many rows were passed over just before a step."""
-
-    step: int
-    rows: int
-
-
-class _LoaderPosition(TypedDict):
-    format: Literal["tokpack-loader"]
+class _Envelope(TypedDict):
+    format: str
     version: int
     step: int
+    """The batches that a loader has given, or the rows that a stream has in this epoch."""
     row: int
+    checksum: str
+
+
+class LoaderState(_Envelope):
+    """What `Loader.state_dict` returns. `docs/format.md` specifies these keys, and the further ones of each kind."""
+
     seed: int | None
-    sources: dict[str, SourceState]
-    batch_sizes: list[BatchSizePhase]
-    blends: list[BlendPhase]
-
-
-class LoaderState(_LoaderPosition, total=False):
-    """What `Loader.state_dict` returns for datasets. `docs/format.md` specifies it."""
-
-    skips: list[SkippedRows]
-
-
-class RunState(TypedDict):
-    """What `Loader.state_dict` returns for a `Run`. `docs/format.md` specifies it."""
-
-    format: Literal["tokpack-run"]
-    version: int
-    step: int
-    row: int
-    seed: int
-    packing: str
-    stages: str
     skips: str
     sources: str
-    checksum: str
+
+
+RunState = LoaderState
 
 
 class ForecastRow(TypedDict):
@@ -186,30 +131,16 @@ class ForecastRow(TypedDict):
     """The same for this stage and all before it."""
 
 
-class StreamProgress(TypedDict):
-    """How far one reader of a stream has come."""
-
-    epoch: int
-    rows: int
-    """The rows that it has given in this epoch."""
-    round: int
-    """How often it has come to the end of its part."""
-    window: int
-    position: dict[str, Any] | None
-    """Where the open window starts in the files."""
-    row: int
-    """The rows that it has given from the open window."""
-    counts: dict[str, int]
-    """The accounts at the start of the open window."""
-
-
-class StreamState(StreamProgress):
+class StreamState(_Envelope):
     """What `StreamingDataset.state_dict` returns. `docs/format.md` specifies it."""
 
-    format: Literal["tokpack-stream"]
-    version: int
+    epoch: int
+    round: int
+    window: int
     date: int
-    guards: dict[str, Any]
+    position: str
+    counts: str
+    guards: str
 
 
 class ScanCost(TypedDict):

@@ -4,11 +4,9 @@ import itertools
 
 import pytest
 import tokpack
-import torch
 import torch.distributed.checkpoint as dcp
 from launching import recorded_run
 from tiny_blend import tiny_blend
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -68,33 +66,11 @@ def changed_run(store, **change):
     return after
 
 
-def test_l3_a_state_that_was_cut_short_of_its_weights_is_refused_with_a_cure_that_works(chat_store, tmp_path):
-    run = changed_run(chat_store, web_weight=0.25)
+@pytest.mark.parametrize("change", [{}, {"web_weight": 0.25}, {"global_batch_size": 4}], ids=str)
+def test_a_checkpoint_of_the_loader_itself_is_whole_after_a_change(chat_store, tmp_path, change):
+    run = changed_run(chat_store, **change)
     dcp.save({"loader": run}, checkpoint_id=tmp_path / "checkpoint")
-    resumed = tiny_blend(chat_store, web_weight=0.25)
-    with pytest.raises(tokpack.MismatchError, match=r"lacks a change of weights.*stateful.*dcp_to_torch_save"):
-        dcp.load({"loader": resumed}, checkpoint_id=tmp_path / "checkpoint")
-    dcp_to_torch_save(tmp_path / "checkpoint", tmp_path / "whole.pt")
-    resumed.load_state_dict(torch.load(tmp_path / "whole.pt")["loader"])
-    assert rows_of(resumed, 5) == rows_of(run, 5)
-
-
-def test_l3_a_state_that_was_cut_short_of_its_batch_size_goes_on_and_traces_no_wrong_step(chat_store, tmp_path):
-    run = changed_run(chat_store, global_batch_size=4)
-    dcp.save({"loader": run}, checkpoint_id=tmp_path / "checkpoint")
-    resumed = tiny_blend(chat_store, global_batch_size=4)
-    dcp.load({"loader": resumed}, checkpoint_id=tmp_path / "checkpoint")
-    with pytest.raises(tokpack.MismatchError, match="steps before 7 are unknown"):
-        resumed.trace(5)
-    assert resumed.trace(8) == run.trace(8)
-    resumed.load_state_dict(resumed.state_dict())
-    assert rows_of(resumed, 5) == rows_of(run, 5)
-
-
-def test_l3_a_checkpoint_of_the_loader_itself_still_loads(chat_store, tmp_path):
-    run = changed_run(chat_store)
-    dcp.save({"loader": run}, checkpoint_id=tmp_path / "checkpoint")
-    resumed = tiny_blend(chat_store)
+    resumed = tiny_blend(chat_store, **change)
     dcp.load({"loader": resumed}, checkpoint_id=tmp_path / "checkpoint")
     assert resumed.trace(2) == run.trace(2)
     assert rows_of(resumed, 5) == rows_of(run, 5)
@@ -104,9 +80,9 @@ def test_l3_a_source_can_be_added(chat_store, tmp_path):
     old, new = (tokpack.PackedDataset(part, 128) for part in chat_store.split([0.5, 0.5]))
     run = tokpack.Loader({"old": old}, global_batch_size=2)
     rows_of(run, 3)
-    dcp.save({"loader": run.stateful()}, checkpoint_id=tmp_path / "checkpoint")
+    dcp.save({"loader": run}, checkpoint_id=tmp_path / "checkpoint")
     resumed, expected = (tokpack.Loader({"old": old, "new": new}, global_batch_size=2) for _ in range(2))
-    dcp.load({"loader": resumed.stateful()}, checkpoint_id=tmp_path / "checkpoint")
+    dcp.load({"loader": resumed}, checkpoint_id=tmp_path / "checkpoint")
     expected.load_state_dict(run.state_dict())
     assert resumed.step == 3
     assert rows_of(resumed, 9) == rows_of(expected, 9)

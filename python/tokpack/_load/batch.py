@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .._pack.batch_rows import BOUNDARY_FIELDS, WEIGHT_POWERS, BatchRows, BatchStyle
 from .._pack.formats import IGNORED, KEYS, Mask, shift_left
 from .._pack.segments import Segments
 from .._pack.trees import block_mask, dense_mask, subtree_ends
@@ -16,11 +17,7 @@ from .._util.tensors import as_array, as_tensors, extended, like, sums_by_group
 from ..errors import ArgumentError
 from ..options import ContextLayout, LossWeighting
 from . import slicing
-from .rows import BOUNDARY_FIELDS, BatchRows, BatchStyle
 from .step import Step
-
-# Each target of a segment that has n of them weighs 1 over n to this power.
-WEIGHT_POWERS = {"token": 0.0, "sample": 1.0, "sqrt": 0.5}
 
 
 class Batch(dict[str, Any]):
@@ -42,8 +39,9 @@ class Batch(dict[str, Any]):
 
     step: int
     """Its number in the run, from 0."""
-    _rows: BatchRows
-    _style: BatchStyle
+    rows: BatchRows
+    """Its rows with their padding, whatever the format. Changes to its fields may not show there."""
+    style: BatchStyle
     _accounts: Step
     _first_row: int
     """Where a micro-batch starts among its rank's rows."""
@@ -52,45 +50,45 @@ class Batch(dict[str, Any]):
     def _of(cls, rows: BatchRows, style: BatchStyle, step: int, accounts: Step, first_row: int = 0) -> "Batch":
         batch = cls()
         batch.step = step
-        batch._rows = rows
-        batch._style = style
+        batch.rows = rows
+        batch.style = style
         batch._accounts = accounts
         batch._first_row = first_row
-        fields = batch._shown_rows().fields(style, batch._is_token)
+        fields = batch._shown_rows().fields(style, batch.is_token)
         batch.update(as_tensors(fields) if style.return_tensors == "pt" else fields)
         return batch
 
-    def _with_tree_mask(self) -> "Batch":
-        """Adds the mask that trees need, and returns this batch. It is large, so it is built as late as can be."""
-        position_ids = self._rows.arrays[2]
-        if self._style.tree_mask == "dense":
+    def add_mask(self) -> None:
+        """Adds the mask that shared prefixes need, for a batch from `Feed.batches(masks=False)`."""
+        position_ids = self.rows.arrays[2]
+        if self.style.tree_mask == "dense":
             self["attention_mask"] = self._like_the_ids(dense_mask(position_ids))
-        elif self._style.tree_mask == "flex":
+        elif self.style.tree_mask == "flex":
             self["attention_mask"] = block_mask(subtree_ends(position_ids))
-        return self
 
-    def _with_fields(self, fields: Mapping[str, Any]) -> "Batch":
+    def with_fields(self, fields: Mapping[str, Any]) -> "Batch":
         """Returns a batch of these same rows that has other fields, such as these on another device."""
         batch = Batch(fields)
         vars(batch).update(vars(self))
         return batch
 
     def _shown_rows(self) -> BatchRows:
-        return self._rows.without_padding() if self._style.padding_free else self._rows
+        return self.rows.without_padding() if self.style.padding_free else self.rows
 
     def _segments(self) -> Segments:
-        return self._accounts.own_segments.of_rows(self._first_row, len(self._rows.ends))
+        return self._accounts.own_segments.of_rows(self._first_row, len(self.rows.ends))
 
     def _segment_ids(self) -> Int64Array:
-        ids = self._segments().ids(*self._rows.shape)
-        return self._rows.joined(ids) if self._style.padding_free else ids
+        ids = self._segments().ids(*self.rows.shape)
+        return self.rows.joined(ids) if self.style.padding_free else ids
 
-    def _is_token(self) -> Mask:
+    def is_token(self) -> Mask:
+        """Returns a NumPy mask, shaped like the ids, that is false on padding."""
         return self._segment_ids() >= 0
 
     def _like_the_ids(self, values: Any) -> Any:
         """Returns an array as a tensor on the device of the ids, if those are tensors."""
-        return like(self.get(KEYS[self._style.format].ids, next(iter(self.values()), None)), values)
+        return like(self.get(KEYS[self.style.format].ids, next(iter(self.values()), None)), values)
 
     @property
     def global_targets(self) -> int:
@@ -104,6 +102,11 @@ class Batch(dict[str, Any]):
     def dp_world_size(self) -> int:
         """The data-parallel ranks that share this step. DDP and FSDP divide the gradients by that."""
         return self._accounts.ranks
+
+    @property
+    def preference_shape(self) -> str | None:
+        """`"preference"` if its segments are pairs, `"unpaired"` if they have a `label`, and otherwise None."""
+        return self._accounts.preference_shape
 
     @property
     def global_segments(self) -> int:
@@ -123,7 +126,7 @@ class Batch(dict[str, Any]):
         return self.global_segments // 2
 
     def _require_pairs(self) -> None:
-        if not self._accounts.has_pairs:
+        if self.preference_shape != "preference":
             raise ArgumentError('these documents are not pairs. Tokenize them with shape="preference"')
 
     @property
@@ -152,12 +155,12 @@ class Batch(dict[str, Any]):
 
     def _targets(self) -> tuple[Mask, Int64Array]:
         """Returns whether each label is trained as the batch is now, and the segment of the token that it names."""
-        keys = KEYS[self._style.format]
+        keys = KEYS[self.style.format]
         segment_ids = self._segment_ids()
         if keys.is_shifted:
             segment_ids = shift_left(segment_ids, -1)
         # A loop may have popped the labels, to keep them from the model.
-        fields = self if keys.trained in self else self._shown_rows().fields(self._style, self._is_token)
+        fields = self if keys.trained in self else self._shown_rows().fields(self.style, self.is_token)
         is_trained = as_array(fields[keys.trained]) != keys.untrained_value
         return is_trained & (segment_ids >= 0), segment_ids
 
@@ -217,7 +220,7 @@ class Batch(dict[str, Any]):
         for name, value in fields.items():
             if hasattr(value, "to"):
                 fields[name] = value.to(device, non_blocking=non_blocking)
-        return self._with_fields(fields)
+        return self.with_fields(fields)
 
     def micro_batches(self, size: int) -> list["Batch"]:
         """Returns batches of `size` rows each.
@@ -225,11 +228,11 @@ class Batch(dict[str, Any]):
         Fields that were added or replaced are divided too, if they have a value for each token, row or segment.
         Raises `ValueError` for any other, and unless `size` divides this rank's rows.
         """
-        count = len(self._rows.ends)
+        count = len(self.rows.ends)
         if count % integer("size", size, minimum=1):
             raise ArgumentError(f"size {size} must divide this rank's {count} rows")
         shown = self._shown_rows()
-        built = shown.fields(self._style, self._is_token)
+        built = shown.fields(self.style, self.is_token)
         slicing.refuse_changed_boundaries(self, built)
         has_own_fields = not self.keys() <= built.keys()
         segment_rows = self._segments().rows if has_own_fields else np.zeros(0, np.int64)
@@ -238,7 +241,7 @@ class Batch(dict[str, Any]):
         micro_batches = []
         for first in range(0, count, size):
             micro = Batch._of(
-                self._rows.part(first, size), self._style, self.step, self._accounts, self._first_row + first
+                self.rows.part(first, size), self.style, self.step, self._accounts, self._first_row + first
             )
             rows = slice(first, first + size)
             segments = slice(*segment_rows.searchsorted([rows.start, rows.stop]))
@@ -248,9 +251,9 @@ class Batch(dict[str, Any]):
 
     def _tokens_of(self, rows: slice) -> tuple[slice, slice]:
         """Returns where these rows lie in a field that is shaped like the ids."""
-        if not self._style.padding_free:
+        if not self.style.padding_free:
             return rows, slice(None)
-        ends = self._rows.ends
+        ends = self.rows.ends
         return slice(None), slice(int(ends[: rows.start].sum()), int(ends[: rows.stop].sum()))
 
     def _take_fields(self, whole: "Batch", sizes: slicing.Sizes, part: slicing.Part) -> None:
@@ -262,7 +265,7 @@ class Batch(dict[str, Any]):
                 self[name] = like(value, as_array(built[name])) if hasattr(value, "shape") else built[name]
                 continue
             self[name] = slicing.part_of(name, value, sizes, part)
-            is_only_padding = self._style.padding_free and not self._rows.ends.any()
+            is_only_padding = self.style.padding_free and not self.rows.ends.any()
             if is_only_padding and slicing.shape_of(value)[:2] == sizes.tokens:
                 own = as_array(built[name]) if name in built else None
                 self[name] = slicing.padded(self[name], own, self._shown_rows().seq_len)
@@ -280,7 +283,7 @@ class Batch(dict[str, Any]):
 
         Raises `ValueError` if a row or a field cannot be cut into equal parts.
         """
-        if self._style.tree_mask:
+        if self.style.tree_mask:
             raise ArgumentError("context_slice would part replies from their shared prefix. Pack without share_prefix")
         size = integer("size", size, minimum=1)
         rank = integer("rank", rank, maximum=size - 1)
@@ -290,15 +293,15 @@ class Batch(dict[str, Any]):
         rows = self._shown_rows()
         fields = dict(self)
         token_fields = [name for name, value in self.items() if slicing.has_token_values(name, value, rows.shape)]
-        if self._style.padding_free and rows.seq_len % part_count:
-            slicing.refuse_changed_boundaries(self, rows.fields(self._style, self._is_token))
+        if self.style.padding_free and rows.seq_len % part_count:
+            slicing.refuse_changed_boundaries(self, rows.fields(self.style, self.is_token))
             rows = rows.padded_to_multiple(part_count)
-            built = rows.fields(self._style, self._is_token)
+            built = rows.fields(self.style, self.is_token)
             for name in token_fields:
                 fields[name] = slicing.padded(self[name], built.get(name), rows.seq_len)
             for name in (self.keys() & built.keys()).difference(token_fields):
                 fields[name] = like(self[name], built[name])
-        if self._style.format == "hf" and "shift_labels" not in fields:
+        if self.style.format == "hf" and "shift_labels" not in fields:
             labels = fields.get("labels", self._like_the_ids(rows.arrays[1]))
             fields["shift_labels"] = extended(labels[:, 1:], np.full((len(labels), 1), IGNORED))
             token_fields.append("shift_labels")

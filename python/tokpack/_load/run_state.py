@@ -4,20 +4,16 @@ import bisect
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from .. import _native
 from .._pack.identity import arguments_to_resume, differences, packing_identity
 from .._run.run import Run
 from .._run.stage import Phase
+from .._state.envelope import RUN
 from ..errors import MismatchError
-from ..results import RunState
+from ..results import LoaderState
 from .guards import is_tokenized_anew, source_differences
-from .schedule import check_kind
 
-FORMAT: Final = "tokpack-run"
-VERSION = 1
-CHECKED_KEYS = ("step", "row", "seed", "packing", "stages", "skips", "sources")
 BEGUN_BY_A_SKIP = "A skip has begun the last stage that the state has. To change that, load a state from before it"
 
 
@@ -30,7 +26,7 @@ class Skip(NamedTuple):
     batches: int
 
 
-def saved(run: Run, step: int, row: int, skips: Sequence[Skip], cursors: Sequence[Any]) -> RunState:
+def saved(run: Run, step: int, row: int, skips: Sequence[Skip], cursors: Sequence[Any]) -> LoaderState:
     """Returns the state before that step. `cursors` has one for each source."""
     skipped_in = {skip.phase for skip in skips if skip.step <= step}
     stages = [
@@ -43,34 +39,16 @@ def saved(run: Run, step: int, row: int, skips: Sequence[Skip], cursors: Sequenc
         for (name, source), cursor in zip(run._sources.items(), cursors, strict=True)
         if cursor["rows"]
     }
-    state = RunState(
-        format=FORMAT,
-        version=VERSION,
-        step=step,
-        row=row,
-        seed=run.seed,
-        packing=_as_text(_packing(run, sources)),
-        stages=_as_text(stages),
-        skips=_as_text(skips),
-        sources=_as_text(sources),
-        checksum="",
-    )
-    state["checksum"] = _checksum(state)
-    return state
+    fields = {"packing": _packing(run, sources), "stages": stages, "skips": skips, "sources": sources}
+    return cast(LoaderState, RUN.encode(step=step, row=row, seed=run.seed, **fields))
 
 
-def loaded(run: Run, state: Mapping[str, Any]) -> tuple[int, list[Skip], list[Any] | None]:
-    """Returns a state's step, skips and cursors. Raises `MismatchError` unless this run has the same past."""
-    check_kind(state, FORMAT, VERSION)
-    if state.get("checksum") != _checksum(state):
-        raise MismatchError(
-            "the run's state is damaged, or was edited. Load an earlier checkpoint. To move on from a state, load it "
-            "and call seek or skip",
-            reason="damaged",
-        )
+def loaded(run: Run, encoded: Mapping[str, Any]) -> tuple[int, int, list[Skip], list[Any] | None]:
+    """Returns a state's step, row, skips and cursors. Raises `MismatchError` unless this run has the same past."""
+    state = RUN.decode(encoded)
     step = state["step"]
-    sources = json.loads(state["sources"])
-    order_then = {"seed": state["seed"], **json.loads(state["packing"])}
+    sources = state["sources"]
+    order_then = {"seed": state["seed"], **state["packing"]}
     order_now = {"seed": run.seed, **_packing(run, sources.keys() & run._sources.keys())}
     if state["row"] and (found := differences(order_then, order_now, repr)):
         cures = [f"{cure}, overflow={_overflow_of(sources)}" for cure in arguments_to_resume(order_then, order_now)]
@@ -81,22 +59,22 @@ def loaded(run: Run, state: Mapping[str, Any]) -> tuple[int, list[Skip], list[An
         now = run._sources[name]
         if found := source_differences(name, source, now.identity, now.store):
             raise _refusal("; ".join(found), "other_data")
-    _check_overflow(run, sources, json.loads(state["stages"]))
-    for difference in _stage_differences(json.loads(state["stages"]), run._phases):
+    _check_overflow(run, sources, state["stages"])
+    for difference in _stage_differences(state["stages"], run._phases):
         raise _refusal(difference, "other_options")
 
     # A skip that lies ahead, after a seek back, is in whichever phase now has its step.
     end_steps = [phase.end_step for phase in run._phases]
     skips = [
         skip if skip.step <= step else skip._replace(phase=bisect.bisect(end_steps, skip.step))
-        for skip in map(Skip._make, json.loads(state["skips"]))
+        for skip in map(Skip._make, state["skips"])
         if skip.step <= step or skip.step < run.steps
     ]
     # A cursor points into rows that are now other ones, so the run is walked again from its start.
     current = ((source, run._sources[name]) for name, source in sources.items())
     if any(is_tokenized_anew(source, now.identity, now.store) for source, now in current):
-        return step, skips, None
-    return step, skips, [sources[name]["cursor"] if name in sources else None for name in run._sources]
+        return step, state["row"], skips, None
+    return step, state["row"], skips, [sources[name]["cursor"] if name in sources else None for name in run._sources]
 
 
 def _form(phase: Phase) -> dict[str, Any]:
@@ -130,15 +108,6 @@ def _packing(run: Run, used: Iterable[str]) -> dict[str, Any]:
     # By default, rows that do not separate documents join texts by `concat` and keep chats whole.
     packing["strategy"] = " and ".join(sorted({own["strategy"] for own in each}))
     return packing | {"separate_documents": run._options["separate_documents"]}
-
-
-def _as_text(value: Any) -> str:
-    """`torch.distributed.checkpoint` would take a list or a dict apart, and load only the keys that a new run has."""
-    return json.dumps(value, separators=(",", ":"))
-
-
-def _checksum(state: Mapping[str, Any]) -> str:
-    return _native.fingerprint("\n".join(str(state.get(key)) for key in CHECKED_KEYS).encode(errors="replace"))
 
 
 def _refusal(difference: str, reason: Any) -> MismatchError:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._pack.batch_rows import BOUNDARY_FIELDS, BatchRows
 from .._pack.trees import block_mask, is_block_mask
 from .._util.arrays import Int64Array
 from .._util.tensors import as_array, extended, like
 from ..errors import ArgumentError
 from ..options import ContextLayout
-from .rows import BOUNDARY_FIELDS, BatchRows
 
 # Megatron's are shaped like rows, but have nothing to do with single tokens.
 PER_ROW_FIELDS = ("cu_seqlens", "max_seqlen", "doc_lens", "max_doc_lens")

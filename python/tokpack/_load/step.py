@@ -32,12 +32,9 @@ class Step:
         return list(self._stores)
 
     @cached_property
-    def has_pairs(self) -> bool:
-        return all(store.preference_shape == "preference" for store in self._stores.values())
-
-    @cached_property
-    def has_labelled_answers(self) -> bool:
-        return all(store.preference_shape == "unpaired" for store in self._stores.values())
+    def preference_shape(self) -> str | None:
+        # All sources agree in this.
+        return next(iter(self._stores.values())).preference_shape
 
     @cached_property
     def _column_names(self) -> list[str]:
@@ -88,6 +85,6 @@ class Step:
         """Works everything out, since the data stays behind."""
         for name in self._column_names:
             self.own_column(name)
-        of_the_data = "source_names", "has_pairs", "has_labelled_answers", "_column_names", "_columns"
+        of_the_data = "source_names", "preference_shape", "_column_names", "_columns"
         of_the_step = "ranks", "own_segments", "targets", "segment_targets"
         return {name: getattr(self, name) for name in (*of_the_data, *of_the_step)}

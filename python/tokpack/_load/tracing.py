@@ -2,18 +2,18 @@
 
 from .._store.columns import rows_of
 from ..results import TracedPiece
-from .schedule import Schedule
+from .order import Order
 
 
-def traced_pieces(schedule: Schedule, positions: range) -> list[TracedPiece]:
+def traced_pieces(order: Order, positions: range) -> list[TracedPiece]:
     """Returns the pieces of the rows at these positions, which are in one step."""
     if not positions:
         return []
-    stretch, names = schedule.stretch(positions)
+    stretch, names = order.resolve(positions)
     pieces = []
     for row, position in enumerate(positions):
         source, pack, in_row = stretch.pieces(position)
-        store = schedule.stores[names[source]]
+        store = order.stores[names[source]]
         kept = rows_of(store._native, [document for document, _, _ in in_row])
         for (document, start, end), columns in zip(in_row, kept, strict=True):
             piece = TracedPiece(

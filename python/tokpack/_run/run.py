@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
-from .._store.joining import joined
-from .._store.provenance import warn_of_several_templates
+from .._store.joining import check_blendable
 from .._store.store import TokenStore
 from .._util.arguments import integer, random_seed
 from .._util.definitions import resolved
@@ -78,9 +77,7 @@ class Run:
             name: Source(name, sources[name], {**options, "overflow": overflows[name]}) for name in sorted(sources)
         }
         self.sources = {name: self._sources[name].store for name in sources}
-        # Refuses stores of different tokenizers, and preference data beside other data.
-        joined([store.select([]) for store in self.sources.values()], list(self.sources))
-        warn_of_several_templates(self.sources.values())
+        check_blendable(self.sources)
 
         sizes = {name: self._sources[name].tokens for name in sources}
         if not any(sizes.values()):

@@ -2,11 +2,12 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from .. import _native
 from ..errors import MismatchError
+from .provenance import warn_of_several_templates
 
 if TYPE_CHECKING:
     from .store import TokenStore
@@ -43,6 +44,12 @@ def joined(stores: Sequence["TokenStore"], names: Sequence[str] = ()) -> _native
     }
     parts = [store._native.with_vocabulary({**store._native.vocabulary, **shared}) for store in stores]
     return _native.Documents.concat(parts)
+
+
+def check_blendable(stores: Mapping[str, "TokenStore"]) -> None:
+    """Raises `MismatchError` for named stores of different tokenizers, and for preference data beside other data."""
+    joined([store.select([]) for store in stores.values()], list(stores))
+    warn_of_several_templates(stores.values())
 
 
 def _first_difference(tokens: list[str | None], others: list[str | None]) -> str | None:

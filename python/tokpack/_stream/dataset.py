@@ -6,14 +6,16 @@ import json
 import os
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .. import _native
 from .._pack.dataset import PackedDataset
 from .._pack.formats import Item
-from .._pack.identity import differences, packing_identity
+from .._pack.identity import arguments_to_resume, differences, packing_identity
 from .._pack.overflow import CHOICES, SPLITTING
 from .._pack.packing import check_pad_id, check_rows_of_groups, checked_settings, packing_for_rows, quiet_pack
+from .._state.envelope import STREAM
+from .._state.stateful import Stateful
 from .._store.pairs import REJECTED_ANSWERS
 from .._store.store import TokenStore
 from .._tokenize.files import find_data_files
@@ -34,12 +36,11 @@ from .._util.keywords import takes
 from .._util.notices import warn
 from .._util.ranks import data_parallel, require_lone_process
 from .._util.resuming import Resuming
-from .._util.stateful import Stateful
 from ..errors import ArgumentError, InputError, MismatchError, PlanError, TokenLossWarning
 from ..options import RecordOptions, RowOptions, StreamOptions, StrPath
-from ..results import Counts, StreamProgress, StreamState
+from ..results import Counts, StreamState
 from . import shares
-from .state import check_guards, flat_counts, nested_counts, read_state, saved_state, start_of
+from .progress import Progress, flat_counts, nested_counts
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -133,7 +134,7 @@ class StreamingDataset:
             "shuffle_buffer": self._buffer,
         }
 
-        self._progress: StreamProgress | None = None
+        self._progress: Progress | None = None
         # Those of a state that has been loaded, and not yet iterated from.
         self._resumed_guards: dict[str, Any] | None = None
         self._chosen_epoch: int | None = None
@@ -177,19 +178,23 @@ class StreamingDataset:
 
         Only torchdata's `StatefulDataLoader` collects it from workers.
         """
-        return saved_state(self._progress or start_of(self.epoch), self._date, self._reader_guards())
+        progress = self._progress or Progress(self.epoch)
+        return cast(StreamState, STREAM.encode(**vars(progress), date=self._date, guards=self._reader_guards()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from there. It tokenizes again only the window that was open.
 
         Raises `MismatchError` if the state is from other ranks, workers, files or options.
         """
-        progress, date, guards = read_state(state)
+        fields = STREAM.decode(state)
+        date = fields.pop("date")
+        guards = fields.pop("guards")
+        progress = Progress(**fields)
         # The records are tokenized as they were then, where an option that was left out has since got a new default.
         recipe = self._encoder(guards).recipe
         own_guards = {key: value for key, value in self._guards.items() if key not in self._recipe} | recipe
         rules = {key: recipe[key] for key in RULES_KEYS if key in recipe}
-        check_guards(guards | rules, self._reader_guards(own_guards))
+        _check_guards(guards | rules, self._reader_guards(own_guards))
         if any(guards.get(key) != value for key, value in rules.items()):
             warn(
                 "the rules for tokenizing have changed since this state was saved. The stream goes on from the saved "
@@ -197,7 +202,7 @@ class StreamingDataset:
             )
         self._recipe = recipe
         self._guards = own_guards
-        self.epoch = progress["epoch"]
+        self.epoch = progress.epoch
         self._progress = progress
         self._date = date
         self._resumed_guards = guards | rules
@@ -229,10 +234,10 @@ class StreamingDataset:
         self._is_read_by_workers.note_reader()
         if self._resumed_guards is not None and self._progress is not None:
             # A plain DataLoader would hand one state to all its workers.
-            check_guards(self._resumed_guards, self._reader_guards())
+            _check_guards(self._resumed_guards, self._reader_guards())
         else:
             self.epoch = self._next_epoch()
-            self._progress = start_of(self.epoch)
+            self._progress = Progress(self.epoch)
             self._reported = {}
         self._resumed_guards = None
         self._last_worker_epoch = self.epoch if torch_worker() else None
@@ -246,42 +251,42 @@ class StreamingDataset:
             return max(epoch, self._last_worker_epoch + 1)
         return epoch
 
-    def _rows(self, progress: StreamProgress) -> Generator[Item, None, None]:
+    def _rows(self, progress: Progress) -> Generator[Item, None, None]:
         """Yields rows, and keeps `progress` just past the last one that it has handed over."""
         worker, workers = torch_worker() or (0, 1)
         reader, readers = self._reader()
         # A DataLoader takes a row from each worker in turn.
         quota = None if self.num_samples is None else len(range(worker, self.num_samples, workers))
         encoder = self._unchanged_encoder()
-        self._counts = Counter(progress["counts"])
+        self._counts = Counter(progress.counts)
 
         rounds_without_a_row = 0
-        while quota is None or progress["rows"] < quota:
+        while quota is None or progress.step < quota:
             rounds_without_a_row += 1
             for window in self._windows(encoder, progress, reader, readers):
-                for index in range(progress["row"], len(window)):
+                for index in range(progress.row, len(window)):
                     rounds_without_a_row = 0
-                    progress["row"] = index + 1
-                    progress["rows"] += 1
+                    progress.row = index + 1
+                    progress.step += 1
                     yield window[index]
-                    if quota is not None and progress["rows"] >= quota:
-                        self._warn_at_the_end(progress["rows"])
+                    if quota is not None and progress.step >= quota:
+                        self._warn_at_the_end(progress.step)
                         return
 
             # The parts rotate, so by now this reader has seen all of the input.
-            if rounds_without_a_row > readers + 1 or (readers == 1 and not progress["rows"]):
+            if rounds_without_a_row > readers + 1 or (readers == 1 and not progress.step):
                 raise InputError(
                     f"the input gives no rows: {self.counts}. Check `field`, the length limits and seq_len",
                     reason="no_documents",
                 )
             if quota is None:
-                self._warn_at_the_end(progress["rows"])
+                self._warn_at_the_end(progress.step)
                 return
-            progress["round"] += 1
+            progress.round += 1
             self._open_window(progress, number=0, position=None)
 
     def _windows(
-        self, encoder: _native.Encoder, progress: StreamProgress, reader: int, readers: int
+        self, encoder: _native.Encoder, progress: Progress, reader: int, readers: int
     ) -> Iterator[PackedDataset]:
         """Yields the packed windows of one round through this reader's part, from the one that is open."""
         cursor = self._cursor(encoder, progress, reader, readers)
@@ -295,26 +300,26 @@ class StreamingDataset:
             self._warn_of_first_losses()
             if window is not None:
                 yield window
-            self._open_window(progress, progress["window"] + 1, cursor.position())
+            self._open_window(progress, progress.window + 1, cursor.position())
 
-    def _cursor(self, encoder: _native.Encoder, progress: StreamProgress, reader: int, readers: int) -> _native.Cursor:
+    def _cursor(self, encoder: _native.Encoder, progress: Progress, reader: int, readers: int) -> _native.Cursor:
         paths = self.paths
         if self._buffer:
-            order = permutation(len(paths), self._seed, progress["epoch"], progress["round"])
+            order = permutation(len(paths), self._seed, progress.epoch, progress.round)
             paths = [paths[file] for file in order]
         # The parts rotate, so that in tiny data every reader comes to some record.
-        own = shares.shares_of(paths, (reader + progress["round"]) % readers, readers)
+        own = shares.shares_of(paths, (reader + progress.round) % readers, readers)
         window = {
             "documents": max(self._buffer, self._packing["window"] or 0) or WINDOW_DOCUMENTS,
             "whole_rows": self._packing["strategy"] == "concat",
             **{name: self._packing[name] for name in ("seq_len", "align", "overflow", "share_prefix")},
         }
-        return _native.Cursor(encoder, own, window, progress["position"])
+        return _native.Cursor(encoder, own, window, progress.position)
 
-    def _window_seed(self, progress: StreamProgress, reader: int) -> int | None:
+    def _window_seed(self, progress: Progress, reader: int) -> int | None:
         if not self._buffer:
             return None
-        name = json.dumps([self._seed, progress["epoch"], progress["round"], reader, progress["window"]])
+        name = json.dumps([self._seed, progress.epoch, progress.round, reader, progress.window])
         return int(_native.fingerprint(name.encode())[:16], 16)
 
     def _packed(self, store: TokenStore, seed: int | None) -> PackedDataset | None:
@@ -334,11 +339,11 @@ class StreamingDataset:
         self._counts += {name: plan.stats[name] for name in ("tokens_dropped", "tokens_saved", *of_pairs)}
         return PackedDataset(store, seq_len, plan=plan, **self._row_options)
 
-    def _open_window(self, progress: StreamProgress, number: int, position: dict[str, Any] | None) -> None:
-        progress["window"] = number
-        progress["position"] = position
-        progress["row"] = 0
-        progress["counts"] = dict(self._counts)
+    def _open_window(self, progress: Progress, number: int, position: dict[str, Any] | None) -> None:
+        progress.window = number
+        progress.position = position
+        progress.row = 0
+        progress.counts = dict(self._counts)
 
     def _encoder(self, resumed: Mapping[str, Any]) -> _native.Encoder:
         """Returns an encoder that has the defaults of the recipe `resumed`."""
@@ -379,6 +384,18 @@ class StreamingDataset:
         for names, message, category in self._notices():
             if self._reported.get(names) != message:
                 warn(message, category)
+
+
+def _check_guards(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Raises `MismatchError` unless a state's guards are those of this reader."""
+    if found := differences(saved, now):
+        found += arguments_to_resume(saved, now)
+        raise MismatchError(
+            f"the state is from another run: {'; '.join(found)}. "
+            "A stream resumes only with the same ranks, workers, files and options; a Loader resumes on any ranks. "
+            "Each rank must save its own state: with torch.distributed.checkpoint, that is stream.stateful()",
+            reason="other_options" if saved.get("files") == now["files"] else "other_data",
+        )
 
 
 def _stream_settings(seq_len: int, has_masks: bool, options: Mapping[str, Any]) -> dict[str, Any]:

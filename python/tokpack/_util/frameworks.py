@@ -7,7 +7,7 @@ leak data, the call stack is the only evidence.
 import mmap
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -44,16 +44,19 @@ def torch_worker() -> tuple[int, int] | None:
     return (info.id, info.num_workers) if info else None
 
 
+def _calls_on(module: str, class_name: str) -> Iterator[FrameType]:
+    """Yields the running calls of methods in `module` on that class or a subclass, the innermost first."""
+    owner = getattr(sys.modules.get(module), class_name, None)
+    frame: FrameType | None = sys._getframe()
+    while owner and frame:
+        if frame.f_globals.get("__name__") == module and isinstance(frame.f_locals.get("self"), owner):
+            yield frame
+        frame = frame.f_back
+
+
 def _caller(module: str, class_name: str) -> Any:
     """Returns the instance of that class whose method has led to this call, or None."""
-    if module not in sys.modules:
-        return None
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if frame.f_globals.get("__name__") == module and type(frame.f_locals.get("self")).__name__ == class_name:
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
+    return next((frame.f_locals["self"] for frame in _calls_on(module, class_name)), None)
 
 
 def is_read_ahead_by_lightning() -> bool:
@@ -76,12 +79,9 @@ class Rows(NamedTuple):
 
 def guard_trainer(dataset: Any, describe: Callable[[], Rows]) -> None:
     """If transformers' `Trainer` or a subclass is reading the dataset, makes it take the rows right or raises."""
-    module = sys.modules.get("transformers.trainer")
-    if module is None:
+    if "transformers.trainer" not in sys.modules:
         return
-    frame: FrameType | None = sys._getframe()
-    while frame and not (frame.f_globals is vars(module) and isinstance(frame.f_locals.get("self"), module.Trainer)):
-        frame = frame.f_back
+    frame = next(_calls_on("transformers.trainer", "Trainer"), None)
     if frame is None:
         return
     trainer = frame.f_locals["self"]
@@ -115,6 +115,22 @@ def refuse_second_split(dp_world_size: int, cure: str) -> None:
         raise ArgumentError(
             f"Accelerate is dividing this data among {processes} processes, but with dp_world_size={dp_world_size} "
             f"it is already one rank's part, so the rest would never be seen. {cure}"
+        )
+
+
+def refuse_wrapped_loader(dp_world_size: int) -> None:
+    """Raises `ValueError` if Accelerate or a DataLoader's workers would spoil, drop or duplicate a loader's batches."""
+    cure = "Iterate the Loader itself, with no DataLoader around it, or use tokpack.hf.Trainer"
+    refuse_second_split(dp_world_size, cure)
+    if accelerate_deals_out_to():
+        raise ArgumentError(
+            f"Accelerate cuts every tensor of these batches to the batch size, which breaks cu_seq_lens. {cure}"
+        )
+    _, workers = torch_worker() or (0, 1)
+    if workers > 1:
+        raise ArgumentError(
+            f"each of this DataLoader's {workers} workers has its own copy of the Loader, so every batch would "
+            f"come {workers} times. A Loader needs no workers: pass num_workers=0"
         )
 
 

@@ -31,6 +31,13 @@ def data_parallel(dp_rank: int | None, dp_world_size: int | None) -> tuple[int, 
     return 0, 1
 
 
+def rank_rows(batch_size: int, world_size: int) -> int:
+    """Returns one rank's rows of a batch. Raises `ValueError` unless the ranks divide it."""
+    if batch_size % world_size:
+        raise ArgumentError(f"dp_world_size {world_size} must divide global_batch_size {batch_size}")
+    return batch_size // world_size
+
+
 def require_lone_process() -> None:
     """Raises `ValueError` if this is one of several processes.
 

@@ -1,7 +1,8 @@
 """For transformers' models and `Trainer`, and PyTorch's `DataLoader`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from .._util.lazy import lazy_getattr
 from .collator import Collator
 from .preparation import prepare
 from .scores import log_probs, rewards
@@ -14,11 +15,4 @@ __all__ = ["Collator", "check_separation", "log_probs", "loss", "prepare", "rewa
 if TYPE_CHECKING:
     from .trainer import Trainer as Trainer
 else:
-
-    def __getattr__(name: str) -> Any:
-        if name != "Trainer":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        # It imports transformers, which takes seconds.
-        from .trainer import Trainer
-
-        return Trainer
+    __getattr__ = lazy_getattr(__name__, {"Trainer": "trainer"})

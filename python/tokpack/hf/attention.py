@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from .._load.rows import BOUNDARY_FIELDS
+from .._pack.batch_rows import BOUNDARY_FIELDS
 from .._util.arguments import require
 from .._util.tensors import is_tensor
 from ..options import MAX_LENGTH

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._load.rows import BOUNDARY_FIELDS
+from .._pack.batch_rows import BOUNDARY_FIELDS
 from .._util.arguments import require
 from .._util.tensors import is_tensor
 from .attention import DocumentMask

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .._load.batch import Batch
-from .._load.rows import BatchStyle
+from .. import Batch
+from .._pack.batch_rows import BatchStyle
 from .._pack.formats import IGNORED, shift_left
 from .._pack.trees import starts_a_branch
 from .._util.arguments import boolean
@@ -22,7 +22,7 @@ PACK_AS_HF = 'Pack with format="hf", which is the default'
 
 def segments_of(batch: Mapping[str, Any]) -> Int64Array:
     """Returns the number of each token's segment. Raises `ValueError` for a batch that transformers cannot take."""
-    is_hf = batch._style.format == "hf" if is_a_loaders(batch) else isinstance(batch, Mapping)
+    is_hf = batch.style.format == "hf" if is_a_loaders(batch) else isinstance(batch, Mapping)
     if not is_hf or "input_ids" not in batch or not (isinstance(batch, Batch) or "labels" in batch):
         raise ArgumentError("batch must be a Loader's or a Collator's, in the hf format and with its labels")
     if not is_a_loaders(batch) and "shift_labels" in batch:
@@ -70,7 +70,7 @@ def inputs_of_call(
 def _layout(batch: Mapping[str, Any], position_ids: Int64Array, inputs: dict[str, Any]) -> Layout | None:
     """Returns where a batch's documents are, or None if it is only padded."""
     if is_a_loaders(batch):
-        return Layout(position_ids, batch._is_token(), inputs["input_ids"].device)
+        return Layout(position_ids, batch.is_token(), inputs["input_ids"].device)
     rows = rows_in(inputs | {"labels": batch["labels"]})
     return None if rows is None else rows.layout
 
@@ -78,7 +78,7 @@ def _layout(batch: Mapping[str, Any], position_ids: Int64Array, inputs: dict[str
 def _may_share_rows(batch: Mapping[str, Any]) -> bool:
     """Returns whether documents may share a row. For a loader's batches the answer is the same on all ranks."""
     if is_a_loaders(batch):
-        return batch._style.has_boundaries or (batch._style.padding_free and len(batch._rows.ends) > 1)
+        return batch.style.has_boundaries or (batch.style.padding_free and len(batch.rows.ends) > 1)
     return shares_rows(segment_numbers(batch))
 
 
@@ -89,4 +89,4 @@ def _small_batch(batch: Mapping[str, Any], inputs: dict[str, Any]) -> Batch:
     style = BatchStyle("hf", len(ids) == 1 and not mask, "seq_idx" in batch, "np", mask)
     small = probe.batch_of(ids, style, len(ids))
     fields = {name: small[name] for name in small if name in inputs or name == "labels"}
-    return small._with_fields(fields | ({"use_cache": inputs["use_cache"]} if "use_cache" in inputs else {}))
+    return small.with_fields(fields | ({"use_cache": inputs["use_cache"]} if "use_cache" in inputs else {}))

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .._load.loader import Loader
 from .._util.arguments import require
+from ..adapters import Feed
 from ..errors import MismatchError
 
 STATE_FILE = "tokpack_loader.json"
@@ -18,11 +18,11 @@ def save_state(state: Mapping[str, Any], checkpoint: Path) -> None:
     (checkpoint / STATE_FILE).write_text(json.dumps(state))
 
 
-def load_state(loader: Loader, checkpoint: Path) -> None:
+def load_state(feed: Feed, checkpoint: Path) -> None:
     """Raises `MismatchError` if the checkpoint has no state, or one from other data."""
     path = checkpoint / STATE_FILE
     try:
-        loader._resume(json.loads(path.read_bytes()))
+        feed.resume(json.loads(path.read_bytes()))
     except FileNotFoundError:
         raise MismatchError(
             f"{checkpoint} has no {STATE_FILE}, so tokpack.hf.Trainer did not save it. "

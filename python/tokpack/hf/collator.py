@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._load.rows import WITHOUT_CACHE, BatchRows, attention_fields, bounds_of, seq_idx_of
+from .._pack.batch_rows import WITHOUT_CACHE, BatchRows, attention_fields, bounds_of, seq_idx_of
 from .._pack.formats import IGNORED
 from .._pack.trees import dense_mask, starts_a_branch
 from .._util.arguments import boolean, choice

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._load.rows import attention_fields, seq_idx_of
+from .._pack.batch_rows import attention_fields, seq_idx_of
 from .._pack.formats import Mask
 from .._util.arguments import require
 from .._util.arrays import Int64Array

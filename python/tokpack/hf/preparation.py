@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from .._load.rows import BOUNDARY_FIELDS
+from .._pack.batch_rows import BOUNDARY_FIELDS
 from .._util.arguments import require
 from .._util.keywords import takes
 from .._util.notices import warn

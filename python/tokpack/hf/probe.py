@@ -6,11 +6,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from .._load.batch import Batch
-from .._load.loader import Loader
-from .._load.rows import BatchStyle
-from .._pack.dataset import PackedDataset
-from .._store.store import TokenStore
+from .. import Batch, Loader, PackedDataset, TokenStore
+from .._pack.batch_rows import BatchStyle
 from .._util.arrays import Int64Array
 from ..options import TreeMask
 from . import models

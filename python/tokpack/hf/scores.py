@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._load.batch import Batch
+from .. import Batch
 from .._pack.formats import IGNORED, shift_left
 from .._util.arrays import Int64Array
 from .._util.keywords import takes

@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from .._load.batch import Batch
+from .. import Batch
 from .._pack.formats import IGNORED, Mask
 from .._pack.trees import starts_a_branch
 from .._util.arrays import Int64Array
@@ -60,7 +60,7 @@ def check_separation(model: Any, batch: Mapping[str, Any]) -> None:
         raise mismatch(f"{adapter} serves a whole row", f"Use plain LoRA, or {ONE_IN_A_ROW}")
     inputs = models.inputs_for(model, batch)
     has_branches = "position_ids" in batch and starts_a_branch(as_array(batch["position_ids"])).any()
-    if has_branches or (is_a_loaders(batch) and batch._style.tree_mask):
+    if has_branches or (is_a_loaders(batch) and batch.style.tree_mask):
         sharing.refuse_unfit_model(model, inputs["input_ids"].shape[1], sharing.mask_kind(batch))
     with models.undisturbed(model, inputs["input_ids"].device):
         if has_branches:

@@ -1,13 +1,13 @@
 """Reconciles `TrainingArguments` with a `Loader`, which decides the size of a step and the length of the run."""
 
 import copy
+import itertools
 import math
 import os
 from typing import Any, NamedTuple
 
-from .._load.blend_schedule import BlendSchedule
-from .._load.loader import Loader
-from .._load.schedule import StepShape
+from .. import Loader
+from ..adapters import Feed, StageShape
 from ..errors import ArgumentError
 
 # transformers' default, which cannot be told from a user's choice.
@@ -33,18 +33,16 @@ def fitted(args: Any, loader: Loader | None) -> Any:
         args.liger_kernel_config = {"fused_linear_cross_entropy": False, **(args.liger_kernel_config or {})}
     if loader is None:
         return args
-    share_with(loader, args)
-    if args.max_steps > 0:
-        # It is endless only while it trains.
-        loader._schedule.end_after(args.max_steps)
     if args.auto_find_batch_size:
         raise ArgumentError("auto_find_batch_size would change the step. Set per_device_train_batch_size instead")
 
+    feed = Feed(loader)
     size = args.per_device_train_batch_size
-    rows = f"each rank's {loader._rank_rows} rows of the loader's global_batch_size {loader.global_batch_size}"
-    if loader.run is None and loader._rank_rows % size:
+    rank_rows = loader.global_batch_size // loader.dp_world_size
+    rows = f"each rank's {rank_rows} rows of the loader's global_batch_size {loader.global_batch_size}"
+    if loader.run is None and rank_rows % size:
         raise ArgumentError(f"per_device_train_batch_size {size} must divide {rows}")
-    counts = sorted({micro_batch_count(loader, shape, size) for shape in loader._schedule.shapes})
+    counts = sorted({micro_batch_count(feed, stage, size) for stage in feed.stages})
     if args.gradient_accumulation_steps != 1 and [args.gradient_accumulation_steps] != counts:
         raise ArgumentError(
             f"gradient_accumulation_steps is {args.gradient_accumulation_steps}, but "
@@ -60,26 +58,32 @@ def fitted(args: Any, loader: Loader | None) -> Any:
     return args
 
 
-def share_with(loader: Loader, args: Any) -> None:
-    """Gives a loader the trainer's epochs and seed, each unless it has its own."""
+def epochs_and_seed(args: Any) -> tuple[int | None, int]:
+    """Returns the trainer's epochs and seed, for a loader that has none of its own."""
     # As in transformers, `max_steps` goes through the data as often as it takes.
     epochs = None if args.max_steps > 0 else max(math.ceil(args.num_train_epochs), 1)
-    loader._take_trainer_settings(epochs, args.seed if args.data_seed is None else args.data_seed)
+    return epochs, args.seed if args.data_seed is None else args.data_seed
 
 
-def micro_batch_rows(loader: Loader, shape: StepShape, asked: int) -> int:
+def stage_steps(feed: Feed) -> list[range]:
+    """Returns the steps of each stage. Raises `TypeError` if the run has no end."""
+    firsts = [stage.first_step for stage in feed.stages]
+    return [range(first, end) for first, end in itertools.pairwise([*firsts, len(feed.loader)])]
+
+
+def micro_batch_rows(feed: Feed, stage: StageShape, asked: int) -> int:
     """Returns the rows of a micro-batch in a stage: the most that divide a rank's, up to those `asked` for.
 
     Rows that are longer than the first stage's come in smaller micro-batches, which then have no more tokens.
     """
-    most = min(asked, max(asked * loader._schedule.shapes[0].seq_len // shape.seq_len, 1))
-    rank_rows = shape.batch_size // loader.dp_world_size
+    most = min(asked, max(asked * feed.stages[0].seq_len // stage.seq_len, 1))
+    rank_rows = stage.batch_size // feed.dp_world_size
     return next(rows for rows in range(most, 0, -1) if rank_rows % rows == 0)
 
 
-def micro_batch_count(loader: Loader, shape: StepShape, asked: int) -> int:
+def micro_batch_count(feed: Feed, stage: StageShape, asked: int) -> int:
     """Returns the micro-batches of one rank's step."""
-    return max(shape.batch_size // loader.dp_world_size // micro_batch_rows(loader, shape, asked), 1)
+    return max(stage.batch_size // feed.dp_world_size // micro_batch_rows(feed, stage, asked), 1)
 
 
 def check_ranks(loader: Loader, dp_rank: int, dp_world_size: int) -> None:
@@ -91,9 +95,10 @@ def check_ranks(loader: Loader, dp_rank: int, dp_world_size: int) -> None:
         )
 
 
-def last_step(args: Any, loader: Loader, trained_steps: int) -> int:
+def last_step(args: Any, feed: Feed, trained_steps: int) -> int:
     """Returns the step at which training ends. Raises `ValueError` if the loader cannot give what is asked for."""
-    if loader._is_endless:
+    loader = feed.loader
+    if feed.steps is None:
         return int(args.max_steps)
     available = trained_steps + len(loader) - loader.step
     if args.max_steps > available:
@@ -102,14 +107,14 @@ def last_step(args: Any, loader: Loader, trained_steps: int) -> int:
     if args.max_steps > 0:
         return int(args.max_steps)
 
-    if not isinstance(loader._schedule, BlendSchedule):
+    if loader.run is not None:
         if args.num_train_epochs not in (1, DEFAULT_EPOCHS):
             raise ArgumentError("a Run's stages decide its length, so leave num_train_epochs out")
         return available
-    epochs = loader._schedule.epochs
-    if not loader._schedule.has_own_epochs and args.num_train_epochs != epochs:
+    epochs = feed.epochs
+    if not feed.has_own_epochs and args.num_train_epochs != epochs:
         # A part of an epoch was asked for.
-        return min(available, math.ceil(args.num_train_epochs * loader._schedule.epoch_rows / loader.global_batch_size))
+        return min(available, math.ceil(args.num_train_epochs * feed.epoch_rows / loader.global_batch_size))
     if args.num_train_epochs not in (epochs, DEFAULT_EPOCHS):
         raise ArgumentError(
             f"the run has the loader's epochs={epochs}, and not num_train_epochs={args.num_train_epochs:g}. "
@@ -130,44 +135,41 @@ class Totals(NamedTuple):
     steps: int
 
 
-def totals(args: Any, loader: Loader, trained_steps: int) -> Totals:
+def totals(args: Any, feed: Feed, trained_steps: int) -> Totals:
     """Returns the run's size. Each stage of a `Run` is an epoch. Each epoch is given its own size as it begins."""
-    steps = last_step(args, loader, trained_steps)
-    size = loader.global_batch_size
-    if isinstance(loader._schedule, BlendSchedule):
-        epoch_rows = loader._schedule.epoch_rows
+    steps = last_step(args, feed, trained_steps)
+    size = feed.loader.global_batch_size
+    if feed.loader.run is None:
+        epoch_rows = feed.epoch_rows
         epoch_steps = math.ceil(epoch_rows / size)
         rows = steps * size
-        last_row = loader._schedule.row + (steps - trained_steps) * size
-        epochs = math.ceil(last_row / epoch_rows)
-        epochs = min(epochs, loader._schedule.epochs or epochs)
+        epochs = math.ceil((feed.row + (steps - trained_steps) * size) / epoch_rows)
+        epochs = min(epochs, feed.epochs or epochs)
     else:
-        epoch_rows = rows = loader._schedule.end_row(min(steps, len(loader)))
-        epochs, epoch_steps = len(loader._schedule.shapes), max(steps, 1)
+        trained = (range(each.start, min(each.stop, steps)) for each in stage_steps(feed))
+        epoch_rows = rows = sum(len(each) * feed.stage_at(each.start).batch_size for each in trained)
+        epochs, epoch_steps = len(feed.stages), max(steps, 1)
     return Totals(epochs, epoch_steps, epoch_rows, rows, size, epoch_steps * args.gradient_accumulation_steps, steps)
 
 
-def open_epoch(loader: Loader, state: Any) -> int:
+def open_epoch(feed: Feed, state: Any) -> int:
     """Returns the trainer's epoch that has the loader's next step. A step is part of the epoch in which it ends."""
+    loader = feed.loader
     if state.global_step >= state.max_steps:
         return int(state.num_train_epochs)
     if loader.run is not None:
         return loader.run.stage_at(loader.step)
-    assert isinstance(loader._schedule, BlendSchedule)
-    last_row = loader._schedule.row + loader.global_batch_size - 1
-    return min(last_row // loader._schedule.epoch_rows, int(state.num_train_epochs) - 1)
+    return min((feed.row + loader.global_batch_size - 1) // feed.epoch_rows, int(state.num_train_epochs) - 1)
 
 
-def steps_of_epoch(loader: Loader, epoch: int, state: Any) -> range:
+def steps_of_epoch(feed: Feed, epoch: int, state: Any) -> range:
     """Returns the loader's steps in one of the trainer's epochs, going by where the loader stands now."""
+    loader = feed.loader
     if loader.run is not None:
-        stage = loader.run._stage_phases[epoch]
-        return range(stage.first_step, stage.end_step)
-    schedule = loader._schedule
-    assert isinstance(schedule, BlendSchedule)
+        return stage_steps(feed)[epoch]
 
     def first_step(epoch: int) -> int:
-        return loader.step + (epoch * schedule.epoch_rows - schedule.row) // loader.global_batch_size
+        return loader.step + (epoch * feed.epoch_rows - feed.row) // loader.global_batch_size
 
     end = first_step(epoch + 1)
     if epoch == state.num_train_epochs - 1:

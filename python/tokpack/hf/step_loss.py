@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._load.batch import WEIGHT_POWERS, Batch
+from .. import Batch
+from .._pack.batch_rows import WEIGHT_POWERS
 from .._pack.formats import IGNORED, shift_left
 from .._store.pairs import BAD_ANSWERS, REJECTED_ANSWERS, refuse_plain_loss
 from .._util.arguments import choice
@@ -98,10 +99,9 @@ def _share_of_own_loss(outputs: Any, targets: head.Targets, weights: Any, by: Lo
 
 def _trained_bad_answers(batch: Batch) -> str | None:
     """Names the answers in this batch that have targets, and that a plain loss must not train on."""
-    accounts = batch._accounts
-    if not accounts.has_pairs and not accounts.has_labelled_answers:
+    if batch.preference_shape is None:
         return None
     is_trained = batch.sum_by_segment(as_array(batch["labels"]) != IGNORED) > 0
-    if accounts.has_pairs:
+    if batch.preference_shape == "preference":
         return REJECTED_ANSWERS if is_trained[1::2].any() else None
     return BAD_ANSWERS if (is_trained & ~batch.column("label").filled(False).astype(bool)).any() else None

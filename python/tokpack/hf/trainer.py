@@ -5,21 +5,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .._load.batch import Batch
-from .._load.loader import Loader
-from .._pack.dataset import PackedDataset
+from .. import Batch, Loader, PackedDataset
 from .._pack.formats import IGNORED
 from .._pack.trees import is_block_mask
 from .._store.against_transformers import refuse_other_tokenizer
-from .._store.pairs import bad_answers, refuse_plain_loss
 from .._util.arguments import boolean, require
 from .._util.frameworks import base_class
 from .._util.notices import warn
+from ..adapters import Feed
 from ..errors import ArgumentError, ArgumentTypeError
 from . import checkpoints, models, preparation, probe, settings
 from .collator import Collator
-from .feed import Feed
 from .gathering import gather_uneven
+from .micro_batches import MicroBatches
 from .other_trainers import has_own_loss
 from .step_loss import share_of_loss
 
@@ -88,16 +86,16 @@ class Trainer(_Trainer):  # type: ignore[misc]
         # How far the loader's count of steps is ahead of the trainer's.
         self._step_offset = 0
         self._evaluated: list[tuple[Any, int]] = []
-        self._evaluated_feed: Feed | None = None
+        self._evaluated_batches: MicroBatches | None = None
         # What the last loss was a mean over, if `share_of_step` made it.
         self._loss_count: int | None = None
         self._needs_logits = True
-        self._training_feed = None if train_dataset is None else self.get_train_dataloader()
+        self._training_batches = None if train_dataset is None else self.get_train_dataloader()
         # Mistakes show now, and not at the first evaluation.
         for_evaluation = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
         evaluation_loaders = [each for each in for_evaluation if isinstance(each, Loader)]
         for loader in evaluation_loaders:
-            self._evaluation_feed(loader)
+            self._evaluation_batches(loader)
         self._check_tokenizer(evaluation_loaders if train_dataset is None else [train_dataset, *evaluation_loaders])
 
     def _check_tokenizer(self, loaders: list[Loader]) -> None:
@@ -105,7 +103,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         if isinstance(tokenizer, require("transformers", "trainer").PreTrainedTokenizerBase):
             for loader in loaders:
-                for store in loader._schedule.stores.values():
+                for store in Feed(loader).stores.values():
                     refuse_other_tokenizer(store, tokenizer)
 
     def _data_parallel(self) -> tuple[int, int]:
@@ -113,35 +111,44 @@ class Trainer(_Trainer):  # type: ignore[misc]
         tensor_ranks = self.get_tp_size()
         return self.args.process_index // tensor_ranks, self.args.world_size // tensor_ranks
 
-    def _feed(self, loader: Loader, micro_batch_size: int) -> Feed:
+    def _micro_batches(self, loader: Loader, micro_batch_size: int) -> MicroBatches:
         if self.get_cp_size() * self.get_sp_size() > 1:
             raise ArgumentError("this trainer has no context parallelism. Use Batch.context_slice in your own loop")
         settings.check_ranks(loader, *self._data_parallel())
+        feed = Feed(loader)
         if not has_own_loss(self, Trainer):
-            for store in loader._schedule.stores.values():
-                refuse_plain_loss(bad_answers(store._native))
+            feed.refuse_bad_answers()
         if self._prepares:
             preparation.prepare(self.model)
         if prepared := preparation.of_model(self.model):
             prepared.refuses_leaks = self._must_check_separation
-        return Feed(loader, self.model, micro_batch_size)
+        return MicroBatches(feed, self.model, micro_batch_size)
 
-    def get_train_dataloader(self) -> Feed:
+    def get_train_dataloader(self) -> MicroBatches:
         """Returns the loader's micro-batches. They are already this rank's, so Accelerate does not get them."""
         if self.train_dataset is None:
             raise ArgumentError("training needs a Loader as train_dataset")
-        return self._feed(self.train_dataset, self.args.per_device_train_batch_size)
+        return self._micro_batches(self.train_dataset, self.args.per_device_train_batch_size)
 
-    def get_resumed_dataloader(self, dataloader: Feed, num_batches: int) -> Feed:
+    def get_resumed_dataloader(self, dataloader: MicroBatches, num_batches: int) -> MicroBatches:
         """Skips nothing, since the loader already stands where the checkpoint left it."""
         return dataloader
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         """Trains from the loader's first state, or from a checkpoint's."""
-        loader = self.get_train_dataloader().loader
+        feed = self.get_train_dataloader().feed
+        feed.begin_training(*settings.epochs_and_seed(self.args))
+        try:
+            return self._train(feed, resume_from_checkpoint, *arguments, **keywords)
+        finally:
+            feed.end_training()
+
+    def _train(self, feed: Feed, resume_from_checkpoint: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Moves the loader to where training begins, and trains."""
+        loader = feed.loader
         self._first_state = self._first_state or loader.state_dict()
         # As in transformers, each call is a new run, unless the user has just said where it goes on.
-        if not loader._has_just_skipped:
+        if not feed.has_just_skipped:
             loader.load_state_dict(self._first_state)
         self._trained_steps = 0
 
@@ -151,18 +158,13 @@ class Trainer(_Trainer):  # type: ignore[misc]
         if checkpoint:
             self._trained_steps = checkpoints.trained_steps(Path(checkpoint))
             if not self.args.ignore_data_skip:
-                checkpoints.load_state(loader, Path(checkpoint))
+                checkpoints.load_state(feed, Path(checkpoint))
         elif loader.step:
             warn(f"training begins at the loader's step {loader.step:,}. For all of its batches, call loader.seek(0)")
         self._step_offset = loader.step - self._trained_steps
         self._undo_preparation_for_evaluation()
-        settings.share_with(loader, self.args)
-        try:
-            output = super().train(checkpoint or resume_from_checkpoint, *arguments, **keywords)
-        finally:
-            if loader._is_endless:
-                loader._schedule.end_after(0)
-        if loader._is_at_its_end and self.state.global_step < self.state.max_steps:
+        output = super().train(checkpoint or resume_from_checkpoint, *arguments, **keywords)
+        if feed.is_finished and self.state.global_step < self.state.max_steps:
             warn(
                 f"after its skips the loader ended at step {self.state.global_step:,} of {self.state.max_steps:,}, "
                 "before the learning rate's schedule did. With epochs=None or a Run, a skip leaves all the steps"
@@ -178,22 +180,22 @@ class Trainer(_Trainer):  # type: ignore[misc]
             self.model._is_accelerate_prepared = False
             self.model_wrapped = self.model
 
-    def set_initial_training_values(self, args: Any, dataloader: Feed) -> tuple[int, ...]:
+    def set_initial_training_values(self, args: Any, dataloader: MicroBatches) -> tuple[int, ...]:
         """Returns the run's epochs, steps and rows, in the order in which transformers takes them."""
-        return tuple(settings.totals(args, dataloader.loader, self._trained_steps))
+        return tuple(settings.totals(args, dataloader.feed, self._trained_steps))
 
     def _init_training_state(self, *arguments: Any, **keywords: Any) -> Any:
         """Returns the epoch or stage that has the loader's next step. `_run_epoch` works out how much of it is done."""
         super()._init_training_state(*arguments, **keywords)
-        return settings.open_epoch(self.train_dataset, self.state), 0
+        return settings.open_epoch(Feed(self.train_dataset), self.state), 0
 
     def _run_epoch(self, **loop: Any) -> None:
         """Runs an epoch or a stage. Epochs run on without a break, so not all have the same number of steps."""
         loader = self.train_dataset
-        steps = settings.steps_of_epoch(loader, loop["epoch"], self.state)
+        steps = settings.steps_of_epoch(Feed(loader), loop["epoch"], self.state)
         if steps.stop <= loader.step:
             return
-        count = loop["train_dataloader"].micro_batches_at(loader.step)
+        count = loop["train_dataloader"].count_at(loader.step)
         self.args.gradient_accumulation_steps = count
         # transformers counts the steps that are done only after a resume.
         is_resumed = loop["resume_from_checkpoint"] and not self.args.ignore_data_skip
@@ -213,7 +215,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
         if self.args.should_save:
             checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
             # A checkpoint in the middle of a step has the weights from before it.
-            state = self.train_dataset._state_at(self.state.global_step + self._step_offset)
+            state = Feed(self.train_dataset).state_at(self.state.global_step + self._step_offset)
             checkpoints.save_state(state, checkpoint)
         super()._save_checkpoint(model, trial)
 
@@ -233,20 +235,22 @@ class Trainer(_Trainer):  # type: ignore[misc]
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         """Trains one micro-batch. The separation is checked here, where the model has its wrappers and kernels."""
-        self._check_separation(model, self._training_feed)
+        self._check_separation(model, self._training_batches)
         return super().training_step(model, inputs, num_items_in_batch)
 
-    def _check_separation(self, model: Any, feed: Feed | None) -> None:
+    def _check_separation(self, model: Any, batches: MicroBatches | None) -> None:
         """Checks the separation, if those batches need it and that has not been done."""
-        if feed is not None and feed.needs_separation:
-            probe.check_once(model, feed.loader._style.tree_mask, feed.probe if self._must_check_separation else None)
+        if batches is not None and batches.needs_separation:
+            probe.check_once(
+                model, batches.feed.style.tree_mask, batches.probe if self._must_check_separation else None
+            )
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         if isinstance(inputs, Batch):
             fields = super()._prepare_inputs(dict(inputs))
             if is_block_mask(fields.get("attention_mask")):
                 fields["attention_mask"] = fields["attention_mask"].to(self.args.device)
-            return inputs._with_fields(fields)
+            return inputs.with_fields(fields)
         return super()._prepare_inputs(inputs)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
@@ -297,22 +301,24 @@ class Trainer(_Trainer):  # type: ignore[misc]
             count *= self.current_gradient_accumulation_steps
         return count
 
-    def _evaluation_feed(self, loader: Loader) -> Feed:
-        if not loader._restarts:
+    def _evaluation_batches(self, loader: Loader) -> MicroBatches:
+        feed = Feed(loader)
+        if not feed.is_for_evaluation:
             raise ArgumentError("a loader to evaluate on must come from Loader.for_evaluation, which gives every row")
         if self.args.batch_eval_metrics:
             raise ArgumentError("batch_eval_metrics needs Accelerate's own DataLoader. Evaluate on a PackedDataset")
         # With one micro-batch in each step, the ranks' predictions are gathered in the order of the rows.
-        size = min(loader._rank_rows, self.args.per_device_eval_batch_size)
+        size = min(loader.global_batch_size // loader.dp_world_size, self.args.per_device_eval_batch_size)
         in_order = Loader.for_evaluation(
             loader.datasets,
             global_batch_size=size * loader.dp_world_size,
             dp_rank=loader.dp_rank,
             dp_world_size=loader.dp_world_size,
-            mask=loader._style.tree_mask or "dense",
+            padding_free=feed.style.padding_free,
+            seq_idx=feed.style.seq_idx,
+            mask=feed.style.tree_mask or "dense",
         )
-        in_order._style = loader._style
-        return self._feed(in_order, size)
+        return self._micro_batches(in_order, size)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Returns a loader's micro-batches, or else transformers' own DataLoader."""
@@ -324,26 +330,26 @@ class Trainer(_Trainer):  # type: ignore[misc]
             rank, ranks = self._data_parallel()
             size = self.args.per_device_eval_batch_size * ranks
             data = Loader.for_evaluation(data, global_batch_size=size, dp_rank=rank, dp_world_size=ranks)
-        return self._evaluation_feed(data) if isinstance(data, Loader) else super().get_eval_dataloader(eval_dataset)
+        return self._evaluation_batches(data) if isinstance(data, Loader) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """Returns a loader's micro-batches, or else transformers' own DataLoader."""
         if isinstance(test_dataset, Loader):
-            return self._evaluation_feed(test_dataset)
+            return self._evaluation_batches(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, *arguments: Any, **keywords: Any
     ) -> Any:
         """Evaluates one micro-batch, and notes its summed loss."""
-        self._check_separation(model, self._evaluated_feed)
+        self._check_separation(model, self._evaluated_batches)
         self._loss_count = None
         # A subclass may look at the outputs that it asks for.
         needs_logits = not prediction_loss_only or has_own_loss(self, Trainer)
         with models.replaced(self, "_needs_logits", needs_logits):
             loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, *arguments, **keywords)
         if isinstance(inputs, Batch) and loss is not None:
-            usual_count = inputs.global_pairs if inputs._accounts.has_pairs else inputs.global_targets
+            usual_count = inputs.global_pairs if inputs.preference_shape == "preference" else inputs.global_targets
             count = usual_count if self._loss_count is None else self._loss_count
             self._evaluated.append((loss.float() * max(count, 1), count))
         return loss, logits, labels
@@ -351,8 +357,8 @@ class Trainer(_Trainer):  # type: ignore[misc]
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
         """Evaluates as transformers does, but a loader's loss is the mean over its targets or pairs."""
         self._evaluated = []
-        self._evaluated_feed = dataloader if isinstance(dataloader, Feed) else None
-        if self._evaluated_feed is not None and not self.args.eval_use_gather_object:
+        self._evaluated_batches = dataloader if isinstance(dataloader, MicroBatches) else None
+        if self._evaluated_batches is not None and not self.args.eval_use_gather_object:
             # transformers puts its own back at the end of the loop.
             self.gather_function = functools.partial(gather_uneven, self.accelerator)
         output = super().evaluation_loop(dataloader, *arguments, **keywords)

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .._load.batch import Batch
-from .._load.loader import Loader
+from .. import Batch
 from .._util.notices import warn
 from .._util.tensors import as_tensors
+from ..adapters import Feed
 from .lasting import lasting
 
 # The length that an endless loader shows, since Lightning reads ahead of one that has none.
@@ -21,40 +21,41 @@ ENDLESS_EPOCHS = -1
 class Batches:
     """A loader's batches as tensors."""
 
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
+    def __init__(self, feed: Feed) -> None:
+        self.feed = feed
 
     def __len__(self) -> int:
-        return ENDLESS_STEPS if self._loader._is_endless else len(self._loader)
+        return ENDLESS_STEPS if self.feed.epochs is None else len(self.feed.loader)
 
     def __iter__(self) -> Iterator[Batch]:
         # As a generator it starts the loader late, after Lightning has loaded any state.
-        for batch in self._loader:
+        for batch in self.feed.batches():
             yield lasting(batch, as_tensors(batch))
 
 
 class TrainingBatches(Batches):
     """Batches that have a state, and that end the training with the run."""
 
-    def __init__(self, loader: Loader) -> None:
-        super().__init__(loader)
+    def __init__(self, feed: Feed) -> None:
+        super().__init__(feed)
         self.trainer: Any = None
-        self._first_step = loader.step
+        self._first_step = feed.loader.step
         # The batches that Lightning has counted as done, and that come again because no optimizer step had them.
         self._repeated = 0
         # Into how many of Lightning's epochs the run is cut.
         self._epochs = 1
 
-    def follow(self, trainer: Any) -> None:
+    def follow(self, trainer: Any, feed: Feed) -> None:
         """Gives the loader the trainer's epochs and the seed of `seed_everything`, each unless it has its own."""
         self.trainer = trainer
+        self.feed = feed
         epochs = trainer.max_epochs
         if epochs == ENDLESS_EPOCHS:
             epochs = None
         elif not epochs or epochs == DEFAULT_MAX_EPOCHS:
             epochs = 1
-        self._loader._take_trainer_settings(epochs, int(os.environ.get("PL_GLOBAL_SEED", 0)))
-        self._epochs = 1 if self._loader._schedule.has_own_epochs else epochs or 1
+        self.feed.begin_training(epochs, int(os.environ.get("PL_GLOBAL_SEED", 0)))
+        self._epochs = 1 if self.feed.has_own_epochs else epochs or 1
 
     def __len__(self) -> int:
         """Returns the batches of one of Lightning's epochs. The last may have a few less."""
@@ -62,7 +63,7 @@ class TrainingBatches(Batches):
 
     def __iter__(self) -> Iterator[Batch]:
         # Under `min_epochs`, Lightning begins further epochs after the run's end.
-        if not self._loader._is_used_up:
+        if not self.feed.is_finished:
             for batch in super().__iter__():
                 self._stop_if_done()
                 yield batch
@@ -70,25 +71,29 @@ class TrainingBatches(Batches):
 
     def _stop_if_done(self) -> None:
         trainer = self.trainer
-        if trainer is None or trainer.should_stop or self._loader.step < super().__len__():
+        if trainer is None or trainer.should_stop or self.feed.loader.step < super().__len__():
             return
         trainer.should_stop = True
         # Lightning then takes this batch for the last of its epoch, and applies the gradients that it has accumulated.
         trainer.fit_loop._data_fetcher.length = 0
         wants_epochs = trainer.current_epoch + 1 < trainer.max_epochs != DEFAULT_MAX_EPOCHS
         wants_steps = trainer.global_step + 1 < trainer.max_steps
-        if self._loader._schedule.has_own_epochs and (wants_epochs or wants_steps):
+        if self.feed.has_own_epochs and (wants_epochs or wants_steps):
             warn(
                 f"the loader's run ends after {len(self):,} batches, before max_epochs or max_steps. "
                 "It is one epoch to Lightning, so give "
-                + ("its Run more tokens" if self._loader.run else "the Loader more epochs, or leave its epochs out")
+                + ("its Run more tokens" if self.feed.loader.run else "the Loader more epochs, or leave its epochs out")
             )
 
     def warn_if_never_begun(self) -> None:
         """Speaks up if a resume trained nothing because Lightning had already counted its epochs."""
-        steps_left = super().__len__() - self._loader.step
+        steps_left = super().__len__() - self.feed.loader.step
         trainer = self.trainer
-        if steps_left and self._loader.step == self._first_step > 0 and trainer.current_epoch >= trainer.max_epochs > 0:
+        if (
+            steps_left
+            and self.feed.loader.step == self._first_step > 0
+            and trainer.current_epoch >= trainer.max_epochs > 0
+        ):
             warn(
                 f"the loader has {steps_left:,} batches left, but Lightning had ended its last epoch before the "
                 "checkpoint, and trained nothing. Set max_steps in place of max_epochs"
@@ -97,7 +102,7 @@ class TrainingBatches(Batches):
     def state_dict(self) -> dict[str, Any]:
         """Returns the state from after the last optimizer step, since a checkpoint has no gradients."""
         if self.trainer is None:
-            return dict(self._loader.state_dict())
+            return dict(self.feed.loader.state_dict())
         progress = self.trainer.fit_loop.epoch_loop.batch_progress
         counts = progress.current
         accumulated = self.trainer.accumulate_grad_batches
@@ -107,10 +112,10 @@ class TrainingBatches(Batches):
             pending = 0
         else:
             pending = counts.processed % accumulated
-        step = max(self._loader.step - pending, self._first_step)
-        return {**self._loader._state_at(step), "repeated_batches": max(progress.total.processed - step, 0)}
+        step = max(self.feed.loader.step - pending, self._first_step)
+        return {**self.feed.state_at(step), "repeated_batches": max(progress.total.processed - step, 0)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._loader._resume(state)
-        self._first_step = self._loader.step
+        self.feed.resume(state)
+        self._first_step = self.feed.loader.step
         self._repeated = state.get("repeated_batches", 0)

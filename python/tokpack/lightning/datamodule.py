@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._load.batch import Batch
-from .._load.loader import Loader
+from .. import Batch, Loader
 from .._util.frameworks import base_class
+from ..adapters import Feed
 from ..errors import ArgumentError, ArgumentTypeError
 from .batches import Batches, TrainingBatches
 from .lasting import lasting
@@ -21,7 +21,7 @@ class DataModule(_DataModule):  # type: ignore[misc]
     Each step gets a `Batch` of tensors on its device, with `global_targets` and its other attributes. A loader that was
     given no epochs has the trainer's. Any other's whole run is one of Lightning's epochs. Training stops when it ends.
 
-    A loader made with `dp_rank=0, dp_world_size=1` is given the trainer's data-parallel ranks.
+    A loader made with `dp_rank=0, dp_world_size=1` serves the trainer's data-parallel ranks.
 
     Args:
         train: The loader to train on.
@@ -36,7 +36,7 @@ class DataModule(_DataModule):  # type: ignore[misc]
         if not isinstance(train, Loader | None):
             raise ArgumentTypeError("train must be a tokpack.Loader")
         self.train = train
-        self._training = None if train is None else TrainingBatches(train)
+        self._training = None if train is None else TrainingBatches(Feed(train))
         self.val = _evaluation_loaders("val", val)
         self.test = _evaluation_loaders("test", test)
 
@@ -44,31 +44,29 @@ class DataModule(_DataModule):  # type: ignore[misc]
         """Returns the batches to train on."""
         if self.train is None or self._training is None:
             raise ArgumentError("this DataModule has no loader to train on. Pass one as train")
-        self._with_ranks(self.train)
         if self.trainer is not None:
-            self._training.follow(self.trainer)
+            self._training.follow(self.trainer, self._feed(self.train))
         return self._training
 
     def val_dataloader(self) -> list[Batches]:
         """Returns the batches of each validation loader."""
-        return [Batches(self._with_ranks(loader)) for loader in self.val]
+        return [Batches(self._feed(loader)) for loader in self.val]
 
     def test_dataloader(self) -> list[Batches]:
         """Returns the batches of each test loader."""
-        return [Batches(self._with_ranks(loader)) for loader in self.test]
+        return [Batches(self._feed(loader)) for loader in self.test]
 
-    def _with_ranks(self, loader: Loader) -> Loader:
+    def _feed(self, loader: Loader) -> Feed:
+        """Returns a feed for the trainer's ranks. Raises `ValueError` if the loader was made for other ones."""
         if self.trainer is None:
-            return loader
+            return Feed(loader)
         ranks = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-        if loader.dp_world_size == 1:
-            loader._take_ranks(ranks["rank"], ranks["num_replicas"])
-        elif (loader.dp_rank, loader.dp_world_size) != (ranks["rank"], ranks["num_replicas"]):
+        if (loader.dp_rank, loader.dp_world_size) not in [(0, 1), (ranks["rank"], ranks["num_replicas"])]:
             raise ArgumentError(
                 f"the loader is for rank {loader.dp_rank} of {loader.dp_world_size}, but this is data-parallel rank "
                 f"{ranks['rank']} of {ranks['num_replicas']}. With dp_rank=0, dp_world_size=1 it gets the trainer's"
             )
-        return loader
+        return Feed(loader, ranks["rank"], ranks["num_replicas"])
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         """Moves a batch's tensors, and keeps its attributes."""
@@ -77,12 +75,11 @@ class DataModule(_DataModule):  # type: ignore[misc]
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def teardown(self, stage: str) -> None:
-        """Warns if a resumed fit left the loader's batches untouched, and gives it an end again after `max_steps`."""
+        """Warns if a resumed fit left the loader's batches untouched, and takes the trainer's epochs away again."""
         if stage == "fit" and self._training is not None and self.trainer is not None:
             self._training.trainer = self.trainer
             self._training.warn_if_never_begun()
-            if self.train is not None and self.train._is_endless:
-                self.train._schedule.end_after(0)
+            self._training.feed.end_training()
 
     def state_dict(self) -> Mapping[str, Any]:
         """Returns the training loader's state.
@@ -99,7 +96,7 @@ class DataModule(_DataModule):  # type: ignore[misc]
 
 def _evaluation_loaders(name: str, given: Evaluation) -> list[Loader]:
     loaders = [] if given is None else list(given) if isinstance(given, Sequence) else [given]
-    if not all(isinstance(loader, Loader) and loader._restarts for loader in loaders):
+    if not all(isinstance(loader, Loader) and Feed(loader).is_for_evaluation for loader in loaders):
         raise ArgumentError(
             f"{name} must come from Loader.for_evaluation, which gives every row each time, or be a list"
         )

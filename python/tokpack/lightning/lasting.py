@@ -7,7 +7,7 @@ that unchanged, so the first key carries the attributes.
 from collections.abc import Mapping
 from typing import Any
 
-from .._load.batch import Batch
+from .. import Batch
 
 
 class _Key(str):

@@ -1,16 +1,12 @@
 """For torchtitan, which is imported when `DataLoader` is first used."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from .._util.lazy import lazy_getattr
 
 __all__ = ["DataLoader"]
 
 if TYPE_CHECKING:
     from .dataloader import DataLoader
 else:
-
-    def __getattr__(name: str) -> Any:
-        if name != "DataLoader":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .dataloader import DataLoader
-
-        return DataLoader
+    __getattr__ = lazy_getattr(__name__, {"DataLoader": "dataloader"})

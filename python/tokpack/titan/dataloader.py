@@ -1,5 +1,6 @@
 """Feeds torchtitan from a `Loader`."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -7,21 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from .._load.batch import Batch
-from .._load.blend_schedule import UNNAMED
-from .._load.loader import Loader
-from .._pack.dataset import PackedDataset
+from .. import Batch, Loader, PackedDataset, Run, TokenStore
 from .._pack.formats import IGNORED, shift_left
-from .._run.run import Run
-from .._store.pairs import bad_answers, refuse_plain_loss
-from .._store.store import TokenStore
 from .._util.arguments import require
 from .._util.frameworks import base_class
-from .._util.stateful import Stateful
 from .._util.tensors import as_tensors
+from ..adapters import Feed, Stateful
 from ..errors import ArgumentError
 from ..options import StrPath
-from .runs import RunMicrobatches
+from .microbatches import Microbatches
 
 _BaseDataLoader: Any = base_class("torchtitan.components.data.loader", "BaseDataLoader", extra="titan")
 _BaseConfig: Any = base_class("torchtitan.components.data.loader", "BaseDataLoader.Config", extra="titan")
@@ -74,7 +69,7 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
     ) -> None:
         self.max_num_documents: int | None = config.max_num_documents
         self._mtp_layers: int = config.num_mtp_layers
-        shared: dict[str, Any] = {
+        options: dict[str, Any] = {
             "weights": config.weights,
             "dp_rank": dp_rank,
             "dp_world_size": dp_world_size,
@@ -82,29 +77,31 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
             "shuffle": config.shuffle,
             "prefetch": config.prefetch,
         }
-        self._of_run = None
-        if isinstance(config.data, Run):
+        data: Any = config.data
+        if isinstance(data, Run):
             if config.packing:
                 raise ArgumentError("a Run does its own packing, so give it the options in `packing`")
-            self.loader: Loader = Loader(config.data, **shared)
-            """Of datasets its steps are microbatches, since torchtitan does not say how many make one of its own."""
-            self._of_run = RunMicrobatches(self.loader, config.data, num_tokens_per_microbatch)
-            self._of_run.check(max_context_length, self.max_num_documents)
-            return
+        else:
+            rows, rest = divmod(num_tokens_per_microbatch, max_context_length)
+            if rest or not rows:
+                raise ArgumentError(
+                    f"the tokens of a microbatch, {num_tokens_per_microbatch}, must be a multiple of "
+                    f"max_context_length {max_context_length}"
+                )
+            pack = functools.partial(self._packed, seq_len=max_context_length, rows=rows, packing=config.packing)
+            data = {name: pack(source) for name, source in data.items()} if isinstance(data, Mapping) else pack(data)
+            options |= {"global_batch_size": rows * dp_world_size, "epochs": None if config.repeat else 1}
+        self.loader = Loader(data, **options)
+        """Of datasets its steps are microbatches, since torchtitan does not say how many make one of its own."""
 
-        rows, rest = divmod(num_tokens_per_microbatch, max_context_length)
-        if rest or not rows:
-            raise ArgumentError(
-                f"the tokens of a microbatch, {num_tokens_per_microbatch}, must be a multiple of "
-                f"max_context_length {max_context_length}"
-            )
-        sources = config.data if isinstance(config.data, Mapping) else {UNNAMED: config.data}
-        self.loader = Loader(
-            {name: self._packed(source, max_context_length, rows, config.packing) for name, source in sources.items()},
-            global_batch_size=rows * dp_world_size,
-            epochs=None if config.repeat else 1,
-            **shared,
-        )
+        feed = Feed(self.loader)
+        feed.refuse_bad_answers()
+        if feed.style.tree_mask:
+            raise ArgumentError("torchtitan makes its own masks, so it cannot take rows with share_prefix")
+        self._microbatches = Microbatches(feed, num_tokens_per_microbatch)
+        if self.loader.run:
+            self._microbatches.check_stages(max_context_length, self.max_num_documents)
+        self._stateful = Stateful(self._microbatches.state, self._microbatches.resume)
 
     def _packed(self, source: Source, seq_len: int, rows: int, packing: Mapping[str, Any]) -> PackedDataset:
         """Returns a source as rows of which any `rows` together keep to `max_num_documents`."""
@@ -114,9 +111,6 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
         if not isinstance(source, PackedDataset):
             options: dict[str, Any] = {"max_documents": limit} if limit else {}
             source = PackedDataset(source, seq_len, **{**options, **packing})
-        refuse_plain_loss(bad_answers(source.documents._native))
-        if source.share_prefix:
-            raise ArgumentError("torchtitan makes its own masks, so it cannot take rows with share_prefix")
         if source.seq_len != seq_len:
             raise ArgumentError(f"a dataset has seq_len {source.seq_len}, but max_context_length is {seq_len}")
         if limit and source.separate_documents and np.diff(source.plan.offsets).max(initial=0) > limit:
@@ -125,17 +119,17 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         """Yields a `TokenizedTrainingMicrobatch` for each batch of the loader."""
-        return map(self._microbatch, self._of_run or self.loader)
+        return map(self._microbatch, self._microbatches)
 
     def _microbatch(self, batch: Batch) -> Any:
-        input_ids, labels, positions = batch._rows.arrays
+        input_ids, labels, positions = batch.rows.arrays
         # torchtitan allows one segment of padding for each row.
-        into_padding = np.arange(batch._rows.seq_len) - batch._rows.ends[:, None]
+        into_padding = np.arange(batch.rows.seq_len) - batch.rows.ends[:, None]
         arrays = {
             "input": input_ids,
             "labels": shift_left(labels, IGNORED),
             "positions": np.where(into_padding < 0, positions, into_padding),
-            "padding_mask": ~batch._is_token(),
+            "padding_mask": ~batch.is_token(),
         }
         fields = as_tensors({name: array.ravel() for name, array in arrays.items()})
         if require("torch", "titan").accelerator.is_available():
@@ -153,16 +147,11 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
             routing_token_counts=routing_counts,
         )
 
-    def _stateful(self) -> Stateful:
-        if self._of_run is not None:
-            return self._of_run.stateful()
-        return Stateful(self.loader.state_dict, self.loader._resume, key="state")
-
     def state_dict(self) -> dict[str, str]:
         """Returns the loader's state, in the form that `torch.distributed.checkpoint` keeps whole."""
-        return self._stateful().state_dict()
+        return self._stateful.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resumes that run. An empty state, as a seed checkpoint has, changes nothing."""
         if state_dict:
-            self._stateful().load_state_dict(state_dict)
+            self._stateful.load_state_dict(state_dict)

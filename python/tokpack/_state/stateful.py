@@ -10,11 +10,11 @@ from ..errors import MismatchError
 class Stateful:
     """Shows a loader's or a stream's state as one JSON string.
 
-    `torch.distributed.checkpoint` flattens dicts and lists, and loads only the keys that a fresh object has. It also
-    keeps one rank's value for each key, so a state that differs among the ranks needs a `key` that does too.
+    `torch.distributed.checkpoint` loads only the keys that a fresh object has, and this one key is the same in every
+    release. It keeps one rank's value for each key, so ranks with different states need different keys.
     """
 
-    def __init__(self, save: Callable[[], Any], load: Callable[[Any], None], key: str) -> None:
+    def __init__(self, save: Callable[[], Any], load: Callable[[Any], None], key: str = "state") -> None:
         self._save = save
         self._load = load
         self._key = key

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._pack.formats import FLAT_FORMATS, IGNORED, Mask, formatted
 from .._util.arrays import Int64Array
 from ..options import ReturnTensors, RowFormat, TreeMask
+from .formats import FLAT_FORMATS, IGNORED, Mask, formatted
 
 # The fields, of any format, that say where the segments of attention are.
 BOUNDARY_FIELDS = frozenset(
     ["cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "doc_lens", "max_doc_lens"]
 )
+# Each target of a segment that has n of them weighs 1 over n to this power.
+WEIGHT_POWERS = {"token": 0.0, "sample": 1.0, "sqrt": 0.5}
 # With a cache, which is the default of most models, transformers ignores the boundaries.
 WITHOUT_CACHE = {"use_cache": False}
 

@@ -1,0 +1,79 @@
+"""What a timeline asks of the rows that it goes through, which are a blend of datasets or a `Run`."""
+
+import abc
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .. import _native
+from .._store.store import TokenStore
+from ..options import RowFormat
+from ..results import LoaderState
+
+if TYPE_CHECKING:
+    from .timeline import Timeline
+
+# The rows of a run that has no end.
+ENDLESS = 2**63
+
+
+class StageShape(NamedTuple):
+    """The size of each step from `first_step` on, until the next stage."""
+
+    first_step: int
+    seq_len: int
+    batch_size: int
+
+
+class Order(abc.ABC):
+    """Says which row is at each position. Its methods replace lists and dicts, so a shallow copy stays as it is."""
+
+    stores: dict[str, TokenStore]
+    format: RowFormat
+    share_prefix: bool
+    max_documents: int | None
+    """The most documents in a row that must not see each other, if there is a limit."""
+    repeats: dict[str, float]
+    stages: list[StageShape]
+    row = 0
+    """The next position."""
+    drop_last = False
+    epochs: int | None = 1
+    epoch_rows: int
+    has_own_epochs = True
+    """False if a trainer may decide the length of the run."""
+
+    @property
+    def end_row(self) -> int:
+        """The position after the last row."""
+        return ENDLESS if self.epochs is None else self.epochs * self.epoch_rows
+
+    def set_default_seed(self, seed: int) -> None:  # noqa: B027
+        """Takes a trainer's seed, unless it has its own. A `Run` always has."""
+
+    @abc.abstractmethod
+    def go_on_from(self, row: int) -> None:
+        """Makes that position the next."""
+
+    @abc.abstractmethod
+    def skip(self, timeline: "Timeline", batches: int) -> int:
+        """Notes a skip at the timeline's step, and returns its rows. Raises `ValueError` if there are too few."""
+
+    @abc.abstractmethod
+    def native_from(self, row: int) -> tuple[_native.Order, list[str]]:
+        """Returns the core's order for the rows from the next position on, and the names of its sources."""
+
+    @abc.abstractmethod
+    def resolve(self, rows: range) -> tuple[_native.Stretch, list[str]]:
+        """Looks up any rows of one step, and returns them and the names of their sources. Prefetching goes on."""
+
+    @abc.abstractmethod
+    def identity(self, name: str) -> Mapping[str, Any]:
+        """Returns what a source's data must match for a state to load. The first call reads some of it."""
+
+    @abc.abstractmethod
+    def state(self, timeline: "Timeline") -> LoaderState:
+        """Returns the state of a timeline over this order."""
+
+    @abc.abstractmethod
+    def restore(self, state: Mapping[str, Any]) -> "Timeline":
+        """Returns a timeline over a copy of this order, which goes on from a saved state."""

@@ -1,0 +1,1 @@
+"""The saved states of loaders and streams."""
