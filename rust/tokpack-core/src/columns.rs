@@ -3,6 +3,16 @@
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
+use crate::{Error, Reason};
+
+/// The column that every store of pairs has.
+pub const MARGIN: &str = "margin";
+
+/// The error for a change of type that shows only after the record was taken, when it can no longer be skipped.
+pub fn late_change_of_type(cause: &str) -> Error {
+    Error::input(Reason::Record("bad_column"), format!("{cause}. Fix the record, or leave the field out of `keep`"))
+}
+
 /// Up to here, a float holds every integer exactly.
 const EXACT_IN_A_FLOAT: u64 = 1 << 53;
 

@@ -96,7 +96,7 @@ impl Reason {
 }
 
 /// A record's file and its number there, from 1.
-pub(crate) struct RecordPosition {
+pub struct RecordPosition {
     pub path: OsString,
     /// What the number counts: `line`, `record` or `row`.
     pub noun: &'static str,

@@ -8,7 +8,8 @@ use parking_lot::{Condvar, Mutex};
 use crate::chat::Rendered;
 use crate::kernel::split::slices;
 use crate::kernel::{Kernel, Segment, Spans, Workspace, marker};
-use crate::special::{PlainTokens, SpecialTokens};
+use crate::library::SpecialTokens;
+use crate::special::PlainTokens;
 use crate::tokenizer::Engine;
 use crate::{Error, Result, Tokenizer, offsets};
 

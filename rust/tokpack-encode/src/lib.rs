@@ -15,12 +15,13 @@ mod special;
 mod tokenizer;
 
 pub use encoder::{Encoder, EncoderPool};
-pub use formats::{Config, Format};
+pub use formats::{Config, FileBytes, Format};
 pub use kernel::vectors::{BIT_POSITIONS, bit_mask, escapers};
 pub use kernel::{AddedToken, prefetch};
+pub use library::SpecialTokens;
 pub use missing_bytes::MissingBytes;
-pub use special::{ControlStrings, SpecialTokens};
-pub use tokenizer::{FileBytes, Tokenizer};
+pub use special::ControlStrings;
+pub use tokenizer::Tokenizer;
 
 /// Names the rules by which a tokenizer's file gives ids. It is part of a store's recipe, so it changes only when ids
 /// do, and never because another engine computes them.

@@ -5,11 +5,21 @@ use std::collections::{HashMap, HashSet};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Once, OnceLock};
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokenizers::pipeline::{EncodeOptions, PipelineToken, PipelineTokenizer};
 
 use crate::kernel::spelling::{Spelling, fallback_byte};
-use crate::{Error, Result, SpecialTokens};
+use crate::{Error, Result};
+
+/// What becomes of a control string inside a text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SpecialTokens {
+    #[default]
+    Match,
+    Text,
+}
 
 pub(crate) struct Library {
     engine: Engine,

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use crate::formats::Definition;
+use crate::formats::{Definition, json_text};
 use crate::library::{Library, without_panic};
 use crate::{AddedToken, Error, FileBytes, Result};
 
@@ -64,7 +64,7 @@ impl Offsets {
     fn load(&self) -> Result<Exact> {
         let (file, amendments) =
             self.source.as_ref().ok_or(unknown("some of its characters are joined or left out"))?;
-        let json = crate::tokenizer::json_text((**file).as_ref())?;
+        let json = json_text((**file).as_ref())?;
         let mut definition = Definition::parse(json)?;
         definition.amend(amendments);
         let stripping = definition.added_tokens.iter().filter(|token| token.lstrip || token.rstrip);

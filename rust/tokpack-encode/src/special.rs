@@ -3,19 +3,9 @@
 use std::cell::Cell;
 
 use aho_corasick::AhoCorasick;
-use serde::{Deserialize, Serialize};
 
-use crate::library::Library;
+use crate::library::{Library, SpecialTokens};
 use crate::{AddedToken, Error, Result, Tokenizer};
-
-/// What becomes of a control string inside a text.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum SpecialTokens {
-    #[default]
-    Match,
-    Text,
-}
 
 /// Finds the spellings of a tokenizer's special tokens.
 pub struct ControlStrings(AhoCorasick);

@@ -1,16 +1,12 @@
 //! A loaded tokenizer, on whichever engine runs it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use crate::formats::{self, Definition, Foreign};
+use crate::formats::{self, Definition, FileBytes, Foreign, json_text};
 use crate::kernel::Kernel;
 use crate::library::{Library, without_panic};
 use crate::offsets::Offsets;
 use crate::{AddedToken, Config, Error, Format, Result};
-
-/// A file's contents, which stay with whoever read them.
-pub type FileBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 /// Saved truncation and padding are ignored.
 pub struct Tokenizer {
@@ -198,8 +194,4 @@ impl Tokenizer {
             Engine::Library(library) => library.decode(ids),
         }
     }
-}
-
-pub(crate) fn json_text(file: &[u8]) -> Result<&str> {
-    Ok(simdutf8::compat::from_utf8(file).map_err(Error::new)?.trim_start_matches('\u{feff}'))
 }

@@ -51,7 +51,7 @@ impl Needles {
 
     fn add_files(&self, py: Python, paths: Vec<PathBuf>, fields: Vec<String>) -> PyResult<()> {
         let paths: Vec<_> = paths.into_iter().map(Location::parse).collect();
-        watched(py, || compare::add_files(&mut self.0.lock(), &paths, &fields))
+        watched(py, || tokpack_core::texts_in_files::add_files(&mut self.0.lock(), &paths, &fields))
     }
 
     fn add_documents(&self, py: Python, documents: &Documents, tokenizer: &Tokenizer) -> PyResult<()> {

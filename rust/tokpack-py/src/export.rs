@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use numpy::{IntoPyArray, PyReadonlyArray1};
 use pyo3::prelude::*;
+use tokpack_core::export;
 use tokpack_core::pack::Overflow;
-use tokpack_core::store::{Dtype, export};
+use tokpack_core::store::Dtype;
 
 use crate::convert::{Array, Plain, watched};
 use crate::store::Documents;

@@ -18,29 +18,20 @@ mod tokenizer;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::columns::{column, column_hashes};
-    #[pymodule_export]
-    use crate::compare::{Needles, content_hashes, duplicates, prompt_hashes, split_draws};
-    #[pymodule_export]
-    use crate::export::{gather, write_index, write_tokens};
-    #[pymodule_export]
-    use crate::load::{Blend, Order, Prefetcher, Stretch};
-    #[pymodule_export]
-    use crate::pack::{Plan, check_for_groups, overlong, usable};
-    #[pymodule_export]
-    use crate::rows::{RowBuilder, subtree_ends};
-    #[pymodule_export]
-    use crate::run::{Course, Walker};
-    #[pymodule_export]
-    use crate::storage::{DraftFolder, first_bytes, list_names, list_objects, object_size, read_object};
-    #[pymodule_export]
-    use crate::store::{Documents, dtype_for_vocabulary, has_begun, scan_boundaries, unfinished};
-    #[pymodule_export]
-    use crate::stream::{Cursor, Encoder};
-    #[pymodule_export]
-    use crate::tokenize::{Job, index_lines};
-    #[pymodule_export]
-    use crate::tokenizer::{Encoding, Tokenizer, fingerprint, tokenizer_file_names};
+    use crate::{
+        columns::{column, column_hashes},
+        compare::{Needles, content_hashes, duplicates, prompt_hashes, split_draws},
+        export::{gather, write_index, write_tokens},
+        load::{Blend, Order, Prefetcher, Stretch},
+        pack::{Plan, check_for_groups, overlong, usable},
+        rows::{RowBuilder, subtree_ends},
+        run::{Course, Walker},
+        storage::{DraftFolder, first_bytes, list_names, list_objects, object_size, read_object},
+        store::{Documents, dtype_for_vocabulary, has_begun, scan_boundaries, unfinished},
+        stream::{Cursor, Encoder},
+        tokenize::{Job, index_lines},
+        tokenizer::{Encoding, Tokenizer, fingerprint, tokenizer_file_names},
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

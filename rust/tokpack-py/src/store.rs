@@ -11,8 +11,9 @@ use tokpack_core::counts::Counts;
 use tokpack_core::storage::Location;
 use tokpack_core::storage::remote::BlockCache;
 use tokpack_core::store::foreign::{self, Boundaries, BoundaryFormat, TokenFile};
+use tokpack_core::store::scan::scan_bytes;
 use tokpack_core::store::{self, Access, Dtype, Grouping, Manifest, Vocabulary};
-use tokpack_core::{Error, memory, tokenize, with_integer};
+use tokpack_core::{memory, tokenize};
 
 use crate::convert::{Array, Plain, detached, exception, location_text, reading, skipped_list, watched};
 use crate::tokenizer::{Files, shared_files};
@@ -330,7 +331,7 @@ pub fn dtype_for_vocabulary(size: u32) -> Plain<Dtype> {
     Plain(Dtype::for_vocabulary(size))
 }
 
-/// `tokens` are the bytes of an aligned array of `dtype`.
+/// `tokens` are the bytes of an array of `dtype`.
 #[pyfunction]
 pub fn scan_boundaries<'py>(
     py: Python<'py>,
@@ -340,14 +341,7 @@ pub fn scan_boundaries<'py>(
     bos_id: Option<i128>,
 ) -> PyResult<Array<'py, i64>> {
     let bytes = tokens.as_slice()?;
-    let Plain(dtype) = dtype;
-    let offsets = detached(py, || {
-        with_integer!(dtype, Integer => {
-            let narrow = |id| Integer::try_from(id).map_err(|_| Error::argument(format!("the id {id} does not fit in {}", json!(dtype).as_str().unwrap_or_default())));
-            let ids = bytemuck::try_cast_slice(bytes).map_err(Error::argument);
-            let ids = if bytes.is_empty() { &[] } else { ids? };
-            Ok(store::scan::scan_boundaries(ids, narrow(eos_id)?, bos_id.map(narrow).transpose()?))
-        })
-    })?;
+    let name = json!(dtype.0);
+    let offsets = detached(py, || scan_bytes(bytes, dtype.0, eos_id, bos_id, name.as_str().unwrap_or_default()))?;
     Ok(bytemuck::cast_vec(offsets).into_pyarray(py))
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tokpack_core::counts::Counts;
-use tokpack_core::input::plan_units;
+use tokpack_core::input::{Preview, plan_units};
 use tokpack_core::pack;
 use tokpack_core::storage::Location;
 use tokpack_core::store::{Feedback, Recipe, Vocabulary};
@@ -39,11 +39,12 @@ impl Encoder {
             let paths: Vec<_> = paths.into_iter().map(Location::parse).collect();
             let parts = plan_units(&paths, u64::MAX)?.concat();
             let versions = parts.iter().map(|part| (part.end, part.version())).collect();
-            let shape = encoding.shape_of_files(parts.clone())?;
-            encoding.try_on_files(&parts, &shape, 0)?;
+            let mut preview = Preview::Files(parts);
+            let shape = encoding.detect_shape(&mut preview)?;
+            encoding.preflight(&mut preview, &shape, 0)?;
             let recipe = encoding.recipe(&shape);
             let vocabulary = encoding.settings.vocabulary.clone();
-            Ok(Self { records: encoding.encoder(shape, date, 1)?.into(), vocabulary, recipe, versions })
+            Ok(Self { records: RecordEncoder::new(&encoding, shape, date, 1)?.into(), vocabulary, recipe, versions })
         })
     }
 
@@ -54,7 +55,7 @@ impl Encoder {
 
     #[getter]
     fn has_masks(&self) -> bool {
-        self.records.has_masks()
+        self.records.shape.has_masks()
     }
 
     /// The `shape` of preference data, or None for any other.

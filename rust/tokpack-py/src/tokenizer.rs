@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use tokpack_core::input::Part;
+use tokpack_core::input::Preview;
+use tokpack_core::part::Part;
 use tokpack_core::storage::Location;
 use tokpack_core::store::TokenizerFiles;
 use tokpack_core::{Error, Reason, tokenize};
@@ -146,7 +147,8 @@ impl Encoding {
     fn cache_key(&self, py: Python, paths: Vec<PathBuf>) -> PyResult<String> {
         watched(py, || {
             let files = paths.into_iter().map(|path| Part::whole(&Location::parse(path)));
-            let mut recipe = self.0.recipe(&self.0.shape_of_files(files.collect::<Result<_, _>>()?)?);
+            let shape = self.0.detect_shape(&mut Preview::Files(files.collect::<Result<_, _>>()?))?;
+            let mut recipe = self.0.recipe(&shape);
             recipe.extend([("vocabulary", serde_json::json!(self.0.settings.vocabulary))]);
             Ok(recipe.key())
         })

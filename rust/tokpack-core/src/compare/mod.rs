@@ -3,7 +3,6 @@
 mod duplicates;
 mod overlaps;
 mod prompts;
-mod texts_in_files;
 mod words;
 
 use std::ops::Range;
@@ -11,7 +10,6 @@ use std::ops::Range;
 pub use self::duplicates::{MAX_IN_MEMORY, content_hashes, duplicates};
 pub use self::overlaps::{MAX_WORDS, Needles, overlaps};
 pub use self::prompts::prompt_hashes;
-pub use self::texts_in_files::add_files;
 use crate::{Result, parallel, watch};
 
 /// A thread takes this many items at a time, or fewer where that would leave others idle.

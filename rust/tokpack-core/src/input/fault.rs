@@ -78,11 +78,6 @@ impl Fault {
         Error::input(Reason::Record(self.reason()), explanation.trim_end_matches(SKIP).trim_end_matches(", "))
     }
 
-    /// The error for a change of type that shows only after the record was taken, when it can no longer be skipped.
-    pub fn late_change_of_type(cause: &str) -> Error {
-        Error::input(Reason::Record("bad_column"), format!("{cause}. Fix the record, or leave the field out of `keep`"))
-    }
-
     /// The cause and the fix.
     fn explain(&self, record: Record, field: &str) -> String {
         let bytes = record.bytes();

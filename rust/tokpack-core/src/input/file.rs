@@ -182,23 +182,13 @@ fn is_a_line_of_jsonl(line: &[u8], after: &[u8], extension: &str) -> bool {
     may_be_lines && line.trim_ascii_end().ends_with(']') && first_item().is_some_and(is_a_message)
 }
 
-/// The error for an input whose bytes cannot be had.
+/// Explains why an input could not be read. Only here is zstd's lack of memory told from damage.
 pub(super) fn unreadable(path: &Location, error: io::Error) -> Error {
-    use io::ErrorKind::{ConnectionAborted, NotFound, StaleNetworkFileHandle, UnexpectedEof};
-    let is_from_system = error.raw_os_error().is_some();
-    let (reason, message) = match error.kind() {
-        NotFound if is_from_system => (Reason::NotFound, format!("it cannot be read: {error}")),
-        _ if is_from_system => (Reason::Unreadable, format!("it cannot be read: {error}")),
-        NotFound => (Reason::NotFound, format!("{error}. Check the URL")),
-        ConnectionAborted => (Reason::Unreadable, error.to_string()),
-        StaleNetworkFileHandle => (Reason::Changed, error.to_string()),
-        UnexpectedEof => (Reason::Damaged, "the file is cut off. Fetch or write it again".into()),
-        _ if is_zstd_out_of_memory(&error) => {
-            (Reason::Unreadable, "there is not enough memory for its zstd window. Compress it without --long".into())
-        }
-        _ => (Reason::Damaged, format!("the compressed data is damaged ({error}). Fetch or write the file again")),
-    };
-    Error::input(reason, message).in_file(path)
+    if is_zstd_out_of_memory(&error) {
+        let message = "there is not enough memory for its zstd window. Compress it without --long";
+        return Error::input(Reason::Unreadable, message).in_file(path);
+    }
+    crate::part::unreadable(path, error)
 }
 
 /// The zstd crate keeps only the name of an error's code, so this asks the library for the name of that code.

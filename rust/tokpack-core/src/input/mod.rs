@@ -28,18 +28,19 @@ pub use self::budget::{Budget, Lease};
 pub use self::fault::{Fault, offer_fields};
 pub(crate) use self::file::position_of;
 pub use self::file::{FileReader, is_plain_lines, lines_before};
-pub use self::look_ahead::look_ahead_in;
+pub use self::look_ahead::{Preview, RecordId};
 pub use self::question::{Question, RIVALS_OF_TEXT};
 pub use self::shards::ShardReader;
 pub use self::stream::{Batch, Feed, Stream};
-pub use self::units::{Part, Stamp, plan_units};
+pub use self::units::plan_units;
 use crate::Result;
+pub use crate::part::{Part, Stamp};
 
 /// About how much input one thread takes at a time.
 const BLOCK_BYTES: usize = 1 << 20;
 
 /// What a reader needs to know of the job.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct ReadOptions {
     /// The fields to take from columnar input. If only the first is there and holds text, it is taken as it is.
     pub fields: Vec<String>,
@@ -62,18 +63,8 @@ pub struct ReadOptions {
 
 impl ReadOptions {
     pub fn new(fields: Vec<String>, max_record_bytes: usize, skip_oversized: bool, unit_bytes: u64) -> Self {
-        Self {
-            fields,
-            side_fields: Vec::new(),
-            rivals_of_text: Vec::new(),
-            kept_fields: Vec::new(),
-            takes_all_columns: false,
-            may_be_text: false,
-            is_text: OnceLock::new(),
-            max_record_bytes,
-            skip_oversized,
-            block_bytes: unit_bytes.min(BLOCK_BYTES as u64) as usize,
-        }
+        let block_bytes = unit_bytes.min(BLOCK_BYTES as u64) as usize;
+        Self { fields, max_record_bytes, skip_oversized, block_bytes, ..Self::default() }
     }
 }
 
@@ -82,6 +73,13 @@ pub trait Reader: Send {
     /// Puts the next block in `block`, or returns false at the end. Reading that can be done
     /// without the reader is left to [`Block::load`], so that threads do it side by side.
     fn next(&mut self, block: &mut Block, lease: &Lease) -> Result<bool>;
+
+    /// Replaces `block` by the next one, and loads it. Returns false at the end.
+    fn load_next(&mut self, block: &mut Block, budget: &Budget) -> Result<bool> {
+        let lease = budget.lease();
+        block.clear();
+        Ok(self.next(block, &lease)? && block.load(&lease).map(|()| true)?)
+    }
 
     /// After the end: whether that was only a shard's. If so, [`Self::next`] now gives the blocks of the next shard.
     fn goes_on(&mut self, _: &Lease) -> bool {

@@ -1,104 +1,11 @@
 //! Cuts the input files into units of work.
 
-use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use serde::{Deserialize, Serialize};
-
-use super::file::{is_plain_lines, unreadable};
-use crate::storage::{Location, remote};
-use crate::{Error, Reason, Result, parallel};
-
-/// A whole file, or the lines that start in a byte range of a plain one, or a stretch of a stream.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Part {
-    pub path: Location,
-    pub start: u64,
-    pub end: u64,
-    /// Streams have none.
-    pub stamp: Option<Stamp>,
-}
-
-/// While this stays the same, a file is taken to be unchanged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Stamp {
-    pub size: u64,
-    mtime_ns: i64,
-    ctime_ns: i64,
-}
-
-impl Stamp {
-    pub(crate) fn of(metadata: &Metadata) -> Self {
-        let nanoseconds = |seconds: i64, rest: i64| seconds.wrapping_mul(1_000_000_000).wrapping_add(rest);
-        Self {
-            size: metadata.len(),
-            mtime_ns: nanoseconds(metadata.mtime(), metadata.mtime_nsec()),
-            ctime_ns: nanoseconds(metadata.ctime(), metadata.ctime_nsec()),
-        }
-    }
-
-    /// For a remote object, what stands for its ETag.
-    pub(super) fn version(self) -> i64 {
-        self.ctime_ns
-    }
-
-    pub(super) fn read(location: &Location) -> Result<Self> {
-        let stamp = match location {
-            Location::Disk(path) => path.metadata().map(|metadata| Self::of(&metadata)),
-            Location::Remote(url) => {
-                remote::stat_input(url).map(|object| Self { size: object.size, mtime_ns: 0, ctime_ns: object.version })
-            }
-        };
-        stamp.map_err(|error| unreadable(location, error))
-    }
-}
-
-impl Part {
-    /// A part that only names where documents came from.
-    pub fn named(path: Location) -> Self {
-        Self { path, start: 0, end: 0, stamp: None }
-    }
-
-    /// The whole of a file, as it is now.
-    pub fn whole(path: &Location) -> Result<Self> {
-        let stamp = Stamp::read(path)?;
-        Ok(Self { path: path.clone(), start: 0, end: stamp.size, stamp: Some(stamp) })
-    }
-
-    /// For a remote object, what stands for its ETag.
-    pub fn version(&self) -> Option<i64> {
-        self.stamp.filter(|_| self.path.on_disk().is_none()).map(Stamp::version)
-    }
-
-    pub fn is_whole(&self) -> bool {
-        self.start == 0 && self.stamp.is_none_or(|stamp| stamp.size == self.end)
-    }
-
-    /// Takes the file's times as this machine sees them. A change of size is left for `check_unchanged` to refuse.
-    pub fn stamp_here(&mut self) -> Result<()> {
-        if let Some(planned) = self.stamp.as_mut().filter(|_| self.path.on_disk().is_some()) {
-            let here = Stamp::read(&self.path)?;
-            if here.size == planned.size {
-                *planned = here;
-            }
-        }
-        Ok(())
-    }
-
-    /// Fails if the file is no longer what the job planned with.
-    pub fn check_unchanged(&self) -> Result<()> {
-        let content = |stamp: Stamp| (stamp.size, stamp.mtime_ns);
-        // Every read of a remote object checks its version.
-        match self.stamp.filter(|_| self.path.on_disk().is_some()) {
-            Some(stamp) if content(Stamp::read(&self.path)?) != content(stamp) => {
-                let message = "it changed while it was being read. Run again once it is complete";
-                Err(Error::input(Reason::Changed, message).in_file(&self.path))
-            }
-            _ => Ok(()),
-        }
-    }
-}
+use super::file::is_plain_lines;
+use crate::part::{Part, Stamp};
+use crate::storage::Location;
+use crate::{Result, parallel};
 
 /// A plain JSONL file above `unit_bytes` is cut into equal ranges; other files are grouped up to that size.
 pub fn plan_units(paths: &[Location], unit_bytes: u64) -> Result<Vec<Vec<Part>>> {

@@ -70,23 +70,16 @@ impl Blend {
 
     /// How many rows each source has given once the blend has given `rows`.
     pub fn positions(&self, rows: u64) -> Vec<u64> {
-        let position = |index: usize| {
-            let mut low = 0;
-            let mut high = self.sources.len();
-            let mut rows = rows;
-            while high - low > 1 {
-                let middle = low.midpoint(high);
-                let first = self.first_half(rows, low, high);
-                if index < middle {
-                    high = middle;
-                    rows = first;
-                } else {
-                    low = middle;
-                    rows -= first;
-                }
-            }
-            self.sources[index].start + rows
-        };
-        (0..self.sources.len()).map(position).collect()
+        self.positions_among(rows, 0, self.sources.len())
+    }
+
+    /// The same for the sources `low..high`, which have given `rows` rows between them.
+    fn positions_among(&self, rows: u64, low: usize, high: usize) -> Vec<u64> {
+        if high - low == 1 {
+            return vec![self.sources[low].start + rows];
+        }
+        let middle = low.midpoint(high);
+        let first = self.first_half(rows, low, high);
+        [self.positions_among(first, low, middle), self.positions_among(rows - first, middle, high)].concat()
     }
 }

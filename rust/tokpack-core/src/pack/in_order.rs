@@ -14,7 +14,7 @@ use crate::{Result, parallel, watch};
 pub(super) fn next_fit(cutter: &Cutter, window: Range<usize>, number: u64, plan: &mut Builder) -> Result<()> {
     let options = cutter.options;
     let mut pieces = Vec::new();
-    cutter.for_each(window.clone(), |piece, _| pieces.push(piece))?;
+    cutter.for_each_in(window.start, 0..window.len(), |piece, _| pieces.push(piece))?;
     if let Some(seed) = options.seed {
         Key::new(seed, &[SHUFFLE_PIECES, number]).shuffle(&mut pieces);
     }

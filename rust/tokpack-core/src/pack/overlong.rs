@@ -1,9 +1,9 @@
 //! Finds what does not fit in a row, so that `overflow="auto"` can be decided before anything is packed.
 
 use super::Options;
-use super::trees::{Member, Pair, common_length};
+use super::trees::{Member, Pair};
 use crate::store::read_ahead::{Need, Scan};
-use crate::store::{Contents, Documents};
+use crate::store::{Contents, Documents, common_length};
 use crate::{Result, parallel, watch};
 
 const TASK_ITEMS: usize = 2048;

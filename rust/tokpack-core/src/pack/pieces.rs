@@ -164,13 +164,8 @@ impl<'a> Cutter<'a> {
         }
     }
 
-    /// Visits the pieces of the documents in `window` in order, each with its length.
-    #[inline]
-    pub fn for_each(&self, window: Range<usize>, visit: impl FnMut(Piece, u32)) -> Result<()> {
-        self.for_each_in(window.start, 0..window.len(), visit)
-    }
-
-    /// The same for a `share` of the window that starts at document `first`, from which the share is counted.
+    /// Visits the pieces of a `share` of the window in order, each with its length. The share counts from the window's
+    /// first document, which is `first`.
     #[inline]
     pub fn for_each_in(&self, first: usize, share: Range<usize>, mut visit: impl FnMut(Piece, u32)) -> Result<()> {
         for start in share.clone().step_by(CHECK_EVERY) {

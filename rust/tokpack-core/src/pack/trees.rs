@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::{Options, Overflow, Stats};
 use crate::store::read_ahead::{Need, Scan};
-use crate::store::{Contents, Document, Documents};
+use crate::store::{Contents, Document, Documents, common_length};
 use crate::{Error, Reason, Result, parallel};
 
 const TASK_GROUPS: usize = 2048;
@@ -29,10 +29,6 @@ pub(super) struct Branch {
 pub(super) struct Trees {
     pub branches: Vec<Branch>,
     pub stats: Stats,
-}
-
-pub(crate) fn common_length(one: &[u32], other: &[u32]) -> usize {
-    one.iter().zip(other).take_while(|(one, other)| one == other).count()
 }
 
 /// What the layout needs to know of one document.

@@ -1,27 +1,19 @@
 //! Counts how much of some documents reaches rows of one length, without packing them.
 
-use super::Options;
 use super::pieces::Cutter;
 use super::trees::Trees;
+use super::{Options, Usage};
 use crate::Result;
 use crate::store::Documents;
 
-#[derive(Default)]
-pub struct Usable {
-    /// The tokens that rows hold.
-    pub tokens: u64,
-    /// The tokens that are too long, or in pieces with nothing to learn.
-    pub dropped: u64,
-}
-
-/// Fails as packing would, for a document that is too long under `overflow="error"`.
-pub fn usable(documents: &Documents, options: Options) -> Result<Usable> {
+/// Counts the tokens that rows would hold and drop. Fails as packing would, for a document that is too long under `overflow="error"`.
+pub fn usable(documents: &Documents, options: Options) -> Result<Usage> {
     if options.has_trees(documents) {
         let Trees { branches, stats } = Trees::of(documents, options)?;
         let tokens = branches.iter().map(|branch| u64::from(branch.end - branch.start)).sum();
-        return Ok(Usable { tokens, dropped: stats.tokens_in - stats.tokens_saved - tokens });
+        return Ok(Usage { tokens, dropped: stats.tokens_in - stats.tokens_saved - tokens, saved: stats.tokens_saved });
     }
-    let mut usable = Usable::default();
+    let mut usable = Usage::default();
     let mut first = 0;
     documents.lengths_in_parts(|lengths| {
         let end = first + lengths.len() as i64;

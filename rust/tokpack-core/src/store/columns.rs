@@ -4,10 +4,8 @@ use super::column_file::{ColumnFile, GROUP_ROWS, write_columns};
 use super::manifest::Kind;
 use super::shard::Shard;
 use super::{Access, Documents, Folder, Manifest, documents_of};
-use crate::columns::{ColumnType, Scalar, Values};
+use crate::columns::{ColumnType, MARGIN, Values, late_change_of_type};
 use crate::error::RecordPosition;
-use crate::input::Fault;
-use crate::input::chat::preference::MARGIN;
 use crate::storage::Location;
 use crate::{Error, Reason, Result, parallel, watch};
 
@@ -67,10 +65,10 @@ impl Documents {
         for name in self.column_names() {
             let Err((number, earlier)) = self.joined_type(&name) else { continue };
             let shard = Self::new(vec![self.shards[number].clone()], self.vocabulary.clone());
-            let values = shard.stored_values(&name)?;
+            let values = shard.stored_values(&name, ColumnType::Null)?;
             let clashes = |&index: &usize| earlier.joined(values.get(index).kind()).is_none();
             let index = (0..values.count()).find(clashes).unwrap_or(0);
-            let error = Fault::late_change_of_type(&values.get(index).kind().clash(earlier, &name));
+            let error = late_change_of_type(&values.get(index).kind().clash(earlier, &name));
             return Err(match shard.get(index)?.origin()? {
                 Some((path, line)) => error.at_record(RecordPosition::line(path, line)),
                 None => error,
@@ -82,18 +80,11 @@ impl Documents {
     /// Reads only the row groups that these documents are in. A shard without that column gives nulls.
     pub fn column(&self, name: &str) -> Result<Column> {
         let kind = self.column_type(name)?;
-        let mut values = self.stored_values(name)?;
-        if kind == ColumnType::Float {
-            for index in 0..values.count() {
-                if let Scalar::Integer(integer) = values.get(index) {
-                    values.set(index, Scalar::Float(integer as f64));
-                }
-            }
-        }
-        Ok(Column { kind, values })
+        Ok(Column { kind, values: self.stored_values(name, kind)? })
     }
 
-    fn stored_values(&self, name: &str) -> Result<Values> {
+    /// Reads a column, with each number as `kind` has it.
+    fn stored_values(&self, name: &str, kind: ColumnType) -> Result<Values> {
         let mut order: Vec<usize> = (0..self.count()).collect();
         if self.is_view() {
             order.sort_unstable_by_key(|&index| self.stored_index(index));
@@ -112,7 +103,7 @@ impl Documents {
             let read = file.read(column, group)?;
             let mut values = values.lock();
             for &index in indices {
-                values.set(index, read.get(self.locate(index).1 as usize % GROUP_ROWS));
+                values.set(index, read.get(self.locate(index).1 as usize % GROUP_ROWS).as_in(kind));
             }
             Ok(())
         })?;

@@ -60,15 +60,8 @@ impl Documents {
         }
         let masks = masks.map(|masks| Array::bare(Blob::memory(masks), Dtype::Uint8));
         let metadata = grouping.metadata(offsets.len() as u64 - 1)?;
-        let shard = Shard {
-            tokens,
-            bounds: Bounds::Offsets(offsets),
-            masks,
-            origins: Origins::Unknown,
-            metadata,
-            content: None,
-            prefix: None,
-        };
+        let bounds = Bounds::Offsets(offsets);
+        let shard = Shard { tokens, bounds, masks, origins: Origins::Unknown, metadata, content: None, prefix: None };
         Ok(Self::new(vec![shard.into()], vocabulary))
     }
 

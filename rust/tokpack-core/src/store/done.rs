@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Receipt;
 use crate::digest::Digest;
-use crate::input::Part;
+use crate::part::Part;
 
 /// A shard's place in a unit that has several.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

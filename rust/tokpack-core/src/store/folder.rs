@@ -13,7 +13,7 @@ use super::jobs::{JOB_FILE, JOBS, JobFile, jobs, read_job, read_receipts, receip
 use super::manifest::{Kind, MANIFEST, VERSION, is_hex};
 use super::{Dtype, Manifest, Receipt, Recipe, Sources, attribute};
 use crate::digest::fingerprint;
-use crate::input::Part;
+use crate::part::Part;
 use crate::storage::{Draft, Location};
 use crate::{Error, ErrorKind, Reason, Result, parallel};
 

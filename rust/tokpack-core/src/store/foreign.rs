@@ -1,7 +1,6 @@
 //! Other tools' token files, opened in place. The caller says which files belong together.
 
 use std::io::Read;
-use std::ops::Range;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -9,11 +8,11 @@ use serde::Deserialize;
 use super::blob::{Access, Blob, Holding};
 use super::index::{self, Index};
 use super::origins::Origins;
-use super::scan::scan_boundaries;
+use super::scan::scan_bytes;
 use super::shard::{Array, Bounds, Shard};
 use super::{Documents, Dtype, Vocabulary, raw_checks};
 use crate::storage::Location;
-use crate::{Error, Reason, Result, parallel, watch, with_integer};
+use crate::{Error, Reason, Result, parallel, watch};
 
 /// A file is searched for EOS this many tokens at a time, since one that is not mapped is read into memory.
 const SCAN_TOKENS: usize = 1 << 25;
@@ -52,12 +51,6 @@ pub enum Boundaries {
     File,
 }
 
-impl Boundaries {
-    fn ignores_stored_ones(self) -> bool {
-        matches!(self, Self::Scan | Self::File)
-    }
-}
-
 pub fn open(files: &[TokenFile], vocabulary: Vocabulary, wanted: Boundaries, access: &Access) -> Result<Documents> {
     let shards = parallel::try_map(files.iter(), parallel::available_threads(), |file| {
         watch::check()?;
@@ -72,7 +65,7 @@ pub fn open(files: &[TokenFile], vocabulary: Vocabulary, wanted: Boundaries, acc
 }
 
 fn open_file(file: &TokenFile, vocabulary: &Vocabulary, wanted: Boundaries, access: &Access) -> Result<Shard> {
-    let scan = wanted.ignores_stored_ones();
+    let scan = matches!(wanted, Boundaries::Scan | Boundaries::File);
     let path = &file.tokens.0;
     let start = file.tokens.1;
     let blob = Blob::found(path, Holding::Bulk, access)?;
@@ -216,29 +209,16 @@ pub(super) fn scan_array(tokens: &Array, vocabulary: &Vocabulary) -> Result<Vec<
         Error::store(Reason::NeedsOption, format!("{path} must be scanned for boundaries. Pass eos_id (--eos-id)"))
             .about(path)
     })?;
+    let bos = vocabulary.bos_id.map(i128::from);
+    let type_name = format!("the type of {path}");
     let mut offsets = vec![0];
     for range in parallel::ranges(tokens.count() as usize, SCAN_TOKENS) {
         watch::check()?;
         // With the next token, which tells whether a BOS follows the last. The end of the part is then no boundary.
         let part = range.start as u64..tokens.count().min(range.end as u64 + 1);
-        let found = scan_part(tokens, part.clone(), eos, vocabulary.bos_id)?;
+        let found = scan_bytes(&tokens.bytes(part.clone())?, tokens.dtype, eos.into(), bos, &type_name)?;
         offsets.extend(found[1..].iter().map(|end| part.start + end).filter(|&end| end < part.end));
     }
     offsets.extend(Some(tokens.count()).filter(|&end| end > 0));
     Ok(offsets)
-}
-
-fn scan_part(tokens: &Array, part: Range<u64>, eos: u32, bos: Option<u32>) -> Result<Vec<u64>> {
-    let path = tokens.blob.path();
-    let bytes = tokens.bytes(part)?;
-    with_integer!(tokens.dtype, Integer => {
-        #[allow(clippy::useless_conversion, clippy::unnecessary_fallible_conversions)]
-        let narrow = |id: u32| Integer::try_from(id).map_err(|_| Error::argument(format!("the id {id} does not fit the type of {path}")));
-        let eos = narrow(eos)?;
-        let bos = bos.map(narrow).transpose()?;
-        Ok(match bytemuck::try_cast_slice(&bytes) {
-            Ok(ids) => scan_boundaries(ids, eos, bos),
-            Err(_) => scan_boundaries(&bytemuck::pod_collect_to_vec(&bytes), eos, bos),
-        })
-    })
 }

@@ -71,6 +71,11 @@ impl Grouping {
     }
 }
 
+/// Counts the ids that two documents begin with in common.
+pub fn common_length(one: &[u32], other: &[u32]) -> usize {
+    one.iter().zip(other).take_while(|(one, other)| one == other).count()
+}
+
 impl Shard {
     fn distance_to_group_start(&self, number: u64) -> Result<u64> {
         match &self.metadata.groups {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::manifest::{MANIFEST, VERSION, is_hex};
 use super::{Done, Receipt, Recipe};
-use crate::input::Part;
+use crate::part::Part;
 use crate::storage::Location;
 use crate::{Error, ErrorKind, Result, parallel};
 

@@ -7,7 +7,7 @@ use super::sources::SourcesReceipt;
 use super::{ColumnsReceipt, Done, Dtype, Recipe, ShardPlace};
 use crate::counts::{Counts, Examples};
 use crate::digest::{Digest, fingerprint};
-use crate::input::Part;
+use crate::part::Part;
 use crate::storage::Location;
 use crate::{Error, ErrorKind, Reason, Result};
 

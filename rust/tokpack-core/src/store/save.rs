@@ -14,7 +14,7 @@ use super::{
 };
 use crate::counts::Counts;
 use crate::digest::{Digest, fingerprint};
-use crate::input::Part;
+use crate::part::Part;
 use crate::storage::Location;
 use crate::{Error, Reason, Result, parallel, watch};
 

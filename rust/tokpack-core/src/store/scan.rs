@@ -3,7 +3,8 @@
 use std::convert::Infallible;
 use std::ops::Range;
 
-use crate::parallel;
+use super::Dtype;
+use crate::{Error, Result, parallel, with_integer};
 
 const TASK_BYTES: usize = 4 << 20;
 
@@ -59,6 +60,19 @@ fn ends_in_portable<T: Copy + Eq>(tokens: &[T], range: Range<usize>, eos: T) -> 
     }
     ends.extend((range.end - tail.len()..range.end).filter(|&at| tokens[at] == eos).map(|at| at as u64 + 1));
     ends
+}
+
+/// [`scan_boundaries`] for the bytes of ids of `dtype`, aligned or not. `type_name` is for the error if an id is too large.
+pub fn scan_bytes(bytes: &[u8], dtype: Dtype, eos: i128, bos: Option<i128>, type_name: &str) -> Result<Vec<u64>> {
+    let too_large = |id: i128| Error::argument(format!("the id {id} does not fit in {type_name}"));
+    with_integer!(dtype, Integer => {
+        let narrow = |id: i128| Integer::try_from(id).map_err(|_| too_large(id));
+        let (eos, bos) = (narrow(eos)?, bos.map(narrow).transpose()?);
+        Ok(match bytemuck::try_cast_slice(bytes) {
+            Ok(ids) => scan_boundaries(ids, eos, bos),
+            Err(_) => scan_boundaries(&bytemuck::pod_collect_to_vec(bytes), eos, bos),
+        })
+    })
 }
 
 #[cfg(test)]

@@ -9,9 +9,9 @@ use crate::counts::Counts;
 use crate::input::{
     Block, Budget, FileReader, Part, ReadOptions, Reader, is_plain_lines, lines_before, plan_units, position_of,
 };
-use crate::pack::{Member, Overflow, Pair, Terminator, common_length};
+use crate::pack::{Member, Overflow, Pair, Terminator};
 use crate::storage::Location;
-use crate::store::{Documents, Dtype, Feedback, Grouping, SkippedRecord, Vocabulary};
+use crate::store::{Documents, Dtype, Feedback, Grouping, SkippedRecord, Vocabulary, common_length};
 use crate::tokenize::{Made, RecordEncoder, Scratch};
 use crate::{Error, Reason, Result};
 
@@ -159,7 +159,7 @@ impl Cursor {
             (false, true) => Grouping::Offsets(record_offsets),
             (false, false) => Grouping::None,
         };
-        let masks = self.records.has_masks().then_some(masks);
+        let masks = self.records.shape.has_masks().then_some(masks);
         window.documents = Documents::in_memory(
             bytemuck::cast_slice(&ids).into(),
             Dtype::Uint32,
@@ -200,9 +200,7 @@ impl Cursor {
         let budget = Budget::new(usize::MAX);
         while let Some(share) = self.shares.get(self.next.share) {
             let mut open = self.open.take().map_or_else(|| self.open_share(share), Ok)?;
-            self.block.clear();
-            let read = open.reader.next(&mut self.block, &budget.lease());
-            match read.and_then(|has_more| self.block.load(&budget.lease()).map(|()| has_more)) {
+            match open.reader.load_next(&mut self.block, &budget) {
                 Ok(true) => {
                     while open.to_skip > 0 && self.block.take_record().is_some() {
                         open.to_skip -= 1;

@@ -11,14 +11,13 @@ use crate::input::{Fault, Question};
 const NO_PROMPT_FOR_THE_TEMPLATE: &str =
     "as_chat=True needs a prompt in a field of its own; as_chat=False joins the strings as they are";
 
-impl Counts {
-    pub(super) fn add_notes(&mut self, notes: &Notes) {
-        for &(name, count) in &notes.counts {
-            self.notes.add(name, count);
-        }
-        for key in &notes.unread_keys {
-            self.unread_keys.add_among_few(key, 1);
-        }
+/// Adds what was noticed in one record to the accounts.
+pub(super) fn add_notes(counts: &mut Counts, notes: &Notes) {
+    for &(name, count) in &notes.counts {
+        counts.notes.add(name, count);
+    }
+    for key in &notes.unread_keys {
+        counts.unread_keys.add_among_few(key, 1);
     }
 }
 
@@ -44,7 +43,7 @@ impl Session<'_> {
             _ => self.add_chat_documents(row, &mut notes),
         }?;
         self.check_weights(&notes)?;
-        counts.add_notes(&notes);
+        add_notes(counts, &notes);
         let noticed = &mut self.scratch.noticed;
         noticed.extend(notes.counts.iter().map(|(name, _)| *name).filter(|name| !name.starts_with("converted_")));
         noticed.extend((!notes.unread_keys.is_empty()).then_some("unread_keys"));

@@ -5,6 +5,7 @@
 use serde::Deserialize;
 use tokpack_encode::chat::{Notes, ValueKind};
 
+use super::chats::add_notes;
 use super::records::{Encoded, Session, unencodable};
 use crate::counts::Counts;
 use crate::input::Fault;
@@ -39,7 +40,7 @@ impl Session<'_> {
                     let text = renderer
                         .render_as_modelopt(row.messages_as_they_are(key)?, &mut found)
                         .map_err(Fault::Refused)?;
-                    notes.add_notes(&found);
+                    add_notes(&mut notes, &found);
                     self.add_sequence(&text, false, options, &mut notes)?;
                 }
                 (_, ValueKind::Seq) => {

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use tokpack_encode::Tokenizer;
+use tokpack_encode::chat::OnDiscard;
 
-use super::{OnError, RecordEncoder, RecordOptions, Shape};
-use crate::error::RecordPosition;
-use crate::input::{Block, Budget, Part, Stream, look_ahead_in, position_of};
-use crate::store::{TokenizerFiles, Vocabulary};
-use crate::{Error, Result};
+use super::{OnError, RecordOptions, Shape};
+use crate::Result;
+use crate::input::Preview;
+use crate::store::{Recipe, TokenizerFiles, Vocabulary};
 
 #[derive(Clone)]
 pub struct Encoding {
@@ -31,44 +31,6 @@ pub struct Settings {
 
 const MAX_MISSES: u32 = 1000;
 
-/// Looks through blocks for the first record that shows a shape.
-#[derive(Default)]
-struct Search {
-    part: usize,
-    lines: u64,
-    misses: u32,
-    /// An error has its part and line.
-    found: Option<std::result::Result<Shape, (usize, u64, Error)>>,
-}
-
-impl Search {
-    /// Returns whether to go on.
-    fn look(&mut self, block: &Block, options: &RecordOptions) -> bool {
-        if block.part != self.part {
-            self.part = block.part;
-            self.lines = 0;
-        }
-        for record in block.records() {
-            self.lines += 1;
-            if record.is_blank() {
-                continue;
-            }
-            let found = Shape::of(record, options);
-            // When skipping, a later record may show the shape. If none does soon, the first one's fault is the error.
-            self.misses += u32::from(matches!(found, Some(Err(_))));
-            match found {
-                Some(Ok(shape)) => self.found = Some(Ok(shape)),
-                Some(Err(error)) if self.found.is_none() => self.found = Some(Err((self.part, self.lines, error))),
-                _ => {}
-            }
-            if options.on_error == OnError::Raise || self.misses == MAX_MISSES || matches!(self.found, Some(Ok(_))) {
-                return false;
-            }
-        }
-        true
-    }
-}
-
 impl Encoding {
     /// One more than the highest id that a document may have.
     pub fn vocab_size(&self) -> u32 {
@@ -79,31 +41,43 @@ impl Encoding {
         self.settings.date.unwrap_or(self.settings.now)
     }
 
-    pub fn encoder(&self, shape: Shape, date: i64, threads: usize) -> Result<RecordEncoder> {
-        RecordEncoder::new(self, shape, date, threads)
+    /// This encoding, with `earlier`'s value for each option that was left out and whose default has changed.
+    pub fn with_defaults_of(&self, earlier: &Recipe) -> Self {
+        let mut encoding = self.clone();
+        let options = &mut encoding.settings.records;
+        if earlier.has_rules() && options.special_tokens.is_none() {
+            options.special_tokens = Deserialize::deserialize(earlier.get("special_tokens")).ok();
+        }
+        if earlier.is_for_chats() && options.chat.on_discard == OnDiscard::Auto {
+            options.chat.on_discard = Deserialize::deserialize(earlier.get("on_discard")).unwrap_or(OnDiscard::Warn);
+        }
+        encoding
     }
 
-    pub fn shape_of_files(&self, parts: Vec<Part>) -> Result<Shape> {
+    /// Returns the shape of the first record that shows one, and checks the options against it.
+    pub fn detect_shape(&self, preview: &mut Preview) -> Result<Shape> {
         let options = &self.settings.records;
-        let mut search = Search::default();
-        let reading = options.reading(&Shape::candidates(options), 1 << 14);
-        look_ahead_in(parts.clone(), reading, |block| search.look(block, options));
-        self.decide(search, |part, line| position_of(&parts[part], line))
-    }
-
-    pub(super) fn shape_of_stream(&self, stream: &mut Stream, budget: &Budget) -> Result<Shape> {
-        let mut search = Search::default();
-        stream.begin_unit(64 << 20);
-        stream.look_ahead(budget, |block| search.look(block, &self.settings.records));
-        self.decide(search, |_, line| Ok(stream.position_of(line)))
-    }
-
-    fn decide(&self, search: Search, position: impl Fn(usize, u64) -> Result<RecordPosition>) -> Result<Shape> {
-        let shape = match search.found {
-            Some(Err((part, line, error))) => return Err(error.at_record(position(part, line)?)),
-            Some(Ok(shape)) => shape,
-            None => return Ok(Shape::assumed(&self.settings.records)),
-        };
-        self.settings.records.check(&shape, self.settings.vocabulary.eos_id).map(|()| shape)
+        let mut found = None;
+        let mut misses = 0;
+        preview.scan(options.reading(&Shape::candidates(options), 1 << 14), |id, record| {
+            if record.is_blank() {
+                return true;
+            }
+            match Shape::of(record, options) {
+                Some(Ok(shape)) => found = Some(Ok(shape)),
+                Some(Err(error)) => {
+                    misses += 1;
+                    found.get_or_insert(Err((id, error)));
+                }
+                None => {}
+            }
+            // When skipping, a later record may show the shape. If none does soon, the first one's fault is the error.
+            options.on_error != OnError::Raise && misses < MAX_MISSES && !matches!(found, Some(Ok(_)))
+        });
+        match found {
+            Some(Ok(shape)) => options.check(&shape, self.settings.vocabulary.eos_id).map(|()| shape),
+            Some(Err((id, error))) => Err(error.at_record(preview.position_of(id)?)),
+            None => Ok(Shape::assumed(options)),
+        }
     }
 }

@@ -6,15 +6,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::append::Append;
-use super::keep::{types_in_files, types_in_stream};
+use super::keep::infer_column_types;
 use super::reuse::Hasher;
 use super::workers::Workers;
 use super::writing::Writing;
-use super::{Encoding, Progress, Shape};
-use crate::columns::ColumnType;
+use super::{Encoding, Progress, RecordEncoder, Shape};
+use crate::columns::{ColumnType, MARGIN};
 use crate::counts::{Counts, Examples};
-use crate::input::chat::preference::MARGIN;
-use crate::input::{Budget, Feed, Part, Stream, plan_units};
+use crate::input::{Budget, Feed, Part, Preview, Stream, plan_units};
 use crate::storage::Location;
 use crate::store::{
     Dtype, Feedback, Folder, Manifest, Receipt, Recipe, Sources, attribute, first_lines, recipe_of_unfinished_job,
@@ -55,7 +54,7 @@ pub struct Job {
     older: Option<Recipe>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Outcome {
     /// Of the whole store or, for a task that leaves it unfinished, of that task's units.
     pub counts: Counts,
@@ -85,10 +84,9 @@ impl Outcome {
         Self {
             counts: manifest.counts.clone(),
             is_finished: true,
-            keeps_older_rules: false,
             examples: examples_of(manifest),
-            units: None,
             warnings: warnings.collect(),
+            ..Self::default()
         }
     }
 }
@@ -153,14 +151,12 @@ impl Job {
             JobInput::Pipe(path) => Input::Stream(Stream::open(&path, undecided)?),
             JobInput::Fed(feed, name) => Input::Stream(Stream::fed(feed, name, undecided)),
         };
-        let shape = match &mut input {
-            Input::Units(units) => self.encoding.shape_of_files(units.concat())?,
-            Input::Stream(stream) => self.encoding.shape_of_stream(stream, &progress.budget)?,
+        let mut preview = match &mut input {
+            Input::Units(units) => Preview::Files(units.concat()),
+            Input::Stream(stream) => Preview::Stream(stream, &progress.budget),
         };
-        let mut column_types = match &mut input {
-            Input::Units(units) => types_in_files(units.concat(), options, &shape),
-            Input::Stream(stream) => types_in_stream(stream, options, &shape, &progress.budget),
-        };
+        let shape = self.encoding.detect_shape(&mut preview)?;
+        let mut column_types = infer_column_types(&mut preview, options, &shape);
         let mut recipe = self.recipe(&shape, &column_types);
         let mut date = self.encoding.date();
         if let Some(append) = &append {
@@ -174,14 +170,11 @@ impl Job {
         }
 
         let earlier_records = append.as_ref().map_or(0, |append| append.base.counts.records);
-        match &mut input {
-            Input::Units(units) => self.encoding.try_on_files(&units.concat(), &shape, earlier_records)?,
-            Input::Stream(stream) => self.encoding.try_on_stream(stream, &shape, earlier_records, &progress.budget)?,
-        }
+        self.encoding.preflight(&mut preview, &shape, earlier_records)?;
 
         let units = if let Input::Units(units) = &input { &units[..] } else { &[] };
         let folder = Folder::begin(&self.output, &recipe, units, *overwrite, date)?;
-        let mut records = self.encoding.encoder(shape, folder.date, self.options.threads)?;
+        let mut records = RecordEncoder::new(&self.encoding, shape, folder.date, self.options.threads)?;
         records.column_types = column_types;
         let workers = Workers {
             records: &records,
@@ -219,7 +212,9 @@ impl Job {
     }
 
     pub(super) fn recipe(&self, shape: &Shape, column_types: &[ColumnType]) -> Recipe {
-        let mut recipe = self.encoding.recipe_with_types(shape, column_types);
+        let mut recipe = self.encoding.recipe(shape);
+        // The types of the columns' first values decide which records are bad.
+        recipe.extend((!column_types.is_empty()).then(|| (Recipe::KEEP_TYPES, serde_json::json!(column_types))));
         let JobOptions { unit_bytes, max_tokens, threads: _, overwrite: _, append: _, task: _, units: _ } =
             self.options;
         recipe.extend([("unit_bytes", unit_bytes.into()), ("max_tokens", max_tokens.into())]);
@@ -257,13 +252,7 @@ impl Job {
                 Input::Units(units) if self.options.task == Some((0, 0)) => Some(units.clone()),
                 _ => None,
             };
-            return Ok(Outcome {
-                is_finished: false,
-                units,
-                warnings: Vec::new(),
-                examples: Examples::default(),
-                ..Outcome::of(&manifest)
-            });
+            return Ok(Outcome { counts: manifest.counts, units, ..Outcome::default() });
         }
         if manifest.counts.documents == 0 {
             folder.abandon();

@@ -3,7 +3,7 @@
 use super::records::Encoded;
 use super::{RecordOptions, Shape};
 use crate::columns::{ColumnType, Values};
-use crate::input::{Block, Budget, Fault, Part, Record, Stream, json, look_ahead_in};
+use crate::input::{Fault, Preview, Record, json};
 
 /// How far a job looks ahead for each column's first value. Every task of an array reads this much at most.
 const LOOK_AHEAD_BYTES: usize = 16 << 20;
@@ -28,63 +28,27 @@ impl KeptRow {
     }
 }
 
-/// Looks through blocks for each column's first value.
-struct Search {
-    options: RecordOptions,
-    types: Vec<ColumnType>,
-    bytes: usize,
-}
-
-impl Search {
-    fn new(options: &RecordOptions, shape: &Shape) -> Self {
-        let options = options.for_shape(shape);
-        let mut types = vec![ColumnType::Null; options.keep.len()];
-        types.extend(shape.own_column().map(|(_, kind)| kind));
-        Self { options, types, bytes: 0 }
+/// Returns the type of each column's first value, or null where none comes soon.
+pub(super) fn infer_column_types(preview: &mut Preview, options: &RecordOptions, shape: &Shape) -> Vec<ColumnType> {
+    let reading = options.reading(std::slice::from_ref(shape), 1 << 16);
+    let options = options.for_shape(shape);
+    let mut types = vec![ColumnType::Null; options.keep.len()];
+    types.extend(shape.own_column().map(|(_, kind)| kind));
+    if !types.contains(&ColumnType::Null) {
+        return types;
     }
-
-    fn goes_on(&self) -> bool {
-        self.bytes < LOOK_AHEAD_BYTES && self.types.contains(&ColumnType::Null)
-    }
-
-    /// Returns whether to go on.
-    fn look(&mut self, block: &Block) -> bool {
-        let mut row = KeptRow::default();
-        for record in block.records() {
-            if !self.goes_on() {
-                break;
-            }
-            self.bytes += record.bytes().len() + 1;
-            let (Record::Line(bytes) | Record::Json(bytes)) = record else { continue };
-            if row.read(str::from_utf8(bytes).ok(), &self.options, &self.types).is_ok() {
-                for (kind, value) in self.types.iter_mut().zip(row.values.iter()) {
-                    *kind = if *kind == ColumnType::Null { value.kind() } else { *kind };
-                }
+    let mut row = KeptRow::default();
+    let mut bytes_read = 0;
+    preview.scan(reading, |_, record| {
+        bytes_read += record.bytes().len() + 1;
+        if let Record::Line(bytes) | Record::Json(bytes) = record
+            && row.read(str::from_utf8(bytes).ok(), &options, &types).is_ok()
+        {
+            for (kind, value) in types.iter_mut().zip(row.values.iter()) {
+                *kind = if *kind == ColumnType::Null { value.kind() } else { *kind };
             }
         }
-        self.goes_on()
-    }
-}
-
-/// The type of each column's first value, or null where none comes soon.
-pub fn types_in_files(parts: Vec<Part>, options: &RecordOptions, shape: &Shape) -> Vec<ColumnType> {
-    let mut search = Search::new(options, shape);
-    if search.goes_on() {
-        look_ahead_in(parts, options.reading(std::slice::from_ref(shape), 1 << 16), |block| search.look(block));
-    }
-    search.types
-}
-
-/// Like [`types_in_files`]. The stream keeps what it has shown.
-pub(super) fn types_in_stream(
-    stream: &mut Stream,
-    options: &RecordOptions,
-    shape: &Shape,
-    budget: &Budget,
-) -> Vec<ColumnType> {
-    let mut search = Search::new(options, shape);
-    if search.goes_on() {
-        stream.look_ahead(budget, |block| search.look(block));
-    }
-    search.types
+        bytes_read < LOOK_AHEAD_BYTES && types.contains(&ColumnType::Null)
+    });
+    types
 }

@@ -3,7 +3,7 @@
 //! `job` plans the units, with `finished` and `append` where there is a store already, and `writing` decides which
 //! need doing. `workers` shares their blocks among threads, `records`, `texts`, `chats` and `keep` turn a block into documents,
 //! and `unit` puts the results back in order and writes them. Before that, `trial` refuses records that leave an
-//! option open, and `rules` lets what is older keep its defaults.
+//! option open.
 
 mod append;
 mod chats;
@@ -19,7 +19,6 @@ mod progress;
 mod recipe;
 mod records;
 mod reuse;
-mod rules;
 mod sample;
 mod shape;
 mod texts;

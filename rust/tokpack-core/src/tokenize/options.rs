@@ -5,9 +5,10 @@ use tokpack_encode::SpecialTokens;
 use tokpack_encode::chat::{ChatOptions, TrainOn};
 
 use super::shape::{Shape, ShapeName};
+use crate::columns::MARGIN;
 use crate::digest::Digest;
 use crate::input::chat::FieldNames;
-use crate::input::chat::preference::{MARGIN, QUESTION_FIELDS};
+use crate::input::chat::preference::QUESTION_FIELDS;
 use crate::input::{Fault, RIVALS_OF_TEXT, ReadOptions, Record};
 use crate::{Error, Reason, Result};
 

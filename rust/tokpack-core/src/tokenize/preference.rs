@@ -8,7 +8,7 @@ use super::records::{Encoded, Scratch, Session};
 use crate::columns::Scalar;
 use crate::input::chat::preference::Pair;
 use crate::input::chat::{Exchange, Row};
-use crate::pack::common_length;
+use crate::store::common_length;
 
 impl Session<'_> {
     /// Adds the chosen document and then the rejected one, or neither. `field` is where the prompt is.

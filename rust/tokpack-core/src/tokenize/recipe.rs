@@ -12,7 +12,6 @@ use tokpack_encode::chat::{ChatOptions, OnDiscard};
 use super::drop_ins::SequenceOptions;
 use super::encoding::Settings;
 use super::{Encoding, RecordOptions, Shape};
-use crate::columns::ColumnType;
 use crate::digest::fingerprint;
 use crate::store::{RULES, Recipe};
 
@@ -28,13 +27,6 @@ impl Encoding {
         ]);
         recipe.extend(vocabulary.tokenizer_config.as_ref().map(|changes| ("tokenizer_config", json!(changes))));
         add_record_options(&mut recipe, records, shape);
-        recipe
-    }
-
-    /// The same with the types that the columns' first values have, since those decide which records are bad.
-    pub fn recipe_with_types(&self, shape: &Shape, column_types: &[ColumnType]) -> Recipe {
-        let mut recipe = self.recipe(shape);
-        recipe.extend((!column_types.is_empty()).then(|| (Recipe::KEEP_TYPES, json!(column_types))));
         recipe
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use tokpack_encode::chat::{ChatRenderer, Notes, ProbeCache, Refusal, Rendered, Value};
 use tokpack_encode::{Encoder, EncoderPool, MissingBytes, SpecialTokens, Tokenizer};
 
+use super::chats::add_notes;
 use super::keep::KeptRow;
 use super::texts::Framing;
 use super::trial::Findings;
@@ -84,7 +85,7 @@ pub struct Session<'a> {
 }
 
 impl RecordEncoder {
-    pub(super) fn new(encoding: &Encoding, shape: Shape, date: i64, threads: usize) -> Result<Self> {
+    pub fn new(encoding: &Encoding, shape: Shape, date: i64, threads: usize) -> Result<Self> {
         let options = encoding.settings.records.for_shape(&shape);
         let columns = options.columns(&shape);
         let tokenizer = encoding.tokenizer.as_ref();
@@ -118,10 +119,6 @@ impl RecordEncoder {
             missing_bytes,
             renderer,
         })
-    }
-
-    pub fn has_masks(&self) -> bool {
-        self.shape.has_masks()
     }
 
     /// Whether a record gives any number of documents, so that their groups must be stored.
@@ -324,14 +321,14 @@ impl Session<'_> {
         let RecordEncoder { options, shape, vocab_size, .. } = self.records;
         let mut notes = Notes::default();
         let Some(row) = tokens::read(json, shape.field(), *vocab_size, options.max_depth, &mut notes)? else {
-            counts.add_notes(&notes);
+            add_notes(counts, &notes);
             return Ok(());
         };
         if row.mask.is_some() != shape.has_masks() {
             let (own, first) = if shape.has_masks() { ("no", "has") } else { ("a", "has none") };
             return Err(Fault::BadTokens(format!("the record has {own} mask or labels, and the first one {first}")));
         }
-        counts.add_notes(&notes);
+        add_notes(counts, &notes);
         let kept: usize = row.documents.iter().map(Range::len).sum();
         counts.notes.add("removed_padding", (row.ids.len() - kept) as u64);
         self.scratch.documents.extend(row.documents.into_iter().map(|range| (range.clone(), range.len())));

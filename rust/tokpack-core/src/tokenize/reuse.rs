@@ -64,17 +64,8 @@ impl Hasher<'_> {
     /// Reads for as long as `take` returns true.
     fn for_each_block(&self, reader: &mut dyn Reader, mut take: impl FnMut(&Block) -> bool) -> Result<()> {
         let mut block = Block::default();
-        loop {
-            let lease = self.budget.lease();
-            block.clear();
-            if !reader.next(&mut block, &lease)? {
-                return Ok(());
-            }
-            block.load(&lease)?;
-            if !take(&block) {
-                return Ok(());
-            }
-        }
+        while reader.load_next(&mut block, self.budget)? && take(&block) {}
+        Ok(())
     }
 }
 

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::RecordOptions;
 use super::drop_ins::SequenceOptions;
-use crate::columns::ColumnType;
-use crate::input::chat::preference::{CHAT_FIELDS, MARGIN, PROMPT, QUESTION_FIELDS};
+use crate::columns::{ColumnType, MARGIN};
+use crate::input::chat::preference::{CHAT_FIELDS, PROMPT, QUESTION_FIELDS};
 use crate::input::chat::{self, Row, SIDE_FIELDS};
 use crate::input::{Fault, Record, json, offer_fields, tokens};
 use crate::store::{Feedback, Recipe};

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::{Made, RecordEncoder, Scratch};
+use crate::columns::late_change_of_type;
 use crate::counts::{Counts, Examples};
 use crate::digest::Digest;
 use crate::error::RecordPosition;
-use crate::input::{Block, Fault, Lease, Part, position_of};
+use crate::input::{Block, Lease, Part, position_of};
 use crate::store::{DocumentBatch, Dtype, Folder, Receipt, ShardPlace, ShardWriter, Slot};
 use crate::{Error, Reason, Result};
 
@@ -163,7 +164,7 @@ impl<'a> Assembly<'a> {
             Ok(slot) => slot,
             Err((document, cause)) => {
                 let position = self.task.position_of(part, first_line + work.batch.line_of(document) + 1)?;
-                return Err(Fault::late_change_of_type(&cause).at_record(position));
+                return Err(late_change_of_type(&cause).at_record(position));
             }
         };
         if let Some(error) = work.failure.take() {

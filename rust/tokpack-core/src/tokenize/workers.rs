@@ -43,6 +43,7 @@ struct OpenUnit<'a, 'r> {
     assembly: Arc<Mutex<Assembly<'a>>>,
 }
 
+#[derive(Default)]
 struct State<'a, 'r> {
     unopened: VecDeque<(Task, Reading<'r>)>,
     open: BTreeMap<usize, OpenUnit<'a, 'r>>,
@@ -72,7 +73,7 @@ impl<'a> Workers<'a> {
         let records = self.records;
         ShardLayout {
             dtype: self.dtype,
-            has_masks: records.has_masks(),
+            has_masks: records.shape.has_masks(),
             has_groups: records.has_groups(),
             columns: &records.columns,
         }
@@ -81,14 +82,7 @@ impl<'a> Workers<'a> {
     /// Returns the receipts of the tasks' shards, with their units' indices, in any order.
     pub fn run<'r>(&self, tasks: Vec<(Task, Reading<'r>)>) -> Result<Vec<(usize, Receipt)>> {
         let publishers = (self.threads / 4).max(2);
-        let state = State {
-            unopened: tasks.into(),
-            open: BTreeMap::new(),
-            written: VecDeque::new(),
-            receipts: Vec::new(),
-            spare: Vec::new(),
-            stopped: false,
-        };
+        let state = State { unopened: tasks.into(), ..State::default() };
         let shared = Shared { state: Mutex::new(state), for_workers: Condvar::new(), for_publishers: Condvar::new() };
         let guarded = |role: fn(&Self, &Shared<'a, 'r>) -> Result<()>| {
             let (cause, panic) = match catch_unwind(AssertUnwindSafe(|| role(self, &shared))) {

@@ -19,6 +19,14 @@ use crate::kernel::normalize::PrefixSpace;
 use crate::kernel::{AddedToken, Kernel, Model};
 use crate::{Error, Result};
 
+/// A file's contents, which stay with whoever read them.
+pub type FileBytes = std::sync::Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// Takes a file as JSON text, without any byte order mark.
+pub(crate) fn json_text(file: &[u8]) -> Result<&str> {
+    Ok(simdutf8::compat::from_utf8(file).map_err(Error::new)?.trim_start_matches('\u{feff}'))
+}
+
 /// The kinds of file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {

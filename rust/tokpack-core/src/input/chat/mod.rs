@@ -109,7 +109,8 @@ fn objects(value: Value, name: &str) -> Result<Vec<Value>> {
 }
 
 impl Row {
-    fn get(&self, path: &str) -> Option<Value> {
+    /// Returns the field of that name or, for a name with dots, the nested one. A null counts as absent.
+    pub fn get(&self, path: &str) -> Option<Value> {
         let nested = || path.split('.').try_fold(self.members.clone(), |value, key| present(value.get_attr(key).ok()?));
         self.members.get_attr(path).ok().and_then(present).or_else(|| path.contains('.').then(nested)?)
     }

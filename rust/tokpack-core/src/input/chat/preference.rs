@@ -7,6 +7,7 @@ use super::{
     CONTEXT_FIELDS, Exchange, FOREIGN_FIELDS, LABEL_FIELDS, PLAIN_SYSTEM, Result, Row, bad, flags, messages, numbered,
     unpacked,
 };
+use crate::columns::MARGIN;
 use crate::input::Fault;
 
 /// Where the prompt is, unless `field` names another place.
@@ -15,7 +16,6 @@ pub const PROMPT: &str = "prompt";
 pub const CHAT_FIELDS: [&str; 3] = ["messages", "conversations", "conversation"];
 /// Data sets have their prompts here too, each in its own way, so they are read only if `field` names one.
 pub const QUESTION_FIELDS: [&str; 4] = ["question", "query", "problem", "input"];
-pub const MARGIN: &str = "margin";
 /// Two mere answers often begin alike, but seldom for this many bytes.
 const SHORT_PROMPT_BYTES: usize = 32;
 

@@ -3,11 +3,11 @@
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
-use super::read_ahead::{self, Excerpt, Need};
-use super::{Documents, Dtype, index};
 use crate::error::Doing;
 use crate::pack::{Overflow, is_cut};
 use crate::storage::WrittenBack;
+use crate::store::read_ahead::{self, Excerpt, Need};
+use crate::store::{Documents, Dtype, index};
 use crate::{Error, Reason, Result, parallel, watch, with_integer};
 
 const CHUNK_TOKENS: usize = 1 << 14;
@@ -41,14 +41,8 @@ pub fn write_tokens(documents: &Documents, dtype: Dtype, path: &Path, masks: Opt
             out.write_all(&bytes).doing("write", path)?;
             if let Some((out, path)) = &mut masks {
                 bytes.clear();
-                bytes.extend(
-                    document
-                        .mask(range.clone())?
-                        .as_deref()
-                        .unwrap_or_default()
-                        .iter()
-                        .map(|&trained| u8::from(trained != 0)),
-                );
+                let mask = document.mask(range.clone())?.unwrap_or_default();
+                bytes.extend(mask.iter().map(|&trained| u8::from(trained != 0)));
                 bytes.resize(range.len(), 1);
                 out.write_all(&bytes).doing("write", path)?;
             }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use tokpack_encode::chat::Value;
 use tokpack_encode::chat::values::{entry, items, pairs};
 
-use super::Needles;
+use crate::compare::Needles;
+use crate::input::chat::Row;
 use crate::input::{Block, Budget, Fault, FileReader, Part, ReadOptions, Reader, Record, json, position_of};
 use crate::storage::Location;
 use crate::{Result, watch};
@@ -26,11 +27,9 @@ pub fn add_files(needles: &mut Needles, paths: &[Location], fields: &[String]) -
         let mut reader = FileReader::new(vec![file.clone()], options.clone());
         let mut block = Block::default();
         let budget = Budget::new(usize::MAX);
-        let lease = budget.lease();
         let mut line = 0;
-        while reader.next(&mut block, &lease)? {
+        while reader.load_next(&mut block, &budget)? {
             watch::check()?;
-            block.load(&lease)?;
             for record in block.records() {
                 line += 1;
                 let texts = match texts_of(record, fields, &mut is_found) {
@@ -48,7 +47,6 @@ pub fn add_files(needles: &mut Needles, paths: &[Location], fields: &[String]) -
                     needles.left_out = left_out;
                 }
             }
-            block.clear();
         }
     }
     match fields.iter().zip(is_found).find(|(_, is_found)| !is_found) {
@@ -83,8 +81,8 @@ fn texts_of(record: Record, fields: &[String], is_found: &mut [bool]) -> std::re
             collect(&members, &mut texts);
             return Ok(texts);
         }
-        let nested = |path: &str| path.split('.').try_fold(members.clone(), |value, key| entry(&value, key));
-        let values: Vec<_> = fields.iter().map(|field| entry(&members, field).or_else(|| nested(field))).collect();
+        let row = Row { members, bytes: content.len() };
+        let values: Vec<_> = fields.iter().map(|field| row.get(field)).collect();
         if values.iter().all(Option::is_none) {
             return Err(Fault::MissingField);
         }
