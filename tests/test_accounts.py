@@ -60,7 +60,7 @@ def test_a_side_counts_its_own_documents_and_a_join_all_its_stores(make, tmp_pat
 def test_a_view_of_a_join_verifies_every_file_of_each_store(make, files):
     first, second = make("a.jsonl"), make("b.jsonl")
     damaged = next(second.path.glob(files))
-    write(damaged, damaged.read_bytes()[::-1])
+    write(damaged, damaged.read_bytes()[:-1] + b"?")
     with pytest.raises(tokpack.StoreError, match=damaged.name):
         TokenStore.concat([first, second]).select([0, -1]).verify()
 

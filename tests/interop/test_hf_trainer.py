@@ -387,7 +387,9 @@ def test_steps_or_a_part_of_an_epoch_go_on_through_the_epochs(rows, arguments, s
     Trainer(model, arguments(per_device_train_batch_size=32, **settings), train_dataset=loader).train()
     steps = settings.get("max_steps") or -(-2.4 * len(rows) // 32)
     assert ids(calls) == ids(itertools.islice(Loader(rows, global_batch_size=32, epochs=None, seed=42), int(steps)))
-    assert steps > len(rows) / 32 and len(loader) == -(-3 * len(rows) // 32)
+    assert steps > len(rows) / 32 and loader.step == steps
+    loader.seek(0)
+    assert len(loader) == -(-len(rows) // 32)
 
 
 def test_a_checkpoints_seed_wins_over_the_trainers(rows, arguments, tmp_path):

@@ -212,7 +212,9 @@ def test_max_steps_goes_on_through_the_epochs_in_the_order_of_lightnings_seed(ro
     loader = Loader(rows, global_batch_size=32)
     trainer(max_steps=4).fit(model := Recorder(), DataModule(loader))
     assert model.trained == [described(batch) for batch in Loader(rows, global_batch_size=32, epochs=2, seed=7)][:4]
-    assert len(rows) / 32 < 4 <= len(loader) == -(-2 * len(rows) // 32)
+    assert len(rows) / 32 < 4 == len(loader)
+    loader.seek(0)
+    assert len(loader) == -(-len(rows) // 32)
 
 
 def test_the_loss_counts_the_data_parallel_ranks_and_not_all_processes(rows):
