@@ -41,6 +41,7 @@ test-large: install-titan install-training install-oldest
 lint: install-dev
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(DEV)/python .ci/check_layers.py
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .

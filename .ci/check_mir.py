@@ -26,7 +26,7 @@ def functions_with_unassigned_bools(mir: str) -> list[str]:
 
 def main() -> None:
     faults = []
-    for crate in ("tokpack_encode", "tokpack_core", "_native"):
+    for crate in (path.name.replace("-", "_").replace("tokpack_py", "_native") for path in ROOT.glob("rust/*")):
         newest = max(ROOT.glob(f"target/release/deps/{crate}*.mir"), key=os.path.getmtime)
         faults += functions_with_unassigned_bools(newest.read_text())
     sys.exit("miscompiled:\n" + "\n".join(faults) if faults else 0)

@@ -1,7 +1,7 @@
 //! OLMo-core's and datatrove's boundaries, where accepted, rise from 0.
 #![no_main]
 
-use tokpack_core::store::foreign::{parse_datatrove, parse_olmo};
+use tokpack_store::foreign::{parse_datatrove, parse_olmo};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for offsets in [parse_olmo(bytes, 1000), parse_datatrove(bytes)].into_iter().flatten() {

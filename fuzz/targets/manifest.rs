@@ -4,8 +4,8 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use tokpack_core::storage::Location;
-use tokpack_core::store::{self, Manifest};
+use tokpack_io::storage::Location;
+use tokpack_store::{self as store, Manifest};
 
 /// A folder with the shards of the store that the seed manifest describes.
 static ROOT: LazyLock<tempfile::TempDir> = LazyLock::new(|| {
@@ -22,11 +22,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         std::fs::write(ROOT.path().join("manifest.json"), bytes).unwrap();
         let root = Location::from(ROOT.path());
         let documents = store::open(&root, store::Access::on_disk(false), false).unwrap();
-        let _ = (
-            documents.lengths(),
-            store::verify(&documents, Some(4)),
-            documents.skipped(9),
-        );
+        let _ = (documents.lengths(), store::verify(&documents, Some(4)), documents.skipped(9));
         let _ = (0..documents.count().min(9)).try_for_each(|index| documents.get(index)?.origin().map(drop));
     }
 });

@@ -4,7 +4,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use tokpack_core::input::{Block, Budget, FileReader, ReadOptions, Reader, Record, chat, json, plan_units, tokens};
+use tokpack_ingest::input::{Block, Budget, FileReader, ReadOptions, Reader, Record, chat, json, plan_units, tokens};
 
 fn records(path: &std::path::Path, unit_bytes: u64) -> Option<Vec<Vec<u8>>> {
     let options = Arc::new(ReadOptions::new(vec!["text".into()], 1 << 20, false, unit_bytes));

@@ -3,9 +3,9 @@
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString};
-use tokpack_core::columns::{ColumnType, Scalar};
-use tokpack_core::fork::between_forks;
-use tokpack_core::store::Column;
+use tokpack_io::fork::between_forks;
+use tokpack_store::Column;
+use tokpack_store::columns::{ColumnType, Scalar};
 
 use crate::convert::{Array, watched};
 use crate::store::Documents;

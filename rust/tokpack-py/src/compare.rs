@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use tokpack_core::compare;
-use tokpack_core::storage::Location;
+use tokpack_io::storage::Location;
+use tokpack_store::compare;
 
 use crate::convert::{Array, detached, watched};
 use crate::store::Documents;
@@ -25,7 +25,7 @@ pub fn content_hashes<'py>(py: Python<'py>, documents: &Documents) -> PyResult<A
 
 #[pyfunction]
 pub fn split_draws<'py>(hashes: PyReadonlyArray1<'py, u64>, seed: u64) -> Array<'py, f64> {
-    PyArray1::from_iter(hashes.py(), hashes.as_array().iter().map(|&hash| tokpack_core::random::split_draw(hash, seed)))
+    PyArray1::from_iter(hashes.py(), hashes.as_array().iter().map(|&hash| tokpack_pack::random::split_draw(hash, seed)))
 }
 
 #[pyfunction]
@@ -51,7 +51,7 @@ impl Needles {
 
     fn add_files(&self, py: Python, paths: Vec<PathBuf>, fields: Vec<String>) -> PyResult<()> {
         let paths: Vec<_> = paths.into_iter().map(Location::parse).collect();
-        watched(py, || tokpack_core::texts_in_files::add_files(&mut self.0.lock(), &paths, &fields))
+        watched(py, || tokpack_ingest::texts_in_files::add_files(&mut self.0.lock(), &paths, &fields))
     }
 
     fn add_documents(&self, py: Python, documents: &Documents, tokenizer: &Tokenizer) -> PyResult<()> {

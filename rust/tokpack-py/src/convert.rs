@@ -9,11 +9,11 @@ use pyo3::types::PyDict;
 use pythonize::{depythonize, pythonize};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokpack_core::fork::between_forks;
-use tokpack_core::storage::{Location, remote};
-use tokpack_core::store::SkippedRecord;
-use tokpack_core::watch::{self, Watch};
-use tokpack_core::{Error, ErrorKind};
+use tokpack_io::fork::between_forks;
+use tokpack_io::storage::{Location, remote};
+use tokpack_io::watch::{self, Watch};
+use tokpack_io::{Error, ErrorKind};
+use tokpack_store::SkippedRecord;
 
 pyo3::import_exception!(tokpack.errors, ArgumentError);
 
@@ -55,12 +55,12 @@ pub fn skipped_list(records: Vec<SkippedRecord>) -> Vec<(OsString, u64, String)>
 }
 
 /// Runs `work` without the GIL.
-pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> tokpack_core::Result<T> + Send) -> PyResult<T> {
+pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> tokpack_io::Result<T> + Send) -> PyResult<T> {
     py.detach(work).map_err(exception)
 }
 
 /// Like [`detached`], for work that may take long. It stops at Ctrl-C, and its progress is shown.
-pub fn watched<T: Send>(py: Python, work: impl FnOnce() -> tokpack_core::Result<T> + Send) -> PyResult<T> {
+pub fn watched<T: Send>(py: Python, work: impl FnOnce() -> tokpack_io::Result<T> + Send) -> PyResult<T> {
     let report = |watch: &Watch| {
         Python::attach(|py| {
             listen(py)?;
@@ -75,7 +75,7 @@ pub fn watched<T: Send>(py: Python, work: impl FnOnce() -> tokpack_core::Result<
 pub fn reading<T: Send>(
     py: Python,
     is_remote: bool,
-    work: impl FnOnce() -> tokpack_core::Result<T> + Send,
+    work: impl FnOnce() -> tokpack_io::Result<T> + Send,
 ) -> PyResult<T> {
     if is_remote { watched(py, || between_forks(work)) } else { detached(py, || between_forks(work)) }
 }

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use numpy::{IntoPyArray, PyReadonlyArray1};
 use pyo3::prelude::*;
-use tokpack_core::export;
-use tokpack_core::pack::Overflow;
-use tokpack_core::store::Dtype;
+use tokpack_pack::Overflow;
+use tokpack_pack::export;
+use tokpack_store::Dtype;
 
 use crate::convert::{Array, Plain, watched};
 use crate::store::Documents;

@@ -36,27 +36,27 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
-    const UNFINISHED_MARK: &str = tokpack_core::storage::UNFINISHED_MARK;
+    const UNFINISHED_MARK: &str = tokpack_io::storage::UNFINISHED_MARK;
     #[pymodule_export]
     const NO_JSON_FORM: &str = tokpack_encode::chat::values::NO_JSON_FORM;
 
     #[pyo3::pyfunction]
     fn available_threads() -> usize {
-        tokpack_core::parallel::available_threads()
+        tokpack_io::parallel::available_threads()
     }
 
     #[pyo3::pyfunction]
     fn before_fork(py: pyo3::Python) {
-        py.detach(tokpack_core::fork::before);
+        py.detach(tokpack_io::fork::before);
     }
 
     #[pyo3::pyfunction]
     fn after_fork_in_parent() {
-        tokpack_core::fork::after_in_parent();
+        tokpack_io::fork::after_in_parent();
     }
 
     #[pyo3::pyfunction]
     fn after_fork_in_child() {
-        tokpack_core::fork::after_in_child();
+        tokpack_io::fork::after_in_child();
     }
 }

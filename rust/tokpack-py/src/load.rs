@@ -7,8 +7,8 @@ use numpy::ndarray::ArrayView1;
 use numpy::{IntoPyArray, PyArray1, PyReadwriteArrayDyn};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use tokpack_core::load;
-use tokpack_core::memory::Pooled;
+use tokpack_io::memory::Pooled;
+use tokpack_load as load;
 
 use crate::convert::{Array, Plain, detached, exception, listen, reading};
 use crate::rows::{RowBuilder, buffers};

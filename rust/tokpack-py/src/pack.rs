@@ -6,8 +6,8 @@ use std::sync::Arc;
 use numpy::ndarray::ArrayView1;
 use numpy::{Element, PyArray1, PyArrayMethods, PyReadonlyArray1};
 use pyo3::prelude::*;
-use tokpack_core::pack::{self, Packable, Packs};
-use tokpack_core::storage::Location;
+use tokpack_io::storage::Location;
+use tokpack_pack::{self as pack, Packable, Packs};
 
 use crate::convert::{Array, Plain, detached, exception, watched};
 use crate::store::Documents;

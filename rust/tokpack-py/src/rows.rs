@@ -6,7 +6,7 @@ use std::sync::Arc;
 use numpy::{IntoPyArray, PyReadonlyArray1, PyReadwriteArrayDyn};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use tokpack_core::pack::{self, RowBuffers};
+use tokpack_pack::{self as pack, RowBuffers};
 
 use crate::convert::{Array, Plain, exception, reading};
 use crate::pack::Plan;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use numpy::IntoPyArray;
 use pyo3::prelude::*;
-use tokpack_core::load::{Order as _, SharedWalker};
-use tokpack_core::run;
+use tokpack_load::run;
+use tokpack_load::{Order as _, SharedWalker};
 
 use crate::convert::{Array, Plain, detached, listen, reading};
 use crate::load::Order;
@@ -29,7 +29,7 @@ impl Course {
         let course = detached(py, || {
             let sources = documents.into_iter().zip(settings.0);
             let sources = sources.map(|(documents, settings)| run::Source::new(documents, settings, seed));
-            run::Course::new(sources.collect::<tokpack_core::Result<_>>()?, phases.0)
+            run::Course::new(sources.collect::<tokpack_io::Result<_>>()?, phases.0)
         })?;
         Ok(Self(course.into()))
     }
@@ -52,7 +52,7 @@ impl Walker {
     fn with<T: Send>(
         &self,
         py: Python,
-        work: impl FnOnce(&mut run::Walker) -> tokpack_core::Result<T> + Send,
+        work: impl FnOnce(&mut run::Walker) -> tokpack_io::Result<T> + Send,
     ) -> PyResult<T> {
         reading(py, self.0.is_remote(), || work(&mut self.0.walker.lock()))
     }

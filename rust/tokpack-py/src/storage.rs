@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use tokpack_core::storage::{self, Location, remote};
-use tokpack_core::{Error, Reason};
+use tokpack_io::storage::{self, Location, remote};
+use tokpack_io::{Error, Reason};
 
 use crate::convert::{detached, watched};
 
@@ -40,7 +40,7 @@ pub fn object_size(py: Python, url: &str) -> PyResult<Option<u64>> {
 /// Up to `count` bytes from the start of an object, or None if there is none.
 #[pyfunction]
 pub fn first_bytes(py: Python, url: &str, count: u64) -> PyResult<Option<Vec<u8>>> {
-    watched(py, || tokpack_core::store::first_bytes(&Location::parse(url), count))
+    watched(py, || tokpack_store::first_bytes(&Location::parse(url), count))
 }
 
 /// A hidden folder with one draft and its index, which is removed on `close`.

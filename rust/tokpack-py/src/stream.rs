@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use tokpack_core::counts::Counts;
-use tokpack_core::input::{Preview, plan_units};
-use tokpack_core::pack;
-use tokpack_core::storage::Location;
-use tokpack_core::store::{Feedback, Recipe, Vocabulary};
-use tokpack_core::stream::{self, Position, Share, WindowOptions};
-use tokpack_core::tokenize::RecordEncoder;
+use tokpack_ingest::input::{Preview, plan_units};
+use tokpack_ingest::tokenize::RecordEncoder;
+use tokpack_io::storage::Location;
+use tokpack_load::stream::{self, Position, Share, WindowOptions};
+use tokpack_pack as pack;
+use tokpack_store::counts::Counts;
+use tokpack_store::{Feedback, Recipe, Vocabulary};
 
 use crate::convert::{Plain, exception, skipped_list, watched};
 use crate::store::Documents;

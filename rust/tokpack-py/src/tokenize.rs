@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use tokpack_core::input::{Batch, Feed};
-use tokpack_core::storage::Location;
-use tokpack_core::store::Sources;
-use tokpack_core::tokenize::{self, JobInput, JobOptions, Outcome, Progress, Snapshot};
-use tokpack_core::watch::Watch;
-use tokpack_core::{Error, Reason};
+use tokpack_ingest::input::{Batch, Feed};
+use tokpack_ingest::tokenize::{self, JobInput, JobOptions, Outcome, Progress, Snapshot};
+use tokpack_io::storage::Location;
+use tokpack_io::watch::Watch;
+use tokpack_io::{Error, Reason};
+use tokpack_store::Sources;
 
 use crate::convert::{Plain, exception, listen, watched};
 use crate::tokenizer::Encoding;
@@ -26,7 +26,7 @@ const GRACE: Duration = Duration::from_millis(400);
 
 #[pyfunction]
 pub fn index_lines(py: Python, path: PathBuf, cache: PathBuf) -> PyResult<PathBuf> {
-    watched(py, || tokpack_core::jsonl::index_lines(&path, &cache))
+    watched(py, || tokpack_ingest::jsonl::index_lines(&path, &cache))
 }
 
 #[pyclass(frozen, module = "tokpack._native")]
@@ -34,7 +34,7 @@ pub struct Job {
     progress: Arc<Progress>,
     watch: Arc<Watch>,
     feed: Arc<Feed>,
-    outcome: Mutex<Receiver<tokpack_core::Result<Outcome>>>,
+    outcome: Mutex<Receiver<tokpack_io::Result<Outcome>>>,
 }
 
 #[pymethods]

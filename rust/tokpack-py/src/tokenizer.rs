@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use tokpack_core::input::Preview;
-use tokpack_core::part::Part;
-use tokpack_core::storage::Location;
-use tokpack_core::store::TokenizerFiles;
-use tokpack_core::{Error, Reason, tokenize};
 use tokpack_encode::{AddedToken, Config, EncoderPool, FileBytes, Format, SpecialTokens};
+use tokpack_ingest::input::Preview;
+use tokpack_ingest::tokenize;
+use tokpack_io::part::Part;
+use tokpack_io::storage::Location;
+use tokpack_io::{Error, Reason};
+use tokpack_store::TokenizerFiles;
 
 use crate::convert::{self, Plain, watched};
 
@@ -163,5 +164,5 @@ pub fn tokenizer_file_names() -> Vec<&'static str> {
 
 #[pyfunction]
 pub fn fingerprint(data: &[u8]) -> String {
-    tokpack_core::digest::fingerprint(data)
+    tokpack_io::digest::fingerprint(data)
 }

@@ -1,0 +1,169 @@
+//! What can be wrong with one record.
+
+use tokpack_encode::chat::Refusal;
+use tokpack_encode::chat::values::type_with_no_json_form;
+use tokpack_io::{Error, Reason};
+
+use super::json::{self, Malformed};
+use super::{Question, Record, block::BYTE_ORDER_MARK};
+
+const SKIP: &str = "or pass on_error=\"skip\" (--on-error skip) to count and list such records";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fault {
+    TooLarge {
+        limit: usize,
+    },
+    TooDeep {
+        limit: usize,
+    },
+    InvalidUtf8,
+    InvalidJson(Malformed),
+    MissingField,
+    /// One of several keys is missing or null.
+    MissingKey(String),
+    Null,
+    /// The field holds this kind of value.
+    NotText(&'static str),
+    /// The tokenizer refused the text, for this reason.
+    Unencodable(String),
+    /// The record does not have the shape of a chat, for this reason.
+    BadChat(String),
+    /// It has chosen and rejected answers, and none of its own.
+    Preference,
+    /// It has a chosen and a rejected answer, and no prompt, unless that is in this field.
+    NoPrompt(Option<&'static str>),
+    /// Its ids, labels or masks do not fit together, for this reason.
+    BadTokens(String),
+    /// A field that `keep` names cannot go in its column, for this reason.
+    BadColumn(String),
+    Refused(Refusal),
+    /// It is no bad record, and so is never skipped.
+    NeedsOption(Question),
+}
+
+impl Fault {
+    /// The name under which a skipped record is counted.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::TooLarge { .. } => "too_large",
+            Self::TooDeep { .. } => "too_deep",
+            Self::InvalidUtf8 => "invalid_utf8",
+            Self::InvalidJson(_) => "invalid_json",
+            Self::MissingField | Self::MissingKey(_) => "missing_field",
+            Self::Null => "null",
+            Self::NotText(_) => "not_text",
+            Self::Unencodable(_) => "unencodable",
+            Self::BadChat(_) | Self::NoPrompt(_) => "bad_chat",
+            Self::Refused(Refusal::Template(_)) => "template_error",
+            Self::Refused(Refusal::Uncertain(_)) => "uncertain_mask",
+            Self::Refused(Refusal::WrongMask(_)) => "wrong_mask",
+            Self::Refused(Refusal::Discarded(_)) => "discarded",
+            Self::Refused(Refusal::Unsupported(_)) => "unsupported_content",
+            Self::Preference => "preference_data",
+            Self::BadTokens(_) => "bad_tokens",
+            Self::BadColumn(_) => "bad_column",
+            Self::NeedsOption(_) => Reason::NeedsOption.name(),
+        }
+    }
+
+    /// The error that stops a job. The caller adds the file and the line.
+    pub fn error(&self, record: Record, field: &str) -> Error {
+        Error::input(Reason::Record(self.reason()), self.explain(record, field))
+    }
+
+    /// Like [`Self::error`], for a call that has no `on_error`.
+    pub fn unskippable_error(&self, record: Record, field: &str) -> Error {
+        let explanation = self.explain(record, field);
+        Error::input(Reason::Record(self.reason()), explanation.trim_end_matches(SKIP).trim_end_matches(", "))
+    }
+
+    /// The cause and the fix.
+    fn explain(&self, record: Record, field: &str) -> String {
+        let bytes = record.bytes();
+        match self {
+            Self::TooLarge { limit } => format!("the record is over {limit} bytes. Raise max_record_bytes, {SKIP}"),
+            Self::TooDeep { limit } => format!("the record is nested over {limit} deep. Raise max_depth, {SKIP}"),
+            Self::InvalidUtf8 => {
+                let at = std::str::from_utf8(bytes).err().map_or(0, |error| error.valid_up_to());
+                format!("byte {} of the record is not UTF-8. Save the file as UTF-8, {SKIP}", at + 1)
+            }
+            Self::InvalidJson(Malformed { at, expected }) => match lookalike(record, *at) {
+                Some(hint) => format!("this is not a JSON object; {hint}, {SKIP}"),
+                None if *at >= bytes.trim_ascii_end().len() => {
+                    format!("the JSON is cut off where {expected} should come. Fetch or write the file again, {SKIP}")
+                }
+                None => format!("broken JSON: expected {expected} at byte {}. Fix the record, {SKIP}", at + 1),
+            },
+            Self::MissingField => {
+                let names = json::field_names(&String::from_utf8_lossy(bytes)).unwrap_or_default();
+                format!("the record has no field {field:?}; {}, {SKIP}", offer_fields(&names, field))
+            }
+            Self::BadChat(cause) | Self::BadTokens(cause) => format!("{cause}. Fix the record, {SKIP}"),
+            Self::BadColumn(cause) => format!("{cause}. Fix the record, leave the field out of `keep`, {SKIP}"),
+            Self::Refused(Refusal::Template(cause)) => {
+                format!("the chat template refuses the record: {cause}. Fix the record, {SKIP}")
+            }
+            Self::Refused(Refusal::Uncertain(cause)) => format!("the loss mask is uncertain: {cause}, {SKIP}"),
+            Self::Refused(Refusal::WrongMask(cause)) => format!("the loss mask would be wrong: {cause}, {SKIP}"),
+            Self::Refused(Refusal::Discarded(what)) => format!(
+                "the chat template discards {what}. Or pass on_discard=\"drop\" (--on-discard drop) to leave out such chats, or \"warn\" to train what is left of them"
+            ),
+            Self::NeedsOption(question) => question.to_string(),
+            Self::Refused(Refusal::Unsupported(cause)) => format!("{cause}, {SKIP}"),
+            Self::Preference => format!(
+                "this is preference data, with chosen and rejected answers. Pass shape=\"preference\" for the pairs. To fine-tune on the chosen ones, put each at the end of its chat in \"messages\", or pass field=\"chosen\" if that is the whole chat, {SKIP}"
+            ),
+            Self::NoPrompt(Some(name)) => format!(
+                "the pair's prompt seems to be in {name:?}, which is not read. Pass shape=\"preference\" and field={name:?} (--shape and --field), {SKIP}"
+            ),
+            Self::NoPrompt(None) => format!(
+                "the pair has no \"prompt\", and its sides have no common start. Pass shape=\"preference\" and name the prompt with `field`, or set \"prompt\" to \"\" if there is none, {SKIP}"
+            ),
+            Self::MissingKey(key) => format!("the key {key:?} is missing or null. Fix the record, {SKIP}"),
+            Self::Null => format!("the field {field:?} is null. Fix the record, {SKIP}"),
+            Self::NotText(_) if let Some(name) = type_with_no_json_form(&String::from_utf8_lossy(bytes)) => {
+                format!("the field {field:?} is of the type {name}, not text. Name another with `field`, {SKIP}")
+            }
+            Self::NotText(kind) => {
+                format!("the field {field:?} holds {kind}, not text. Name another with `field`, {SKIP}")
+            }
+            Self::Unencodable(cause) => {
+                format!("the tokenizer cannot encode the text ({cause}). Fix the record, {SKIP}")
+            }
+        }
+    }
+}
+
+/// Lists a record's fields, and says how to choose one.
+pub fn offer_fields(names: &[String], wanted: &str) -> String {
+    const MAX_NAMES: usize = 20;
+    if let Some(near) = names.iter().find(|name| *name != wanted && name.trim().eq_ignore_ascii_case(wanted)) {
+        return format!("it has {near:?}, which differs in letter case or spacing. Pass field={near:?} (--field)");
+    }
+    let mut listed: Vec<_> =
+        names.iter().take(MAX_NAMES).map(|name| format!("{:?}", name.chars().take(60).collect::<String>())).collect();
+    if names.len() > MAX_NAMES {
+        listed.push("...".into());
+    }
+    format!("its fields are [{}]. Choose one with `field` (--field)", listed.join(", "))
+}
+
+/// Names what a record is instead of JSON, where that is plain to see.
+fn lookalike(record: Record, fault_at: usize) -> Option<&'static str> {
+    let bytes = record.bytes();
+    let line = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes).trim_ascii();
+    match line {
+        _ if !matches!(record, Record::Line(_)) => None,
+        b"{" => Some("the JSON is spread over several lines. Write each record on one line, or all in one array"),
+        [b'{', ..] if bytes.get(fault_at.wrapping_sub(1)..=fault_at) == Some(b"\r{") => {
+            Some("the lines end in a bare carriage return. Save the file with LF or CRLF line ends")
+        }
+        [b'{', b'\'', ..] => Some("it looks like a printed Python dict. Write records with json.dumps"),
+        [b'{' | b'[', ..] => None,
+        _ if line.iter().any(|byte| b",;\t".contains(byte)) => {
+            Some("it looks like CSV or plain text. Name a CSV file *.csv to see how to load it, and a text file *.txt")
+        }
+        _ => Some("write one object such as {\"text\": \"...\"} on each line, or name a text file *.txt"),
+    }
+}

@@ -1,0 +1,54 @@
+//! Cuts the input files into units of work.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use tokpack_io::part::{Part, Stamp};
+use tokpack_io::storage::Location;
+use tokpack_io::{Result, parallel};
+
+use super::file::is_plain_lines;
+
+/// A plain JSONL file above `unit_bytes` is cut into equal ranges; other files are grouped up to that size.
+pub fn plan_units(paths: &[Location], unit_bytes: u64) -> Result<Vec<Vec<Part>>> {
+    let mut units: Vec<Vec<Part>> = Vec::new();
+    let mut room = None;
+    let mut newest = 0;
+    let inspect = |path: &Location| {
+        let stamp = Stamp::read(path)?;
+        let whole = Part { stamp: Some(stamp), ..Part::named(path.clone()) };
+        let is_cut = stamp.size > unit_bytes && is_plain_lines(&whole)?;
+        Ok((stamp, is_cut))
+    };
+    let inspected: Result<_> = parallel::try_map(paths.iter(), paths.first().map_or(1, Location::concurrency), inspect);
+    for (path, (stamp, is_cut)) in paths.iter().zip(inspected?) {
+        if path.on_disk().is_some() {
+            newest = newest.max(stamp.ctime_ns);
+        }
+        let part = |start, end| Part { path: path.clone(), start, end, stamp: Some(stamp) };
+        if is_cut {
+            let step = stamp.size.div_ceil(stamp.size.div_ceil(unit_bytes));
+            units.extend(
+                (0..stamp.size).step_by(step as usize).map(|start| vec![part(start, stamp.size.min(start + step))]),
+            );
+            room = None;
+        } else if let (Some(unit), Some(left)) =
+            (units.last_mut(), room.and_then(|room: u64| room.checked_sub(stamp.size)))
+        {
+            unit.push(part(0, stamp.size));
+            room = Some(left);
+        } else {
+            units.push(vec![part(0, stamp.size)]);
+            room = unit_bytes.checked_sub(stamp.size);
+        }
+    }
+    outwait_clock_tick(newest);
+    Ok(units)
+}
+
+/// File times advance in ticks, so an edit in the tick of the last one would leave the stamp as it is.
+fn outwait_clock_tick(ctime_ns: i64) {
+    const TICK: Duration = Duration::from_millis(11);
+    if let Ok(age) = SystemTime::now().duration_since(UNIX_EPOCH + Duration::from_nanos(ctime_ns as u64)) {
+        std::thread::sleep(TICK.saturating_sub(age));
+    }
+}

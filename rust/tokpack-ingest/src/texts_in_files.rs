@@ -1,0 +1,114 @@
+//! Reads the texts to look for from data files: each line of a text file, and each field and message of a record.
+
+use std::sync::Arc;
+
+use tokpack_encode::chat::Value;
+use tokpack_encode::chat::values::{entry, items, pairs};
+use tokpack_io::storage::Location;
+use tokpack_io::{Result, watch};
+use tokpack_store::compare::Needles;
+
+use crate::input::chat::Row;
+use crate::input::{Block, Budget, Fault, FileReader, Part, ReadOptions, Reader, Record, json, position_of};
+
+const MAX_RECORD_BYTES: usize = 500_000_000;
+const MAX_DEPTH: usize = 1000;
+
+/// Adds the texts in `fields` of every record, or in all its fields if none is named.
+pub fn add_files(needles: &mut Needles, paths: &[Location], fields: &[String]) -> Result<()> {
+    let wanted = if fields.is_empty() { &["text".into()] } else { fields };
+    let mut options = ReadOptions::new(wanted.into(), MAX_RECORD_BYTES, false, u64::MAX);
+    options.takes_all_columns = fields.is_empty();
+    let options = Arc::new(options);
+    let mut is_found = vec![false; wanted.len()];
+    for path in paths {
+        let file = Part::whole(path)?;
+        let is_text_file = path.name().to_lowercase().split('.').skip(1).any(|extension| extension == "txt");
+        let mut reader = FileReader::new(vec![file.clone()], options.clone());
+        let mut block = Block::default();
+        let budget = Budget::new(usize::MAX);
+        let mut line = 0;
+        while reader.load_next(&mut block, &budget)? {
+            watch::check()?;
+            for record in block.records() {
+                line += 1;
+                let texts = match texts_of(record, fields, &mut is_found) {
+                    Ok(texts) => texts,
+                    Err(fault) => {
+                        return Err(fault.unskippable_error(record, &wanted[0]).at_record(position_of(&file, line)?));
+                    }
+                };
+                let (used, left_out) = (needles.count(), needles.left_out);
+                for text in texts {
+                    if is_text_file { add_lines(needles, &text)? } else { needles.add(&text)? }
+                }
+                // Beside its question, a record's ids and one-word answers are nothing to tell of.
+                if !is_text_file && fields.is_empty() && needles.count() > used {
+                    needles.left_out = left_out;
+                }
+            }
+        }
+    }
+    match fields.iter().zip(is_found).find(|(_, is_found)| !is_found) {
+        Some((name, _)) => Err(tokpack_io::Error::argument(format!("no record of the texts has the field {name:?}"))),
+        None => Ok(()),
+    }
+}
+
+/// A line may be a question of its own, or a part of a paragraph. So the whole text counts too, if any line does.
+fn add_lines(needles: &mut Needles, text: &str) -> Result<()> {
+    let before = needles.count();
+    let lines: Vec<&str> = text.split(['\n', '\r']).filter(|line| !line.trim().is_empty()).collect();
+    lines.iter().try_for_each(|line| needles.add(line))?;
+    if lines.len() > 1 && needles.count() > before { needles.add(text) } else { Ok(()) }
+}
+
+/// Marks each of the `fields` that the record has in `is_found`.
+fn texts_of(record: Record, fields: &[String], is_found: &mut [bool]) -> std::result::Result<Vec<String>, Fault> {
+    if record.is_blank() || matches!(record, Record::Null) {
+        return Ok(Vec::new());
+    }
+    let content = str::from_utf8(record.bytes()).map_err(|_| Fault::InvalidUtf8)?;
+    let mut texts = Vec::new();
+    if let Record::Text(_) = record {
+        is_found[0] = true;
+        collect(&content.into(), &mut texts);
+    } else if json::is_list(content) {
+        collect(&json::read_list(content, MAX_DEPTH, &mut json::Text::default())?, &mut texts);
+    } else {
+        let members = json::read_values(content, MAX_DEPTH, |_| true, &mut json::Text::default())?;
+        if fields.is_empty() {
+            collect(&members, &mut texts);
+            return Ok(texts);
+        }
+        let row = Row { members, bytes: content.len() };
+        let values: Vec<_> = fields.iter().map(|field| row.get(field)).collect();
+        if values.iter().all(Option::is_none) {
+            return Err(Fault::MissingField);
+        }
+        for (value, is_found) in values.iter().zip(is_found) {
+            *is_found |= value.is_some();
+            value.iter().for_each(|value| collect(value, &mut texts));
+        }
+    }
+    Ok(texts)
+}
+
+/// Gathers the strings within a value. A system message is left out, since unrelated chats often share theirs.
+fn collect(value: &Value, texts: &mut Vec<String>) {
+    const ROLE_KEYS: [&str; 2] = ["role", "from"];
+    const SHARED_KEYS: [&str; 9] =
+        ["role", "from", "type", "name", "id", "tool_call_id", "system", "system_prompt", "license"];
+    let is_for_the_system =
+        |key| entry(value, key).is_some_and(|role| matches!(role.as_str(), Some("system" | "developer")));
+    if let Some(text) = value.as_str() {
+        // Tables hold messages as JSON in strings.
+        match json::is_list_of_objects(text).then(|| json::read_value(text)) {
+            Some(Ok(messages)) => collect(&messages, texts),
+            _ => texts.extend((!text.trim().is_empty()).then(|| text.into())),
+        }
+    } else if !ROLE_KEYS.into_iter().any(is_for_the_system) {
+        let members = pairs(value).filter(|(key, _)| !key.as_str().is_some_and(|key| SHARED_KEYS.contains(&key)));
+        items(value).chain(members.map(|(_, member)| member)).for_each(|inner| collect(&inner, texts));
+    }
+}

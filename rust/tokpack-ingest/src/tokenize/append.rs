@@ -1,0 +1,194 @@
+//! Adds new input to a finished store. Its units stay as they are, and a new manifest lists further ones after them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tokpack_io::digest::Digest;
+use tokpack_io::storage::Location;
+use tokpack_io::{Error, Reason, Result, parallel};
+use tokpack_store::columns::ColumnType;
+use tokpack_store::{Access, Folder, Manifest, Receipt, Recipe, documents_of, unify_types};
+
+use super::known_files::{KnownFiles, Verdict};
+use super::reuse::Hasher;
+use super::{Job, Outcome, Progress, Shape};
+use crate::input::Part;
+
+pub(super) struct Append<'a> {
+    job: &'a Job,
+    pub base: Manifest,
+    /// The shape of the store's records.
+    shape: Shape,
+    /// Whether `base` has newer stamps than the manifest on disk.
+    has_new_stamps: bool,
+    warnings: Vec<String>,
+}
+
+impl<'a> Append<'a> {
+    /// Fails unless the store can take further records.
+    pub fn new(job: &'a Job, base: Manifest) -> Result<Self> {
+        let refuse = |text: &str| {
+            Err(Error::mismatch(Reason::OtherOptions, format!("nothing can be appended to {}: {text}", job.output))
+                .about(&job.output))
+        };
+        let Some(shape) = Shape::in_recipe(&base.recipe) else {
+            return refuse(
+                "it was saved from other documents, and does not say how records become those. \
+                 Append to the store that they came from, or join a second store to it with TokenStore.concat",
+            );
+        };
+        if base.recipe.is_for_chats() && base.recipe.has_older_rules() {
+            return refuse(
+                "the rules for chats have changed since it was made, and a store never has both kinds. \
+                 Tokenize the new input into a second store, and join the two with tokpack.open([first, second])",
+            );
+        }
+        if !base.recipe.get("max_tokens").is_null() {
+            return refuse("max_tokens may have left some of its input out. Tokenize the new input into another store");
+        }
+        Ok(Self { job, base, shape, has_new_stamps: false, warnings: Vec::new() })
+    }
+
+    /// The store's recipe after an append under `own`. They may differ only in what would have stopped the other.
+    pub fn recipe(&self, own: &Recipe) -> Result<Recipe> {
+        let base = &self.base.recipe;
+        let own = own.with_values_of(base, &["unit_bytes", Recipe::KEEP_TYPES]);
+        if base.accepts_units_of(&own) {
+            return Ok(base.clone());
+        }
+        if own.accepts_units_of(base) {
+            return Ok(own);
+        }
+        let fix = "Append with the store's own options, or name another folder";
+        let what = "was made with other options";
+        Err(Folder::mismatch_with_fix(&self.job.output, Reason::OtherOptions, what, &own.differences(base), fix))
+    }
+
+    /// The type that each column has in the store or, where it has only nulls, in `first_new`.
+    pub fn column_types(&self, first_new: &[ColumnType]) -> Vec<ColumnType> {
+        let type_of = |(column, &new): (usize, &ColumnType)| {
+            let own = self.base.units.iter().filter_map(|unit| Some(unit.columns.as_ref()?.types[column]));
+            let all = own.reduce(|earlier, own| earlier.joined(own).unwrap_or(earlier));
+            all.filter(|&all| all != ColumnType::Null).unwrap_or(new)
+        };
+        first_new.iter().enumerate().map(type_of).collect()
+    }
+
+    /// Those of `paths` that the store does not have. Fails if it has one with other contents.
+    pub fn new_files(&mut self, paths: &[Location], progress: &Progress) -> Result<Vec<Location>> {
+        let options = &self.job.encoding.settings.records;
+        // With other options the old files would hash differently, and be blamed for it.
+        self.recipe(&self.job.recipe(&self.shape, &[]))?;
+        let reading = Arc::new(options.reading(std::slice::from_ref(&self.shape), self.job.options.unit_bytes));
+        let hasher = Hasher { options, reading, budget: &progress.budget };
+        let known = KnownFiles::new(&self.base.units, &hasher);
+        let threads = self.job.options.threads.max(paths.first().map_or(1, Location::concurrency));
+        let judged = parallel::try_map(paths.iter(), threads, |path| {
+            progress.check()?;
+            let file = Part::whole(path)?;
+            known.judge(&file).map(|verdict| (file, verdict))
+        })?;
+
+        let mut new = Vec::new();
+        let mut changes = Vec::new();
+        let mut copies = Vec::new();
+        let mut stamps = HashMap::new();
+        for (file, verdict) in judged {
+            match verdict {
+                Verdict::Known => drop(stamps.insert(file.path, file.stamp)),
+                Verdict::Changed(how) => changes.push(how),
+                Verdict::New => new.push(file.path),
+                Verdict::CopyOf(original) => {
+                    copies.push(format!("{} equals {original}", file.path));
+                    new.push(file.path);
+                }
+            }
+        }
+        if !changes.is_empty() {
+            let fix =
+                "Put only the new records in a file, under a name that the store has not had, and leave this one out";
+            let what = "cannot take a file that it has in another form";
+            return Err(Folder::mismatch_with_fix(&self.job.output, Reason::Changed, what, &changes, fix));
+        }
+        if let Some(first) = copies.first() {
+            let count = copies.len();
+            self.warnings
+                .push(format!("{count} of the new files are copies of old ones, and are added again: {first}"));
+        }
+        // With their new stamps, files that were only touched are not read by the next append.
+        for part in self.base.units.iter_mut().flat_map(|unit| &mut unit.parts) {
+            let stamp = stamps.get(&part.path).copied().unwrap_or(part.stamp);
+            self.has_new_stamps |= std::mem::replace(&mut part.stamp, stamp) != stamp;
+        }
+        Ok(new)
+    }
+
+    pub fn nothing_to_add(&self, progress: &Progress) -> Result<Outcome> {
+        self.base.check_files(&self.job.output)?;
+        // Tasks may run side by side, and leave the manifest to the call that finishes.
+        if self.job.options.task.is_none() {
+            Folder::refresh(&self.job.output, &self.base, self.has_new_stamps, None)?;
+        }
+        progress.units_reused.add(self.base.units.len() as u64);
+        Ok(Outcome::of(&self.base))
+    }
+
+    /// Publishes the store with the units of `added` after its own.
+    pub fn finish(&self, added: Manifest, folder: &Folder) -> Result<Outcome> {
+        let is_a_stream =
+            |units: &[Receipt]| units.iter().flat_map(|unit| &unit.parts).all(|part| part.stamp.is_none());
+        let input = |units: &[Receipt]| units.iter().map(|unit| unit.input).collect::<Digest>();
+        // A stream has no name to be known by, so it is compared only once it has been read.
+        let mut comparable: Vec<_> =
+            (0..=self.base.appends.len()).map(|number| self.base.units_of_revision(number)).collect();
+        comparable.retain(|units| is_a_stream(&added.units) || is_a_stream(&self.base.units[units.clone()]));
+        let (added_input, documents) = (input(&added.units), added.counts.documents);
+        // Equal documents with other kept values are other records. Older rules hashed the input otherwise.
+        let may_differ_in_columns =
+            !self.base.recipe.get(Recipe::KEEP).is_null() && !self.base.recipe.has_older_rules();
+        for units in comparable {
+            let earlier = &self.base.units[units];
+            let is_same_input = input(earlier) == added_input;
+            let repeated = if is_same_input { documents } else { self.repeated_start(&added, earlier)? };
+            let has_other_columns = !is_same_input && may_differ_in_columns && repeated == documents;
+            if repeated > 0 && !has_other_columns {
+                folder.discard(&added.recipe)?;
+                return self.outcome_of_a_repeat(repeated, documents);
+            }
+        }
+
+        let mut manifest = self.base.with_appended(added.recipe.clone(), added.units.clone());
+        unify_types(&mut manifest, self.base.units.len(), folder)?;
+        let mut outcome = Outcome::of(&manifest);
+        outcome.warnings.extend_from_slice(&self.warnings);
+        folder.finish_over(&self.base, &manifest)?;
+        Ok(outcome)
+    }
+
+    /// How many documents `earlier` has, if `added` begins with all of them, as a data set that has grown would. Else 0.
+    fn repeated_start(&self, added: &Manifest, earlier: &[Receipt]) -> Result<u64> {
+        let earlier: Digest = earlier.iter().map(|unit| unit.content).collect();
+        let count = earlier.items();
+        if count > added.counts.documents {
+            return Ok(0);
+        }
+        let indices: Vec<_> = (0..count as i64).collect();
+        let start = documents_of(&self.job.output, added, &Access::on_disk(true)).select(&indices)?.fingerprint()?;
+        Ok(if start == earlier.fingerprint() { count } else { 0 })
+    }
+
+    /// For new input of so many `documents`, of which the store has the first `repeated`.
+    fn outcome_of_a_repeat(&self, repeated: u64, documents: u64) -> Result<Outcome> {
+        let output = &self.job.output;
+        if repeated < documents {
+            let message = format!(
+                "{output} already has the first {repeated} of these {documents} documents, so nothing is appended. \
+                 Records that are in no file are appended whole, so pass only the new ones"
+            );
+            return Err(Error::mismatch(Reason::OtherData, message).about(output));
+        }
+        let mut outcome = Outcome::of(&self.base);
+        outcome.warnings.push("the store has exactly these records already, so nothing is appended".into());
+        Ok(outcome)
+    }
+}

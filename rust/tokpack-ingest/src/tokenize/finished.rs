@@ -1,0 +1,71 @@
+//! Reuses a finished store, if it is what a job would write.
+
+use tokpack_io::digest::Digest;
+use tokpack_io::{Error, Reason, Result, parallel};
+use tokpack_store::{Done, Folder, Manifest, Recipe};
+
+use super::job::Input;
+use super::reuse::{Earlier, Hasher, differences};
+use super::{Job, Outcome, Progress};
+
+impl Job {
+    pub(super) fn reuse_store(
+        &self,
+        mut manifest: Manifest,
+        recipe: &Recipe,
+        input: &mut Input,
+        hasher: &Hasher,
+        progress: &Progress,
+    ) -> Result<Outcome> {
+        // The columns' types follow from the input, which is compared below.
+        let mut recipe = recipe.with_values_of(&manifest.recipe, &[Recipe::KEEP_TYPES]);
+        if manifest.recipe.has_older_rules() {
+            recipe = recipe.with_values_of(&manifest.recipe, &[Recipe::CHAT_RULES]);
+        }
+        if manifest.recipe != recipe {
+            let found = recipe.differences(&manifest.recipe);
+            return Err(Folder::mismatch(&self.output, Reason::OtherOptions, "was made with other options", &found));
+        }
+        manifest.check_files(&self.output)?;
+        let is_capped = self.options.max_tokens.is_some_and(|max| manifest.counts.tokens >= max);
+        let mut has_moved = false;
+        match input {
+            Input::Stream(stream) => {
+                let earlier: Digest = manifest.units.iter().map(|unit| unit.input).collect();
+                stream.begin_unit(u64::MAX);
+                if hasher.hash(stream, if is_capped { earlier.items() } else { u64::MAX })?.input != earlier {
+                    let mut found = format!("{} gives other records", stream.name);
+                    if manifest.recipe.has_older_rules() {
+                        found += ", or has further fields, by which the store's records are no longer recognised";
+                    }
+                    return Err(self.other_input("was made from other input", &[found]));
+                }
+            }
+            Input::Units(units) => {
+                let done: Vec<_> = Done::all_of(&manifest.units).collect();
+                let units = &units[..if is_capped { units.len().min(done.len()) } else { units.len() }];
+                let same = parallel::try_map(units.iter().zip(&done), self.options.threads, |(parts, unit)| {
+                    Earlier::new(unit.shards()).find(parts, unit.token_limit(), hasher).map(|found| found.is_some())
+                })?;
+                let changed: Vec<_> = (0..same.len()).filter(|&unit| !same[unit]).collect();
+                if !changed.is_empty() || units.len() != done.len() {
+                    let found = differences(units, &manifest.units, &changed);
+                    return Err(self.other_input("was made from other inputs", &found));
+                }
+                let of_each_shard = units.iter().zip(done).flat_map(|(parts, unit)| vec![parts; unit.shards().len()]);
+                for (parts, receipt) in Vec::from_iter(of_each_shard).into_iter().zip(&mut manifest.units) {
+                    has_moved |= *parts != receipt.parts;
+                    receipt.parts = parts.clone();
+                }
+            }
+        }
+        Folder::refresh(&self.output, &manifest, has_moved, self.sources.as_ref())?;
+        progress.units_reused.add(manifest.units.len() as u64);
+        Ok(Outcome::of(&manifest))
+    }
+
+    fn other_input(&self, what: &str, differences: &[String]) -> Error {
+        let fix = "Pass append=True (--append) to add new input to it, or overwrite=True (--overwrite) to replace it";
+        Folder::mismatch_with_fix(&self.output, Reason::OtherData, what, differences, fix)
+    }
+}

@@ -1,0 +1,55 @@
+//! Takes the fields that `keep` names from each record, and holds each column to the type of its first value.
+
+use tokpack_store::columns::{ColumnType, Values};
+
+use super::records::Encoded;
+use super::{RecordOptions, Shape};
+use crate::input::{Fault, Preview, Record, json};
+
+/// How far a job looks ahead for each column's first value. Every task of an array reads this much at most.
+const LOOK_AHEAD_BYTES: usize = 16 << 20;
+
+/// One thread's buffers, with the values of its last record.
+#[derive(Default)]
+pub(super) struct KeptRow {
+    pub values: Values,
+    text: json::Text,
+}
+
+impl KeptRow {
+    /// Takes a record's values. `json` is None for a record that has no fields, such as a text file.
+    pub fn read(&mut self, json: Option<&str>, options: &RecordOptions, types: &[ColumnType]) -> Encoded {
+        json::read_scalars(json.unwrap_or("{}"), &options.keep, options.max_depth, &mut self.text, &mut self.values)?;
+        for ((value, &earlier), name) in self.values.iter().zip(types).zip(&options.keep) {
+            if earlier.joined(value.kind()).is_none() {
+                return Err(Fault::BadColumn(value.kind().clash(earlier, name)));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Returns the type of each column's first value, or null where none comes soon.
+pub(super) fn infer_column_types(preview: &mut Preview, options: &RecordOptions, shape: &Shape) -> Vec<ColumnType> {
+    let reading = options.reading(std::slice::from_ref(shape), 1 << 16);
+    let options = options.for_shape(shape);
+    let mut types = vec![ColumnType::Null; options.keep.len()];
+    types.extend(shape.own_column().map(|(_, kind)| kind));
+    if !types.contains(&ColumnType::Null) {
+        return types;
+    }
+    let mut row = KeptRow::default();
+    let mut bytes_read = 0;
+    preview.scan(reading, |_, record| {
+        bytes_read += record.bytes().len() + 1;
+        if let Record::Line(bytes) | Record::Json(bytes) = record
+            && row.read(str::from_utf8(bytes).ok(), &options, &types).is_ok()
+        {
+            for (kind, value) in types.iter_mut().zip(row.values.iter()) {
+                *kind = if *kind == ColumnType::Null { value.kind() } else { *kind };
+            }
+        }
+        bytes_read < LOOK_AHEAD_BYTES && types.contains(&ColumnType::Null)
+    });
+    types
+}

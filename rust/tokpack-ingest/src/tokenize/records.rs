@@ -1,0 +1,339 @@
+//! Turns records into documents, and accounts for each one.
+
+use std::ops::Range;
+
+use tokpack_encode::chat::{ChatRenderer, Notes, ProbeCache, Refusal, Rendered, Value};
+use tokpack_encode::{Encoder, EncoderPool, MissingBytes, SpecialTokens, Tokenizer};
+use tokpack_io::{Error, Result};
+use tokpack_store::DocumentBatch;
+use tokpack_store::columns::{ColumnType, Values};
+use tokpack_store::counts::Counts;
+
+use super::chats::add_notes;
+use super::keep::KeptRow;
+use super::texts::Framing;
+use super::trial::Findings;
+use super::{Encoding, RecordOptions, Shape};
+use crate::input::chat::Row;
+use crate::input::{Fault, Question, Record, json, tokens};
+
+pub struct RecordEncoder {
+    pub options: RecordOptions,
+    pub shape: Shape,
+    /// The names of the columns: the kept fields, and then any that the shape has itself.
+    pub columns: Vec<String>,
+    /// The type that each kept field must fit, as far as it is known beforehand.
+    pub column_types: Vec<ColumnType>,
+    /// Records that are already tokenized need none.
+    pool: Option<EncoderPool>,
+    vocab_size: u32,
+    pub(super) framing: Framing,
+    missing_bytes: Option<MissingBytes>,
+    /// Why there is none matters only if a record needs it: prompts and completions may be plain strings.
+    pub(super) renderer: std::result::Result<ChatRenderer, String>,
+}
+
+/// One thread's buffers.
+#[derive(Default)]
+pub struct Scratch {
+    text: json::Text,
+    pub(super) ids: Vec<u32>,
+    pub(super) mask: Vec<u8>,
+    pub(super) kept: KeptRow,
+    /// Each of a record's documents in `ids`, and how many of its tokens the length limits count.
+    pub(super) documents: Vec<(Range<usize>, usize)>,
+    /// The reason under which a record is counted if it has no documents.
+    pub(super) why_no_document: &'static str,
+    pub(super) probes: ProbeCache,
+    /// What encoding has changed in the record's text, by the names of the counts.
+    pub(super) changes: Vec<(&'static str, u64)>,
+    /// The names of the counts and of the reasons that the record has added to.
+    pub(super) noticed: Vec<&'static str>,
+    /// Only in a trial, which encodes nothing.
+    pub(super) trial: Option<Findings>,
+}
+
+impl Scratch {
+    fn note_drop(&mut self, reason: &'static str, counts: &mut Counts) {
+        counts.dropped.add(reason, 1);
+        self.noticed.push(reason);
+    }
+
+    /// Lets go of what one huge record needed.
+    pub fn trim(&mut self) {
+        if self.text.capacity() + 4 * self.ids.capacity() > 16 << 20 {
+            *self = Self::default();
+        }
+    }
+}
+
+/// One document of a record.
+pub struct Made<'a> {
+    pub ids: &'a [u32],
+    pub mask: Option<&'a [u8]>,
+    /// How many documents the record has given before this one.
+    pub turn: u64,
+    /// The record's kept fields.
+    pub values: &'a Values,
+}
+
+/// One thread's use of a [`RecordEncoder`].
+pub struct Session<'a> {
+    pub(super) records: &'a RecordEncoder,
+    encoder: Option<Encoder<'a>>,
+    pub(super) scratch: &'a mut Scratch,
+}
+
+impl RecordEncoder {
+    pub fn new(encoding: &Encoding, shape: Shape, date: i64, threads: usize) -> Result<Self> {
+        let options = encoding.settings.records.for_shape(&shape);
+        let columns = options.columns(&shape);
+        let tokenizer = encoding.tokenizer.as_ref();
+        let eos_id = encoding.settings.vocabulary.eos_id;
+        let framing = tokenizer.map(|tokenizer| Framing::new(tokenizer, &options, &shape, eos_id)).unwrap_or_default();
+        let renderer = match tokenizer.filter(|_| shape.takes_a_template()) {
+            Some(tokenizer) => ChatRenderer::new(
+                options.chat.clone(),
+                tokenizer,
+                options.special_tokens_for(&shape),
+                framing.strays(),
+                date,
+            )
+            .map_err(|error| error.to_string()),
+            None => Err(String::new()),
+        };
+        if let (Err(cause), Shape::Messages(_) | Shape::Alpaca) = (&renderer, &shape) {
+            return Err(options.unusable_template(cause));
+        }
+        let pool = tokenizer.map(|tokenizer| EncoderPool::new(tokenizer.clone(), threads));
+        let vocab_size = encoding.vocab_size();
+        let missing_bytes = tokenizer.and_then(|tokenizer| MissingBytes::of(tokenizer));
+        Ok(Self {
+            pool,
+            vocab_size,
+            options,
+            shape,
+            columns,
+            column_types: Vec::new(),
+            framing,
+            missing_bytes,
+            renderer,
+        })
+    }
+
+    /// Whether a record gives any number of documents, so that their groups must be stored.
+    pub fn has_groups(&self) -> bool {
+        self.options.chat.split_turns && self.shape.takes_a_template()
+    }
+
+    pub fn session<'a>(&'a self, scratch: &'a mut Scratch) -> Session<'a> {
+        Session { records: self, encoder: self.pool.as_ref().map(EncoderPool::encoder), scratch }
+    }
+
+    /// The error for a job that ends with no document. Some shapes need a template only for some records.
+    pub(super) fn no_documents(&self, counts: &Counts) -> Error {
+        match &self.renderer {
+            Err(cause) if counts.dropped.0.contains_key("template_error") => self.options.unusable_template(cause),
+            _ => counts.no_documents(),
+        }
+    }
+
+    pub(super) fn tokenizer(&self) -> &Tokenizer {
+        self.pool.as_ref().expect(HAS_A_TOKENIZER).tokenizer()
+    }
+
+    pub(super) fn renderer(&self) -> std::result::Result<&ChatRenderer, Fault> {
+        self.renderer.as_ref().map_err(|cause| Fault::Refused(Refusal::Template(cause.clone())))
+    }
+}
+
+const HAS_A_TOKENIZER: &str = "without a tokenizer, the shape is tokens, which encodes no text";
+
+pub(super) type Encoded = std::result::Result<(), Fault>;
+
+pub(super) fn unencodable(error: impl ToString) -> Fault {
+    Fault::Unencodable(error.to_string())
+}
+
+impl Session<'_> {
+    /// Counts the record, and passes each of its documents to `keep`, or counts why it is dropped.
+    /// A blank line is no record.
+    #[inline]
+    pub fn account_for(&mut self, record: Record, counts: &mut Counts, keep: impl FnMut(Made)) -> Encoded {
+        self.scratch.noticed.clear();
+        // The head of an oversized line may be blank while the rest is not.
+        if record.is_blank() && record.bytes().len() <= self.records.options.max_record_bytes {
+            return Ok(());
+        }
+        counts.records += 1;
+        self.encode(record, counts, keep).inspect_err(|fault| self.scratch.note_drop(fault.reason(), counts))
+    }
+
+    /// The names of the counts and of the reasons that the last record has added to.
+    pub fn noticed(&self) -> &[&'static str] {
+        &self.scratch.noticed
+    }
+
+    #[inline]
+    fn encode(&mut self, record: Record, counts: &mut Counts, mut keep: impl FnMut(Made)) -> Encoded {
+        let RecordEncoder { options, shape, .. } = self.records;
+        if record.bytes().len() > options.max_record_bytes {
+            return Err(Fault::TooLarge { limit: options.max_record_bytes });
+        }
+        self.scratch.ids.clear();
+        self.scratch.mask.clear();
+        self.scratch.documents.clear();
+        self.scratch.kept.values.clear();
+        self.scratch.changes.clear();
+        self.scratch.why_no_document = "nothing_to_learn";
+        let checked = |bytes| simdutf8::basic::from_utf8(bytes).map_err(|_| Fault::InvalidUtf8);
+        let json = match record {
+            Record::Line(bytes) | Record::Json(bytes) => Some(checked(bytes)?),
+            Record::Text(_) | Record::Null => None,
+        };
+        // This comes first, since encoding adds notes to the counts.
+        if !options.keep.is_empty() {
+            self.scratch.kept.read(json, options, &self.records.column_types)?;
+        }
+        let json = json.unwrap_or_default();
+        let mut buffer = std::mem::take(&mut self.scratch.text);
+        buffer.replaced_surrogates = 0;
+        let encoded = match (record, shape) {
+            (Record::Null, Shape::Sequences(_)) => Err(Fault::MissingKey(shape.field().into())),
+            (Record::Null, _) => Err(Fault::Null),
+            (Record::Text(bytes), Shape::Text(_)) => checked(bytes).and_then(|text| self.add_text(text)),
+            (Record::Text(bytes), Shape::Messages(_) | Shape::Sequences(_)) => checked(bytes).and_then(|json| {
+                self.add_row(Row { members: Value::from_pairs([(shape.field(), json)]), bytes: bytes.len() }, counts)
+            }),
+            (Record::Text(_), Shape::Tokens { .. }) => Err(Fault::BadTokens("the record is text".into())),
+            (Record::Text(_), _) => Err(Fault::BadChat("the record is plain text".into())),
+            (Record::Line(_) | Record::Json(_), Shape::Text(field)) => {
+                json::read_text_among(json, field, options.rivals_of_text(), options.max_depth, &mut buffer)
+                    .and_then(|rival| rival.map_or(Ok(()), |rival| self.ask(Question::TextBeside(rival))))
+                    .and_then(|()| self.add_text(buffer.as_str()))
+            }
+            (Record::Line(_) | Record::Json(_), Shape::Tokens { .. }) => self.add_tokens(json, counts),
+            (Record::Line(_) | Record::Json(_), _) => {
+                let members = self.read_members(json, &mut buffer);
+                members.and_then(|members| self.add_row(Row { members, bytes: json.len() }, counts))
+            }
+        };
+        self.scratch.text = buffer;
+        encoded?;
+
+        if self.scratch.documents.is_empty() {
+            self.scratch.note_drop(self.scratch.why_no_document, counts);
+        }
+        let Scratch { text, ids, mask, documents, kept, changes, noticed, .. } = &mut *self.scratch;
+        if documents.iter().any(|(range, _)| range.len() > DocumentBatch::LONGEST_DOCUMENT) {
+            return Err(unencodable("it has over 2^31 - 1 tokens"));
+        }
+        counts.notes.add("replaced_surrogates", text.replaced_surrogates);
+        counts.notes.add("further_turns", documents.len().saturating_sub(1) as u64);
+        for &(name, count) in changes.iter() {
+            counts.notes.add(name, count);
+            noticed.push(name);
+        }
+        let mut turn = 0;
+        for (range, length) in documents.iter() {
+            let mask = shape.has_masks().then(|| &mask[range.clone()]);
+            let targets = mask.map(|mask| mask.iter().map(|&trained| u64::from(trained)).sum());
+            match options.reason_to_drop(*length).or((targets == Some(0)).then_some("nothing_to_learn")) {
+                Some(reason) => {
+                    counts.dropped.add(reason, 1);
+                    noticed.push(reason);
+                }
+                None => {
+                    counts.documents += 1;
+                    counts.tokens += range.len() as u64;
+                    counts.notes.add("trained_tokens", targets.unwrap_or(0));
+                    keep(Made { ids: &ids[range.clone()], mask, turn, values: &kept.values });
+                    turn += 1;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The members that the shape reads. A record that is a bare list is the messages.
+    fn read_members(&self, json: &str, buffer: &mut json::Text) -> std::result::Result<Value, Fault> {
+        let RecordEncoder { options, shape, .. } = self.records;
+        if matches!(shape, Shape::Messages(_)) && json::is_list(json) {
+            return Ok(Value::from_pairs([(shape.field(), json::read_list(json, options.max_depth, buffer)?)]));
+        }
+        let is_wanted = |key: &str| {
+            let mut fields = shape.fields().chain(shape.side_fields()).chain(options.renamed_fields());
+            fields.any(|field| field == key || field.split('.').next() == Some(key))
+        };
+        json::read_values(json, options.max_depth, is_wanted, buffer)
+    }
+
+    fn add_row(&mut self, row: Row, counts: &mut Counts) -> Encoded {
+        match &self.records.shape {
+            Shape::Sequences(options) => self.add_sequences(&row, options, counts),
+            _ => self.add_chat_row(&row, counts),
+        }
+    }
+
+    /// Fails with a question that a record leaves open. A trial notes it, and goes on to find any others.
+    pub(super) fn ask(&mut self, question: Question) -> Encoded {
+        let Some(findings) = &mut self.scratch.trial else { return Err(Fault::NeedsOption(question)) };
+        findings.questions.push(question);
+        Ok(())
+    }
+
+    /// Appends the ids of a text to the scratch's.
+    #[inline]
+    pub(super) fn encode_text(&mut self, text: &str) -> tokpack_encode::Result<()> {
+        let framing = &self.records.framing;
+        let encoder = self.encoder.as_mut().expect(HAS_A_TOKENIZER);
+        let strays = encoder.encode_with_strays(text, framing.special, framing.strays(), &mut self.scratch.ids)?;
+        self.note_changes(text, strays);
+        Ok(())
+    }
+
+    pub(super) fn encode_masked(
+        &mut self,
+        rendered: &Rendered,
+        special: SpecialTokens,
+        strays: &[u32],
+    ) -> tokpack_encode::Result<()> {
+        let Scratch { ids, mask, .. } = &mut *self.scratch;
+        let strays =
+            self.encoder.as_mut().expect(HAS_A_TOKENIZER).encode_masked(rendered, special, strays, ids, mask)?;
+        let is_the_default = self.records.options.special_tokens.is_none();
+        let quoted = if is_the_default { rendered.plain.len() as u64 } else { 0 };
+        self.note_changes(&rendered.text, strays + quoted);
+        Ok(())
+    }
+
+    #[inline]
+    fn note_changes(&mut self, text: &str, plain_control_strings: u64) {
+        let without_tokens = self.records.missing_bytes.as_ref().map_or(0, |missing| missing.count_in(text));
+        for change in [("plain_control_strings", plain_control_strings), ("bytes_without_tokens", without_tokens)] {
+            if change.1 > 0 {
+                self.scratch.changes.push(change);
+            }
+        }
+    }
+
+    fn add_tokens(&mut self, json: &str, counts: &mut Counts) -> Encoded {
+        let RecordEncoder { options, shape, vocab_size, .. } = self.records;
+        let mut notes = Notes::default();
+        let Some(row) = tokens::read(json, shape.field(), *vocab_size, options.max_depth, &mut notes)? else {
+            add_notes(counts, &notes);
+            return Ok(());
+        };
+        if row.mask.is_some() != shape.has_masks() {
+            let (own, first) = if shape.has_masks() { ("no", "has") } else { ("a", "has none") };
+            return Err(Fault::BadTokens(format!("the record has {own} mask or labels, and the first one {first}")));
+        }
+        add_notes(counts, &notes);
+        let kept: usize = row.documents.iter().map(Range::len).sum();
+        counts.notes.add("removed_padding", (row.ids.len() - kept) as u64);
+        self.scratch.documents.extend(row.documents.into_iter().map(|range| (range.clone(), range.len())));
+        self.scratch.ids = row.ids;
+        self.scratch.mask = row.mask.unwrap_or_default();
+        Ok(())
+    }
+}

@@ -1,0 +1,152 @@
+//! Finds the receipts that still stand for their units' input.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tokpack_io::Result;
+use tokpack_io::digest::Digest;
+use tokpack_io::storage::Location;
+use tokpack_store::{Done, Receipt};
+
+use super::RecordOptions;
+use crate::input::{Block, Budget, FileReader, Part, ReadOptions, Reader};
+
+pub(super) struct Hasher<'a> {
+    pub options: &'a RecordOptions,
+    pub reading: Arc<ReadOptions>,
+    pub budget: &'a Budget,
+}
+
+/// The hash of some input, and the lines in each of its parts.
+#[derive(Default, PartialEq)]
+pub(super) struct Hashed {
+    pub input: Digest,
+    lines: Vec<u64>,
+}
+
+impl Hashed {
+    pub fn is_that_of(&self, unit: Done) -> bool {
+        self.input == unit.input() && (unit.parts().len() == 1 || unit.first().lines.starts_with(&self.lines))
+    }
+}
+
+impl Hasher<'_> {
+    /// Returns whether there is room for more lines.
+    pub fn add(&self, hashed: &mut Hashed, block: &Block, max_lines: u64) -> bool {
+        let before = hashed.input.items();
+        for record in block.records().take((max_lines - before) as usize) {
+            self.options.hash_record(record, &mut hashed.input);
+        }
+        hashed.lines.resize(block.part + 1, 0);
+        hashed.lines[block.part] += hashed.input.items() - before;
+        hashed.input.items() < max_lines
+    }
+
+    /// Shows `take` the digest so far after each line, for up to `max_lines`. Returns how many there were.
+    pub fn each_prefix(&self, reader: &mut dyn Reader, max_lines: u64, mut take: impl FnMut(Digest)) -> Result<u64> {
+        let mut digest = Digest::default();
+        self.for_each_block(reader, |block| {
+            for record in block.records().take((max_lines - digest.items()) as usize) {
+                self.options.hash_record(record, &mut digest);
+                take(digest);
+            }
+            digest.items() < max_lines
+        })?;
+        Ok(digest.items())
+    }
+
+    pub fn hash(&self, reader: &mut dyn Reader, max_lines: u64) -> Result<Hashed> {
+        let mut hashed = Hashed::default();
+        self.for_each_block(reader, |block| self.add(&mut hashed, block, max_lines))?;
+        Ok(hashed)
+    }
+
+    /// Reads for as long as `take` returns true.
+    fn for_each_block(&self, reader: &mut dyn Reader, mut take: impl FnMut(&Block) -> bool) -> Result<()> {
+        let mut block = Block::default();
+        while reader.load_next(&mut block, self.budget)? && take(&block) {}
+        Ok(())
+    }
+}
+
+/// What earlier runs have done, by what it was read from.
+pub(super) struct Earlier<'a> {
+    by_parts: HashMap<&'a [Part], Done<'a>>,
+    by_ranges: HashMap<Vec<(u64, u64)>, Vec<Done<'a>>>,
+}
+
+fn ranges(parts: &[Part]) -> Vec<(u64, u64)> {
+    parts.iter().map(|part| (part.start, part.end)).collect()
+}
+
+impl<'a> Earlier<'a> {
+    pub fn new(receipts: &'a [Receipt]) -> Self {
+        let mut units: Vec<_> = Done::all_of(receipts).collect();
+        // Of two that would do, the one that has come further is taken.
+        units.sort_by_key(|unit| Reverse((unit.is_complete(), unit.shards().len())));
+        let mut earlier = Self { by_parts: HashMap::new(), by_ranges: HashMap::new() };
+        for unit in units {
+            earlier.by_parts.entry(unit.parts()).or_insert(unit);
+            earlier.by_ranges.entry(ranges(unit.parts())).or_default().push(unit);
+        }
+        earlier
+    }
+
+    /// Reads the input only if its stamps have changed and some receipt has its sizes.
+    pub fn find(&self, parts: &[Part], limit: Option<u64>, hasher: &Hasher) -> Result<Option<Done<'a>>> {
+        if let Some(&unit) = self.by_parts.get(parts).filter(|unit| unit.fits(limit)) {
+            return Ok(Some(unit));
+        }
+        let mut hashes = HashMap::new();
+        for &unit in self.by_ranges.get(&ranges(parts)).into_iter().flatten().filter(|unit| unit.fits(limit)) {
+            let hashed = match hashes.entry(unit.max_lines()) {
+                std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
+                std::collections::hash_map::Entry::Vacant(new) => {
+                    match hasher.hash(&mut FileReader::new(parts.into(), hasher.reading.clone()), unit.max_lines()) {
+                        // Encoding the unit will report the damage, with its line.
+                        Err(error) if error.is_about_an_input_file() => return Ok(None),
+                        hashed => new.insert(hashed?),
+                    }
+                }
+            };
+            if hashed.is_that_of(unit) {
+                return Ok(Some(unit));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Says how the files of `units` differ from those of `receipts`, given the units that no longer match.
+pub(super) fn differences(units: &[Vec<Part>], receipts: &[Receipt], changed: &[usize]) -> Vec<String> {
+    fn sizes<'p>(parts: impl Iterator<Item = &'p Part>) -> std::collections::BTreeMap<&'p Location, Option<u64>> {
+        parts.map(|part| (&part.path, part.stamp.map(|stamp| stamp.size))).collect()
+    }
+    let now = sizes(units.iter().flatten());
+    let before = sizes(receipts.iter().flat_map(|receipt| &receipt.parts));
+    let mut found = Vec::new();
+    for (path, size) in &now {
+        match (before.get(path), size) {
+            (None, _) => found.push(format!("{path} is new")),
+            (Some(Some(old)), Some(new)) if old != new => {
+                found.push(format!("{path} had {old} bytes and now has {new}"))
+            }
+            _ => {}
+        }
+    }
+    found.extend(
+        before.keys().filter(|path| !now.contains_key(*path)).map(|path| format!("{path} is no longer an input")),
+    );
+    if found.is_empty() {
+        let unchanged: std::collections::HashSet<_> = receipts.iter().flat_map(|receipt| &receipt.parts).collect();
+        let edited =
+            changed.iter().filter_map(|&unit| units.get(unit)).flatten().filter(|part| !unchanged.contains(part));
+        found.extend(edited.map(|part| format!("the contents of {} have changed", part.path)));
+        found.dedup();
+    }
+    if found.is_empty() {
+        found.push("the inputs come in another order or number".into());
+    }
+    found
+}

@@ -1,0 +1,116 @@
+//! Tries a job's first records without encoding them, and refuses at once all that they leave open.
+
+use std::mem::discriminant;
+
+use tokpack_encode::ControlStrings;
+use tokpack_io::{Error, Reason, Result};
+use tokpack_store::counts::Counts;
+
+use super::{Encoding, RecordEncoder, Scratch, Shape};
+use crate::input::{Preview, Question, RecordId};
+
+/// A trial ends after the first of these many records or, once it has the fewest, bytes.
+const MAX_RECORDS: u64 = 1000;
+const ENOUGH_BYTES: usize = 1 << 20;
+const FEWEST_RECORDS: u64 = 100;
+const MAX_BYTES: usize = 32 << 20;
+/// If more than one in this many records have a control string, those may be there on purpose.
+const RECORDS_FOR_A_STRAY: u64 = 100;
+
+/// What a [`Session`](super::records::Session) finds in one record of a trial, where it would otherwise fail or encode.
+#[derive(Default)]
+pub(super) struct Findings {
+    pub questions: Vec<Question>,
+    /// None if the options say what control strings are.
+    controls: Option<ControlStrings>,
+    control_string: Option<String>,
+}
+
+impl Findings {
+    pub fn look_at(&mut self, text: &str) {
+        let found = self.controls.as_ref().and_then(|controls| controls.first_in(text));
+        self.control_string = self.control_string.take().or(found.map(Into::into));
+    }
+}
+
+#[derive(Default)]
+struct Trial {
+    scratch: Scratch,
+    counts: Counts,
+    bytes: usize,
+    /// The first of each kind.
+    questions: Vec<(RecordId, Question)>,
+    first_control_string: Option<(RecordId, String)>,
+    records_with_control_strings: u64,
+}
+
+impl Trial {
+    fn new(encoding: &Encoding) -> Result<Self> {
+        let options = &encoding.settings.records;
+        let is_open = options.special_tokens.is_none() && !options.splits_special_tokens;
+        let controls = encoding.tokenizer.as_deref().filter(|_| is_open).map(ControlStrings::of).transpose();
+        let controls = controls.map_err(|error| Error::tokenizer(Reason::Unsupported, error))?;
+        let mut scratch = Scratch::default();
+        scratch.trial = Some(Findings { controls, ..Findings::default() });
+        Ok(Self { scratch, ..Self::default() })
+    }
+
+    fn needs_more_records(&self) -> bool {
+        let max_bytes = if self.counts.records < FEWEST_RECORDS { MAX_BYTES } else { ENOUGH_BYTES };
+        self.counts.records < MAX_RECORDS && self.bytes < max_bytes
+    }
+
+    /// Moves the findings in the last record, which is at `place`, into the totals.
+    fn take_findings(&mut self, place: RecordId) {
+        let Some(findings) = &mut self.scratch.trial else { return };
+        for question in findings.questions.drain(..) {
+            if self.questions.iter().all(|(_, known)| discriminant(known) != discriminant(&question)) {
+                self.questions.push((place, question));
+            }
+        }
+        if let Some(control_string) = findings.control_string.take() {
+            self.records_with_control_strings += 1;
+            self.first_control_string.get_or_insert((place, control_string));
+        }
+    }
+
+    /// Fails with every open question. An append is judged together with the store's `earlier_records`.
+    fn verdict(mut self, earlier_records: u64, preview: &Preview) -> Result<()> {
+        let records = self.records_with_control_strings;
+        let among = self.counts.records;
+        let mut cure_for_a_store = "";
+        if let Some((place, example)) = self.first_control_string
+            && records * RECORDS_FOR_A_STRAY > (among + earlier_records).min(MAX_RECORDS)
+        {
+            self.questions.push((place, Question::ControlStrings { records, among, example }));
+            if earlier_records > 0 {
+                cure_for_a_store =
+                    ". A store has one such option, so make a second store and join them with TokenStore.concat";
+            }
+        }
+        let Some(&(place, _)) = self.questions.first() else { return Ok(()) };
+        let questions: Vec<String> = self.questions.iter().map(|(_, question)| question.to_string()).collect();
+        let message = questions.join(". Also, ") + cure_for_a_store;
+        Err(Error::input(Reason::NeedsOption, message).at_record(preview.position_of(place)?))
+    }
+}
+
+impl Encoding {
+    /// Fails if the first records need an option that was left out. An append passes its store's `earlier_records`.
+    pub fn preflight(&self, preview: &mut Preview, shape: &Shape, earlier_records: u64) -> Result<()> {
+        // Ids leave nothing open, and the drop-ins read records as their originals do.
+        if matches!(shape, Shape::Tokens { .. } | Shape::Sequences(_)) {
+            return Ok(());
+        }
+        let mut trial = Trial::new(self)?;
+        let records = RecordEncoder::new(self, shape.clone(), self.date(), 1)?;
+        preview.scan(self.settings.records.reading(std::slice::from_ref(shape), 1 << 18), |id, record| {
+            trial.bytes += record.bytes().len() + 1;
+            // A bad record is reported or skipped in its turn.
+            let _ = records.session(&mut trial.scratch).account_for(record, &mut trial.counts, |_| {});
+            trial.take_findings(id);
+            trial.needs_more_records()
+        });
+        trial.verdict(earlier_records, preview)
+    }
+}

@@ -1,0 +1,10 @@
+//! Says which row comes at each position of a training run, and builds batches ahead.
+//!
+//! An [`Order`] is either a [`Blend`] of plans or a [`run`] in stages, and a [`Prefetcher`] builds the batches of both.
+//! A [`stream`] has no store, and gives documents straight from files. Steps, ranks and states are kept in Python.
+
+mod load;
+pub mod run;
+pub mod stream;
+
+pub use load::*;

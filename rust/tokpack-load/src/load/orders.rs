@@ -1,0 +1,96 @@
+//! The two kinds of order: a blend of plans, and a run in stages.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokpack_io::{Error, Result};
+use tokpack_pack::{RowBuilder, RowFiller};
+
+use super::{Blend, Order, PlacedRow, Stretch};
+use crate::run::{RunRow, Walker};
+
+/// A blend finds any row at once, so all of it is one stretch.
+pub struct BlendedPlans {
+    blend: Arc<Blend>,
+    start: u64,
+    sources: Vec<Arc<RowBuilder>>,
+    is_remote: bool,
+}
+
+impl BlendedPlans {
+    /// `start` is the position at which the blend began. `sources` all have one `seq_len`.
+    pub fn new(blend: Arc<Blend>, start: u64, sources: Vec<Arc<RowBuilder>>) -> Self {
+        Self { blend, start, is_remote: sources.iter().any(|source| source.is_remote()), sources }
+    }
+}
+
+impl Order for BlendedPlans {
+    fn stretch(self: Arc<Self>, _: Range<u64>) -> Result<Arc<dyn Stretch>> {
+        Ok(self)
+    }
+
+    fn is_remote(&self) -> bool {
+        self.is_remote
+    }
+}
+
+impl Stretch for BlendedPlans {
+    fn row(&self, position: u64) -> Result<PlacedRow<'_>> {
+        let (source, number) = self.blend.row(position - self.start);
+        Ok(PlacedRow { source, number, row: self.sources[source].row(number as usize)? })
+    }
+
+    fn filler(&self) -> &RowFiller {
+        &self.sources[0].filler
+    }
+
+    fn has_remote_rows(&self) -> bool {
+        self.is_remote
+    }
+}
+
+/// A run's walker, which several threads may use.
+pub struct SharedWalker {
+    pub walker: Mutex<Walker>,
+    is_remote: bool,
+}
+
+impl From<Walker> for SharedWalker {
+    fn from(walker: Walker) -> Self {
+        Self { is_remote: walker.is_remote(), walker: walker.into() }
+    }
+}
+
+impl Order for SharedWalker {
+    fn stretch(self: Arc<Self>, positions: Range<u64>) -> Result<Arc<dyn Stretch>> {
+        let start = positions.start;
+        Ok(Arc::new(Walked { start, rows: self.walker.lock().rows(positions)?, is_remote: self.is_remote }))
+    }
+
+    fn is_remote(&self) -> bool {
+        self.is_remote
+    }
+}
+
+struct Walked {
+    start: u64,
+    rows: Vec<RunRow>,
+    is_remote: bool,
+}
+
+impl Stretch for Walked {
+    fn row(&self, position: u64) -> Result<PlacedRow<'_>> {
+        let row = self.rows.get(position.wrapping_sub(self.start) as usize);
+        let row = row.ok_or_else(|| Error::argument(format!("row {position} is not in this step")))?;
+        Ok(PlacedRow { source: row.source, number: row.number, row: row.row() })
+    }
+
+    fn filler(&self) -> &RowFiller {
+        &self.rows[0].window.filler
+    }
+
+    fn has_remote_rows(&self) -> bool {
+        self.is_remote
+    }
+}

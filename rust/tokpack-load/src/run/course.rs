@@ -1,0 +1,141 @@
+//! A run's sources and phases, and positions in it that are known.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokpack_io::{Error, Result};
+use tokpack_pack::Usage;
+
+use super::source::{Place, Source};
+
+/// The positions that are kept have at most this many cursors in all, which take about 25 MB.
+const MAX_CURSORS: u64 = 200_000;
+const MAX_MARKS: u64 = 4096;
+/// A walk over this many rows takes about a millisecond.
+const MIN_SPACING: u64 = 1024;
+
+/// Rows that have one length and one mix. The shares are counted from its start.
+#[derive(Clone, PartialEq, Deserialize)]
+pub struct Phase {
+    /// The run's row after its last.
+    pub end: u64,
+    pub seq_len: u32,
+    /// One for each source.
+    pub weights: Vec<u64>,
+}
+
+/// How far one source has come.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Cursor {
+    /// The window of its next row.
+    #[serde(flatten)]
+    pub place: Place,
+    /// The rows that it has given from that window.
+    pub taken: u32,
+    /// The rows that it has given in all.
+    pub rows: u64,
+    #[serde(flatten)]
+    pub usage: Usage,
+    /// The last phase in which it gave a row, and its tokens in that.
+    pub phase: usize,
+    pub phase_tokens: u64,
+}
+
+impl Cursor {
+    /// Leaves what its window still has to be packed again, if that has another length.
+    pub(super) fn change_length(&mut self, seq_len: u32) {
+        if self.place.seq_len != seq_len && self.taken > 0 {
+            self.place.earlier.push((self.place.seq_len, std::mem::take(&mut self.taken)));
+        }
+        self.place.seq_len = seq_len;
+    }
+
+    pub(super) fn tokens_in(&self, phase: usize) -> u64 {
+        if self.phase == phase { self.phase_tokens } else { 0 }
+    }
+}
+
+/// All that the rest of a run depends on.
+#[derive(Clone)]
+pub struct Position {
+    pub row: u64,
+    pub cursors: Vec<Cursor>,
+}
+
+pub struct Course {
+    pub(super) sources: Arc<[Source]>,
+    pub(super) phases: Vec<Phase>,
+    /// For each phase: a position is kept at each multiple of this many rows that a walk passes.
+    pub(super) spacings: Vec<u64>,
+    marks: Mutex<BTreeMap<u64, Arc<Position>>>,
+}
+
+impl Course {
+    pub fn new(sources: Arc<[Source]>, phases: Vec<Phase>) -> Result<Self> {
+        let is_sound = |phase: &Phase| {
+            let has_units = |(&weight, source): (&u64, &Source)| weight == 0 || source.unit_count() > 0;
+            let all_weights: u128 = phase.weights.iter().map(|&weight| u128::from(weight)).sum();
+            phase.weights.len() == sources.len()
+                && (1..1 << 63).contains(&all_weights)
+                && phase.weights.iter().zip(&*sources).all(has_units)
+        };
+        if !phases.iter().all(is_sound) || !phases.is_sorted_by_key(|phase| phase.end) {
+            return Err(Error::argument("each stage needs a source with weight, and each of those needs documents"));
+        }
+        let spacings = spacings(&phases, (MAX_CURSORS / sources.len().max(1) as u64).clamp(1, MAX_MARKS));
+        let start = Position { row: 0, cursors: vec![Cursor::default(); sources.len()] };
+        Ok(Self { sources, phases, spacings, marks: Mutex::new([(0, start.into())].into()) })
+    }
+
+    /// The same sources in phases that end at other rows. The positions from before the first change are kept.
+    pub fn with_ends(&self, ends: &[u64]) -> Result<Self> {
+        let phases = self.phases.iter().zip(ends).map(|(phase, &end)| Phase { end, ..phase.clone() }).collect();
+        let course = Self::new(self.sources.clone(), phases)?;
+        let first_change = self.phases.iter().zip(ends).find(|(phase, end)| phase.end != **end);
+        let last_kept = first_change.map_or(u64::MAX, |(phase, &end)| phase.end.min(end));
+        course.marks.lock().extend(self.marks.lock().range(..=last_kept).map(|(&row, mark)| (row, mark.clone())));
+        Ok(course)
+    }
+
+    pub fn rows(&self) -> u64 {
+        self.phases.last().map_or(0, |phase| phase.end)
+    }
+
+    /// The number of the phase that has this row.
+    pub(super) fn phase_of(&self, row: u64) -> usize {
+        self.phases.partition_point(|phase| phase.end <= row)
+    }
+
+    /// Keeps a position for later walks to start from.
+    pub fn mark(&self, position: Position) -> Result<()> {
+        let is_in_range = |(cursor, source): (&Cursor, &Source)| {
+            let Place { first, earlier, .. } = &cursor.place;
+            *first <= source.unit_count() && earlier.iter().all(|&(seq_len, _)| seq_len > 0)
+        };
+        let rows: u128 = position.cursors.iter().map(|cursor| u128::from(cursor.rows)).sum();
+        if position.cursors.len() != self.sources.len()
+            || !position.cursors.iter().zip(&*self.sources).all(is_in_range)
+            || rows != position.row.into()
+        {
+            return Err(Error::argument("the sources' positions do not fit the run"));
+        }
+        self.marks.lock().insert(position.row, position.into());
+        Ok(())
+    }
+
+    /// The last known position that is not after this row.
+    pub(super) fn mark_before(&self, row: u64) -> Arc<Position> {
+        let marks = self.marks.lock();
+        marks.range(..=row).next_back().expect("the start is always known").1.clone()
+    }
+}
+
+/// Spreads the marks evenly over the tokens, which are what a walk's time follows.
+fn spacings(phases: &[Phase], marks: u64) -> Vec<u64> {
+    let starts = std::iter::once(0).chain(phases.iter().map(|phase| phase.end));
+    let tokens_of = |(phase, start): (&Phase, u64)| u128::from(phase.end - start) * u128::from(phase.seq_len);
+    let between_marks = phases.iter().zip(starts).map(tokens_of).sum::<u128>() / u128::from(marks);
+    phases.iter().map(|phase| MIN_SPACING.max((between_marks / u128::from(phase.seq_len.max(1))) as u64)).collect()
+}

@@ -1,0 +1,177 @@
+//! Goes forward through a run, row by row.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use tokpack_io::{Error, Reason, Result, parallel};
+use tokpack_pack::Row;
+
+use super::course::{Course, Cursor, Position};
+use super::mix::Mix;
+use super::source::{Place, Window};
+
+/// The most windows of one source that are packed before they are needed.
+const MAX_AHEAD: usize = 64;
+
+/// One row of a run.
+#[derive(Clone)]
+pub struct RunRow {
+    pub source: usize,
+    /// How many rows its source gave before it.
+    pub number: u64,
+    pub(crate) window: Arc<Window>,
+    pack: usize,
+}
+
+impl RunRow {
+    pub fn row(&self) -> Row<'_> {
+        self.window.row(self.pack)
+    }
+}
+
+pub(super) struct Walk {
+    pub course: Arc<Course>,
+    pub position: Position,
+    /// For each source, its open window and those that follow.
+    windows: Vec<VecDeque<Arc<Window>>>,
+    /// A phase's number and its mix, which follows from the position.
+    mix: Option<(usize, Mix)>,
+}
+
+impl Walk {
+    pub fn new(course: Arc<Course>) -> Self {
+        let position = Position::clone(&course.mark_before(0));
+        Self { windows: vec![VecDeque::new(); course.sources.len()], course, position, mix: None }
+    }
+
+    /// Another walk, over the same sources, that starts with this one's packed windows at hand.
+    pub fn branch(&self, course: Arc<Course>) -> Self {
+        Self { windows: self.windows.clone(), ..Self::new(course) }
+    }
+
+    pub fn jump(&mut self, position: Position) {
+        self.position = position;
+        self.mix = None;
+    }
+
+    /// Takes the next row, and gives `remember` its source's cursor as it was. `goal` is the row that the caller will
+    /// stop at, so that the windows up to there can be packed together.
+    pub fn next(&mut self, goal: u64, remember: impl FnOnce(Cursor)) -> Result<RunRow> {
+        let phase = self.course.phase_of(self.position.row);
+        let seq_len = self.course.phases[phase].seq_len;
+        let source = self.mix(phase).next();
+        let before = self.position.cursors[source].clone();
+        let window = self.window_with_rows(source, seq_len, goal).inspect_err(|_| {
+            // A bucket may recover, and the walk then goes on from here.
+            self.position.cursors[source] = before.clone();
+            self.mix = None;
+        })?;
+        remember(before);
+
+        let cursor = &mut self.position.cursors[source];
+        let row = RunRow { source, number: cursor.rows, pack: cursor.taken as usize, window };
+        let usage = row.window.packed.usage(row.pack);
+        cursor.usage += usage;
+        cursor.phase_tokens = cursor.tokens_in(phase) + usage.tokens;
+        cursor.phase = phase;
+        cursor.rows += 1;
+        cursor.taken += 1;
+        if cursor.taken as usize == row.window.packed.rows() {
+            self.close(source, &row.window);
+        }
+        self.mix(phase).add(usage.tokens);
+        self.position.row += 1;
+        if self.position.row.is_multiple_of(self.course.spacings[phase]) {
+            self.course.mark(self.position.clone())?;
+        }
+        Ok(row)
+    }
+
+    fn mix(&mut self, phase: usize) -> &mut Mix {
+        self.mix.take_if(|(own, _)| *own != phase);
+        let start = || {
+            let settings = &self.course.phases[phase];
+            let tokens = self.position.cursors.iter().map(|cursor| cursor.tokens_in(phase)).collect();
+            (phase, Mix::new(&settings.weights, settings.seq_len, tokens))
+        };
+        &mut self.mix.get_or_insert_with(start).1
+    }
+
+    /// Moves a source's cursor to the start of the window after this one.
+    fn close(&mut self, source: usize, window: &Window) {
+        let cursor = &mut self.position.cursors[source];
+        cursor.place = self.course.sources[source].place_after(window.place.pass, window.end, window.place.seq_len);
+        cursor.taken = 0;
+        self.windows[source].pop_front();
+    }
+
+    /// The window of a source's next row. Its cursor passes over those of which everything is dropped.
+    fn window_with_rows(&mut self, source: usize, seq_len: u32, goal: u64) -> Result<Arc<Window>> {
+        self.position.cursors[source].change_length(seq_len);
+        let first_pass = self.position.cursors[source].place.pass;
+        loop {
+            let cursor = &mut self.position.cursors[source];
+            if cursor.place.pass > first_pass + 1 {
+                let message = format!("a source has nothing left to train on in rows of {seq_len}. Raise seq_len");
+                return Err(Error::plan(Reason::NothingToLearn, message));
+            }
+            let Some(window) = self.windows[source].front().filter(|window| window.place == cursor.place).cloned()
+            else {
+                self.pack_ahead(source, goal)?;
+                continue;
+            };
+            if (cursor.taken as usize) < window.packed.rows() {
+                return Ok(window);
+            }
+            if cursor.taken > 0 {
+                let message = "the state is from other documents, whose lengths differ. Use that run's data";
+                return Err(Error::mismatch(Reason::OtherData, message));
+            }
+            cursor.usage.dropped += window.packed.dropped_without_rows;
+            self.close(source, &window);
+        }
+    }
+
+    /// Packs the window that `needy` lacks and, on all cores, those that any source will likely need before `goal`.
+    fn pack_ahead(&mut self, needy: usize, goal: u64) -> Result<()> {
+        let course = self.course.clone();
+        let phase = &course.phases[course.phase_of(self.position.row)];
+        let rows = (goal.min(phase.end) - self.position.row) as f64;
+        let all_weights = phase.weights.iter().sum::<u64>() as f64;
+        let mut tasks = Vec::new();
+        for (source, &weight) in phase.weights.iter().enumerate() {
+            let wanted = ((rows * weight as f64 / all_weights).round() as u64).max(u64::from(source == needy));
+            if wanted > 0 {
+                self.list_missing(source, phase.seq_len, wanted, &mut tasks);
+            }
+        }
+        let threads = if tasks.len() > 1 { parallel::available_threads() } else { 1 };
+        let packed = parallel::try_map(tasks.into_iter(), threads, |(source, place, at_hand)| {
+            Ok::<_, Error>((source, course.sources[source].window(&place, at_hand.as_deref())?))
+        })?;
+        for (source, window) in packed {
+            self.windows[source].push_back(window.into());
+        }
+        Ok(())
+    }
+
+    /// Lists the windows that a source needs for about `wanted` more rows, and forgets those that it has passed.
+    fn list_missing(&mut self, source: usize, seq_len: u32, wanted: u64, tasks: &mut Vec<Task>) {
+        let packer = &self.course.sources[source];
+        let windows = &mut self.windows[source];
+        let mut cursor = self.position.cursors[source].clone();
+        cursor.change_length(seq_len);
+        let at_hand = windows.front().cloned();
+        while windows.pop_front_if(|window| window.place != cursor.place).is_some() {}
+
+        let packed_rows: u64 = windows.iter().map(|window| window.packed.rows() as u64).sum();
+        let lacking = (wanted + u64::from(cursor.taken)).saturating_sub(packed_rows);
+        let count = lacking.div_ceil(packer.window_rows(seq_len)).min(MAX_AHEAD.saturating_sub(windows.len()) as u64);
+        let first = windows.back().map_or(cursor.place, |last| packer.place_after(last.place.pass, last.end, seq_len));
+        let places = std::iter::successors(Some(first), |place| packer.next_place(place));
+        tasks.extend(places.take(count as usize).map(|place| (source, place, at_hand.clone())));
+    }
+}
+
+/// A source, the window to pack, and one of its windows that may help.
+type Task = (usize, Place, Option<Arc<Window>>);

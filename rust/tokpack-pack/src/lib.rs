@@ -1,0 +1,11 @@
+//! Lays documents out in rows of one length.
+//!
+//! [`pack()`] turns lengths into a [`Plan`], which is only an index, and a [`RowBuilder`] fills rows from it. A run has no
+//! plan, and packs a window at a time as [`PackedSpans`]. [`Overflow`] decides for all of them what becomes of a long
+//! document. [`export`] writes other tools' formats, and [`random`] is the generator behind every order.
+
+pub mod export;
+mod pack;
+pub mod random;
+
+pub use pack::*;

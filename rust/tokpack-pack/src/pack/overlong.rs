@@ -1,0 +1,78 @@
+//! Finds what does not fit in a row, so that `overflow="auto"` can be decided before anything is packed.
+
+use tokpack_io::{Result, parallel, watch};
+use tokpack_store::read_ahead::{Need, Scan};
+use tokpack_store::{Contents, Documents, common_length};
+
+use super::Options;
+use super::trees::{Member, Pair};
+
+const TASK_ITEMS: usize = 2048;
+
+/// The documents, or the pairs, that are longer than a row.
+#[derive(Default)]
+pub struct Overlong {
+    /// How many are trained whole, and can therefore be split.
+    pub splittable: u64,
+    /// The first document and the size of each other one, in order.
+    pub unsplittable: Vec<(usize, usize)>,
+}
+
+pub fn overlong(documents: &Documents, options: Options) -> Result<Overlong> {
+    let seq_len = options.seq_len as usize;
+    let members = if documents.has_pairs() { 2 } else { 1 };
+    let room_of = |length: &i64| (*length as usize).next_multiple_of(options.align as usize);
+    let mut candidates = Vec::new();
+    for (item, lengths) in documents.lengths()?.chunks(members).enumerate() {
+        if lengths.iter().map(room_of).sum::<usize>() > seq_len {
+            candidates.extend((0..members).map(|member| (item * members + member) as i64));
+        }
+    }
+
+    let long = documents.select(&candidates)?;
+    let tasks = parallel::ranges(candidates.len(), TASK_ITEMS * members);
+    let parts = parallel::try_map(tasks, parallel::available_threads(), |range| {
+        watch::check()?;
+        let need = if documents.has_pairs() && options.share_prefix { Need::IdsAndMask } else { Need::Mask };
+        let mut scan = long.scan(range.clone(), need);
+        let mut part = Overlong::default();
+        for index in range.step_by(members) {
+            let size = if documents.has_pairs() {
+                Some(size_of_pair(&mut scan, index, options)?)
+            } else {
+                size_unless_splittable(&mut scan, index, options)?
+            };
+            match size {
+                None => part.splittable += 1,
+                Some(size) if size > seq_len => part.unsplittable.push((candidates[index] as usize, size)),
+                Some(_) => {}
+            }
+        }
+        Ok::<_, tokpack_io::Error>(part)
+    })?;
+    let splittable = parts.iter().map(|part| part.splittable).sum();
+    Ok(Overlong { splittable, unsplittable: parts.into_iter().flat_map(|part| part.unsplittable).collect() })
+}
+
+fn size_of_pair(scan: &mut Scan, first: usize, options: Options) -> Result<usize> {
+    let (chosen, rejected) = (scan.get(first)?, scan.get(first + 1)?);
+    let mut contents: [Contents; 2] = Default::default();
+    if options.share_prefix {
+        contents[0].load(&chosen)?;
+        contents[1].load(&rejected)?;
+    }
+    let pair = Pair {
+        sides: [Member::of(&chosen)?, Member::of(&rejected)?],
+        common: common_length(&contents[0].ids, &contents[1].ids),
+        share_prefix: options.share_prefix,
+        align: options.align as usize,
+    };
+    Ok(pair.size())
+}
+
+/// The first token is never a target, so only a later one that is not trained shows a prompt.
+fn size_unless_splittable(scan: &mut Scan, index: usize, options: Options) -> Result<Option<usize>> {
+    let document = scan.get(index)?;
+    let has_prompt = document.mask(1..document.length())?.is_some_and(|mask| mask.contains(&0));
+    Ok((has_prompt || options.share_prefix).then_some(document.length()))
+}

@@ -1,0 +1,251 @@
+//! Builds one training row from its pieces.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use tokpack_io::{Result, parallel};
+use tokpack_store::Documents;
+use tokpack_store::read_ahead::Excerpt;
+
+use super::{Arrays, Options, Terminator, is_cut};
+
+/// The label of a token that is not trained.
+pub const IGNORED: i64 = -100;
+/// Attention over padding costs the square of its length, so padding comes in short segments.
+const PADDING_SEGMENT: usize = 256;
+
+#[derive(Clone, Copy, Deserialize)]
+pub struct RowOptions {
+    pub pad_id: i64,
+    pub separate_documents: bool,
+}
+
+/// One piece of one document, as it lies in a row.
+pub struct Segment {
+    pub document: usize,
+    /// Where in the row it starts.
+    pub start: usize,
+    /// Its tokens, without the padding that aligns the next.
+    pub length: usize,
+    /// How many of its labels are trained.
+    pub targets: usize,
+}
+
+/// The three arrays of one row, or of several rows back to back.
+pub struct RowBuffers<'a> {
+    pub input_ids: &'a mut [i64],
+    pub labels: &'a mut [i64],
+    pub position_ids: &'a mut [i64],
+}
+
+impl<'a> RowBuffers<'a> {
+    pub fn thirds(whole: &'a mut [i64]) -> Self {
+        let (input_ids, rest) = whole.split_at_mut(whole.len() / 3);
+        let (labels, position_ids) = rest.split_at_mut(input_ids.len());
+        Self { input_ids, labels, position_ids }
+    }
+
+    pub fn chunks(self, tokens: usize) -> impl ExactSizeIterator<Item = RowBuffers<'a>> + Send {
+        let chunks = self
+            .input_ids
+            .chunks_mut(tokens)
+            .zip(self.labels.chunks_mut(tokens))
+            .zip(self.position_ids.chunks_mut(tokens));
+        chunks.map(|((input_ids, labels), position_ids)| RowBuffers { input_ids, labels, position_ids })
+    }
+}
+
+/// What the rows of some documents have in common.
+pub struct RowFiller {
+    pub documents: Arc<Documents>,
+    pub layout: Options,
+    options: RowOptions,
+    has_trees: bool,
+    terminator: Option<Terminator>,
+}
+
+impl RowFiller {
+    pub fn new(documents: Arc<Documents>, layout: Options, options: RowOptions) -> Result<Self> {
+        let terminator = layout.overflow.terminator(documents.vocabulary.eos_id)?;
+        let has_trees = layout.has_trees(&documents);
+        Ok(Self { documents, layout, options, has_trees, terminator })
+    }
+
+    pub fn seq_len(&self) -> usize {
+        self.layout.seq_len as usize
+    }
+
+    #[inline]
+    pub fn row<'a>(&'a self, arrays: Arrays<'a>, pack: usize) -> Row<'a> {
+        Row { filler: self, arrays, pack }
+    }
+
+    /// A row that is all padding.
+    pub fn empty_row(&self) -> Row<'_> {
+        self.row(Arrays { offsets: &[0, 0], documents: &[], starts: &[], lengths: &[] }, 0)
+    }
+
+    /// The two sides of a pair are cut to fit one row together, so either may end anywhere.
+    #[inline]
+    fn is_cut(&self, end: usize, length: usize) -> bool {
+        if self.has_trees { end < length } else { is_cut(end, length, self.seq_len()) }
+    }
+
+    /// Fills what follows the first `at` tokens of a row with padding.
+    fn pad(&self, rest: RowBuffers, at: usize) {
+        rest.input_ids.fill(self.options.pad_id);
+        rest.labels.fill(IGNORED);
+        if self.options.separate_documents {
+            let segment = PADDING_SEGMENT.max(self.layout.align as usize);
+            for positions in rest.position_ids.chunks_mut(segment) {
+                count_up(positions, 0);
+            }
+        } else {
+            count_up(rest.position_ids, at)
+        }
+    }
+}
+
+/// One pack, with the documents that it draws on.
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    filler: &'a RowFiller,
+    arrays: Arrays<'a>,
+    pack: usize,
+}
+
+impl<'a> Row<'a> {
+    /// Each piece's document and tokens.
+    #[inline]
+    pub fn pieces(self) -> impl Iterator<Item = (usize, Range<usize>)> + 'a {
+        self.arrays.pack(self.pack)
+    }
+
+    /// What the row reads.
+    pub fn excerpts(self) -> impl Iterator<Item = Excerpt<'a>> {
+        self.pieces().map(move |(index, tokens)| Excerpt { documents: &self.filler.documents, index, tokens })
+    }
+
+    /// Returns where the row's last piece ends, alignment included.
+    #[allow(unsafe_code)]
+    pub fn fill(self, row: RowBuffers) -> Result<usize> {
+        #[cfg(target_arch = "x86_64")]
+        {
+            #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+            fn with_avx512(this: Row, row: RowBuffers) -> Result<usize> {
+                this.fill_portable(row)
+            }
+            #[target_feature(enable = "avx2")]
+            fn with_avx2(this: Row, row: RowBuffers) -> Result<usize> {
+                this.fill_portable(row)
+            }
+            if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl") {
+                // SAFETY: the processor has these parts of AVX-512, as checked above, and they imply the foundation.
+                return unsafe { with_avx512(self, row) };
+            }
+            if is_x86_feature_detected!("avx2") {
+                // SAFETY: the processor has AVX2, as checked above.
+                return unsafe { with_avx2(self, row) };
+            }
+        }
+        self.fill_portable(row)
+    }
+
+    /// The work is almost all stores, so wider vectors are what makes it faster.
+    #[inline(always)]
+    fn fill_portable(self, row: RowBuffers) -> Result<usize> {
+        let filler = self.filler;
+        let align = filler.layout.align as usize;
+        let separate = filler.options.separate_documents;
+        let share_prefix = filler.layout.share_prefix;
+        let mut at = 0;
+        for (index, piece) in self.pieces() {
+            let document = filler.documents.get(index)?;
+            let end = at + piece.len();
+            let ids = &mut row.input_ids[at..end];
+            let labels = &mut row.labels[at..end];
+            document.read(piece.start, ids)?;
+            let mask = document.mask(piece.clone())?;
+            if let Some(terminator) = filler.terminator
+                && filler.is_cut(piece.end, document.length())
+            {
+                terminator.of(&filler.documents, index).end(ids, mask.as_deref().unwrap_or_default());
+            }
+            match mask {
+                None => labels.copy_from_slice(ids),
+                Some(mask) => {
+                    let labelled =
+                        ids.iter().zip(&*mask).map(|(&id, &trained)| if trained != 0 { id } else { IGNORED });
+                    for (label, value) in labels.iter_mut().zip(labelled) {
+                        *label = value;
+                    }
+                }
+            }
+            if separate || at == 0 {
+                labels[0] = IGNORED;
+            }
+            let aligned = if align == 1 { end } else { end.next_multiple_of(align) };
+            row.input_ids[end..aligned].fill(filler.options.pad_id);
+            row.labels[end..aligned].fill(IGNORED);
+            let first_position = match (share_prefix, separate) {
+                (true, _) => piece.start,
+                (false, true) => 0,
+                (false, false) => at,
+            };
+            count_up(&mut row.position_ids[at..aligned], first_position);
+            at = aligned;
+        }
+        let rest = RowBuffers {
+            input_ids: &mut row.input_ids[at..],
+            labels: &mut row.labels[at..],
+            position_ids: &mut row.position_ids[at..],
+        };
+        filler.pad(rest, at);
+        Ok(at)
+    }
+
+    /// Appends the lengths of its pieces, alignment included, and then of its stretches of padding.
+    pub fn attention_lengths(self, lengths: &mut Vec<i32>) {
+        let align = self.filler.layout.align as usize;
+        let mut rest = self.filler.seq_len();
+        if !self.filler.options.separate_documents {
+            lengths.push(rest as i32);
+            return;
+        }
+        for (_, piece) in self.pieces() {
+            lengths.push(piece.len().next_multiple_of(align) as i32);
+            rest -= piece.len().next_multiple_of(align);
+        }
+        lengths.extend(parallel::ranges(rest, PADDING_SEGMENT.max(align)).map(|padding| padding.len() as i32));
+    }
+
+    /// Shows `take` each segment, in order. It reads no tokens.
+    pub fn segments(self, mut take: impl FnMut(Segment)) -> Result<()> {
+        let RowFiller { documents, layout, options, .. } = self.filler;
+        let has_masks = documents.has_masks();
+        let mut start = 0;
+        for (document, piece) in self.pieces() {
+            let predicted = piece.start + usize::from(options.separate_documents || start == 0)..piece.end;
+            let mask = if has_masks { documents.get(document)?.mask(predicted.clone())? } else { None };
+            let targets = mask.map_or(predicted.len(), |mask| mask.iter().filter(|&&trained| trained != 0).count());
+            take(Segment { document, start, length: piece.len(), targets });
+            start += piece.len().next_multiple_of(layout.align as usize);
+        }
+        Ok(())
+    }
+
+    /// Appends six numbers for each piece: `row`, `source`, and then the fields of its [`Segment`].
+    pub fn describe(self, row: usize, source: usize, table: &mut Vec<i64>) -> Result<()> {
+        self.segments(|Segment { document, start, length, targets }| {
+            table.extend([row, source, document, start, length, targets].map(|number| number as i64));
+        })
+    }
+}
+
+#[inline(always)]
+fn count_up(positions: &mut [i64], first: usize) {
+    for (index, position) in positions.iter_mut().enumerate() {
+        *position = (first + index) as i64;
+    }
+}

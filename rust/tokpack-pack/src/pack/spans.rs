@@ -1,0 +1,282 @@
+//! Packs some stretches of documents for a run, in a way that can be stopped after any row.
+//!
+//! Each token belongs to one row, even a token that no row holds. So what the first rows have not used up is known, and
+//! can be packed again at another length.
+
+use std::ops::{AddAssign, Range};
+
+use serde::{Deserialize, Serialize};
+use tokpack_io::{Error, Reason, Result};
+use tokpack_store::Documents;
+use tokpack_store::read_ahead::{self, Need};
+
+use super::pieces::has_target;
+use super::plan::Columns;
+use super::rounds::pack_in_rounds;
+use super::trees::Trees;
+use super::{Arrays, Options, Overflow, Strategy, pack_sizes};
+use crate::random::Key;
+
+/// What the streams of random numbers are for.
+const SHUFFLE_BUNDLES: u64 = 0;
+const SHUFFLE_ROWS: u64 = 1;
+const SHUFFLE_WITHIN_ROW: u64 = 2;
+
+/// The tokens `start..end` of a document.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Span {
+    pub document: usize,
+    pub start: u32,
+    pub end: u32,
+}
+
+impl Span {
+    fn len(self) -> u32 {
+        self.end - self.start
+    }
+
+    fn tokens(self) -> Range<usize> {
+        self.start as usize..self.end as usize
+    }
+}
+
+/// The tokens that some rows use up.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Usage {
+    /// Those that the rows hold.
+    pub tokens: u64,
+    /// Those that are too long, or in pieces with nothing to learn.
+    pub dropped: u64,
+    /// Those that a row has only once for several documents, under `share_prefix`.
+    pub saved: u64,
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.tokens += other.tokens;
+        self.dropped += other.dropped;
+        self.saved += other.saved;
+    }
+}
+
+/// What a row is to hold of a span. The rest of `whole` is a shared prefix before it, or is cut off after it.
+#[derive(Clone, Copy)]
+struct Piece {
+    held: Span,
+    whole: Span,
+}
+
+/// Spans, cut to fit.
+#[derive(Default)]
+struct Cut {
+    pieces: Vec<Piece>,
+    /// The pieces that must stay together, which are one piece or one tree, and the room that they take.
+    bundles: Vec<(Range<u32>, u32)>,
+    /// The spans of which no row holds anything.
+    dropped: Vec<Span>,
+}
+
+impl Cut {
+    fn of_documents(documents: &Documents, spans: &[Span], options: Options) -> Result<Self> {
+        let seq_len = options.seq_len as usize;
+        // `concat` cuts later, where each row ends.
+        let longest = if options.strategy == Strategy::Concat { u32::MAX } else { options.seq_len };
+        let mut cut = Self::default();
+        cut.pieces.reserve(spans.len());
+        cut.bundles.reserve(spans.len());
+        for &span in spans {
+            let Some(kept) = options.overflow.kept(span.end as usize, seq_len) else {
+                let message = Overflow::refusal(format!("document {}", span.document), span.end as usize, seq_len);
+                return Err(Error::plan(Reason::TooLong, message));
+            };
+            let kept = kept as u32;
+            let mut start = span.start;
+            if kept <= start && start < span.end {
+                cut.dropped.push(span);
+            }
+            while start < kept {
+                let end = kept.min(start.saturating_add(longest));
+                let held = Span { start, end, ..span };
+                let whole = if end == kept { Span { start, ..span } } else { held };
+                if is_trained(documents, held)? {
+                    cut.start_bundle(held.len());
+                    cut.add(Piece { held, whole });
+                } else {
+                    cut.dropped.push(whole);
+                }
+                start = end;
+            }
+        }
+        Ok(cut)
+    }
+
+    /// The spans are whole documents, with those of a group next to each other.
+    fn of_trees(documents: &Documents, spans: &[Span], options: Options) -> Result<Self> {
+        let indices: Vec<i64> = spans.iter().map(|span| span.document as i64).collect();
+        let trees = Trees::of(&documents.select(&indices)?, options)?;
+        let mut cut = Self::default();
+        for (&whole, branch) in spans.iter().zip(trees.branches) {
+            if branch.tree_size > 0 {
+                cut.start_bundle(branch.tree_size);
+            }
+            if branch.end > 0 {
+                cut.add(Piece { held: Span { start: branch.start, end: branch.end, ..whole }, whole });
+            } else {
+                cut.dropped.push(whole);
+            }
+        }
+        Ok(cut)
+    }
+
+    fn start_bundle(&mut self, size: u32) {
+        let next = self.pieces.len() as u32;
+        self.bundles.push((next..next, size));
+    }
+
+    /// Adds to the last bundle.
+    fn add(&mut self, piece: Piece) {
+        self.pieces.push(piece);
+        if let Some((pieces, _)) = self.bundles.last_mut() {
+            pieces.end += 1;
+        }
+    }
+}
+
+fn is_trained(documents: &Documents, span: Span) -> Result<bool> {
+    Ok(!documents.has_masks() || has_target(&documents.get(span.document)?, span.tokens())?)
+}
+
+pub struct PackedSpans {
+    columns: Columns,
+    /// For each row.
+    usage: Vec<Usage>,
+    /// The spans that no row holds, each with the row that uses it up.
+    left_out: Vec<(usize, Span)>,
+    /// The tokens that are dropped with no row to use them up, as there is none.
+    pub dropped_without_rows: u64,
+}
+
+impl PackedSpans {
+    /// `is_few` says that these spans will often be packed together again.
+    pub fn new(documents: &Documents, spans: &[Span], options: Options, key: Key, is_few: bool) -> Result<Self> {
+        let has_trees = options.has_trees(documents);
+        let is_concat = options.strategy == Strategy::Concat;
+        let cut = if has_trees { Cut::of_trees } else { Cut::of_documents };
+        let with_masks = spans.iter().filter(|_| documents.has_masks() && !has_trees).map(|span| span.document);
+        let _held = read_ahead::fetch(documents.excerpts(with_masks), Need::Mask)?;
+        let Cut { pieces, mut bundles, mut dropped } = cut(documents, spans, options)?;
+
+        key.with(SHUFFLE_BUNDLES).shuffle(&mut bundles);
+        let sizes: Vec<i64> = bundles.iter().map(|&(_, size)| size.into()).collect();
+        let sorts_by_size = matches!(options.strategy, Strategy::BestFit | Strategy::Tight);
+        let pack = if is_few && sorts_by_size { pack_in_rounds } else { pack_sizes };
+        let packs = pack(&sizes, if has_trees { options.for_trees() } else { options })?;
+        let packs = packs.arrays();
+        let mut order: Vec<usize> = (0..packs.packs()).collect();
+        key.with(SHUFFLE_ROWS).shuffle(&mut order);
+
+        let mut packed = Self {
+            columns: Columns::with_capacity(pieces.len()),
+            usage: Vec::with_capacity(order.len()),
+            left_out: Vec::new(),
+            dropped_without_rows: 0,
+        };
+        let mut members = Vec::new();
+        let mut row = Vec::new();
+        for pack in order {
+            members.clear();
+            members.extend(packs.pack(pack));
+            if !is_concat {
+                key.with(SHUFFLE_WITHIN_ROW).with(pack as u64).shuffle(&mut members);
+            }
+            row.clear();
+            for (bundle, part) in &members {
+                let own = bundles[*bundle].0.clone().map(|at| pieces[at as usize]);
+                row.extend(own.map(|piece| if is_concat { piece.part(part) } else { piece }));
+            }
+            if is_concat && !has_any_target(documents, &row)? {
+                dropped.extend(row.iter().map(|piece| piece.whole));
+            } else {
+                packed.add_row(&row);
+            }
+        }
+        packed.spread(&dropped, if documents.has_pairs() { 2 } else { 1 });
+        Ok(packed)
+    }
+
+    fn add_row(&mut self, pieces: &[Piece]) {
+        let row = self.rows();
+        let mut usage = Usage::default();
+        for &Piece { held, whole } in pieces {
+            self.columns.push(held.document, held.start, held.len());
+            let prefix = Span { end: held.start, ..whole };
+            let tail = Span { start: held.end, ..whole };
+            usage += Usage { tokens: held.len().into(), dropped: tail.len().into(), saved: prefix.len().into() };
+            if held != whole {
+                self.left_out.extend([prefix, tail].into_iter().filter(|span| span.len() > 0).map(|span| (row, span)));
+            }
+        }
+        self.columns.end_pack();
+        self.usage.push(usage);
+    }
+
+    /// Has the rows use up the dropped spans evenly, `together` at a time. Those that are not reached before the length
+    /// changes then get another chance.
+    fn spread(&mut self, dropped: &[Span], together: usize) {
+        let lots = dropped.chunks(together);
+        let count = lots.len();
+        for (number, spans) in lots.enumerate() {
+            let row = number * self.rows() / count;
+            let tokens: u64 = spans.iter().map(|span| u64::from(span.len())).sum();
+            *self.usage.get_mut(row).map_or(&mut self.dropped_without_rows, |usage| &mut usage.dropped) += tokens;
+            self.left_out.extend(spans.iter().map(|&span| (row, span)));
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.usage.len()
+    }
+
+    pub fn arrays(&self) -> Arrays<'_> {
+        self.columns.arrays()
+    }
+
+    pub fn usage(&self, row: usize) -> Usage {
+        self.usage[row]
+    }
+
+    /// What the first `rows` rows leave, in the order of the documents. Spans that touch are joined again.
+    pub fn left_after(&self, rows: usize) -> Vec<Span> {
+        let held = (rows..self.rows()).flat_map(|row| self.arrays().pack(row));
+        let held = held.map(|(document, tokens)| Span { document, start: tokens.start as u32, end: tokens.end as u32 });
+        let left_out = self.left_out.iter().filter(|(row, _)| *row >= rows).map(|&(_, span)| span);
+        let mut spans: Vec<Span> = held.chain(left_out).collect();
+        spans.sort_unstable();
+        spans.dedup_by(|next, before| {
+            let touches = (before.document, before.end) == (next.document, next.start);
+            if touches {
+                before.end = next.end;
+            }
+            touches
+        });
+        spans
+    }
+}
+
+impl Piece {
+    /// The part of it that `concat` has put in one row. What is cut off goes with the last part.
+    fn part(self, tokens: &Range<usize>) -> Self {
+        let start = self.held.start + tokens.start as u32;
+        let held = Span { start, end: start + tokens.len() as u32, ..self.held };
+        Self { held, whole: if held.end == self.held.end { Span { start, ..self.whole } } else { held } }
+    }
+}
+
+fn has_any_target(documents: &Documents, pieces: &[Piece]) -> Result<bool> {
+    for piece in pieces {
+        if is_trained(documents, piece.held)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}

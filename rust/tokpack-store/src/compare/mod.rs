@@ -1,0 +1,26 @@
+//! Compares documents with each other, and with other texts.
+
+mod duplicates;
+mod overlaps;
+mod prompts;
+mod words;
+
+use std::ops::Range;
+
+use tokpack_io::{Result, parallel, watch};
+
+pub use self::duplicates::{MAX_IN_MEMORY, content_hashes, duplicates};
+pub use self::overlaps::{MAX_WORDS, Needles, overlaps};
+pub use self::prompts::prompt_hashes;
+
+/// A thread takes this many items at a time, or fewer where that would leave others idle.
+const MAX_TASK: usize = 1 << 14;
+
+/// Has `work` fill `results` on all cores, a stretch at a time. It gets the stretch's indices and their results.
+fn fill<T: Send>(results: &mut [T], work: impl Fn(Range<usize>, &mut [T]) -> Result<()> + Sync) -> Result<()> {
+    let threads = parallel::available_threads();
+    let task = (results.len() / (16 * threads)).clamp(1, MAX_TASK);
+    let tasks = parallel::ranges(results.len(), task).zip(results.chunks_mut(task));
+    parallel::try_map(tasks, threads, |(indices, results)| watch::check().and_then(|()| work(indices, results)))
+        .map(drop)
+}

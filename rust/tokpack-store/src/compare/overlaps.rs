@@ -1,0 +1,176 @@
+//! Finds the documents that share a run of words with some texts. Words are compared themselves, and not by hashes.
+
+use foldhash::{HashMap, HashSet};
+use tokpack_encode::Tokenizer;
+use tokpack_io::{Error, Reason, Result, memory, watch};
+
+use super::words::for_each_word;
+use crate::store::read_ahead::Need;
+use crate::store::{Contents, Documents};
+
+/// The index takes about 60 bytes for each word of the texts.
+pub const MAX_WORDS: usize = 50_000_000;
+/// A shorter text would match by chance.
+const FEWEST_WORDS: usize = 5;
+
+/// The texts to look for, with each word as a number.
+pub struct Needles {
+    run_length: usize,
+    numbers: HashMap<Box<str>, u32>,
+    words: Vec<u32>,
+    /// Where each text ends in `words`.
+    ends: Vec<usize>,
+    /// How many texts were too short.
+    pub left_out: usize,
+}
+
+impl Needles {
+    pub fn new(run_length: usize) -> Self {
+        Self { run_length, numbers: HashMap::default(), words: Vec::new(), ends: Vec::new(), left_out: 0 }
+    }
+
+    pub fn count(&self) -> usize {
+        self.ends.len()
+    }
+
+    /// The length of the shortest run that can match.
+    fn shortest(&self) -> usize {
+        FEWEST_WORDS.min(self.run_length)
+    }
+
+    pub fn add(&mut self, text: &str) -> Result<()> {
+        let start = self.words.len();
+        for_each_word(text, &mut String::new(), |word| {
+            let unused = self.numbers.len() as u32;
+            let number = self.numbers.get(word).copied();
+            self.words.push(number.unwrap_or_else(|| *self.numbers.entry(word.into()).or_insert(unused)));
+        });
+        if self.words.len() > MAX_WORDS {
+            return Err(Error::argument(format!(
+                "the texts have over {MAX_WORDS} words. They should be the smaller side; or pass them in parts, and join the masks"
+            )));
+        }
+        if self.words.len() - start < self.shortest() {
+            self.words.truncate(start);
+            self.left_out += 1;
+        } else {
+            self.ends.push(self.words.len());
+        }
+        Ok(())
+    }
+
+    /// Adds the text of each document.
+    pub fn add_documents(&mut self, documents: &Documents, tokenizer: &Tokenizer) -> Result<()> {
+        let decoder = Decoder::new(tokenizer);
+        let mut contents = Contents::default();
+        let mut scan = documents.scan(0..documents.count(), Need::IdsAndMask);
+        for index in 0..documents.count() {
+            contents.load(&scan.get(index)?)?;
+            self.add(&decoder.text(&contents)?)?;
+        }
+        Ok(())
+    }
+}
+
+/// Every run of words that counts as a match.
+struct Index<'a> {
+    needles: &'a Needles,
+    runs: HashSet<&'a [u32]>,
+    /// The first words of the texts that must match whole, and the lengths of those that begin so.
+    short_texts: HashMap<&'a [u32], Vec<usize>>,
+}
+
+impl<'a> Index<'a> {
+    fn new(needles: &'a Needles) -> Result<Self> {
+        let mut index = Self { needles, runs: HashSet::default(), short_texts: HashMap::default() };
+        let mut start = 0;
+        for &end in &needles.ends {
+            watch::check()?;
+            let text = &needles.words[std::mem::replace(&mut start, end)..end];
+            index.runs.extend(text.windows(needles.run_length.min(text.len())));
+            if text.len() < needles.run_length {
+                let lengths = index.short_texts.entry(&text[..needles.shortest()]).or_default();
+                if !lengths.contains(&text.len()) {
+                    lengths.push(text.len());
+                }
+            }
+        }
+        Ok(index)
+    }
+
+    /// Whether a match begins at the first of `words`.
+    #[inline]
+    fn matches(&self, words: &[u32]) -> bool {
+        let is_a_run = |length: usize| words.get(..length).is_some_and(|run| self.runs.contains(run));
+        let short_lengths = self.short_texts.get(&words[..self.needles.shortest()]);
+        is_a_run(self.needles.run_length) || short_lengths.into_iter().flatten().any(|&length| is_a_run(length))
+    }
+
+    /// `known` and `word` are buffers.
+    fn is_in(&self, text: &str, known: &mut Vec<u32>, word: &mut String) -> bool {
+        let mut is_found = false;
+        // No match can span a word that the texts lack, so only the stretches between such words are searched.
+        let mut search = |known: &mut Vec<u32>| {
+            let starts = (known.len() + 1).saturating_sub(self.needles.shortest());
+            is_found = is_found || (0..starts).any(|start| self.matches(&known[start..]));
+            known.clear();
+        };
+        for_each_word(text, word, |word| match self.needles.numbers.get(word) {
+            Some(&number) => known.push(number),
+            None => search(known),
+        });
+        search(known);
+        is_found
+    }
+}
+
+/// Gives a document's text, with a space for each special token, and where a prompt meets its completion.
+struct Decoder<'a> {
+    tokenizer: &'a Tokenizer,
+    is_special: Vec<bool>,
+}
+
+impl<'a> Decoder<'a> {
+    fn new(tokenizer: &'a Tokenizer) -> Self {
+        let mut is_special = vec![false; tokenizer.vocab_size() as usize];
+        for token in tokenizer.added_tokens().iter().filter(|token| token.special) {
+            is_special[token.id as usize] = true;
+        }
+        Self { tokenizer, is_special }
+    }
+
+    fn text(&self, contents: &Contents) -> Result<String> {
+        let mut text = String::new();
+        let mut rest = &contents.ids[..];
+        let runs = contents.mask().map_or(vec![rest.len()], |mask| mask.chunk_by(u8::eq).map(<[_]>::len).collect());
+        let runs = runs.into_iter().filter_map(|length| rest.split_off(..length));
+        // An id beyond the vocabulary has no text either.
+        for stretch in runs.flat_map(|run| run.split(|&id| self.is_special.get(id as usize) != Some(&false))) {
+            let decoded =
+                self.tokenizer.decode(stretch).map_err(|error| Error::tokenizer(Reason::Unsupported, error))?;
+            text.push_str(&decoded);
+            text.push(' ');
+        }
+        Ok(text)
+    }
+}
+
+/// Whether each document has a run of words of one of the `needles`, or the whole of a short one.
+pub fn overlaps(documents: &Documents, tokenizer: &Tokenizer, needles: &Needles) -> Result<Vec<bool>> {
+    let index = Index::new(needles)?;
+    let decoder = Decoder::new(tokenizer);
+    let mut found = memory::zeroed(documents.count())?;
+    watch::begin_pass(documents.count());
+    super::fill(&mut found, |numbers, found| {
+        let mut contents = Contents::default();
+        let mut known = Vec::new();
+        let mut word = String::new();
+        let mut scan = documents.scan(numbers.clone(), Need::IdsAndMask);
+        for (number, is_found) in numbers.zip(found) {
+            contents.load(&scan.get(number)?)?;
+            *is_found = index.is_in(&decoder.text(&contents)?, &mut known, &mut word);
+        }
+        Ok(())
+    })?;
+    Ok(found)
+}

@@ -1,0 +1,12 @@
+//! Tokenized documents: writing and opening stores, views of them, and other tools' token files.
+//!
+//! [`Documents`] is all that later stages see. It is a list of shards with an optional selection, and carries its
+//! [`Provenance`], so any view answers for its accounts and its [`Identity`]. A job writes shards into a [`Folder`], and
+//! a [`Manifest`] finishes it. [`compare`] finds duplicates and overlaps. `docs/format.md` specifies the files.
+
+pub mod columns;
+pub mod compare;
+pub mod counts;
+mod store;
+
+pub use store::*;

@@ -1,0 +1,299 @@
+//! The documents of some shards, or a selection from them.
+
+use std::sync::{Arc, OnceLock};
+
+use tokpack_io::storage::Location;
+use tokpack_io::{Error, Reason, Result, memory, parallel, watch};
+
+use super::blob::Blob;
+use super::origins::Origins;
+use super::read_ahead::{self, Need};
+use super::shard::{Array, Bounds, Contents, Document, Shard};
+use super::{Dtype, Grouping, Provenance, Vocabulary};
+
+#[derive(Clone, Default)]
+pub struct Documents {
+    pub(super) shards: Vec<Arc<Shard>>,
+    /// How many documents the shards hold up to and including each one.
+    ends: Vec<u64>,
+    pub(super) selection: Option<Arc<Vec<u64>>>,
+    /// Each shard's EOS, if they differ.
+    eos_ids: Option<Arc<[Option<u32>]>>,
+    has_masks: bool,
+    is_remote: bool,
+    pub(super) fingerprint: OnceLock<String>,
+    pub(super) lengths_summary: OnceLock<(u64, String)>,
+    /// For the accounts: how many documents beyond one for each record there have been.
+    pub(super) further_turns: u64,
+    pub provenance: Arc<Provenance>,
+    pub vocabulary: Vocabulary,
+    pub tokenizer_path: Option<Location>,
+}
+
+impl Documents {
+    pub(super) fn new(shards: Vec<Arc<Shard>>, vocabulary: Vocabulary) -> Self {
+        let mut total = 0;
+        let ends = shards.iter().map(|shard| {
+            total += shard.documents();
+            total
+        });
+        let has_masks = shards.iter().any(|shard| shard.masks.is_some());
+        let is_remote = shards.iter().any(|shard| shard.tokens.blob.is_remote());
+        Self { ends: ends.collect(), has_masks, is_remote, shards, vocabulary, ..Self::default() }
+    }
+
+    /// Takes ids that lie back to back in `bytes`.
+    pub fn in_memory(
+        bytes: Vec<u8>,
+        dtype: Dtype,
+        offsets: Vec<u64>,
+        masks: Option<Vec<u8>>,
+        grouping: Grouping,
+        vocabulary: Vocabulary,
+    ) -> Result<Self> {
+        let tokens = Array::bare(Blob::memory(bytes), dtype);
+        let count = tokens.count();
+        if offsets.first() != Some(&0) || offsets.last() != Some(&count) || !offsets.is_sorted() {
+            return Err(Error::argument(format!("offsets must rise from 0 to the number of tokens, {count}")));
+        }
+        if let Some(masks) = masks.as_ref().filter(|masks| masks.len() as u64 != count) {
+            return Err(Error::argument(format!("loss_masks has {} entries for {count} tokens", masks.len())));
+        }
+        let masks = masks.map(|masks| Array::bare(Blob::memory(masks), Dtype::Uint8));
+        let metadata = grouping.metadata(offsets.len() as u64 - 1)?;
+        let bounds = Bounds::Offsets(offsets);
+        let shard = Shard { tokens, bounds, masks, origins: Origins::Unknown, metadata, content: None, prefix: None };
+        Ok(Self::new(vec![shard.into()], vocabulary))
+    }
+
+    pub fn count(&self) -> usize {
+        self.selection.as_ref().map_or(self.stored() as usize, |selection| selection.len())
+    }
+
+    fn stored(&self) -> u64 {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    pub fn stored_index(&self, index: usize) -> u64 {
+        self.selection.as_ref().map_or(index as u64, |selection| selection[index])
+    }
+
+    #[inline]
+    pub fn get(&self, index: usize) -> Result<Document<'_>> {
+        if index >= self.count() {
+            return Err(Error::argument(format!("there is no document {index} among {}", self.count())));
+        }
+        let (shard, number) = self.locate(index);
+        self.shards[shard].document(number)
+    }
+
+    /// The lengths of scattered documents, whose indices must be in range.
+    pub fn lengths_at(&self, indices: &[usize]) -> Result<Vec<usize>> {
+        let _held = read_ahead::fetch(self.excerpts(indices.iter().copied()), Need::Length)?;
+        let stored_at = |&index: &usize| {
+            let (shard, number) = self.locate(index);
+            self.shards[shard].length_at_hand(number)
+        };
+        // Most reads miss the processor's cache. In a loop that does little else, many are under way at once.
+        let places: Vec<_> = indices.iter().map(stored_at).collect();
+        let mut lengths = Vec::with_capacity(indices.len());
+        for (place, &index) in places.into_iter().zip(indices) {
+            lengths.push(match place {
+                Some(&bytes) => u32::from_le_bytes(bytes) as usize,
+                None => self.get(index)?.length(),
+            });
+        }
+        Ok(lengths)
+    }
+
+    /// A document's shard, and its number there.
+    #[inline]
+    pub(super) fn locate(&self, index: usize) -> (usize, u64) {
+        let index = self.stored_index(index);
+        let shard = self.ends.partition_point(|&end| end <= index);
+        (shard, index - shard.checked_sub(1).map_or(0, |before| self.ends[before]))
+    }
+
+    /// All the documents of the shards that a view draws on.
+    pub fn without_selection(&self) -> Self {
+        self.with_selection(None)
+    }
+
+    fn with_selection(&self, selection: Option<Arc<Vec<u64>>>) -> Self {
+        Self {
+            selection,
+            further_turns: 0,
+            fingerprint: OnceLock::new(),
+            lengths_summary: OnceLock::new(),
+            ..self.clone()
+        }
+    }
+
+    /// The EOS of the store that a document is from.
+    pub fn eos_of(&self, index: usize) -> Option<u32> {
+        self.eos_of_shard(self.locate(index).0)
+    }
+
+    fn eos_of_shard(&self, number: usize) -> Option<u32> {
+        self.eos_ids.as_ref().and_then(|ids| ids[number]).or(self.vocabulary.eos_id)
+    }
+
+    pub fn has_several_eos(&self) -> bool {
+        self.eos_ids.is_some()
+    }
+
+    pub fn has_masks(&self) -> bool {
+        self.has_masks
+    }
+
+    /// Whether some are in object storage.
+    #[inline]
+    pub fn is_remote(&self) -> bool {
+        self.is_remote
+    }
+
+    /// Whether some were opened with `mmap=False`.
+    pub fn avoids_mapping(&self) -> bool {
+        self.shards.iter().any(|shard| shard.tokens.blob.avoids_mapping())
+    }
+
+    pub fn is_view(&self) -> bool {
+        self.selection.is_some()
+    }
+
+    /// The Megatron prefixes that hold exactly these documents, if there are such. Megatron cannot map an empty file.
+    pub fn prefixes(&self) -> Option<Vec<&Location>> {
+        self.shards_with_tokens().map(|shard| shard.prefix.as_ref()).collect::<Option<_>>().filter(|_| !self.is_view())
+    }
+
+    /// The documents and the tokens of each of [`Self::prefixes`].
+    pub fn prefix_sizes(&self) -> Vec<(u64, u64)> {
+        self.shards_with_tokens().map(|shard| (shard.documents(), shard.tokens.count())).collect()
+    }
+
+    fn shards_with_tokens(&self) -> impl Iterator<Item = &Arc<Shard>> {
+        self.shards.iter().filter(|shard| shard.tokens.count() > 0)
+    }
+
+    pub fn lengths(&self) -> Result<Vec<i64>> {
+        let mut lengths = memory::zeroed(self.count())?;
+        if self.is_view() {
+            const TASK: usize = 1 << 16;
+            let tasks = parallel::ranges(self.count(), TASK).zip(lengths.chunks_mut(TASK));
+            parallel::try_map(tasks, parallel::available_threads(), |(indices, lengths)| {
+                let mut scan = self.scan(indices.clone(), Need::Length);
+                let mut lengths = lengths.iter_mut().zip(indices);
+                lengths.try_for_each(|(length, index)| scan.get(index).map(|found| *length = found.length() as i64))
+            })?;
+        } else {
+            let mut rest = &mut lengths[..];
+            let parts = self.shards.iter().map(|shard| (shard, rest.split_off_mut(..shard.documents() as usize)));
+            let threads = if self.is_remote { tokpack_io::storage::remote::CONCURRENCY } else { 1 };
+            parallel::try_map(parts, threads, |(shard, lengths)| {
+                watch::check()?;
+                shard.lengths(lengths.unwrap_or_default())
+            })?;
+        }
+        Ok(lengths)
+    }
+
+    /// Shows the lengths to `take` a shard's at a time. A view holds as much already, so its lengths come at once.
+    pub fn lengths_in_parts(&self, mut take: impl FnMut(&[i64]) -> Result<()>) -> Result<()> {
+        if self.is_view() {
+            return take(&self.lengths()?);
+        }
+        self.shards.iter().try_for_each(|shard| {
+            watch::check()?;
+            let mut lengths = memory::zeroed(shard.documents() as usize)?;
+            shard.lengths(&mut lengths)?;
+            take(&lengths)
+        })
+    }
+
+    /// A view of the documents at `indices`, which count from the end if negative.
+    pub fn select(&self, indices: &[i64]) -> Result<Self> {
+        let count = self.count() as i64;
+        let selection = indices.iter().map(|&index| match index {
+            _ if (-count..count).contains(&index) => Ok(self.stored_index(index.rem_euclid(count) as usize)),
+            _ => Err(Error::argument(format!("there is no document {index} among {count}"))),
+        });
+        Ok(self.with_selection(Some(Arc::new(selection.collect::<Result<_>>()?))))
+    }
+
+    /// Joins the parts, one after another. Fails if their tokenizers differ, or only some are preference data.
+    pub fn concat(parts: &[&Self]) -> Result<Self> {
+        fn agreed<T: Clone + PartialEq + std::fmt::Debug>(
+            name: &str,
+            values: impl Iterator<Item = Option<T>>,
+        ) -> Result<Option<T>> {
+            let mut values = values.flatten();
+            let first = values.next();
+            match values.find(|value| Some(value) != first.as_ref()).zip(first.clone()) {
+                Some((other, first)) => Err(Error::mismatch(
+                    Reason::OtherTokenizer,
+                    format!(
+                        "the stores differ in their {name}: {first:?} and {other:?}. Tokenize them with one tokenizer"
+                    ),
+                )),
+                None => Ok(first),
+            }
+        }
+        let kinds = || parts.iter().filter(|part| !part.shards.is_empty()).map(|part| part.feedback());
+        if let Some(shape) = kinds().find_map(|kind| kind.shape())
+            && kinds().any(|kind| kind.shape() != Some(shape))
+        {
+            let text = format!(
+                "data of the shape {shape:?} cannot be joined or blended with other data, since each needs its own loss. \
+                 Give each a Loader of its own"
+            );
+            return Err(Error::mismatch(Reason::OtherData, text));
+        }
+        let known = || parts.iter().map(|part| &part.vocabulary);
+        let vocabulary = Vocabulary {
+            tokenizer: agreed("tokenizer", known().map(|known| known.tokenizer.clone()))?,
+            size: agreed("vocabulary size", known().map(|known| known.size))?,
+            eos_id: known().find_map(|known| known.eos_id),
+            bos_id: known().find_map(|known| known.bos_id),
+            pad_id: known().find_map(|known| known.pad_id),
+            ..known().find(|known| known.tokenizer.is_some()).cloned().unwrap_or_default()
+        };
+        let mut whole = Self::new(parts.iter().flat_map(|part| part.shards.clone()).collect(), vocabulary);
+        whole.provenance = Provenance::joined(parts).into();
+        whole.further_turns = parts.iter().map(|part| part.further_turns).sum();
+        whole.tokenizer_path = parts.iter().find_map(|part| part.tokenizer_path.clone());
+        let eos_ids: Arc<[_]> =
+            parts.iter().flat_map(|part| (0..part.shards.len()).map(|number| part.eos_of_shard(number))).collect();
+        if eos_ids.iter().flatten().any(|&eos_id| Some(eos_id) != whole.vocabulary.eos_id) {
+            whole.eos_ids = Some(eos_ids);
+        }
+        if parts.iter().any(|part| part.is_view()) {
+            let mut selection = Vec::new();
+            let mut first = 0;
+            for part in parts {
+                selection.extend((0..part.count()).map(|index| first + part.stored_index(index)));
+                first += part.stored();
+            }
+            whole.selection = Some(selection.into());
+        }
+        Ok(whole)
+    }
+
+    /// Shows every document, with its index, to `visit` on all cores. Returns a state for each stretch, in order.
+    pub(super) fn visit<S: Default + Send>(
+        &self,
+        visit: impl Fn(&mut S, usize, &Document, &Contents) + Sync,
+    ) -> Result<Vec<S>> {
+        let threads = parallel::available_threads();
+        parallel::try_map(parallel::ranges(self.count(), self.count() / (16 * threads) + 256), threads, |range| {
+            let mut state = S::default();
+            let mut contents = Contents::default();
+            let mut scan = self.scan(range.clone(), Need::IdsAndMask);
+            for index in range {
+                let document = scan.get(index)?;
+                contents.load(&document)?;
+                visit(&mut state, index, &document, &contents);
+            }
+            Ok(state)
+        })
+    }
+}

@@ -1,0 +1,366 @@
+//! A store's folder while a job writes to it.
+//!
+//! There are no locks. Published files are named by their contents, so runs cannot spoil each other's.
+//! Every draft lies in the job's own folder, the manifest's too, so removing that folder stops a
+//! run from publishing anything more. Files are swept only when no job folder is left.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use tokpack_encode::FileBytes;
+use tokpack_io::digest::fingerprint;
+use tokpack_io::part::Part;
+use tokpack_io::storage::{Draft, Location};
+use tokpack_io::{Error, ErrorKind, Reason, Result, parallel};
+
+use super::jobs::{JOB_FILE, JOBS, JobFile, jobs, read_job, read_receipts, receipt_paths, remove_job};
+use super::manifest::{Kind, MANIFEST, VERSION, is_hex};
+use super::{Dtype, Manifest, Receipt, Recipe, Sources, attribute};
+
+const TOKENIZERS: &str = "tokenizer";
+
+/// The tokenizer's files, by their paths inside its folder.
+pub type TokenizerFiles = Vec<(String, FileBytes)>;
+
+pub struct Folder {
+    root: Location,
+    job: Location,
+    overwrite: bool,
+    pub date: i64,
+}
+
+impl Folder {
+    /// The finished store in `root`, if there is one. Refuses a folder that holds anything else.
+    pub fn inspect(root: &Location, overwrite: bool) -> Result<Option<Manifest>> {
+        if root.on_disk().is_some_and(Path::is_file) {
+            return Err(
+                Error::store(Reason::Exists, format!("{root} is a file. Name a folder as the output")).about(root)
+            );
+        }
+        // A job makes its own folder first and removes it last, so the order of these looks leaves no gap.
+        let visible = root.list()?.into_iter().find(|path| !path.name().starts_with('.') && path.name() != JOBS);
+        let has_job = !jobs(root)?.is_empty();
+        match (Manifest::read(root), visible) {
+            (Err(_), _) if overwrite && is_ours(root) => Ok(None),
+            (Ok(None), Some(other)) if !has_job && !is_ours(root) => Err(Error::store(
+                Reason::Exists,
+                format!(
+                    "{root} holds {:?} and is not a tokpack store, so it is left alone. Name a new or empty folder",
+                    other.name()
+                ),
+            )
+            .about(root)),
+            (manifest, _) => manifest,
+        }
+    }
+
+    /// Starts a job, or joins the unfinished one with that recipe and takes its date.
+    pub fn begin(root: &Location, recipe: &Recipe, units: &[Vec<Part>], overwrite: bool, date: i64) -> Result<Self> {
+        Self::start_or_join(root, recipe, units, overwrite, date).map_err(|error| {
+            if !is_caused_by_a_rival(&error, root) {
+                return error;
+            }
+            let text = format!("another run was writing to {root} as this one began. Run this one again");
+            Error::mismatch(Reason::Changed, text).about(root)
+        })
+    }
+
+    fn start_or_join(
+        root: &Location,
+        recipe: &Recipe,
+        units: &[Vec<Part>],
+        overwrite: bool,
+        mut date: i64,
+    ) -> Result<Self> {
+        let job = root.join(JOBS).join(&recipe.key());
+        let mut adopted = Vec::new();
+        let mut others = jobs(root)?;
+        others.retain(|other| *other != job);
+        for other in &others {
+            let (Some(earlier), receipts @ [_, ..]) = (read_job(other)?, &receipt_paths(other)?[..]) else { continue };
+            if recipe.accepts_units_of(&earlier.recipe) {
+                date = earlier.date;
+                adopted.extend_from_slice(receipts);
+            } else if !overwrite {
+                return Err(Self::mismatch(
+                    root,
+                    Reason::OtherOptions,
+                    "holds an unfinished job with other options",
+                    &recipe.differences(&earlier.recipe),
+                ));
+            }
+        }
+        job.make_folder()?;
+        let draft = |date| {
+            let file = JobFile { version: VERSION, recipe: recipe.clone(), date, units: units.into() };
+            Draft::with(&job, |out| Ok(serde_json::to_writer(out, &file)?))
+        };
+        let mut earlier = read_job(&job)?;
+        // Of tasks that start together, the first one's date holds for all.
+        if earlier.is_none() && !draft(date)?.publish_new(&job.join(JOB_FILE))? {
+            earlier = read_job(&job)?;
+        }
+        if let Some(earlier) = earlier {
+            date = earlier.date;
+            if earlier.units != units {
+                draft(date)?.publish(&job.join(JOB_FILE))?;
+            }
+        }
+        for receipt in adopted {
+            receipt.duplicate(&job.join(receipt.name()), &job)?;
+        }
+        others.iter().try_for_each(remove_job)?;
+        Ok(Self { root: root.clone(), job, overwrite, date })
+    }
+
+    pub fn mismatch(root: &Location, reason: Reason, what: &str, differences: &[String]) -> Error {
+        let fix = "Pass overwrite=True (--overwrite) to replace it, or name another folder";
+        Self::mismatch_with_fix(root, reason, what, differences, fix)
+    }
+
+    pub fn mismatch_with_fix(root: &Location, reason: Reason, what: &str, differences: &[String], fix: &str) -> Error {
+        const MAX_SHOWN: usize = 5;
+        let mut shown = differences[..differences.len().min(MAX_SHOWN)].join("; ");
+        if differences.len() > MAX_SHOWN {
+            shown += &format!("; and {} more", differences.len() - MAX_SHOWN);
+        }
+        Error::mismatch(reason, format!("{root} {what}: {shown}. {fix}")).about(root)
+    }
+
+    pub fn root(&self) -> &Location {
+        &self.root
+    }
+
+    pub(super) fn job_path(&self) -> &Location {
+        &self.job
+    }
+
+    /// Whether `error` came of another run taking this job, which a third run may since have begun anew.
+    pub fn was_taken_before(&self, error: &Error) -> bool {
+        match (error.kind(), error.reason()) {
+            // `manifest_draft` found the job gone.
+            (ErrorKind::Store, Reason::Changed) if error.path() == Some(self.job.as_ref()) => true,
+            // One of its files went with the store that it was to replace.
+            (ErrorKind::Mismatch, Reason::Changed) if error.path() != Some(self.root.as_ref()) => self.was_taken(),
+            (ErrorKind::Io | ErrorKind::Store, _) => self.was_taken() || is_caused_by_a_rival(error, &self.root),
+            _ => false,
+        }
+    }
+
+    /// Whether another run has finished or replaced this job.
+    fn was_taken(&self) -> bool {
+        self.job.join(JOB_FILE).size().is_ok_and(|size| size.is_none())
+    }
+
+    /// The job's receipts whose files are all there. With `only`, those of these units, which must be in order.
+    pub fn receipts(&self, dtype: Dtype, only: Option<&[usize]>) -> Result<Vec<Receipt>> {
+        let is_wanted = |index| only.is_none_or(|only| only.binary_search(&index).is_ok());
+        let receipts = read_receipts(&self.job, is_wanted)?.into_iter();
+        let checked = parallel::try_map(receipts, self.root.concurrency(), |receipt| {
+            match receipt.check_files(&self.root, dtype) {
+                Err(error) if error.kind() == ErrorKind::Store => Ok(None),
+                checked => checked.map(|()| Some(receipt)),
+            }
+        });
+        Ok(checked?.into_iter().flatten().collect())
+    }
+
+    pub(super) fn publish_receipt(&self, index: usize, receipt: &Receipt) -> Result<()> {
+        let shard = receipt.shard.map(|place| format!("{:08}-", place.number)).unwrap_or_default();
+        let path = self.job.join(&format!("{index:06}-{shard}{}.json", &receipt.input.fingerprint()[..16]));
+        Draft::with(&self.job, |out| Ok(serde_json::to_writer(out, receipt)?))?.publish(&path)
+    }
+
+    /// Makes a finished unit the one at `index`, read from `parts`. Its old names stay until the sweep.
+    pub fn reuse(&self, earlier: &Receipt, index: usize, parts: &[Part], dtype: Dtype) -> Result<Receipt> {
+        let receipt = Receipt { name: earlier.name_for(index, dtype), parts: parts.into(), ..earlier.clone() };
+        for kind in
+            Kind::ALL.into_iter().filter(|&kind| receipt.name != earlier.name && receipt.size(kind, dtype).is_some())
+        {
+            let from = earlier.path(&self.root, kind);
+            let to = receipt.path(&self.root, kind);
+            from.duplicate(&to, &self.job)?;
+            to.parent().sync_folder()?;
+        }
+        if receipt != *earlier {
+            self.publish_receipt(index, &receipt)?;
+        }
+        Ok(receipt)
+    }
+
+    /// Writes one more file of a unit.
+    pub(super) fn publish_bytes(&self, path: &Location, bytes: &[u8]) -> Result<()> {
+        path.parent().make_folder()?;
+        Draft::with(&self.job, |out| out.write_all(bytes))?.publish(path)?;
+        path.parent().sync_folder()
+    }
+
+    /// Returns the name of the folder that the files are in.
+    pub fn write_tokenizer(&self, tokenizer: &TokenizerFiles) -> Result<String> {
+        let files = || tokenizer.iter().map(|(name, bytes)| (name, (**bytes).as_ref()));
+        let listing: String = files().map(|(name, bytes)| format!("{name} {}\n", fingerprint(bytes))).collect();
+        let name = fingerprint(listing.as_bytes())[..16].to_string();
+        let folder = tokenizer_path(&self.root, &name);
+        for (file, bytes) in files() {
+            let path = folder.join(file);
+            if path.read_if_present()?.as_deref() != Some(bytes) {
+                path.parent().make_folder()?;
+                Draft::with(&self.job, |out| out.write_all(bytes))?.publish(&path)?;
+            }
+        }
+        [&folder, &self.root.join(TOKENIZERS)].into_iter().try_for_each(Location::sync_folder)?;
+        Ok(name)
+    }
+
+    /// Publishes the manifest, which finishes the store.
+    pub fn finish(&self, manifest: &Manifest) -> Result<()> {
+        let draft = self.manifest_draft(manifest)?;
+        let path = self.root.join(MANIFEST);
+        if self.overwrite {
+            draft.publish(&path)?;
+        } else {
+            draft.publish_new(&path)?;
+        }
+        if self.tidy_and_confirm(manifest)? { Ok(()) } else { Err(self.taken()) }
+    }
+
+    /// Publishes `manifest` in place of `base`, unless another run has replaced that meanwhile.
+    pub fn finish_over(&self, base: &Manifest, manifest: &Manifest) -> Result<()> {
+        // The draft is made before `base` is looked for. So on a disk, a run that publishes after that look either
+        // removes this draft with the job's folder, or finds this manifest and is refused itself.
+        let draft = self.manifest_draft(manifest)?;
+        let path = self.root.join(MANIFEST);
+        let is_base = |bytes: &[u8]| Manifest::parse(bytes, &path).is_ok_and(|found| found.is_same_store(base));
+        // An upload whose reply was lost is tried again, and then fails for having succeeded.
+        let is_published = draft.publish_over(&path, is_base)?
+            || Manifest::read(&self.root)?.is_some_and(|found| found.is_same_store(manifest));
+        if is_published && self.tidy_and_confirm(manifest)? { Ok(()) } else { Err(self.taken_from_an_append()) }
+    }
+
+    /// A draft of the manifest. Fails unless its files and this job are still there.
+    fn manifest_draft(&self, manifest: &Manifest) -> Result<Draft> {
+        manifest.check_files(&self.root)?;
+        // In object storage, a draft does not vanish with the job's folder.
+        if self.was_taken() {
+            return Err(Error::store(Reason::Changed, "the job is gone").about(&self.job));
+        }
+        Draft::with(&self.job, |out| {
+            serde_json::to_writer(&mut *out, manifest)?;
+            out.write_all(b"\n")
+        })
+    }
+
+    /// Ends the job, and returns whether the store then has the documents and the recipe of `manifest`.
+    fn tidy_and_confirm(&self, manifest: &Manifest) -> Result<bool> {
+        self.root.sync_folder()?;
+        let published = Self::tidy(&self.root, &manifest.recipe)?;
+        Ok(published.is_some_and(|found| found.fingerprint == manifest.fingerprint && found.recipe == manifest.recipe))
+    }
+
+    /// Ends an append that adds nothing, and removes what it wrote.
+    pub fn discard(&self, recipe: &Recipe) -> Result<()> {
+        Self::tidy(&self.root, recipe).map(drop)
+    }
+
+    /// Ends a job whose result is of no use.
+    pub fn abandon(&self) {
+        let _ = self.job.remove();
+        self.root.join(JOBS).remove_folder_if_empty();
+    }
+
+    pub fn taken_from_an_append(&self) -> Error {
+        let text = format!("another run has changed {} during this append. Run this append again", self.root);
+        Error::mismatch(Reason::Changed, text).about(&self.root)
+    }
+
+    pub fn taken(&self) -> Error {
+        Self::mismatch(
+            &self.root,
+            Reason::Changed,
+            "was taken by another run",
+            &["it had other inputs or options, or removed the job".into()],
+        )
+    }
+
+    /// For a finished store that is used again: clears up after a run that was killed as it ended, and records the new
+    /// paths and stamps of inputs that `have_moved`, and new `sources`. A job that began later is replacing the store,
+    /// and is left alone.
+    pub fn refresh(root: &Location, manifest: &Manifest, have_moved: bool, sources: Option<&Sources>) -> Result<()> {
+        let written = |path: Location| path.modified();
+        if jobs(root)?.into_iter().any(|job| written(job.join(JOB_FILE)) > written(root.join(MANIFEST))) {
+            return Ok(());
+        }
+        Self::tidy(root, &manifest.recipe)?;
+        let new_sources = sources.filter(|sources| manifest.appends.is_empty() && !sources.are_those_of(manifest));
+        let record = |folder: &Self| {
+            let mut updated = manifest.clone();
+            new_sources.map_or(Ok(()), |sources| attribute(&mut updated, Some(sources), folder))?;
+            folder.finish_over(manifest, &updated)
+        };
+        // A store that is read-only, or that another run has changed meanwhile, serves as well without the new stamps.
+        if (have_moved || new_sources.is_some())
+            && let Ok(folder) = Self::begin(root, &manifest.recipe, &[], false, 0)
+            && record(&folder).is_err()
+        {
+            folder.abandon();
+        }
+        Ok(())
+    }
+
+    /// Removes a finished job's folder, and the files that the manifest does not name. Returns that manifest.
+    fn tidy(root: &Location, recipe: &Recipe) -> Result<Option<Manifest>> {
+        let job = root.join(JOBS).join(&recipe.key());
+        // A twin run may be adding drafts meanwhile. Whatever is left over goes with the next run.
+        let _ = job.join(JOB_FILE).remove();
+        let _ = job.remove();
+        root.join(JOBS).remove_folder_if_empty();
+        let ours = our_files(root)?;
+        let no_job_is_left = jobs(root)?.is_empty();
+        let Some(manifest) = Manifest::read(root)? else { return Ok(None) };
+        if no_job_is_left {
+            let named = |unit| Kind::ALL.map(|kind| Receipt::path(unit, root, kind));
+            let mut kept: HashSet<_> = manifest.units.iter().flat_map(named).collect();
+            kept.extend(manifest.tokenizer_folder.iter().map(|name| tokenizer_path(root, name)));
+            for path in ours.iter().filter(|path| !kept.contains(*path)) {
+                let _ = path.remove();
+                path.parent().remove_folder_if_empty();
+            }
+        }
+        Ok(Some(manifest))
+    }
+}
+
+/// Whether a folder in `root` vanished as a job filled it, or was filled as a job removed it.
+fn is_caused_by_a_rival(error: &Error, root: &Location) -> bool {
+    let (Some(root), Some(path)) = (root.on_disk(), error.path()) else { return false };
+    let path = Path::new(path);
+    let is_a_clash = match error.errno() {
+        Some(libc::ENOENT | libc::ENOTEMPTY) => true,
+        // Making a folder fails so if it vanishes just then, but also if a file or a link is in the way.
+        Some(libc::EEXIST) => !path.is_file() && !path.is_symlink(),
+        _ => false,
+    };
+    is_a_clash && path.starts_with(root) && root.is_dir()
+}
+
+pub(super) fn tokenizer_path(root: &Location, name: &str) -> Location {
+    root.join(TOKENIZERS).join(name)
+}
+
+pub(super) fn has_unit_name(path: &Location) -> bool {
+    path.name().split_once('.').is_some_and(|(stem, _)| Receipt::is_name(stem))
+}
+
+/// The files and tokenizer folders in `root` that have tokpack's names.
+fn our_files(root: &Location) -> Result<Vec<Location>> {
+    let mut paths: Vec<_> = root.join(TOKENIZERS).list()?.into_iter().filter(|path| is_hex(path.name(), 16)).collect();
+    for (folder, extension) in Kind::ALL.map(Kind::folder_and_extension) {
+        let is_ours = |path: &Location| has_unit_name(path) && path.name().ends_with(&format!(".{extension}"));
+        paths.extend(root.join(folder).list()?.into_iter().filter(is_ours));
+    }
+    Ok(paths)
+}
+
+fn is_ours(root: &Location) -> bool {
+    our_files(root).is_ok_and(|paths| !paths.is_empty())
+}

@@ -1,0 +1,96 @@
+//! What some documents are known again by: in a loader's state, in a pickle, and in a saved store's recipe.
+
+use std::hash::Hasher;
+
+use serde::Serialize;
+use tokpack_io::digest::{Digest, fingerprint};
+use tokpack_io::{Result, watch};
+
+use super::{Documents, RULES};
+
+/// States hold these keys, so they never change. None of them takes a pass over the tokens.
+#[derive(Serialize)]
+pub struct Identity {
+    documents: usize,
+    tokens: u64,
+    /// The fingerprint, where the receipts give it. Views and other tools' files have `lengths` instead.
+    content: Option<String>,
+    /// For a view: stands for which documents of which shards it takes.
+    selection: Option<String>,
+    lengths: Option<String>,
+    /// The fingerprint of a few documents. For a `JsonlDataset`, the rules that made them follow after a slash.
+    sample: String,
+    /// Stands for which documents belong together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    groups: Option<String>,
+}
+
+impl Documents {
+    /// Reads up to `sample_size` documents, which are spread evenly, and the groups if `with_groups`.
+    pub fn identity(&self, sample_size: usize, with_groups: bool) -> Result<Identity> {
+        let content = self.known_fingerprint();
+        let step = self.count() / sample_size.max(1) + 1;
+        let sampled: Vec<i64> = (0..self.count() as i64).step_by(step).take(sample_size).collect();
+        let rules = if self.is_cached() { format!("/{RULES}") } else { String::new() };
+        let groups = with_groups.then(|| self.group_offsets()).transpose()?;
+        Ok(Identity {
+            documents: self.count(),
+            tokens: self.tokens()?,
+            selection: self.selection_fingerprint(),
+            lengths: if content.is_none() { Some(self.summarize_lengths()?.1) } else { None },
+            content,
+            sample: self.select(&sampled)?.fingerprint()? + &rules,
+            groups: groups.map(|offsets| fingerprint(bytemuck::cast_slice(&offsets))),
+        })
+    }
+
+    /// Counts the tokens. Whole stores know their number, and of anything else all lengths are read.
+    pub fn tokens(&self) -> Result<u64> {
+        match self.known_fingerprint() {
+            Some(_) => Ok(self.shards.iter().map(|shard| shard.tokens.count()).sum()),
+            None => Ok(self.summarize_lengths()?.0),
+        }
+    }
+
+    /// The number of tokens, and a hash of all lengths that does not depend on the shards.
+    fn summarize_lengths(&self) -> Result<(u64, String)> {
+        if let Some(known) = self.lengths_summary.get() {
+            return Ok(known.clone());
+        }
+        let mut tokens = 0;
+        let mut hash = twox_hash::XxHash3_64::new();
+        self.lengths_in_parts(|lengths| {
+            tokens += lengths.iter().sum::<i64>() as u64;
+            hash.write(bytemuck::cast_slice(lengths));
+            Ok(())
+        })?;
+        Ok(self.lengths_summary.get_or_init(|| (tokens, format!("{:016x}", hash.finish()))).clone())
+    }
+
+    /// The digest of all documents in the shards. Other tools' files have none.
+    fn digest_from_receipts(&self) -> Option<Digest> {
+        self.shards.iter().map(|shard| shard.content).collect()
+    }
+
+    /// The content fingerprint, where the shards' receipts give it.
+    pub fn known_fingerprint(&self) -> Option<String> {
+        self.digest_from_receipts().filter(|_| !self.is_view()).map(Digest::fingerprint)
+    }
+
+    fn selection_fingerprint(&self) -> Option<String> {
+        let taken = fingerprint(bytemuck::cast_slice(self.selection.as_ref()?));
+        Some(fingerprint(serde_json::json!([self.digest_from_receipts(), taken]).to_string().as_bytes()))
+    }
+
+    /// Hashes all ids, lengths and masks, unless the receipts or an earlier call have done so.
+    pub fn fingerprint(&self) -> Result<String> {
+        if let Some(known) = self.fingerprint.get().cloned().or_else(|| self.known_fingerprint()) {
+            return Ok(known);
+        }
+        watch::begin_pass(self.count());
+        let digests =
+            self.visit(|digest: &mut Digest, _, _, contents| digest.push_document(&contents.ids, contents.mask()))?;
+        let found = Digest::from_iter(digests).fingerprint();
+        Ok(self.fingerprint.get_or_init(|| found).clone())
+    }
+}

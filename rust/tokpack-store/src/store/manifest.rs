@@ -1,0 +1,359 @@
+//! The JSON that describes a store. `docs/format.md` specifies it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokpack_io::digest::{Digest, fingerprint};
+use tokpack_io::part::Part;
+use tokpack_io::storage::Location;
+use tokpack_io::{Error, ErrorKind, Reason, Result};
+
+use super::sources::SourcesReceipt;
+use super::{ColumnsReceipt, Done, Dtype, Recipe, ShardPlace};
+use crate::counts::{Counts, Examples};
+
+const FORMAT: &str = "tokpack-store";
+pub(super) const VERSION: u64 = 1;
+pub(super) const MANIFEST: &str = "manifest.json";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    format: String,
+    version: u64,
+    pub fingerprint: String,
+    pub counts: Counts,
+    pub dtype: Dtype,
+    pub vocabulary: Vocabulary,
+    /// The name of the folder in `tokenizer/`.
+    pub tokenizer_folder: Option<String>,
+    pub recipe: Recipe,
+    /// The engine of the run that finished the store. It is no part of the recipe.
+    pub engine: Option<String>,
+    /// The moment that chat templates saw, in seconds since 1970.
+    pub date: Option<i64>,
+    pub units: Vec<Receipt>,
+    /// How many units the store had before each append.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub appends: Vec<usize>,
+}
+
+/// What the ids mean, as far as that is known.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vocabulary {
+    pub size: Option<u32>,
+    pub eos_id: Option<u32>,
+    pub bos_id: Option<u32>,
+    pub pad_id: Option<u32>,
+    /// The fingerprint of the tokenizer's main file.
+    pub tokenizer: Option<String>,
+    /// What its config changes in the ids, if anything.
+    pub tokenizer_config: Option<String>,
+    /// As the user gave it, and for a name on the Hub, the commit. They inform, and nothing is compared by them.
+    pub tokenizer_name: Option<String>,
+    pub tokenizer_revision: Option<String>,
+}
+
+/// The proof that one unit is done, or one shard of it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Receipt {
+    pub parts: Vec<Part>,
+    /// The lines or rows read from each part, blank ones included.
+    pub lines: Vec<u64>,
+    pub input: Digest,
+    pub content: Digest,
+    pub counts: Counts,
+    /// The name, without extension, of each of the unit's files.
+    pub name: String,
+    pub has_masks: bool,
+    pub origins: SideFile,
+    pub skipped: SideFile,
+    /// What was left of `max_tokens`, if that ended the unit.
+    pub token_limit: Option<u64>,
+    /// The digest of each part's lines, where there are several parts. A manifest may lack them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub part_inputs: Vec<Digest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub columns: Option<ColumnsReceipt>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub groups: Option<SideFile>,
+    /// Only where a unit has several shards.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shard: Option<ShardPlace>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sources: Option<SourcesReceipt>,
+    #[serde(default, skip_serializing_if = "Examples::is_empty")]
+    pub examples: Examples<(usize, u64)>,
+}
+
+/// A small file of a unit. An empty one is not written.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SideFile {
+    pub size: u64,
+    pub checksum: String,
+}
+
+impl SideFile {
+    pub(super) fn of(bytes: &[u8]) -> Self {
+        Self { size: bytes.len() as u64, checksum: if bytes.is_empty() { String::new() } else { fingerprint(bytes) } }
+    }
+}
+
+/// The kinds of file that a unit can have.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Tokens,
+    Index,
+    Masks,
+    Origins,
+    Skipped,
+    Columns,
+    Groups,
+    Sources,
+}
+
+impl Kind {
+    pub const ALL: [Self; 8] = [
+        Self::Tokens,
+        Self::Index,
+        Self::Masks,
+        Self::Origins,
+        Self::Skipped,
+        Self::Columns,
+        Self::Groups,
+        Self::Sources,
+    ];
+    /// These are named by their own contents, so that the others' names do not depend on them.
+    const NAMED_APART: [Self; 3] = [Self::Columns, Self::Groups, Self::Sources];
+
+    pub fn folder_and_extension(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Tokens => ("tokens", "bin"),
+            Self::Index => ("tokens", "idx"),
+            Self::Masks => ("masks", "mask"),
+            Self::Origins => ("origins", "runs"),
+            Self::Skipped => ("skipped", "jsonl"),
+            Self::Columns => ("columns", "parquet"),
+            Self::Groups => ("groups", "u64"),
+            Self::Sources => ("origins", "sources"),
+        }
+    }
+}
+
+impl Receipt {
+    /// Files are named by their contents, so that no writer can replace one with other bytes.
+    pub(super) fn name_for(&self, index: usize, dtype: Dtype) -> String {
+        let contents =
+            serde_json::json!([self.content, dtype, self.has_masks, self.origins.checksum, self.skipped.checksum]);
+        format!("{index:06}-{}", self.ending(&fingerprint(contents.to_string().as_bytes())))
+    }
+
+    /// Sixteen digits of a hash. A shard's number takes the place of the first, so that files sort in their order.
+    fn ending(&self, hash: &str) -> String {
+        let number = self.shard.map(|place| format!("{:05x}", place.number.min(0xF_FFFF))).unwrap_or_default();
+        number.chars().chain(hash.chars()).take(16).collect()
+    }
+
+    pub(super) fn is_name(name: &str) -> bool {
+        name.split_once('-').is_some_and(|(index, hash)| index.parse::<u64>().is_ok() && is_hex(hash, 16))
+    }
+
+    pub(super) fn path(&self, root: &Location, kind: Kind) -> Location {
+        let (folder, extension) = kind.folder_and_extension();
+        let own_hash = self.side_file(kind).filter(|_| Kind::NAMED_APART.contains(&kind));
+        match own_hash.map(|file| self.ending(&file.checksum)).zip(self.name.split_once('-')) {
+            Some((hash, (index, _))) => root.join(&format!("{folder}/{index}-{hash}.{extension}")),
+            None => root.join(&format!("{folder}/{}.{extension}", self.name)),
+        }
+    }
+
+    /// That file's size and checksum, if the unit has it and it holds no tokens.
+    pub(super) fn side_file(&self, kind: Kind) -> Option<&SideFile> {
+        let file = match kind {
+            Kind::Tokens | Kind::Index | Kind::Masks => None,
+            Kind::Origins => Some(&self.origins),
+            Kind::Skipped => Some(&self.skipped),
+            Kind::Columns => self.columns.as_ref().map(|columns| &columns.file),
+            Kind::Groups => self.groups.as_ref(),
+            Kind::Sources => self.sources.as_ref().map(|sources| &sources.file),
+        };
+        file.filter(|file| file.size > 0)
+    }
+
+    /// The path of its Megatron pair, without the extensions.
+    pub(super) fn prefix(&self, root: &Location) -> Location {
+        let (folder, _) = Kind::Tokens.folder_and_extension();
+        root.join(folder).join(&self.name)
+    }
+
+    /// The size of that file, if the unit has one.
+    pub(super) fn size(&self, kind: Kind, dtype: Dtype) -> Option<u64> {
+        let has_shard = self.counts.documents > 0;
+        match kind {
+            Kind::Tokens => has_shard.then(|| self.counts.tokens.saturating_mul(dtype.width())),
+            Kind::Index => has_shard.then(|| super::index::size(self.counts.documents)),
+            Kind::Masks => (has_shard && self.has_masks).then_some(self.counts.tokens),
+            _ => self.side_file(kind).map(|file| file.size),
+        }
+    }
+
+    /// Fails unless each of the unit's files is there, at its size.
+    pub fn check_files(&self, root: &Location, dtype: Dtype) -> Result<()> {
+        for kind in Kind::ALL {
+            let (Some(size), path) = (self.size(kind, dtype), self.path(root, kind)) else { continue };
+            match path.size()? {
+                Some(found) if found == size => {}
+                Some(found) => return Err(Error::damaged(&path, format!("it has {found} bytes instead of {size}"))),
+                None => return Err(Error::damaged(root, format!("{path} is missing"))),
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_consistent(&self) -> bool {
+        // The bound keeps every byte offset within 64 bits.
+        let plausible = self.counts.documents.max(self.counts.tokens) < 1 << 48;
+        plausible
+            && Self::is_name(&self.name)
+            && self.lines.len() == self.parts.len()
+            && self.content.items() == self.counts.documents
+            && Kind::NAMED_APART.iter().filter_map(|&kind| self.side_file(kind)).all(|file| is_hex(&file.checksum, 32))
+    }
+}
+
+pub(super) fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+impl Manifest {
+    pub fn new(recipe: Recipe, dtype: Dtype, vocabulary: Vocabulary, units: Vec<Receipt>) -> Self {
+        let (counts, fingerprint) = totals(&units);
+        Self {
+            format: FORMAT.into(),
+            version: VERSION,
+            fingerprint,
+            counts,
+            dtype,
+            vocabulary,
+            tokenizer_folder: None,
+            recipe,
+            engine: None,
+            date: None,
+            units,
+            appends: Vec::new(),
+        }
+    }
+
+    /// The names of the columns, which the recipe has.
+    pub fn column_names(&self) -> Vec<String> {
+        serde_json::from_value(self.recipe.get(Recipe::KEEP).clone()).unwrap_or_default()
+    }
+
+    /// Whether both have the same recipe, files and appends. The paths and stamps of their inputs may differ.
+    pub fn is_same_store(&self, other: &Self) -> bool {
+        let has_same_files = |(own, other): (&Receipt, &Receipt)| {
+            own.name == other.name && own.columns == other.columns && own.groups == other.groups
+        };
+        self.recipe == other.recipe
+            && self.appends == other.appends
+            && self.units.len() == other.units.len()
+            && self.units.iter().zip(&other.units).all(has_same_files)
+    }
+
+    /// The store with `units` after its own.
+    pub fn with_appended(&self, recipe: Recipe, units: Vec<Receipt>) -> Self {
+        let appends = [&self.appends[..], &[self.units.len()]].concat();
+        Self { recipe, ..self.with_units([self.units.clone(), units].concat(), appends) }
+    }
+
+    /// The store as it was after its first job, for 0, or after that many appends.
+    pub fn revision(&self, number: usize) -> Self {
+        self.with_units(self.units[..self.units_of_revision(number).end].into(), self.appends[..number].into())
+    }
+
+    /// The units that the first job wrote, for 0, or that an append added.
+    pub fn units_of_revision(&self, number: usize) -> std::ops::Range<usize> {
+        let start = number.checked_sub(1).map_or(0, |before| self.appends[before]);
+        start..self.appends.get(number).copied().unwrap_or(self.units.len())
+    }
+
+    fn with_units(&self, units: Vec<Receipt>, appends: Vec<usize>) -> Self {
+        Self {
+            tokenizer_folder: self.tokenizer_folder.clone(),
+            engine: self.engine.clone(),
+            date: self.date,
+            appends,
+            ..Self::new(self.recipe.clone(), self.dtype, self.vocabulary.clone(), units)
+        }
+    }
+
+    pub fn check_files(&self, root: &Location) -> Result<()> {
+        tokpack_io::parallel::try_map(self.units.iter(), root.concurrency(), |unit| unit.check_files(root, self.dtype))
+            .map(drop)
+    }
+
+    pub fn read(root: &Location) -> Result<Option<Self>> {
+        let path = root.join(MANIFEST);
+        path.read_if_present()?.map(|bytes| Self::parse(&bytes, &path)).transpose()
+    }
+
+    pub fn parse(bytes: &[u8], path: &Location) -> Result<Self> {
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Head {
+            format: Value,
+            version: Value,
+        }
+        let parsed = serde_json::from_slice::<Self>(bytes);
+        let head = match &parsed {
+            Ok(manifest) => Head { format: manifest.format.as_str().into(), version: manifest.version.into() },
+            Err(error) => serde_json::from_slice(bytes).map_err(|_| Error::damaged(path, error))?,
+        };
+        if head.format != FORMAT {
+            return Err(Error::store(
+                Reason::Unsupported,
+                format!("{path} was not written by tokpack. Name another folder"),
+            )
+            .about(path));
+        }
+        if let Some(found) = head.version.as_u64().filter(|&found| found > VERSION) {
+            return Err(Error::newer_format(ErrorKind::Store, path, found, VERSION));
+        }
+        let manifest = parsed.map_err(|error| Error::damaged(path, error))?;
+        if let Some(unit) = manifest.units.iter().position(|unit| !unit.is_consistent()) {
+            return Err(Error::damaged(path, format!("unit {unit} contradicts itself")));
+        }
+        let whole_units = Done::all_of(&manifest.units).filter(|unit| unit.is_complete());
+        if whole_units.map(|unit| unit.shards().len()).sum::<usize>() != manifest.units.len() {
+            return Err(Error::damaged(path, "one of its units lacks a shard"));
+        }
+        let columns = manifest.column_names().len();
+        let has_other_columns = |unit: &Receipt| {
+            let own = unit.columns.as_ref().map_or(0, |own| own.types.len());
+            unit.counts.documents > 0 && own != columns
+        };
+        if manifest.units.iter().any(has_other_columns) {
+            return Err(Error::damaged(path, "its units do not all have its columns"));
+        }
+        if !manifest.appends.iter().chain([&manifest.units.len()]).is_sorted() {
+            return Err(Error::damaged(path, "its appends are not among its units"));
+        }
+        let (counts, fingerprint) = totals(&manifest.units);
+        if counts != manifest.counts
+            || fingerprint != manifest.fingerprint
+            || counts.tokens.max(counts.documents) >= 1 << 60
+        {
+            return Err(Error::damaged(path, "its totals are not those of its units"));
+        }
+        if manifest.tokenizer_folder.as_ref().is_some_and(|name| !is_hex(name, 16)) {
+            return Err(Error::damaged(path, "its tokenizer folder is not inside the store"));
+        }
+        Ok(manifest)
+    }
+}
+
+fn totals(units: &[Receipt]) -> (Counts, String) {
+    let mut counts = Counts::default();
+    for unit in units.iter() {
+        counts.add(&unit.counts);
+    }
+    (counts, units.iter().map(|unit| unit.content).collect::<Digest>().fingerprint())
+}

@@ -1,0 +1,60 @@
+//! Documents on disk: tokpack's own stores, and other tools' token files.
+//!
+//! Writing: a `Folder` takes shards from a `ShardWriter`, each with its `Receipt`, and ends with a `Manifest`.
+//! Reading: `Documents` is a list of `Shard`s, with an optional selection from them.
+
+mod blob;
+mod column_file;
+mod columns;
+mod documents;
+mod done;
+mod dtype;
+mod folder;
+pub mod foreign;
+mod groups;
+mod identity;
+pub mod index;
+mod jobs;
+mod manifest;
+mod migrate;
+mod open;
+mod origins;
+mod provenance;
+mod raw_checks;
+pub mod read_ahead;
+mod recipe;
+mod replaced;
+mod save;
+pub mod scan;
+mod shard;
+mod sources;
+mod survey;
+mod verify;
+mod writer;
+
+pub use self::blob::{Access, first_bytes};
+pub use self::blob::{Blob, Holding, map_file};
+pub use self::column_file::{ColumnFile, ColumnsReceipt, write_columns};
+pub use self::columns::Column;
+pub use self::columns::unify_types;
+pub use self::documents::Documents;
+pub use self::done::{Done, ShardPlace};
+pub use self::dtype::Dtype;
+pub use self::folder::{Folder, TokenizerFiles};
+pub use self::groups::Groups;
+pub use self::groups::{Feedback, Grouping, common_length};
+pub use self::identity::Identity;
+pub use self::jobs::{Unfinished, recipe_of_unfinished_job, unfinished};
+pub use self::manifest::{Manifest, Receipt, Vocabulary};
+pub use self::open::{SkippedRecord, open};
+pub use self::open::{documents_of, first_lines};
+pub use self::provenance::{History, Provenance, Store};
+pub use self::recipe::{RULES, Recipe};
+pub use self::replaced::FileIdentity;
+pub use self::save::save;
+pub use self::shard::{Contents, Document};
+pub use self::sources::Sources;
+pub use self::sources::attribute;
+pub use self::survey::{SpecialIds, Survey, input_files, survey};
+pub use self::verify::{Verification, verify};
+pub use self::writer::{DocumentBatch, ShardLayout, ShardWriter, Slot};

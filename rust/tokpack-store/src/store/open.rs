@@ -1,0 +1,135 @@
+//! Opens a finished store. Only the manifest is read; shards are opened on first use.
+
+use std::sync::Arc;
+
+use tokpack_io::storage::Location;
+use tokpack_io::{Error, Reason, Result};
+
+use super::blob::{Access, Blob, Holding};
+use super::folder::tokenizer_path;
+use super::index::Index;
+use super::manifest::{Kind, SideFile};
+use super::origins::Origins;
+use super::replaced::explained;
+use super::shard::{Array, Bounds, Metadata, Shard};
+use super::{ColumnFile, Documents, Dtype, Groups, Manifest, Receipt, Store, unfinished};
+
+/// Opens the store in `root`. `is_cache` marks a `JsonlDataset`'s.
+pub fn open(root: &Location, access: Access, is_cache: bool) -> Result<Documents> {
+    let Some(manifest) = Manifest::read(root)? else {
+        let state = match unfinished(root)? {
+            Some(job) if job.units > 0 => format!("is unfinished, with {} of {} units done", job.units_done, job.units),
+            Some(_) => "is unfinished".into(),
+            None => {
+                return Err(
+                    Error::store(Reason::NotFound, format!("{root} holds no store. Check the path")).about(root)
+                );
+            }
+        };
+        let message = format!("{root} {state}. Run the same tokenize command again to finish it");
+        return Err(Error::store(Reason::Unfinished, message).about(root));
+    };
+    Ok(documents_of(root, &manifest, &access).of_store(Store { root: root.clone(), manifest, is_cache }))
+}
+
+pub fn documents_of(root: &Location, manifest: &Manifest, access: &Access) -> Documents {
+    let names: Arc<[String]> = manifest.column_names().into();
+    let mut shards = Vec::new();
+    for (unit, parts) in manifest.units.iter().zip(first_lines(manifest)) {
+        if unit.counts.documents == 0 {
+            continue;
+        }
+        let blob = |kind| blob_of(root, unit, kind, manifest.dtype, access);
+        let columns = unit.columns.as_ref().map(|columns| {
+            ColumnFile::new(blob(Kind::Columns), names.clone(), columns.types.clone(), unit.counts.documents)
+        });
+        let groups = match unit.groups {
+            Some(_) => Groups::Stored(blob(Kind::Groups)),
+            None if manifest.recipe.splits_turns() => Groups::ByOrigin,
+            None => Groups::None,
+        };
+        let sources = sources_of(root, unit, access);
+        let metadata = Metadata { columns, groups, feedback: manifest.recipe.feedback(), sources };
+        shards.push(Shard { metadata, ..shard(root, unit, parts, manifest.dtype, access) }.into());
+    }
+    let mut documents = Documents::new(shards, manifest.vocabulary.clone());
+    documents.tokenizer_path = manifest.tokenizer_folder.as_ref().map(|name| tokenizer_path(root, name));
+    documents
+}
+
+fn blob_of(root: &Location, unit: &Receipt, kind: Kind, dtype: Dtype, access: &Access) -> Blob {
+    let holding = if matches!(kind, Kind::Tokens | Kind::Masks) { Holding::Bulk } else { Holding::Lookups };
+    Blob::expected(unit.path(root, kind), unit.size(kind, dtype).unwrap_or(0), holding, access)
+}
+
+fn sources_of(root: &Location, unit: &Receipt, access: &Access) -> Origins {
+    let Some(sources) = &unit.sources else { return Origins::Unknown };
+    let runs = Blob::expected(unit.path(root, Kind::Sources), sources.file.size, Holding::Lookups, access);
+    Origins::of_sources(runs, &sources.files)
+}
+
+pub(super) fn shard(
+    root: &Location,
+    unit: &Receipt,
+    parts: Vec<(Location, u64)>,
+    dtype: Dtype,
+    access: &Access,
+) -> Shard {
+    let blob = |kind| blob_of(root, unit, kind, dtype, access);
+    let documents = unit.counts.documents;
+    let tokens = unit.counts.tokens;
+    Shard {
+        tokens: Array::bare(blob(Kind::Tokens), dtype),
+        bounds: Bounds::Index(Index { blob: blob(Kind::Index), dtype, documents, tokens }),
+        masks: unit.has_masks.then(|| Array::bare(blob(Kind::Masks), Dtype::Uint8)),
+        origins: Origins::Runs { runs: blob(Kind::Origins), parts },
+        metadata: Metadata::default(),
+        content: Some(unit.content),
+        prefix: Some(unit.prefix(root)),
+    }
+}
+
+/// For each unit, its parts' paths and the numbers of their first lines.
+pub fn first_lines(manifest: &Manifest) -> impl Iterator<Item = Vec<(Location, u64)>> {
+    let mut next_line = 1u64;
+    manifest.units.iter().map(move |unit| {
+        let parts = unit.parts.iter().zip(&unit.lines).map(|(part, &lines)| {
+            let first = if part.start == 0 { 1 } else { next_line };
+            next_line = first.saturating_add(lines);
+            (part.path.clone(), first)
+        });
+        parts.collect()
+    })
+}
+
+/// A record's file, line and reason.
+pub type SkippedRecord = (Location, u64, String);
+
+/// The first `limit` records that `on_error="skip"` left out.
+pub(super) fn skipped_records(root: &Location, manifest: &Manifest, limit: usize) -> Result<Vec<SkippedRecord>> {
+    let mut records = Vec::new();
+    for (unit, parts) in manifest.units.iter().zip(first_lines(manifest)).filter(|(unit, _)| unit.skipped.size > 0) {
+        if records.len() == limit {
+            break;
+        }
+        let path = unit.path(root, Kind::Skipped);
+        let bytes = read_checked(&path, &unit.skipped)?;
+        let sources = sources_of(root, unit, &Access::on_disk(true));
+        for entry in serde_json::Deserializer::from_slice(&bytes).into_iter().take(limit - records.len()) {
+            let (part, line, reason): (usize, u64, String) = entry.map_err(|error| Error::damaged(&path, error))?;
+            let (file, first_line) =
+                parts.get(part).ok_or_else(|| Error::damaged(&path, "it names an unknown file"))?;
+            let (file, line) = sources.behind((file, first_line.saturating_add(line)))?;
+            records.push((file.clone(), line, reason));
+        }
+    }
+    Ok(records)
+}
+
+pub(super) fn read_checked(path: &Location, expected: &SideFile) -> Result<Vec<u8>> {
+    let bytes = path.read().map_err(explained)?;
+    if SideFile::of(&bytes) != *expected {
+        return Err(Error::damaged(path, "its checksum is not the one in the manifest"));
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,223 @@
+//! One file of tokens, with its boundaries, loss masks and origins.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use tokpack_io::digest::Digest;
+use tokpack_io::storage::Location;
+use tokpack_io::storage::remote::Wanted;
+use tokpack_io::{Error, Reason, Result};
+
+use super::blob::Blob;
+use super::index::Index;
+use super::origins::Origins;
+use super::{ColumnFile, Dtype, Feedback, Groups};
+
+pub(super) enum Bounds {
+    Index(Index),
+    /// Token offsets that rise from 0 to the last token.
+    Offsets(Vec<u64>),
+}
+
+/// An array in a file, after a header of `start` bytes.
+pub struct Array {
+    pub blob: Blob,
+    pub start: u64,
+    pub dtype: Dtype,
+}
+
+impl Array {
+    pub fn bare(blob: Blob, dtype: Dtype) -> Self {
+        Self { blob, start: 0, dtype }
+    }
+
+    pub fn count(&self) -> u64 {
+        self.blob.size().saturating_sub(self.start) / self.dtype.width()
+    }
+
+    #[inline]
+    pub fn bytes(&self, items: Range<u64>) -> Result<Cow<'_, [u8]>> {
+        self.blob.read(self.bytes_of(items))
+    }
+
+    pub(super) fn want(&self, items: Range<u64>, wanted: &mut Wanted) {
+        self.blob.want(self.bytes_of(items), wanted);
+    }
+
+    #[inline]
+    fn bytes_of(&self, items: Range<u64>) -> Range<u64> {
+        let byte = |item: u64| item.saturating_mul(self.dtype.width()).saturating_add(self.start);
+        byte(items.start)..byte(items.end)
+    }
+}
+
+/// What a shard may have beside its tokens.
+#[derive(Default)]
+pub struct Metadata {
+    pub columns: Option<ColumnFile>,
+    pub groups: Groups,
+    pub feedback: Feedback,
+    /// Where the lines of its input came from, if that was made from other files.
+    pub sources: Origins,
+}
+
+pub struct Shard {
+    pub(super) tokens: Array,
+    pub(super) bounds: Bounds,
+    pub(super) masks: Option<Array>,
+    pub(super) origins: Origins,
+    pub(super) metadata: Metadata,
+    /// The checksum in the shard's receipt. Other tools' files have none.
+    pub(super) content: Option<Digest>,
+    /// Where Megatron can read the shard as it is.
+    pub(super) prefix: Option<Location>,
+}
+
+impl Shard {
+    pub(super) fn documents(&self) -> u64 {
+        match &self.bounds {
+            Bounds::Index(index) => index.documents,
+            Bounds::Offsets(offsets) => offsets.len() as u64 - 1,
+        }
+    }
+
+    pub(super) fn lengths(&self, lengths: &mut [i64]) -> Result<()> {
+        match &self.bounds {
+            Bounds::Index(index) => return index.lengths(lengths),
+            Bounds::Offsets(offsets) => {
+                for (length, pair) in lengths.iter_mut().zip(offsets.windows(2)) {
+                    *length = (pair[1] - pair[0]) as i64;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Where a document's length is stored, if that is in memory.
+    #[inline]
+    pub(super) fn length_at_hand(&self, number: u64) -> Option<&[u8; 4]> {
+        match &self.bounds {
+            Bounds::Index(index) => index.lengths_at_hand()?.get(number as usize),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn document(&self, number: u64) -> Result<Document<'_>> {
+        let span = match &self.bounds {
+            Bounds::Index(index) => index.span(number)?,
+            Bounds::Offsets(offsets) => offsets[number as usize]..offsets[number as usize + 1],
+        };
+        Ok(Document { shard: self, number, span })
+    }
+}
+
+pub struct Document<'a> {
+    pub(super) shard: &'a Shard,
+    /// Its index in the shard.
+    pub(super) number: u64,
+    pub(super) span: Range<u64>,
+}
+
+impl<'a> Document<'a> {
+    pub fn length(&self) -> usize {
+        (self.span.end - self.span.start) as usize
+    }
+
+    #[inline]
+    fn within(&self, range: Range<usize>) -> Result<Range<u64>> {
+        if range.end > self.length() {
+            let fault =
+                format!("tokens {range:?} are asked of a document of {}. Pack these documents again", self.length());
+            return Err(Error::mismatch(Reason::OtherData, fault));
+        }
+        Ok(self.span.start + range.start as u64..self.span.start + range.end as u64)
+    }
+
+    /// Fills `ids` with the tokens from `start` on.
+    #[inline(always)]
+    pub fn read(&self, start: usize, ids: &mut [i64]) -> Result<()> {
+        let tokens = &self.shard.tokens;
+        let range = self.within(start..start + ids.len())?;
+        tokens.dtype.widen(&tokens.bytes(range)?, ids);
+        Ok(())
+    }
+
+    /// A byte for each token, which is not zero where the token is trained. None means that all are.
+    #[inline]
+    pub fn mask(&self, range: Range<usize>) -> Result<Option<Cow<'a, [u8]>>> {
+        self.shard.masks.as_ref().map(|masks| masks.bytes(self.within(range)?)).transpose()
+    }
+
+    /// Its ids as they are stored, if that is in 16 bits and with no mask.
+    #[inline]
+    pub fn plain_16_bit_ids(&self) -> Result<Option<Cow<'a, [u8]>>> {
+        let is_plain = self.shard.tokens.dtype == Dtype::Uint16 && self.shard.masks.is_none();
+        is_plain.then(|| self.shard.tokens.bytes(self.span.clone())).transpose()
+    }
+
+    /// The file and the line, counted from 1.
+    pub fn origin(&self) -> Result<Option<(&'a Location, u64)>> {
+        self.line_of_input()?.map(|line| self.shard.metadata.sources.behind(line)).transpose()
+    }
+
+    /// The same in what was tokenized, which may be the result of a filter or a function.
+    pub fn line_of_input(&self) -> Result<Option<(&'a Location, u64)>> {
+        self.shard.origins.of(self.number)
+    }
+}
+
+/// Buffers that hold one whole document in the form in which stores hash and write it.
+#[derive(Default)]
+pub struct Contents {
+    wide: Vec<i64>,
+    pub ids: Vec<u32>,
+    mask: Vec<u8>,
+    has_mask: bool,
+}
+
+impl Contents {
+    /// Ids outside 0 to 2^31 - 1 all become `u32::MAX`.
+    pub fn load(&mut self, document: &Document) -> Result<()> {
+        self.load_ids(document)?;
+        let mask = document.mask(0..document.length())?;
+        self.has_mask = mask.is_some();
+        self.mask.clear();
+        self.mask.extend(mask.as_deref().unwrap_or_default().iter().map(|&trained| u8::from(trained != 0)));
+        Ok(())
+    }
+
+    #[inline]
+    fn load_ids(&mut self, document: &Document) -> Result<()> {
+        let tokens = &document.shard.tokens;
+        self.ids.clear();
+        // The two types of a store need no detour through 64 bits.
+        match tokens.dtype {
+            Dtype::Uint16 => {
+                let bytes = tokens.bytes(document.span.clone())?;
+                self.ids.extend(bytes.as_chunks().0.iter().map(|&id| u32::from(u16::from_le_bytes(id))));
+            }
+            Dtype::Int32 => {
+                let bytes = tokens.bytes(document.span.clone())?;
+                self.ids.extend(bytes.as_chunks().0.iter().map(|&id| i32::from_le_bytes(id).max(-1) as u32));
+            }
+            _ => {
+                self.wide.resize(document.length(), 0);
+                document.read(0, &mut self.wide)?;
+                let narrow = |&id: &i64| if id as u64 > i32::MAX as u64 { u32::MAX } else { id as u32 };
+                self.ids.extend(self.wide.iter().map(narrow));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn mask(&self) -> Option<&[u8]> {
+        self.has_mask.then_some(&self.mask)
+    }
+
+    /// Gives a document without a mask one that trains everything.
+    pub fn require_mask(&mut self) {
+        self.mask.resize(self.ids.len(), 1);
+        self.has_mask = true;
+    }
+}

@@ -1,0 +1,205 @@
+//! Writes one unit's files. Batches get their slots in order, and are then written side by side.
+
+use std::sync::Arc;
+
+use tokpack_io::Result;
+use tokpack_io::digest::Digest;
+use tokpack_io::storage::{Draft, Location};
+
+use super::manifest::{Kind, SideFile};
+use super::origins::{Run, Runs};
+use super::{Dtype, Folder, Receipt, index, write_columns};
+use crate::columns::{Scalar, Table, Values};
+
+/// Consecutive documents, in the form in which they are written.
+#[derive(Default)]
+pub struct DocumentBatch {
+    tokens: Vec<u8>,
+    masks: Vec<u8>,
+    lengths: Vec<i32>,
+    origins: Runs,
+    content: Digest,
+    /// The kept values, one document's after another's.
+    values: Values,
+    /// As [`Groups::Stored`](super::Groups::Stored) has them.
+    groups: Vec<u64>,
+}
+
+impl DocumentBatch {
+    /// Megatron's index holds lengths in 31 bits.
+    pub const LONGEST_DOCUMENT: usize = i32::MAX as usize;
+
+    pub fn clear(&mut self) {
+        if self.tokens.capacity() > 16 << 20 {
+            *self = Self::default();
+        }
+        self.tokens.clear();
+        self.masks.clear();
+        self.lengths.clear();
+        self.origins.0.clear();
+        self.values.clear();
+        self.groups.clear();
+        self.content = Digest::default();
+    }
+
+    /// `origin` is a part of the unit and a line, counted from the batch's first.
+    #[inline]
+    pub fn push(&mut self, dtype: Dtype, ids: &[u32], mask: Option<&[u8]>, (part, line): (u64, u64)) {
+        self.origins.push(Run { document: self.lengths.len() as u64, part, line });
+        self.content.push_document(ids, mask);
+        self.lengths.push(ids.len() as i32);
+        self.masks.extend_from_slice(mask.unwrap_or_default());
+        dtype.narrow(ids, &mut self.tokens);
+    }
+
+    /// Gives the last document its kept values, and says how many documents earlier its group began.
+    #[inline]
+    pub fn describe<'a>(&mut self, values: impl Iterator<Item = Scalar<'a>>, distance_to_group_start: u64) {
+        values.for_each(|value| self.values.push(value));
+        self.groups.push(distance_to_group_start);
+    }
+
+    /// The line that a document is from, counted from the batch's first.
+    pub fn line_of(&self, document: usize) -> u64 {
+        let run = self.origins.0.iter().rfind(|run| run.document <= document as u64);
+        run.map_or(0, |run| run.line + (document as u64 - run.document))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.tokens.len() + 4 * self.lengths.len()
+    }
+}
+
+struct Drafts {
+    tokens: Draft,
+    masks: Option<Draft>,
+}
+
+pub struct ShardWriter {
+    dtype: Dtype,
+    drafts: Arc<Drafts>,
+    token_bytes: u64,
+    lengths: Vec<i32>,
+    origins: Runs,
+    content: Digest,
+    skipped: Vec<u8>,
+    table: Table,
+    groups: Option<Vec<u64>>,
+}
+
+/// What each shard of a store has beside its tokens.
+pub struct ShardLayout<'a> {
+    pub dtype: Dtype,
+    pub has_masks: bool,
+    pub has_groups: bool,
+    pub columns: &'a [String],
+}
+
+/// Where a batch goes in the files.
+pub struct Slot {
+    drafts: Arc<Drafts>,
+    token_byte: u64,
+    mask_byte: u64,
+}
+
+impl Slot {
+    pub fn write(self, batch: &DocumentBatch) -> Result<()> {
+        self.drafts.tokens.write_at(&batch.tokens, self.token_byte)?;
+        self.drafts.masks.as_ref().map_or(Ok(()), |masks| masks.write_at(&batch.masks, self.mask_byte))
+    }
+}
+
+impl ShardWriter {
+    pub fn new(folder: &Folder, layout: &ShardLayout) -> Result<Self> {
+        let &ShardLayout { dtype, has_masks, has_groups, columns } = layout;
+        let draft = || Draft::new(folder.job_path());
+        Ok(Self {
+            dtype,
+            drafts: Arc::new(Drafts { tokens: draft()?, masks: has_masks.then(draft).transpose()? }),
+            token_bytes: 0,
+            lengths: Vec::new(),
+            origins: Runs::default(),
+            content: Digest::default(),
+            skipped: Vec::new(),
+            table: Table::new(columns),
+            groups: has_groups.then(Vec::new),
+        })
+    }
+
+    /// Accounts for the next batch, and returns where its bytes go.
+    /// An error has the batch's first document with a value whose type does not fit its column, and says why.
+    pub fn reserve_slot(
+        &mut self,
+        batch: &DocumentBatch,
+        first_line: u64,
+    ) -> std::result::Result<Slot, (usize, String)> {
+        self.table.extend(batch.values.iter())?;
+        if let Some(groups) = &mut self.groups {
+            groups.extend_from_slice(&batch.groups);
+        }
+        let first_document = self.lengths.len() as u64;
+        for run in &batch.origins.0 {
+            self.origins.push(Run {
+                document: first_document + run.document,
+                part: run.part,
+                line: first_line + run.line,
+            });
+        }
+        self.lengths.extend_from_slice(&batch.lengths);
+        self.content.append(batch.content);
+        let token_byte = self.token_bytes;
+        self.token_bytes += batch.tokens.len() as u64;
+        Ok(Slot { drafts: self.drafts.clone(), token_byte, mask_byte: token_byte / self.dtype.width() })
+    }
+
+    pub fn list_skipped(&mut self, part: usize, line: u64, reason: &str) {
+        self.skipped.extend(format!("[{part},{line},\"{reason}\"]\n").bytes());
+    }
+
+    /// Gives the files their names and completes the receipt. Every [`Slot`] must have been written.
+    pub fn publish(self, folder: &Folder, index: usize, mut receipt: Receipt) -> Result<Receipt> {
+        let drafts = Arc::into_inner(self.drafts).expect("a slot outlived its unit");
+        let origins: &[u8] = bytemuck::cast_slice(&self.origins.0);
+        (receipt.counts.documents, receipt.counts.tokens) =
+            (self.lengths.len() as u64, self.token_bytes / self.dtype.width());
+        receipt.content = self.content;
+        receipt.has_masks = drafts.masks.is_some();
+        receipt.origins = SideFile::of(origins);
+        receipt.skipped = SideFile::of(&self.skipped);
+        let groups: &[u8] = bytemuck::cast_slice(self.groups.as_deref().unwrap_or_default());
+        receipt.groups = self.groups.is_some().then(|| SideFile::of(groups));
+        let columns = (self.table.rows() > 0).then(|| write_columns(&self.table, &self.table.types)).transpose()?;
+        let (columns, columns_receipt) = columns.unzip();
+        receipt.columns = columns_receipt;
+        receipt.name = receipt.name_for(index, self.dtype);
+
+        let job = folder.job_path();
+        let has = |kind| receipt.size(kind, self.dtype).is_some();
+        let side = |kind, bytes: &[u8]| has(kind).then(|| Draft::with(job, |out| out.write_all(bytes))).transpose();
+        let index_file =
+            has(Kind::Index).then(|| Draft::with(job, |out| index::write(out, self.dtype, &self.lengths, None)));
+        let written = [
+            (Kind::Origins, side(Kind::Origins, origins)?),
+            (Kind::Skipped, side(Kind::Skipped, &self.skipped)?),
+            (Kind::Columns, side(Kind::Columns, &columns.unwrap_or_default())?),
+            (Kind::Groups, side(Kind::Groups, groups)?),
+            (Kind::Masks, drafts.masks),
+            (Kind::Tokens, Some(drafts.tokens)),
+            (Kind::Index, index_file.transpose()?),
+        ];
+        let mut folders = Vec::new();
+        for (kind, draft) in written {
+            if let Some(draft) = draft.filter(|_| has(kind)) {
+                let path = receipt.path(folder.root(), kind);
+                let parent = path.parent();
+                parent.make_folder()?;
+                draft.publish(&path)?;
+                folders.push(parent);
+            }
+        }
+        folders.dedup();
+        folders.iter().try_for_each(Location::sync_folder)?;
+        folder.publish_receipt(index, &receipt)?;
+        Ok(receipt)
+    }
+}
