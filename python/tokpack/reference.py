@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from . import _native
-from ._pack.formats import IGNORED, Item, formatted
+from ._pack.formats import IGNORE_INDEX, Item, formatted
 from ._pack.packing import check_rows_of_groups, pack_settings, packing_for_rows
 from ._pack.reference_trees import Groups, Masks, Piece, mask_of
 from ._pack.stats import PackStats, warn_of_loss
 from ._store.store import TokenStore
 from ._util.arrays import Int64Array, int64, integers
-from ._util.definitions import resolved
-from ._util.keywords import takes
+from ._util.definitions import resolve_options
+from ._util.keywords import checked_kwargs
 from .errors import ArgumentError, PlanError
 from .options import MAX_LENGTH, DatasetOptions, PackOptions, RowOptions
 
@@ -75,7 +75,7 @@ class _Options(NamedTuple):
         return self.seq_len // self.align
 
 
-@takes()
+@checked_kwargs()
 def scan_boundaries(tokens: Any, eos_id: int, bos_id: int | None = None) -> Int64Array:
     """Returns the offsets that `tokpack.scan_boundaries` does."""
     ids = integers("tokens", tokens)
@@ -85,7 +85,7 @@ def scan_boundaries(tokens: Any, eos_id: int, bos_id: int | None = None) -> Int6
     return np.concatenate([[0], ends, [len(ids)]]) if len(ids) else np.zeros(1, np.int64)
 
 
-@takes(PackOptions)
+@checked_kwargs(PackOptions)
 def pack(documents: Any, seq_len: int, **options: "Unpack[PackOptions]") -> Plan:
     """Returns the packs that `tokpack.pack` does, and raises the same errors. It has every strategy but `tight`."""
     if not isinstance(documents, TokenStore):
@@ -97,7 +97,7 @@ def pack(documents: Any, seq_len: int, **options: "Unpack[PackOptions]") -> Plan
     return _pack(documents.lengths.tolist(), masks, settings, groups)
 
 
-@takes(DatasetOptions)
+@checked_kwargs(DatasetOptions)
 def pack_tokens(
     sequences: Any,
     seq_len: int,
@@ -118,7 +118,7 @@ def pack_tokens(
 
     documents = ragged(sequences)
     masks = None if loss_masks is None else [np.asarray(mask, bool) for mask in ragged(loss_masks)]
-    row_options = resolved(RowOptions, options)
+    row_options = resolve_options(RowOptions, options)
     separate_documents = row_options["separate_documents"]
     pad_id = (eos_id or 0) if row_options["pad_id"] is None else row_options["pad_id"]
     check_rows_of_groups(pairs, options.get("share_prefix", False), row_options)
@@ -134,7 +134,7 @@ def pack_tokens(
     arrays = np.empty((3, len(plan), seq_len), np.int64)
     input_ids, labels, position_ids = arrays
     input_ids[:] = pad_id
-    labels[:] = IGNORED
+    labels[:] = IGNORE_INDEX
     is_token = np.zeros(input_ids.shape, bool)
     counting = np.arange(seq_len)
     in_padding = counting % max(_PADDING_SEGMENT, checked.align)
@@ -149,9 +149,9 @@ def pack_tokens(
                 input_ids[row, here.stop - 1] = eos_id or 0
             labels[row, here] = input_ids[row, here]
             if masks is not None:
-                labels[row, here][~masks[document][start:end]] = IGNORED
+                labels[row, here][~masks[document][start:end]] = IGNORE_INDEX
             if separate_documents or at == 0:
-                labels[row, at] = IGNORED
+                labels[row, at] = IGNORE_INDEX
             room = checked.size((document, start, end)) * checked.align
             position_ids[row, at : at + room] = counting[:room] + (start if checked.share_prefix else 0)
             at += room

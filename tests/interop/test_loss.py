@@ -72,7 +72,7 @@ def test_chunks_give_the_losses_and_gradients_of_whole_logits(small_chunks, dtyp
     expected = torch.nn.functional.cross_entropy(
         cap * torch.tanh(logits / cap) if cap else logits, ids, reduction="none"
     )
-    found = cross_entropy.of_linear_head(head, cross_entropy.Tail(*tail), states, ids, is_summed)
+    found = cross_entropy.of_linear_head(head, cross_entropy.LogitTransform(*tail), states, ids, is_summed)
     totals = (found * 0.3, expected.sum() * 0.3) if is_summed else (found @ factors, expected @ factors.double())
 
     assert found.dtype == torch.float32 and totals[0].item() == pytest.approx(totals[1].item(), rel=2e-4)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._pack.dataset import PackedDataset
-from .._pack.formats import IGNORED
+from .._pack.formats import IGNORE_INDEX
 from .._pack.overflow import decided_overflow
 from .._pack.packing import checked_settings, quiet_pack
 from .._pack.stats import warn_of_loss
@@ -95,7 +95,7 @@ def packed_batches(dataset: PackedDataset, with_columns: bool = False) -> Iterat
         yield require("pyarrow", "hf").record_batch(columns)
 
 
-def stretches(lengths: Int64Array, max_tokens: int) -> Iterator[slice]:
+def chunks(lengths: Int64Array, max_tokens: int) -> Iterator[slice]:
     """Yields consecutive documents with up to that many tokens, or one that has more."""
     ends = lengths.cumsum()
     first = 0
@@ -107,24 +107,24 @@ def stretches(lengths: Int64Array, max_tokens: int) -> Iterator[slice]:
 
 
 def document_batches(store: TokenStore) -> Iterator[Any]:
-    for stretch in stretches(store.lengths, BATCH_TOKENS):
-        show_documents(stretch.start, len(store))
-        lengths = store.lengths[stretch]
-        pieces = _pieces(np.arange(stretch.start, stretch.stop), np.zeros_like(lengths), lengths)
+    for chunk in chunks(store.lengths, BATCH_TOKENS):
+        show_documents(chunk.start, len(store))
+        lengths = store.lengths[chunk]
+        pieces = _pieces(np.arange(chunk.start, chunk.stop), np.zeros_like(lengths), lengths)
         ids, mask = _native.gather(store._native, pieces, "split", MAX_LENGTH)
         columns = {"input_ids": list_array(ids, lengths, np.int32)}
         if store.has_loss_masks:
-            columns["labels"] = list_array(np.where(mask, ids, IGNORED), lengths, np.int32)
-        columns |= kept_columns(store, np.arange(stretch.start, stretch.stop))
+            columns["labels"] = list_array(np.where(mask, ids, IGNORE_INDEX), lengths, np.int32)
+        columns |= kept_columns(store, np.arange(chunk.start, chunk.stop))
         yield require("pyarrow", "hf").record_batch(columns)
 
 
 def pair_batches(store: TokenStore) -> Iterator[Any]:
     """Yields a row for each pair, in the columns of TRL's `RewardTrainer`."""
     pyarrow = require("pyarrow", "hf")
-    for stretch in stretches(store.lengths.reshape(-1, 2).sum(axis=1), BATCH_TOKENS):
-        show_documents(2 * stretch.start, len(store))
-        chosen = 2 * np.arange(stretch.start, stretch.stop)
+    for chunk in chunks(store.lengths.reshape(-1, 2).sum(axis=1), BATCH_TOKENS):
+        show_documents(2 * chunk.start, len(store))
+        chosen = 2 * np.arange(chunk.start, chunk.stop)
         columns = {}
         for name, documents in ("chosen_ids", chosen), ("rejected_ids", chosen + 1):
             lengths = store.lengths[documents]

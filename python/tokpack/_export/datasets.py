@@ -9,7 +9,7 @@ from .._pack.dataset import PackedDataset
 from .._store.pairs import bad_answers
 from .._store.store import TokenStore
 from .._util.arguments import require
-from .._util.drafts import published
+from .._util.atomic import atomic_write
 from .._util.storage import on_disk
 from ..errors import ArgumentError
 from ..options import StrPath
@@ -46,7 +46,7 @@ def _dataset(batches: Iterator[Any], path: StrPath | None) -> Any:
         return datasets.Dataset(pyarrow.Table.from_batches(held), fingerprint=_fingerprint(held))
     file = on_disk("an Arrow file", path)
     first = next(batches)
-    with published(file) as draft, pyarrow.ipc.new_stream(str(draft), first.schema) as writer:
+    with atomic_write(file) as draft, pyarrow.ipc.new_stream(str(draft), first.schema) as writer:
         for batch in itertools.chain([first], batches):
             writer.write_batch(batch)
     return datasets.Dataset.from_file(str(file))

@@ -17,8 +17,8 @@ from .._store.pairs import bad_answers
 from .._store.store import TokenStore
 from .._util.arguments import choice, require, unicode_text
 from .._util.arrays import Int64Array, dtype_of
-from .._util.definitions import definitions, resolved
-from .._util.drafts import draft_folder, published
+from .._util.atomic import atomic_write, draft_folder
+from .._util.definitions import definitions, resolve_options
 from .._util.notices import warn
 from .._util.storage import Location, Url, locate, names_in, size_of
 from ..errors import ArgumentError, ArgumentTypeError, StoreError, TokenLossWarning
@@ -113,7 +113,7 @@ def write_pair(store: TokenStore, prefix: Location, dtype: str, marks: Int64Arra
 
 
 def _megatron(store: TokenStore, prefix: Location, options: Options) -> list[Location]:
-    if not resolved(WriteOptions, options)["drop_masks"] and (prompts := count_prompts(store)):
+    if not resolve_options(WriteOptions, options)["drop_masks"] and (prompts := count_prompts(store)):
         raise ArgumentError(
             f"Megatron's files hold no loss masks, so the prompts of {prompts:,} documents would be trained too. "
             'The format "bridge" keeps the masks. To train every token, pass drop_masks=True (--drop-masks)'
@@ -130,14 +130,14 @@ def _megatron(store: TokenStore, prefix: Location, options: Options) -> list[Loc
 
 def _parts(store: TokenStore, dtype: str, options: Options) -> Iterator[TokenStore]:
     """Yields whole documents, up to `part_bytes` at a time. Readers choke on empty ones, which hold nothing to lose."""
-    max_tokens = resolved(WriteOptions, options)["part_bytes"] // np.dtype(dtype).itemsize
+    max_tokens = resolve_options(WriteOptions, options)["part_bytes"] // np.dtype(dtype).itemsize
     kept = np.flatnonzero(store.lengths)
-    for stretch in arrow.stretches(store.lengths[kept], max_tokens):
-        yield store.select(kept[stretch])
+    for chunk in arrow.chunks(store.lengths[kept], max_tokens):
+        yield store.select(kept[chunk])
 
 
 def _write_folder(store: TokenStore, path: Location, write: Callable[[Path], None]) -> list[Location]:
-    with published(path) as draft:
+    with atomic_write(path) as draft:
         draft.mkdir()
         write(draft)
         for name, content in store._tokenizer_files().items():
@@ -200,7 +200,7 @@ def _write_parquet(path: Location, batches: Iterator[Any]) -> list[Location]:
     if first is None:
         raise StoreError("no row has anything to train on", reason="nothing_to_learn")
     parquet = require("pyarrow.parquet", "hf")
-    with published(path) as draft, parquet.ParquetWriter(draft, first.schema, compression="zstd") as writer:
+    with atomic_write(path) as draft, parquet.ParquetWriter(draft, first.schema, compression="zstd") as writer:
         for batch in itertools.chain([first], batches):
             writer.write_batch(batch)
     return [path]

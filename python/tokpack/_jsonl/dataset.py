@@ -12,10 +12,10 @@ from .._tokenize.files import find_data_files
 from .._tokenize.inputs import RECORDS_NAME, JobInput
 from .._tokenize.records import tokenizer_for
 from .._tokenize.sources import Sources
-from .._util.arguments import position
+from .._util.arguments import normalize_index
 from .._util.arrays import Int64Array
-from .._util.keywords import takes
-from .._util.progress import showing
+from .._util.keywords import checked_kwargs
+from .._util.progress import progress_bar
 from .._util.storage import Url, cache_folder, locate, on_disk
 from ..errors import ArgumentError, ArgumentTypeError, InputError, MismatchError, RecordReason
 from ..options import DocumentOptions, StrPath
@@ -24,13 +24,13 @@ from . import transforms
 from .documents import JsonlDocuments
 from .hashing import record_hashes
 from .indexed import IndexedFile
-from .worker import Stretch, parse
+from .worker import Chunk, parse
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-STRETCH_RECORDS = 50_000
-STRETCH_BYTES = 8 << 20
+CHUNK_RECORDS = 50_000
+CHUNK_BYTES = 8 << 20
 
 Paths: TypeAlias = "StrPath | Iterable[StrPath] | JsonlDataset"
 
@@ -86,7 +86,7 @@ class JsonlDataset(Selectable["JsonlDataset"]):
     # mypy would take `__init__` for the constructor's type, and ignore the overloads.
     if not TYPE_CHECKING:
 
-        @takes(DocumentOptions)
+        @checked_kwargs(DocumentOptions)
         def __init__(
             self,
             paths: Paths,
@@ -112,7 +112,7 @@ class JsonlDataset(Selectable["JsonlDataset"]):
 
     def _open(self, paths: Paths, cache_dir: StrPath | None) -> None:
         self.paths, self.cache_dir, sources = _files_and_cache(paths, cache_dir)
-        with showing("indexing"):
+        with progress_bar("indexing"):
             self._files = [IndexedFile(path, self.cache_dir) for path in self.paths]
         # Each file's first record, counted over all files, and then their number.
         self._firsts = np.cumsum([0, *(len(file.offsets) - 1 for file in self._files)])
@@ -133,8 +133,8 @@ class JsonlDataset(Selectable["JsonlDataset"]):
         return self._parsed(index, self._files[file].read(record))
 
     def __iter__(self) -> Iterator[Any]:
-        for stretch in self._stretches():
-            yield from map(self._parsed, range(stretch.first, len(self)), self._lines(stretch))
+        for chunk in self._chunks():
+            yield from map(self._parsed, range(chunk.first, len(self)), self._lines(chunk))
 
     def __repr__(self) -> str:
         return f"<JsonlDataset {len(self):,} records in {len(self.paths):,} files>"
@@ -153,10 +153,10 @@ class JsonlDataset(Selectable["JsonlDataset"]):
         line = self._files[file].lines_of(record)
         if self._sources is None:
             return self.paths[file], int(line) + 1
-        file, line = self._sources.behind(line)
+        file, line = self._sources.lookup(line)
         return self._sources.files[file], int(line) + 1
 
-    @takes()
+    @checked_kwargs()
     def map(
         self, fn: Callable[[Any], Any], workers: int | None = None, *, progress: bool | None = None
     ) -> "JsonlDataset":
@@ -165,14 +165,14 @@ class JsonlDataset(Selectable["JsonlDataset"]):
         `fn` runs in `workers` processes, by default one for each core, and may be a lambda or a closure.
         Raises `WorkerError`, with the record's file and line, if `fn` raises or its process dies.
         """
-        made = JsonlDataset(transforms.mapped(self, fn, workers, progress), cache_dir=self.cache_dir)
+        made = JsonlDataset(transforms.run_map(self, fn, workers, progress), cache_dir=self.cache_dir)
         made._take_sources(self._sources_of_a_copy())
         return made
 
-    @takes()
+    @checked_kwargs()
     def filter(self, fn: Any, workers: int | None = None, *, progress: bool | None = None) -> "JsonlDataset":
         """Returns a view of the records for which `fn` is true. It runs and fails as for `map`, or may be a mask."""
-        return super().filter(transforms.verdicts(self, fn, workers, progress) if callable(fn) else fn)
+        return super().filter(transforms.run_filter(self, fn, workers, progress) if callable(fn) else fn)
 
     def _view(self, indices: Int64Array, remake: Remake) -> "JsonlDataset":
         if len(indices) and not -len(self) <= indices.min() <= indices.max() < len(self):
@@ -188,7 +188,7 @@ class JsonlDataset(Selectable["JsonlDataset"]):
 
     def _locate(self, index: int) -> tuple[int, int]:
         """Returns a record's file, and its number within that file."""
-        record = position(index, len(self), "record")
+        record = normalize_index(index, len(self), "record")
         if self._selection is not None:
             record = int(self._selection[record])
         file = int(self._firsts.searchsorted(record, "right")) - 1
@@ -206,22 +206,22 @@ class JsonlDataset(Selectable["JsonlDataset"]):
                 reason=_reason_of(error),
             ) from None
 
-    def _stretches(self, max_records: int = STRETCH_RECORDS) -> Iterator[Stretch]:
-        """Yields all records, in stretches of up to `max_records` and about `STRETCH_BYTES`."""
+    def _chunks(self, max_records: int = CHUNK_RECORDS) -> Iterator[Chunk]:
+        """Yields all records, in chunks of up to `max_records` and about `CHUNK_BYTES`."""
         first = 0
         while first < len(self):
             last = min(first + max_records, len(self))
             spans = self._spans(self._records(first, last))
             bytes_so_far = (spans[:, 2] - spans[:, 1]).cumsum()
-            spans = spans[: bytes_so_far.searchsorted(STRETCH_BYTES) + 1]
+            spans = spans[: bytes_so_far.searchsorted(CHUNK_BYTES) + 1]
             paths = {file: self.paths[file] for file in np.unique(spans[:, 0]).tolist()}
             self._check(paths)
-            yield Stretch(first, paths, spans.tobytes())
+            yield Chunk(first, paths, spans.tobytes())
             first += len(spans)
 
-    def _lines(self, stretch: Stretch) -> list[bytes]:
-        lines = list(stretch.lines())
-        self._check(stretch.paths)
+    def _lines(self, chunk: Chunk) -> list[bytes]:
+        lines = list(chunk.lines())
+        self._check(chunk.paths)
         return lines
 
     def _check(self, files: Iterable[int] | None = None) -> None:
@@ -235,8 +235,8 @@ class JsonlDataset(Selectable["JsonlDataset"]):
 
     def _sources_of_a_copy(self) -> Sources:
         """Returns the sources of a file that has a line for each of these records."""
-        firsts = range(0, len(self), STRETCH_RECORDS)
-        places = (self._places(self._records(first, first + STRETCH_RECORDS)) for first in firsts)
+        firsts = range(0, len(self), CHUNK_RECORDS)
+        places = (self._places(self._records(first, first + CHUNK_RECORDS)) for first in firsts)
         return Sources.of(self.paths if self._sources is None else self._sources.files, places)
 
     def _places(self, records: Int64Array) -> tuple[Int64Array, Int64Array]:
@@ -246,7 +246,7 @@ class JsonlDataset(Selectable["JsonlDataset"]):
         for file in np.unique(files):
             is_here = files == file
             lines[is_here] = self._files[file].lines_of(lines[is_here])
-        return (files, lines) if self._sources is None else self._sources.behind(lines)
+        return (files, lines) if self._sources is None else self._sources.lookup(lines)
 
     def _spans(self, records: Int64Array) -> Int64Array:
         """Returns each record's file, and its start and end there."""
@@ -262,8 +262,8 @@ class JsonlDataset(Selectable["JsonlDataset"]):
 
     def _batches(self) -> Iterator[bytes]:
         """Yields the records as JSONL."""
-        for stretch in self._stretches():
-            yield b"".join(line.strip() + b"\n" for line in self._lines(stretch))
+        for chunk in self._chunks():
+            yield b"".join(line.strip() + b"\n" for line in self._lines(chunk))
 
     def _job_input(self) -> JobInput:
         self._check()
@@ -276,7 +276,7 @@ class JsonlDataset(Selectable["JsonlDataset"]):
 JsonlDataset.register(JsonlDocuments)
 
 
-@takes(DocumentOptions, name="JsonlDataset")
+@checked_kwargs(DocumentOptions, name="JsonlDataset")
 def _documents(
     paths: Paths,
     *,
@@ -299,7 +299,7 @@ def _files_and_cache(paths: Paths, cache_dir: StrPath | None) -> tuple[list[str]
         cache_dir = cache_dir or paths.cache_dir
         is_view = paths._selection is not None
         sources = paths._sources_of_a_copy() if is_view else paths._sources
-        paths = transforms.written(paths.cache_dir, paths._batches()) if is_view else paths.paths
+        paths = transforms.write_cached(paths.cache_dir, paths._batches()) if is_view else paths.paths
     files = find_data_files(paths)
     if not files:
         raise ArgumentError("paths is an empty list")

@@ -11,10 +11,10 @@ from .._store.store import TokenStore
 from .._tokenize.inputs import JobInput
 from .._tokenize.records import encoding_of
 from .._tokenize.running import run_job
-from .._tokenize.sources import Sources, errors_traced_back
+from .._tokenize.sources import Sources, remap_error_locations
 from .._tokenize.tokenizer import Tokenizer
-from .._util.keywords import takes
-from .._util.progress import showing
+from .._util.keywords import checked_kwargs
+from .._util.progress import progress_bar
 from ..errors import ArgumentTypeError, MismatchError
 
 # A job that begins just as another rank's ends is told to run again, and then finds the finished store.
@@ -39,7 +39,7 @@ class JsonlDocuments(TokenStore):
     ) -> None:
         self.paths = paths
         self.cache_dir = cache_dir
-        with errors_traced_back(paths[0], sources), showing("indexing"):
+        with remap_error_locations(paths[0], sources), progress_bar("indexing"):
             contents = [_native.index_lines(path, cache_dir).name for path in paths]
             recipe = encoding_of(tokenizer, options).cache_key(paths)
         # A store names its origins, so the key has the paths too.
@@ -56,7 +56,7 @@ class JsonlDocuments(TokenStore):
         remake = functools.partial(JsonlDocuments, paths, cache_dir, tokenizer, dict(options), sources)
         super().__init__(_native.Documents.open_cache(root), (remake, ()), tokenizer=tokenizer)
 
-    @takes()
+    @checked_kwargs()
     def filter(self, mask: Any, reason: str | None = None) -> TokenStore:
         """Returns a view of the documents where `mask` is true. Raises `TypeError` for a function."""
         if callable(mask):

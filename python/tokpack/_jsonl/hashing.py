@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from .._util.progress import show_documents, showing
+from .._util.progress import progress_bar, show_documents
 from ..errors import ArgumentError
 
 # Of the first of these sets of which a record has a field, those that it has are its content. Ids and scores are not.
@@ -26,7 +26,7 @@ def record_hashes(records: Iterable[Any], count: int, by: str, progress: bool | 
     """Returns each record's hash of its `"content"`, of the whole `"record"`, or of the field that `by` names."""
     encode = json.JSONEncoder(sort_keys=True).encode
     hashes = np.empty(count, np.uint64)
-    with showing("hashing", progress):
+    with progress_bar("hashing", progress):
         for index, record in enumerate(records):
             show_documents(index, count)
             hashes[index] = int(_native.fingerprint(encode(_hashed_part(record, by, index)).encode())[:16], 16)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._util.arguments import optional_integer
-from .._util.drafts import draft_folder
+from .._util.atomic import draft_folder
 from .._util.progress import ProgressDisplay
 from ..errors import WorkerError
 from . import worker
@@ -25,17 +25,17 @@ if TYPE_CHECKING:
 Function = Callable[[Any], Any]
 
 STRETCHES_PER_WORKER = 16
-MAX_STRETCH_RECORDS = 50_000
+MAX_CHUNK_RECORDS = 50_000
 POLL_SECONDS = 0.1
 
 
-def mapped(records: "JsonlDataset", function: Function, workers: int | None, progress: bool | None) -> str:
+def run_map(records: "JsonlDataset", function: Function, workers: int | None, progress: bool | None) -> str:
     """Writes what `function` makes of each record to a file, and returns its path."""
     with contextlib.closing(_results(records, function, workers, progress, is_map=True)) as results:
-        return written(records.cache_dir, results)
+        return write_cached(records.cache_dir, results)
 
 
-def verdicts(
+def run_filter(
     records: "JsonlDataset", function: Function, workers: int | None, progress: bool | None
 ) -> NDArray[np.bool_]:
     """Returns whether `function` is true of each record."""
@@ -43,7 +43,7 @@ def verdicts(
         return np.frombuffer(b"".join(results), np.bool_)
 
 
-def written(cache_dir: str, batches: Iterable[bytes]) -> str:
+def write_cached(cache_dir: str, batches: Iterable[bytes]) -> str:
     """Writes JSONL under a name that follows from its contents, so that ranks that all do so share one file."""
     folder = Path(cache_dir, "maps")
     digest = hashlib.sha256()
@@ -61,13 +61,13 @@ def written(cache_dir: str, batches: Iterable[bytes]) -> str:
 def _results(
     records: "JsonlDataset", function: Function, workers: int | None, progress: bool | None, is_map: bool
 ) -> Any:
-    """Yields each stretch's output, in order."""
+    """Yields each chunk's output, in order."""
     import cloudpickle
     from loky import ProcessPoolExecutor
 
     count = min(optional_integer("workers", workers, minimum=1) or _native.available_threads(), len(records))
-    size = min(len(records) // (STRETCHES_PER_WORKER * max(count, 1)) + 1, MAX_STRETCH_RECORDS)
-    stretches: Iterator[worker.Stretch] = records._stretches(size)
+    size = min(len(records) // (STRETCHES_PER_WORKER * max(count, 1)) + 1, MAX_CHUNK_RECORDS)
+    chunks: Iterator[worker.Chunk] = records._chunks(size)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".work-", dir=records.cache_dir)))
         (folder / "function").write_bytes(cloudpickle.dumps(function))
@@ -78,32 +78,32 @@ def _results(
         idle = [ProcessPoolExecutor(1, initializer=worker.start, initargs=(os.getpid(),)) for _ in range(count)]
         for pool in idle:
             stack.callback(pool.shutdown, wait=True, kill_workers=True)
-        running: dict[Future[bool], tuple[Any, worker.Stretch]] = {}
+        running: dict[Future[bool], tuple[Any, worker.Chunk]] = {}
         finished: dict[int, int] = {}
         done = 0
         while done < len(records):
-            while idle and (stretch := next(stretches, None)):
-                (folder / f"{stretch.first}.at").write_bytes(bytes(8))
+            while idle and (chunk := next(chunks, None)):
+                (folder / f"{chunk.first}.at").write_bytes(bytes(8))
                 pool = idle.pop()
-                future = pool.submit(worker.run, str(folder), stretch, is_map)
-                running[future] = pool, stretch
+                future = pool.submit(worker.run, str(folder), chunk, is_map)
+                running[future] = pool, chunk
             while done in finished:
                 yield (folder / f"{done}.out").read_bytes()
                 for extension in ("out", "at"):
                     (folder / f"{done}.{extension}").unlink()
                 done += finished.pop(done)
             for future in wait(running, POLL_SECONDS, FIRST_COMPLETED).done:
-                pool, stretch = running.pop(future)
-                records._check(stretch.paths)
+                pool, chunk = running.pop(future)
+                records._check(chunk.paths)
                 if future.exception() or not future.result():
-                    raise _failure(records, folder / str(stretch.first), stretch.first) from future.exception()
+                    raise _failure(records, folder / str(chunk.first), chunk.first) from future.exception()
                 idle.append(pool)
-                finished[stretch.first] = stretch.records()
+                finished[chunk.first] = chunk.records()
             display.show(done, len(records))
 
 
 def _failure(records: "JsonlDataset", stem: Path, first: int) -> WorkerError:
-    """Returns the error for a stretch that failed, from the files that its worker left."""
+    """Returns the error for a chunk that failed, from the files that its worker left."""
     within_stretch = int(np.fromfile(stem.with_suffix(".at"), np.int64)[0])
     path, line = records.origin(first + within_stretch)
     if not stem.with_suffix(".error").exists():

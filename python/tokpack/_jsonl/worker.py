@@ -20,7 +20,7 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 _function: Callable[[Any], Any] | None = None
 
 
-class Stretch(NamedTuple):
+class Chunk(NamedTuple):
     """Consecutive records of a dataset."""
 
     first: int
@@ -59,21 +59,21 @@ def start(parent: int) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
-def run(folder: str, stretch: Stretch, is_map: bool) -> bool:
-    """Runs the function on a stretch, and returns whether all went well.
+def run(folder: str, chunk: Chunk, is_map: bool) -> bool:
+    """Runs the function on a chunk, and returns whether all went well.
 
     Results and errors come back in files, since a process killed within a large reply would hang the pool.
     `FIRST.at` always holds the current record, in case this process dies.
     """
     global _function
-    stem = Path(folder, str(stretch.first))
+    stem = Path(folder, str(chunk.first))
     with open(stem.with_suffix(".at"), "r+b") as file:
         current = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
     try:
         if _function is None:
             _function = pickle.loads(Path(folder, "function").read_bytes())
         results: list[Any] = []
-        for index, line in enumerate(stretch.lines()):
+        for index, line in enumerate(chunk.lines()):
             current[0] = index
             result = _function(parse(line))
             if is_map and type(result) is not dict:

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from .._pack.batch_rows import BOUNDARY_FIELDS, WEIGHT_POWERS, BatchRows, BatchStyle
-from .._pack.formats import IGNORED, KEYS, Mask, shift_left
+from .._pack.formats import IGNORE_INDEX, KEYS, Mask, shift_left
 from .._pack.segments import Segments
 from .._pack.trees import block_mask, dense_mask, subtree_ends
 from .._store.columns import Column
 from .._util.arguments import choice, integer
 from .._util.arrays import Int64Array
-from .._util.keywords import takes
-from .._util.tensors import as_array, as_tensors, extended, like, sums_by_group
+from .._util.keywords import checked_kwargs
+from .._util.tensors import as_array, as_tensors, extended, sums_by_group, to_device_of
 from ..errors import ArgumentError
 from ..options import ContextLayout, LossWeighting
 from . import slicing
@@ -62,7 +62,7 @@ class Batch(dict[str, Any]):
         """Adds the mask that shared prefixes need, for a batch from `Feed.batches(masks=False)`."""
         position_ids = self.rows.arrays[2]
         if self.style.tree_mask == "dense":
-            self["attention_mask"] = self._like_the_ids(dense_mask(position_ids))
+            self["attention_mask"] = self._to_device_of_ids(dense_mask(position_ids))
         elif self.style.tree_mask == "flex":
             self["attention_mask"] = block_mask(subtree_ends(position_ids))
 
@@ -86,9 +86,9 @@ class Batch(dict[str, Any]):
         """Returns a NumPy mask, shaped like the ids, that is false on padding."""
         return self._segment_ids() >= 0
 
-    def _like_the_ids(self, values: Any) -> Any:
+    def _to_device_of_ids(self, values: Any) -> Any:
         """Returns an array as a tensor on the device of the ids, if those are tensors."""
-        return like(self.get(KEYS[self.style.format].ids, next(iter(self.values()), None)), values)
+        return to_device_of(self.get(KEYS[self.style.format].ids, next(iter(self.values()), None)), values)
 
     @property
     def global_targets(self) -> int:
@@ -117,7 +117,7 @@ class Batch(dict[str, Any]):
     def pairs(self) -> Any:
         """The segment numbers of each pair, as `[n, 2]` with the chosen first. Raises `ValueError` for other data."""
         self._require_pairs()
-        return self._like_the_ids(np.arange(len(self._segments().rows)).reshape(-1, 2))
+        return self._to_device_of_ids(np.arange(len(self._segments().rows)).reshape(-1, 2))
 
     @property
     def global_pairs(self) -> int:
@@ -132,7 +132,7 @@ class Batch(dict[str, Any]):
     @property
     def segment_ids(self) -> Any:
         """The number of each token's segment, shaped like the ids. It is -1 on padding."""
-        return self._like_the_ids(self._segment_ids())
+        return self._to_device_of_ids(self._segment_ids())
 
     @property
     def sources(self) -> list[str | None]:
@@ -188,9 +188,9 @@ class Batch(dict[str, Any]):
             raise ArgumentError(
                 f"values must be shaped like the ids, {segment_ids.shape}, not {tuple(np.shape(values))}"
             )
-        return values[like(values, (segment_ids >= 0) & (segment_ids != shift_left(segment_ids, -1)))]
+        return values[to_device_of(values, (segment_ids >= 0) & (segment_ids != shift_left(segment_ids, -1)))]
 
-    @takes()
+    @checked_kwargs()
     def loss_weights(self, by: LossWeighting = "token") -> Any:
         """Returns a weight for each label. Over all ranks and micro-batches of the step they add up to 1.
 
@@ -211,9 +211,9 @@ class Batch(dict[str, Any]):
         total = (all_counts[all_counts > 0] ** (1 - power)).sum()
         weights = np.zeros(is_trained.shape, np.float32)
         weights[is_trained] = own_counts[segment_ids[is_trained]] ** -power / total
-        return self._like_the_ids(weights)
+        return self._to_device_of_ids(weights)
 
-    @takes()
+    @checked_kwargs()
     def to(self, device: Any, non_blocking: bool = False) -> "Batch":
         """Returns a batch of these rows whose fields are tensors on `device`."""
         fields = as_tensors(self)
@@ -262,7 +262,7 @@ class Batch(dict[str, Any]):
         self.clear()
         for name, value in whole.items():
             if name in BOUNDARY_FIELDS and name in built:
-                self[name] = like(value, as_array(built[name])) if hasattr(value, "shape") else built[name]
+                self[name] = to_device_of(value, as_array(built[name])) if hasattr(value, "shape") else built[name]
                 continue
             self[name] = slicing.part_of(name, value, sizes, part)
             is_only_padding = self.style.padding_free and not self.rows.ends.any()
@@ -270,7 +270,7 @@ class Batch(dict[str, Any]):
                 own = as_array(built[name]) if name in built else None
                 self[name] = slicing.padded(self[name], own, self._shown_rows().seq_len)
 
-    @takes()
+    @checked_kwargs()
     def context_slice(self, rank: int, size: int, layout: ContextLayout = "contiguous") -> dict[str, Any]:
         """Returns one of `size` parts of every row, for context parallelism.
 
@@ -300,10 +300,10 @@ class Batch(dict[str, Any]):
             for name in token_fields:
                 fields[name] = slicing.padded(self[name], built.get(name), rows.seq_len)
             for name in (self.keys() & built.keys()).difference(token_fields):
-                fields[name] = like(self[name], built[name])
+                fields[name] = to_device_of(self[name], built[name])
         if self.style.format == "hf" and "shift_labels" not in fields:
-            labels = fields.get("labels", self._like_the_ids(rows.arrays[1]))
-            fields["shift_labels"] = extended(labels[:, 1:], np.full((len(labels), 1), IGNORED))
+            labels = fields.get("labels", self._to_device_of_ids(rows.arrays[1]))
+            fields["shift_labels"] = extended(labels[:, 1:], np.full((len(labels), 1), IGNORE_INDEX))
             token_fields.append("shift_labels")
 
         columns = slicing.context_columns(rows, rank, size, layout)

@@ -11,7 +11,7 @@ from .._pack.identity import packing_identity
 from .._state.envelope import BLEND
 from .._store.joining import check_blendable
 from .._util.arguments import integer, random_seed
-from .._util.weights import whole_weights
+from .._util.weights import integer_weights
 from ..errors import ArgumentError, ArgumentTypeError, MismatchError
 from ..options import Auto
 from ..results import LoaderState
@@ -78,7 +78,7 @@ class BlendOrder(Order):
 
         self._datasets = datasets
         self._has_own_weights = weights is not None
-        self._weights = whole_weights(sizes if weights is None else {name: weights[name] for name in datasets})
+        self._weights = integer_weights(sizes if weights is None else {name: weights[name] for name in datasets})
         all_weights = sum(self._weights.values())
         self.repeats = {name: self._weights[name] * self.epoch_rows / (all_weights * sizes[name]) for name in sizes}
         self._has_own_seed = seed != "auto"
@@ -125,12 +125,12 @@ class BlendOrder(Order):
         native, names = self._native_blend(blend)
         return native.order(blend.row, [self._datasets[name]._native for name in names]), names
 
-    def resolve(self, rows: range) -> tuple[_native.Stretch, list[str]]:
+    def resolve(self, rows: range) -> tuple[_native.ResolvedRows, list[str]]:
         blend = self._blend_at(rows.start)
         if self._traced is None or self._traced[0] is not blend:
             self._traced = blend, *self.native_from(rows.start)
         _, order, names = self._traced
-        return order.stretch(rows.start, len(rows)), names
+        return order.resolve(rows.start, len(rows)), names
 
     def _positions(self, row: int) -> dict[str, int]:
         """Returns how many rows each source has given before that row of the run."""
@@ -166,7 +166,7 @@ class BlendOrder(Order):
         """Returns weights by the rows that each source has yet to give, as after one has been added."""
         rows = {name: (self.epochs or 0) * len(dataset) for name, dataset in self._datasets.items()}
         left = {name: max(rows[name] - starts.get(name, 0), 0) for name in rows}
-        return whole_weights(left) if any(left.values()) else self._weights
+        return integer_weights(left) if any(left.values()) else self._weights
 
     def identity(self, name: str) -> dict[str, Any]:
         if name not in self._identities:

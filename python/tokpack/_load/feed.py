@@ -13,10 +13,10 @@ from .._pack.trees import check_dense_size
 from .._store.pairs import bad_answers, refuse_plain_loss
 from .._util.arguments import optional_integer
 from .._util.frameworks import is_read_ahead_by_lightning, refuse_wrapped_loader
-from .._util.keywords import takes
+from .._util.keywords import checked_kwargs
 from .._util.notices import warn
 from .._util.ranks import data_parallel, rank_rows, require_lone_process
-from .._util.resuming import Resuming
+from .._util.restarting import RestartingGenerator
 from ..errors import ArgumentError, MismatchError
 from ..options import MAX_LENGTH
 from ..results import LoaderState
@@ -48,7 +48,7 @@ class Feed:
         is_for_evaluation: Whether the loader is from `Loader.for_evaluation`.
     """
 
-    @takes()
+    @checked_kwargs()
     def __init__(self, loader: "Loader", dp_rank: int | None = None, dp_world_size: int | None = None) -> None:
         order = loader._timeline.order
         self.loader = loader
@@ -145,7 +145,7 @@ class Feed:
         if lacking > 0:
             restored.skip(-(-lacking // self.loader.global_batch_size))
 
-    @takes()
+    @checked_kwargs()
     def batches(self, masks: bool = True) -> Iterator[Batch]:
         """Yields the batches that have not been consumed, as iterating the loader does.
 
@@ -162,7 +162,7 @@ class Feed:
         if self.is_finished:
             self._report_the_end()
         timeline.iterator = object()
-        return Resuming(functools.partial(self._batches, timeline.iterator, masks))
+        return RestartingGenerator(functools.partial(self._batches, timeline.iterator, masks))
 
     def _check_size(self, stage: StageShape) -> None:
         """Raises `ValueError` unless the ranks divide a stage's batch into parts that the core can index."""
@@ -231,6 +231,6 @@ class Feed:
                 return
 
             positions, own, row_count = requested.popleft()
-            flat, bounds, ends, stretch = prefetcher.take()
+            flat, bounds, ends, resolved = prefetcher.take()
             rows = BatchRows(flat.reshape(3, row_count, -1), bounds, ends)
-            yield Batch._of(rows, self.style, timeline.step, Step(stretch, stores, positions, own, self.dp_world_size))
+            yield Batch._of(rows, self.style, timeline.step, Step(resolved, stores, positions, own, self.dp_world_size))

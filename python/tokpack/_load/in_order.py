@@ -7,7 +7,7 @@ import numpy as np
 from .._pack.formats import Item, Mask, formatted
 from .._pack.segments import Segments
 from .._pack.trees import dense_mask
-from .._util.arguments import position
+from .._util.arguments import normalize_index
 from ..errors import ArgumentError
 from .order import ENDLESS
 from .timeline import Timeline
@@ -29,16 +29,16 @@ class RowsInOrder:
 
     def __getitem__(self, index: int) -> Item:
         """Returns a row as a `PackedDataset` would."""
-        row = self._start + position(index, self._row_count, "row")
+        row = self._start + normalize_index(index, self._row_count, "row")
         for skipped in self._skipped:
             if row >= skipped.start:
                 row += len(skipped)
-        stretch, _ = self._order.resolve(range(row, row + 1))
-        arrays = np.empty((3, 1, stretch.seq_len), np.int64)
-        stretch.fill(row, arrays)
+        resolved, _ = self._order.resolve(range(row, row + 1))
+        arrays = np.empty((3, 1, resolved.seq_len), np.int64)
+        resolved.fill(row, arrays)
 
         def find_tokens() -> Mask:
-            return Segments.from_table(stretch.segments(row, 1)).ids(1, stretch.seq_len) >= 0
+            return Segments.from_table(resolved.segments(row, 1)).ids(1, resolved.seq_len) >= 0
 
         item = formatted(self._order.format, arrays, find_tokens)
         if self._order.share_prefix:
@@ -50,7 +50,7 @@ def _steps_of(timeline: Timeline, stages: int | Sequence[int] | None) -> tuple[i
     """Returns the first step of those stages, and the step after their last."""
     shapes = timeline.order.stages
     given = range(len(shapes)) if stages is None else stages if isinstance(stages, Sequence) else [stages]
-    numbers = [position(number, len(shapes), "stage") for number in given]
+    numbers = [normalize_index(number, len(shapes), "stage") for number in given]
     if not numbers or numbers != list(range(numbers[0], numbers[-1] + 1)):
         raise ArgumentError(f"stages must be the numbers of stages that follow each other, not {stages!r}")
     lengths = sorted({shapes[number].seq_len for number in numbers})

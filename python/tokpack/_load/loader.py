@@ -10,7 +10,7 @@ from .._pack.trees import check_dense_size
 from .._run.run import Run
 from .._state.stateful import Stateful
 from .._util.arguments import boolean, choice, integer, optional_integer, random_seed, require
-from .._util.keywords import takes
+from .._util.keywords import checked_kwargs
 from .._util.notices import log
 from .._util.ranks import data_parallel
 from ..errors import ArgumentError, ArgumentIndexError, ArgumentTypeError
@@ -64,7 +64,7 @@ class Loader:
         MismatchError: The datasets differ in their tokenizer.
     """
 
-    @takes()
+    @checked_kwargs()
     def __init__(
         self,
         data: PackedDataset | Mapping[str, PackedDataset] | Run,
@@ -125,7 +125,7 @@ class Loader:
         Feed(self)
 
     @classmethod
-    @takes()
+    @checked_kwargs()
     def for_evaluation(
         cls,
         data: PackedDataset | Mapping[str, PackedDataset],
@@ -211,7 +211,7 @@ class Loader:
         """Returns the object to give to `torch.distributed.checkpoint`, whose one key is the same in every release."""
         return Stateful(self.state_dict, self.load_state_dict)
 
-    @takes()
+    @checked_kwargs()
     def as_dataset(self, stages: int | Sequence[int] | None = None) -> RowsInOrder:
         """Returns a map-style dataset whose item `i` is row `i` of the run, on all ranks together.
 
@@ -243,7 +243,7 @@ class Loader:
         if integer("steps", steps, maximum=MAX_SKIP):
             self._timeline.skip(int(steps))
 
-    @takes()
+    @checked_kwargs()
     def trace(self, step: int, dp_rank: int | None = None, dp_world_size: int | None = None) -> list[TracedPiece]:
         """Returns the pieces in a rank's batch of any step, past or to come. The ranks default to this loader's.
 

@@ -63,7 +63,7 @@ class Order(abc.ABC):
         """Returns the core's order for the rows from the next position on, and the names of its sources."""
 
     @abc.abstractmethod
-    def resolve(self, rows: range) -> tuple[_native.Stretch, list[str]]:
+    def resolve(self, rows: range) -> tuple[_native.ResolvedRows, list[str]]:
         """Looks up any rows of one step, and returns them and the names of their sources. Prefetching goes on."""
 
     @abc.abstractmethod

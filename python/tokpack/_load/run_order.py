@@ -40,13 +40,13 @@ class RunOrder(Order):
 
     def start(self, skips: list[Skip], row: int = 0, cursors: list[Any] | None = None) -> None:
         """Begins anew with these skips. Given the sources' cursors at `row`, it need not pack the rows before that."""
-        self._set_skips(skips, self.run._course)
+        self._set_skips(skips, self.run._schedule)
         if cursors is not None:
-            self._course.mark(row, cursors)
-        self._walker = _native.Walker(self._course, self._memory)
+            self._schedule.add_checkpoint(row, cursors)
+        self._iterator = _native.SeekableRun(self._schedule, self._memory)
 
-    def _set_skips(self, skips: list[Skip], course: _native.Course) -> None:
-        """Lengthens each phase of `course` by the batches that are skipped in it."""
+    def _set_skips(self, skips: list[Skip], schedule: _native.Schedule) -> None:
+        """Lengthens each phase of `schedule` by the batches that are skipped in it."""
         self._skips = sorted(skips)
         self._batches = [phase.steps for phase in self.run._phases]
         for skip in skips:
@@ -54,30 +54,30 @@ class RunOrder(Order):
         sizes = (count * phase.batch_size for count, phase in zip(self._batches, self.run._phases, strict=True))
         ends = list(itertools.accumulate(sizes))
         self.epoch_rows = ends[-1]
-        self._course = course.with_ends(ends)
-        self._tracer: _native.Walker | None = None
+        self._schedule = schedule.with_ends(ends)
+        self._tracer: _native.SeekableRun | None = None
 
     def native_from(self, row: int) -> tuple[_native.Order, list[str]]:
         # A long way is gone here, where Ctrl-C is heard, and not in the threads that build batches.
-        self._walker.go_to(row)
-        return self._walker.order, list(self.stores)
+        self._iterator.go_to(row)
+        return self._iterator.order, list(self.stores)
 
-    def resolve(self, rows: range) -> tuple[_native.Stretch, list[str]]:
-        self._tracer = self._tracer or self._walker.branch(self._course, rows.start)
+    def resolve(self, rows: range) -> tuple[_native.ResolvedRows, list[str]]:
+        self._tracer = self._tracer or self._iterator.branch(self._schedule, rows.start)
         self._tracer.go_to(rows.start)
-        return self._tracer.order.stretch(rows.start, len(rows)), list(self.stores)
+        return self._tracer.order.resolve(rows.start, len(rows)), list(self.stores)
 
     def go_on_from(self, row: int) -> None:
         self.row = row
-        # Threads that build ahead may still be using the old walker.
-        self._walker = self._walker.branch(self._course, row)
+        # Threads that build ahead may still be using the old iterator.
+        self._iterator = self._iterator.branch(self._schedule, row)
 
     def skip(self, timeline: Timeline, batches: int) -> int:
         if timeline.step == self.run.steps:
             raise ArgumentError("the run has ended, so there is no batch to skip. Add a stage")
         phase = bisect.bisect(self.run._phases, timeline.step, key=lambda phase: phase.end_step)
-        self._set_skips([*self._skips, Skip(timeline.step, phase, batches)], self._course)
-        # What the walker knows beyond the skip's first row no longer holds.
+        self._set_skips([*self._skips, Skip(timeline.step, phase, batches)], self._schedule)
+        # What the iterator knows beyond the skip's first row no longer holds.
         self.go_on_from(timeline.row)
         self._warn_of_repeats()
         return batches * self.run._phases[phase].batch_size
@@ -91,8 +91,8 @@ class RunOrder(Order):
 
     def _cursors(self, row: int) -> list[Any]:
         """Returns where each source stands before that row."""
-        # The walker itself may be ahead, and would lose its place if it had to go back.
-        return self._walker.branch(self._course, row).cursors(row)
+        # The iterator itself may be ahead, and would lose its place if it had to go back.
+        return self._iterator.branch(self._schedule, row).cursors(row)
 
     def identity(self, name: str) -> Mapping[str, Any]:
         return self.run._sources[name].identity
@@ -118,7 +118,7 @@ class RunOrder(Order):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        plain = {name: value for name, value in vars(self).items() if name not in ("_course", "_walker", "_tracer")}
+        plain = {name: value for name, value in vars(self).items() if name not in ("_schedule", "_iterator", "_tracer")}
         return plain | {"cursors": self._cursors(self.row)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

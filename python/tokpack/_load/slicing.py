@@ -8,7 +8,7 @@ import numpy as np
 from .._pack.batch_rows import BOUNDARY_FIELDS, BatchRows
 from .._pack.trees import block_mask, is_block_mask
 from .._util.arrays import Int64Array
-from .._util.tensors import as_array, extended, like
+from .._util.tensors import as_array, extended, to_device_of
 from ..errors import ArgumentError
 from ..options import ContextLayout
 
@@ -121,4 +121,4 @@ def count_parts(size: int, layout: ContextLayout) -> int:
 
 def at_columns(value: Any, columns: Int64Array) -> Any:
     rows = np.arange(len(columns))[:, None]
-    return value[like(value, rows), like(value, columns)]
+    return value[to_device_of(value, rows), to_device_of(value, columns)]

@@ -18,12 +18,17 @@ class Step:
     """
 
     def __init__(
-        self, stretch: _native.Stretch, stores: dict[str, _native.Documents], rows: range, own_rows: range, ranks: int
+        self,
+        resolved: _native.ResolvedRows,
+        stores: dict[str, _native.Documents],
+        rows: range,
+        own_rows: range,
+        ranks: int,
     ) -> None:
         self.ranks = ranks
         self._stores = stores
         self._columns: dict[str, Column] = {}
-        self._stretch = stretch
+        self._resolved = resolved
         self._rows = rows
         self._own_rows = own_rows
 
@@ -71,7 +76,7 @@ class Step:
     @cached_property
     def targets(self) -> int:
         """The trained tokens on all ranks."""
-        return self._stretch.targets(self._rows.start, len(self._rows))
+        return self._resolved.targets(self._rows.start, len(self._rows))
 
     @cached_property
     def segment_targets(self) -> Int64Array:
@@ -79,7 +84,7 @@ class Step:
         return self._segments(self._rows).targets
 
     def _segments(self, rows: range) -> Segments:
-        return Segments.from_table(self._stretch.segments(rows.start, len(rows)))
+        return Segments.from_table(self._resolved.segments(rows.start, len(rows)))
 
     def __getstate__(self) -> dict[str, Any]:
         """Works everything out, since the data stays behind."""

@@ -9,10 +9,10 @@ def traced_pieces(order: Order, positions: range) -> list[TracedPiece]:
     """Returns the pieces of the rows at these positions, which are in one step."""
     if not positions:
         return []
-    stretch, names = order.resolve(positions)
+    resolved, names = order.resolve(positions)
     pieces = []
     for row, position in enumerate(positions):
-        source, pack, in_row = stretch.pieces(position)
+        source, pack, in_row = resolved.pieces(position)
         store = order.stores[names[source]]
         kept = rows_of(store._native, [document for document, _, _ in in_row])
         for (document, start, end), columns in zip(in_row, kept, strict=True):

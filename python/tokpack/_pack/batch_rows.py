@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from .._util.arrays import Int64Array
 from ..options import ReturnTensors, RowFormat, TreeMask
-from .formats import FLAT_FORMATS, IGNORED, Mask, formatted
+from .formats import FLAT_FORMATS, IGNORE_INDEX, Mask, formatted
 
 # The fields, of any format, that say where the segments of attention are.
 BOUNDARY_FIELDS = frozenset(
@@ -77,7 +77,7 @@ class BatchRows(NamedTuple):
         """Returns this one long row with a last, untrained segment that makes `count` divide its length."""
         positions = np.arange(-self.seq_len % count)
         ids = np.full_like(positions, self.arrays[0, 0, -1])
-        labels = np.full_like(positions, IGNORED)
+        labels = np.full_like(positions, IGNORE_INDEX)
         padding = np.stack([ids, labels, positions])[:, None]
         return BatchRows.of_one_row(np.concatenate([self.arrays, padding], axis=2))
 

@@ -12,16 +12,16 @@ from .._store import opening
 from .._store.pairs import bad_answers
 from .._store.splitting import STATES_OF_OTHER_SPLITS
 from .._store.store import TokenStore
-from .._util.arguments import position
+from .._util.arguments import normalize_index
 from .._util.arrays import Int64Array, int64
 from .._util.counts import row_length
-from .._util.definitions import picked, resolved
+from .._util.definitions import resolve_options, select_options
 from .._util.frameworks import Rows, guard_trainer, warn_if_accelerate_repeats_rows
-from .._util.keywords import takes
-from .._util.progress import showing
+from .._util.keywords import checked_kwargs
+from .._util.progress import progress_bar
 from ..errors import ArgumentError, ArgumentTypeError, MismatchError
 from ..options import DatasetOptions, PackOptions, RowFormat, RowOptions, StrPath
-from .formats import FROM_ARRAYS_ALONE, Item, Mask, formatted
+from .formats import FORMATTERS, Item, Mask, formatted
 from .packing import check_rows_of_groups, load_for, packing_for_rows, padding_id, quiet_pack
 from .plan import PackPlan
 from .segments import Segments
@@ -47,7 +47,7 @@ class PackedDataset:
     ([5, 6, 7, 8, 9, 0], [-100, 6, 7, -100, 9, -100], [0, 1, 2, 0, 1, 0])
     """
 
-    @takes(DatasetOptions)
+    @checked_kwargs(DatasetOptions)
     def __init__(
         self,
         documents: TokenStore | StrPath,
@@ -71,7 +71,7 @@ class PackedDataset:
         if not isinstance(self.documents, TokenStore):
             raise ArgumentTypeError("documents must be a TokenStore. For ids in memory, use TokenStore.from_tokens")
         self.seq_len = row_length(seq_len)
-        row_options = resolved(RowOptions, options)
+        row_options = resolve_options(RowOptions, options)
         self.format: RowFormat = row_options["format"]
         self.separate_documents: bool = row_options["separate_documents"]
         self.pad_id = padding_id(self.documents, row_options["pad_id"])
@@ -83,7 +83,7 @@ class PackedDataset:
             self._pack_options = packing_for_rows(options, self.documents.has_loss_masks)
             self._bind(quiet_pack(self.documents, seq_len, self._pack_options))
             warn_of_loss(self.plan.stats)
-        elif unused := picked(PackOptions, options):
+        elif unused := select_options(PackOptions, options):
             raise ArgumentError(f"a plan is already packed, so {', '.join(unused)} would have no effect")
         else:
             self._bind(plan if isinstance(plan, PackPlan) else load_for(self.documents, plan))
@@ -145,13 +145,13 @@ class PackedDataset:
     def __getitem__(self, index: int) -> Item:
         # A subset of these rows has its own length, so a trainer may never ask for this one.
         guard_trainer(self, self._describe_rows)
-        pack = position(index, self.plan.stats.packs, "row")
-        if self.format not in FROM_ARRAYS_ALONE or self.share_prefix:
+        pack = normalize_index(index, self.plan.stats.packs, "row")
+        if self.format not in FORMATTERS or self.share_prefix:
             return {name: values[0] for name, values in self._rows(np.array([pack], np.int64)).items()}
         # A plain row takes only a few microseconds, so each further Python call would show.
         row = np.empty((3, self.seq_len), np.int64)
         self._native.fill(pack, row)
-        return FROM_ARRAYS_ALONE[self.format](row[0], row[1], row[2])
+        return FORMATTERS[self.format](row[0], row[1], row[2])
 
     def __iter__(self) -> Iterator[Item]:
         return map(self.__getitem__, range(len(self)))
@@ -161,7 +161,7 @@ class PackedDataset:
             f"<PackedDataset {len(self):,} rows of {self.seq_len:,}, format {self.format!r}, from {self.documents!r}>"
         )
 
-    @takes()
+    @checked_kwargs()
     def to_hf(self, path: StrPath | None = None) -> Any:
         """Returns the rows as a `datasets.Dataset` for TRL: `input_ids`, `labels` and `seq_lengths`, with no padding.
 
@@ -170,7 +170,7 @@ class PackedDataset:
         """
         from .._export.datasets import of_rows
 
-        with showing("converting"):
+        with progress_bar("converting"):
             return of_rows(self, path)
 
     def rows(self, indices: Any) -> Item:
@@ -197,7 +197,7 @@ class PackedDataset:
         return Segments.from_table(self._native.segments(packs)).ids(len(packs), self.seq_len) >= 0
 
 
-@takes(DatasetOptions)
+@checked_kwargs(DatasetOptions)
 def pack_tokens(
     sequences: Any,
     seq_len: int,

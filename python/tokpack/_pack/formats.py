@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from .._util.arrays import Int64Array
 from ..options import RowFormat
 
-IGNORED = -100
+IGNORE_INDEX = -100
 # The formats whose batches have flash attention's fields or a tree's mask, and can go without padding.
 FLAT_FORMATS = ("hf", "shifted")
 
@@ -43,7 +43,7 @@ def _hf(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Array) -> 
 
 
 def _shifted(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Array) -> Item:
-    return _hf(input_ids, shift_left(labels, IGNORED), position_ids)
+    return _hf(input_ids, shift_left(labels, IGNORE_INDEX), position_ids)
 
 
 def _megatron(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Array) -> Item:
@@ -53,7 +53,7 @@ def _megatron(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Arra
         "tokens": input_ids,
         # Megatron looks every label up in the vocabulary, so even untrained ones are real ids.
         "labels": shift_left(input_ids, 0),
-        "loss_mask": (shift_left(labels, IGNORED) != IGNORED).astype(np.float32),
+        "loss_mask": (shift_left(labels, IGNORE_INDEX) != IGNORE_INDEX).astype(np.float32),
         "position_ids": position_ids,
         "cu_seqlens": _per_row(position_ids, starts, seq_len + 1, seq_len),
         "max_seqlen": np.asarray(position_ids.max(axis=-1) + 1, np.int32),
@@ -62,12 +62,12 @@ def _megatron(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Arra
 
 def _olmo(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Array) -> Item:
     doc_lens = _per_row(position_ids, segment_lengths(position_ids), None, 0)
-    return {"input_ids": input_ids, "label_mask": labels != IGNORED, "doc_lens": doc_lens}
+    return {"input_ids": input_ids, "label_mask": labels != IGNORE_INDEX, "doc_lens": doc_lens}
 
 
 def _maxtext(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Array, is_token: Mask) -> Item:
-    targets = shift_left(labels, IGNORED)
-    is_trained = targets != IGNORED
+    targets = shift_left(labels, IGNORE_INDEX)
+    is_trained = targets != IGNORE_INDEX
     segmentation = (position_ids == 0).cumsum(axis=-1)
     fields = {
         "inputs": input_ids,
@@ -80,7 +80,7 @@ def _maxtext(input_ids: Int64Array, labels: Int64Array, position_ids: Int64Array
     return {name: values.astype(np.int32) for name, values in fields.items()}
 
 
-FROM_ARRAYS_ALONE = {"hf": _hf, "shifted": _shifted, "megatron": _megatron, "olmo": _olmo}
+FORMATTERS = {"hf": _hf, "shifted": _shifted, "megatron": _megatron, "olmo": _olmo}
 
 
 def formatted(format: RowFormat, arrays: Int64Array, find_tokens: Callable[[], Mask]) -> Item:
@@ -91,7 +91,7 @@ def formatted(format: RowFormat, arrays: Int64Array, find_tokens: Callable[[], M
     input_ids, labels, position_ids = arrays[0], arrays[1], arrays[2]
     if format == "maxtext":
         return _maxtext(input_ids, labels, position_ids, find_tokens())
-    return FROM_ARRAYS_ALONE[format](input_ids, labels, position_ids)
+    return FORMATTERS[format](input_ids, labels, position_ids)
 
 
 class FormatKeys(NamedTuple):
@@ -104,8 +104,8 @@ class FormatKeys(NamedTuple):
 
 
 KEYS: dict[RowFormat, FormatKeys] = {
-    "hf": FormatKeys("input_ids", "labels", IGNORED, is_shifted=False),
-    "shifted": FormatKeys("input_ids", "labels", IGNORED, is_shifted=True),
+    "hf": FormatKeys("input_ids", "labels", IGNORE_INDEX, is_shifted=False),
+    "shifted": FormatKeys("input_ids", "labels", IGNORE_INDEX, is_shifted=True),
     "megatron": FormatKeys("tokens", "loss_mask", 0, is_shifted=True),
     "olmo": FormatKeys("input_ids", "label_mask", 0, is_shifted=False),
     "maxtext": FormatKeys("inputs", "targets_segmentation", 0, is_shifted=True),

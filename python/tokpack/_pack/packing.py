@@ -7,9 +7,9 @@ from .. import _native
 from .._store.store import TokenStore
 from .._util.arrays import int64
 from .._util.counts import row_length
-from .._util.definitions import picked, resolved
-from .._util.keywords import takes
-from .._util.progress import showing
+from .._util.definitions import resolve_options, select_options
+from .._util.keywords import checked_kwargs
+from .._util.progress import progress_bar
 from .._util.storage import Location, destination
 from ..errors import ArgumentError
 from ..options import FillOptions, PackOptions, StrPath
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-@takes(PackOptions)
+@checked_kwargs(PackOptions)
 def pack(
     documents: Any,
     seq_len: int,
@@ -49,7 +49,7 @@ def pack(
     Warns:
         TokenLossWarning: Some tokens are in no pack.
     """
-    with showing("packing", progress):
+    with progress_bar("packing", progress):
         if output is None:
             plan = quiet_pack(documents, seq_len, options)
         else:
@@ -60,14 +60,14 @@ def pack(
 
 def quiet_pack(documents: Any, seq_len: int, options: Mapping[str, Any]) -> PackPlan:
     """Packs as `pack` does, and leaves it to the caller to report a loss."""
-    with showing("packing"):
+    with progress_bar("packing"):
         lengths, native_documents = lengths_of(documents)
         return PackPlan(_native.Plan.pack(lengths, native_documents, pack_settings(documents, seq_len, options)))
 
 
 def checked_settings(seq_len: int, options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `seq_len` and every one of the `PackOptions`, checked. `overflow` may still be `"auto"`."""
-    settings = {"seq_len": row_length(seq_len), **resolved(PackOptions, options)}
+    settings = {"seq_len": row_length(seq_len), **resolve_options(PackOptions, options)}
     if settings["seq_len"] % settings["align"]:
         raise ArgumentError(f"align {settings['align']} must divide seq_len {seq_len}")
     if settings["strategy"] == "concat" and settings["max_documents"] is not None:
@@ -88,8 +88,8 @@ def packing_for_rows(options: Mapping[str, Any], has_masks: bool) -> dict[str, A
 
     Rows that do not separate documents default to `concat`, unless that would part replies from their prompts.
     """
-    given = picked(PackOptions, options)
-    if resolved(FillOptions, options)["separate_documents"] or has_masks:
+    given = select_options(PackOptions, options)
+    if resolve_options(FillOptions, options)["separate_documents"] or has_masks:
         return given
     return {"strategy": "concat", **given}
 

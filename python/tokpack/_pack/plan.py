@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._store.store import TokenStore
-from .._util.arguments import boolean, choice, position
+from .._util.arguments import boolean, choice, normalize_index
 from .._util.arrays import Int64Array, int64
 from .._util.counts import row_length
-from .._util.keywords import takes
+from .._util.keywords import checked_kwargs
 from .._util.storage import Location, destination, locate, on_disk
 from ..errors import ArgumentError, PlanError
 from ..options import LongPack, ShortPack, StrPath
@@ -79,7 +79,7 @@ class PackPlan:
 
     def __getitem__(self, index: int) -> list[tuple[int, int, int]]:
         """Returns a pack's pieces, each as `(document, start, end)`."""
-        return self._native.pieces(position(index, len(self), "pack"))
+        return self._native.pieces(normalize_index(index, len(self), "pack"))
 
     def __iter__(self) -> Iterator[list[tuple[int, int, int]]]:
         return map(self.__getitem__, range(len(self)))
@@ -95,13 +95,13 @@ class PackPlan:
             return _reload, (self._path, self.fingerprint, self._mmap)
         return _from_bytes, (self._native.to_bytes(),)
 
-    @takes()
+    @checked_kwargs()
     def save(self, path: StrPath) -> None:
         """Writes the plan as one file or object, which appears whole or not at all. Raises `FileError` if it cannot."""
         self._native.save(destination("a plan", path))
 
     @classmethod
-    @takes()
+    @checked_kwargs()
     def load(cls, path: StrPath, *, mmap: bool = True) -> "PackPlan":
         """Returns a saved plan. It is mapped, so all processes of a host share one copy.
 
@@ -113,7 +113,7 @@ class PackPlan:
         return cls(_native.Plan.load(file, boolean("mmap", mmap)), file, mmap)
 
     @classmethod
-    @takes()
+    @checked_kwargs()
     def from_packs(
         cls,
         packs: Iterable[Iterable[Sequence[int]]],
@@ -145,7 +145,7 @@ class PackPlan:
         return cls._imported(offsets, int64("packs", np.ravel(pieces)), documents, seq_len, short, long)
 
     @classmethod
-    @takes()
+    @checked_kwargs()
     def from_xtuner(
         cls, path: StrPath, stores: Any, seq_len: int, short: ShortPack = "error", long: LongPack = "error"
     ) -> "PackPlan":

@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 
 from .._util.arguments import require
-from .._util.drafts import published
+from .._util.atomic import atomic_write
 from .._util.storage import Location
 from .._util.text import visible
 from ..errors import ArgumentError
@@ -55,5 +55,5 @@ def check_page(path: Location) -> None:
 
 def write_page(path: Location, title: str, body: Iterable[str]) -> None:
     style = resources.files(__package__).joinpath("page.css").read_text()
-    with published(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(PAGE.format(title=text(title), style=style, body="\n".join(body)), encoding="utf-8")

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._pack.comparison import pack_or_drop
 from .._pack.dataset import PackedDataset
-from .._pack.formats import IGNORED
+from .._pack.formats import IGNORE_INDEX
 from .._store.store import TokenStore
 from ..errors import PlanError
 from .markup import text
@@ -87,7 +87,7 @@ def _row(dataset: PackedDataset, index: int) -> str:
         in_row = slice(offset, offset + end - start)
         offset = in_row.stop
         ids = row["input_ids"][in_row]
-        mask = row["labels"][in_row] != IGNORED
+        mask = row["labels"][in_row] != IGNORE_INDEX
         tail = max(len(ids) - EDGE_TOKENS, EDGE_TOKENS)
         shown = _runs(store, ids[:EDGE_TOKENS], mask[:EDGE_TOKENS]) + _gap(tail - EDGE_TOKENS, "tokens")
         shown += _runs(store, ids[tail:], mask[tail:])

@@ -49,11 +49,11 @@ class Forecast:
     """
 
     def __init__(
-        self, course: _native.Course, stages: Sequence[Phase], sources: Mapping[str, Source], progress: bool | None
+        self, schedule: _native.Schedule, stages: Sequence[Phase], sources: Mapping[str, Source], progress: bool | None
     ) -> None:
         self._stages = stages
         self._sizes = {name: source.tokens for name, source in sources.items()}
-        self._totals = _totals_by_step(course, stages, progress)
+        self._totals = _totals_by_step(schedule, stages, progress)
         self.rows = [row for stage in stages for row in self._rows_of(stage)]
         self.steps = stages[-1].end_step
         self.tokens = sum(row["tokens"] for row in self.rows)
@@ -121,9 +121,9 @@ def _counts(tokens: int, padding: int, dropped: int) -> list[str]:
     return [f"{tokens:,}", f"{padding / max(tokens + padding, 1):.2%}", f"{dropped:,}"]
 
 
-def _totals_by_step(course: _native.Course, stages: Sequence[Phase], progress: bool | None) -> dict[int, Totals]:
+def _totals_by_step(schedule: _native.Schedule, stages: Sequence[Phase], progress: bool | None) -> dict[int, Totals]:
     """Walks the run, and returns the totals before some of its steps."""
-    walker = _native.Walker(course, 0)
+    iterator = _native.SeekableRun(schedule, 0)
     all_steps = stages[-1].end_step
     totals = {}
     first_row = 0
@@ -131,7 +131,7 @@ def _totals_by_step(course: _native.Course, stages: Sequence[Phase], progress: b
         for stage in stages:
             for step in [*range(stage.first_step, stage.end_step, all_steps // POINTS + 1), stage.end_step]:
                 row = first_row + (step - stage.first_step) * stage.batch_size
-                totals[step] = Totals(*walker.totals(row).reshape(-1, len(Totals._fields)).T)
+                totals[step] = Totals(*iterator.totals(row).reshape(-1, len(Totals._fields)).T)
                 display.show(step, all_steps)
             first_row += stage.steps * stage.batch_size
     return totals

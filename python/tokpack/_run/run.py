@@ -10,8 +10,8 @@ from .. import _native
 from .._store.joining import check_blendable
 from .._store.store import TokenStore
 from .._util.arguments import integer, random_seed
-from .._util.definitions import resolved
-from .._util.keywords import takes
+from .._util.definitions import resolve_options
+from .._util.keywords import checked_kwargs
 from .._util.notices import warn
 from ..errors import ArgumentError, ArgumentIndexError, ArgumentTypeError, PlanError, TokenLossWarning
 from ..options import RunOptions, StrPath
@@ -58,7 +58,7 @@ class Run:
         TokenLossWarning: Some tokens of a source are in no row at a stage's length.
     """
 
-    @takes(RunOptions)
+    @checked_kwargs(RunOptions)
     def __init__(
         self,
         sources: Mapping[str, TokenStore | StrPath],
@@ -71,7 +71,7 @@ class Run:
         if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
             raise ArgumentTypeError('sources must be a dict of stores, views or paths by name, as in {"web": store}')
         self.seed = random_seed(seed)
-        self._options = resolved(RunOptions, options)
+        self._options = resolve_options(RunOptions, options)
         overflows = overflow_by_source(self._options["overflow"], sources)
         self._sources = {
             name: Source(name, sources[name], {**options, "overflow": overflows[name]}) for name in sorted(sources)
@@ -92,7 +92,7 @@ class Run:
         self._passes = repeats.expected_passes(self._sources, [(phase, phase.steps) for phase in self._phases])
         self._forecast: Forecast | None = None
         # The core has checks of its own, which should not wait for the first batch.
-        self._course  # noqa: B018
+        self._schedule  # noqa: B018
         if excess := self._excess():
             cure = "Lower its weight, shorten the run, add data or raise max_repeats"
             raise PlanError(f"{excess}. {cure}", reason="too_many_repeats")
@@ -131,7 +131,7 @@ class Run:
             warn(f"{what}: {repeats.listed(losses)}", TokenLossWarning)
 
     @functools.cached_property
-    def _course(self) -> _native.Course:
+    def _schedule(self) -> _native.Schedule:
         """The order with no skips. Whatever walks it leaves positions there, from which others start."""
         ends = itertools.accumulate(phase.steps * phase.batch_size for phase in self._phases)
         phases = [
@@ -140,16 +140,16 @@ class Run:
         ]
         documents = [source.store._native for source in self._sources.values()]
         settings = [source.settings(self._phases[0].seq_len) for source in self._sources.values()]
-        return _native.Course(documents, settings, phases, self.seed)
+        return _native.Schedule(documents, settings, phases, self.seed)
 
-    @takes()
+    @checked_kwargs()
     def forecast(self, *, progress: bool | None = None) -> Forecast:
         """Returns exactly what each stage will take of each source. It packs the whole run, and reads no tokens.
 
         `progress` is shown on standard error, by default only in a terminal.
         """
         if self._forecast is None:
-            self._forecast = Forecast(self._course, self._stage_phases, self._sources, progress)
+            self._forecast = Forecast(self._schedule, self._stage_phases, self._sources, progress)
         return self._forecast
 
     def stage_at(self, step: int) -> int:
@@ -159,7 +159,7 @@ class Run:
         return bisect.bisect([phase.end_step for phase in self._stage_phases], step)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_course"}
+        return {name: value for name, value in vars(self).items() if name != "_schedule"}
 
     def __repr__(self) -> str:
         return f"<Run of {self.steps:,} steps in {len(self.stages):,} stages, from {len(self.sources):,} sources>"

@@ -13,7 +13,7 @@ from .._pack.packing import check_rows_of_groups, checked_settings, pack_setting
 from .._store import opening
 from .._store.store import TokenStore
 from .._util.arguments import choice
-from .._util.definitions import resolved
+from .._util.definitions import resolve_options
 from ..errors import ArgumentError, ArgumentTypeError, PlanError
 from ..options import Overflow, RowOptions, StrPath
 from .stage import unknown_source
@@ -49,7 +49,7 @@ class Source:
                 "A run does its own packing"
             )
         self._usable: dict[int, Usable] = {}
-        self._row_options = resolved(RowOptions, options)
+        self._row_options = resolve_options(RowOptions, options)
         share_prefix = options.get("share_prefix", False)
         check_rows_of_groups(self.store.has_pairs, share_prefix, self._row_options)
         self._packing = packing_for_rows(options, self.store.has_loss_masks)

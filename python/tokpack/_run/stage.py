@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from .._util.arguments import integer
 from .._util.counts import row_length, token_count
-from .._util.keywords import takes
+from .._util.keywords import checked_kwargs
 from .._util.text import suggestion
-from .._util.weights import whole_weights
+from .._util.weights import integer_weights
 from ..errors import ArgumentError, ArgumentTypeError
 from ..options import TokenCount
 
@@ -30,7 +30,7 @@ class Stage:
             are by default the sources' sizes.
     """
 
-    @takes()
+    @checked_kwargs()
     def __init__(
         self,
         tokens: TokenCount,
@@ -63,7 +63,7 @@ class Stage:
 def _checked_weights(weights: Any) -> dict[str, float]:
     if not isinstance(weights, Mapping) or not all(map(_is_number, weights.values())):
         raise ArgumentTypeError(f"weights must be a dict of numbers by the sources' names, not {weights!r}")
-    whole_weights(weights)
+    integer_weights(weights)
     return dict(weights)
 
 
@@ -113,7 +113,7 @@ def phases_of_stages(stages: Iterable[Stage], sizes: Mapping[str, int]) -> tuple
             if weight and not sizes[name]:
                 raise ArgumentError(f"stage {number} draws on {name!r}, which has no tokens")
         stage = Stage(own.tokens, seq_len=seq_len, global_batch_size=batch_size, weights=weights)
-        shares = {name: share for name, share in sorted(whole_weights(weights).items()) if share}
+        shares = {name: share for name, share in sorted(integer_weights(weights).items()) if share}
         phases.append(Phase(number, phases[-1].end_step if phases else 0, stage.steps, seq_len, batch_size, shares))
         completed.append(stage)
     return completed, phases

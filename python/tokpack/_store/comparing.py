@@ -12,7 +12,7 @@ from .._tokenize.files import find_data_files
 from .._tokenize.folders import DATA_FILE
 from .._util.arguments import integer
 from .._util.notices import warn
-from .._util.progress import showing
+from .._util.progress import progress_bar
 from .._util.storage import Url
 from ..errors import ArgumentError, ArgumentTypeError
 from ..options import StrPath
@@ -26,7 +26,7 @@ FEWEST_WORDS = 5
 
 def duplicates(documents: _native.Documents, progress: bool | None) -> NDArray[np.bool_]:
     """Returns a mask of the documents that repeat an earlier one. Unpaired answers are compared within each label."""
-    with showing("finding duplicates", progress):
+    with progress_bar("finding duplicates", progress):
         if documents.preference_shape != "unpaired":
             return _native.duplicates(documents)
         labels = read_column(documents, "label").data
@@ -39,7 +39,7 @@ def duplicates(documents: _native.Documents, progress: bool | None) -> NDArray[n
 def split_hashes(documents: _native.Documents, by: str, progress: bool | None) -> NDArray[np.uint64] | None:
     """Returns each document's hash of what `split(by=)` names, or None for `"index"`. A column of that name wins."""
     is_column = by != "content" and by in documents.column_names
-    with showing("hashing", progress):
+    with progress_bar("hashing", progress):
         if by == "index" and not is_column:
             return None
         if by == "content" and documents.preference_shape:
@@ -54,7 +54,7 @@ def split_hashes(documents: _native.Documents, by: str, progress: bool | None) -
 
 
 def overlaps(store: "TokenStore", needles: _native.Needles, progress: bool | None) -> NDArray[np.bool_]:
-    with showing("finding overlaps", progress):
+    with progress_bar("finding overlaps", progress):
         found = needles.find_in(store._native, store._tokenizer.native)
     if store._native.has_groups:
         groups = store._native.group_ids()

@@ -10,10 +10,10 @@ from .. import _native
 from .._tokenize.files import expand
 from .._tokenize.held_out import refuse_held_out_files
 from .._util.arrays import dtype_of
-from .._util.definitions import resolved
-from .._util.keywords import takes
+from .._util.definitions import resolve_options
+from .._util.keywords import checked_kwargs
 from .._util.notices import warn
-from .._util.progress import showing
+from .._util.progress import progress_bar
 from .._util.storage import Location, Url, cache_folder, locate, may_be_store, on_disk
 from ..errors import ArgumentError, FileError, InputError, Reason, StoreError
 from ..options import OpenOptions, StrPath
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-@takes(OpenOptions)
+@checked_kwargs(OpenOptions)
 def open(path: StrPath | Iterable[StrPath], **options: "Unpack[OpenOptions]") -> TokenStore:
     """Opens a store or, in place and read-only, other tools' token files, and returns their documents.
 
@@ -50,7 +50,7 @@ def open(path: StrPath | Iterable[StrPath], **options: "Unpack[OpenOptions]") ->
 
 def open_without_notices(path: StrPath | Iterable[StrPath], options: Mapping[str, Any]) -> TokenStore:
     """Opens as `open` does, for a caller that has already told the user how the store was made."""
-    settings = resolved(OpenOptions, options)
+    settings = resolve_options(OpenOptions, options)
     if settings["dtype"] is not None:
         dtype = dtype_of(settings["dtype"])
         if dtype.kind not in "iu" or not dtype.isnative:
@@ -61,7 +61,7 @@ def open_without_notices(path: StrPath | Iterable[StrPath], options: Mapping[str
     if not paths:
         raise ArgumentError("path is an empty list")
     try:
-        with showing("opening"):
+        with progress_bar("opening"):
             return _open_found([member for each in paths for member in _find_one_split(each)], settings, {})
     except FileError as error:
         raise StoreError(str(error), path=error.path, reason=error.reason) from error

@@ -7,10 +7,10 @@ import numpy as np
 from .. import _native
 from .._util.arguments import integer, optional_integer
 from .._util.arrays import Int64Array, integers
-from .._util.keywords import takes
+from .._util.keywords import checked_kwargs
 
 
-@takes()
+@checked_kwargs()
 def scan_boundaries(tokens: Any, eos_id: int, bos_id: int | None = None) -> Int64Array:
     """Returns offsets from 0 to `len(tokens)`, between which the documents lie.
 

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from .. import _native
 from .._tokenize.tokenizer import Tokenizer
 from .._tokenize.tokenizer_files import read_folder
-from .._util.arguments import boolean, integer, optional_integer, position
+from .._util.arguments import boolean, integer, normalize_index, optional_integer
 from .._util.arrays import Int64Array
 from .._util.counts import byte_count
 from .._util.definitions import default
-from .._util.keywords import takes
+from .._util.keywords import checked_kwargs
 from .._util.notices import warn
-from .._util.progress import showing
+from .._util.progress import progress_bar
 from .._util.storage import Location, Url, destination, locate
 from ..errors import ArgumentTypeError, MismatchError, StoreError
 from ..options import MAX_LENGTH, ByteCount, ExportFormat, ExportOptions, JobOptions, StrPath
@@ -72,7 +72,7 @@ class TokenStore(Selectable["TokenStore"]):
         """The folder or URL, if this is a whole tokpack store."""
 
     @classmethod
-    @takes()
+    @checked_kwargs()
     def from_tokens(
         cls,
         sequences: Any,
@@ -114,7 +114,7 @@ class TokenStore(Selectable["TokenStore"]):
         return len(self._native)
 
     def __getitem__(self, index: int) -> Int64Array:
-        return self._native.ids(position(index, len(self), "document"))
+        return self._native.ids(normalize_index(index, len(self), "document"))
 
     def __iter__(self) -> Iterator[Int64Array]:
         return map(self._native.ids, range(len(self)))
@@ -198,7 +198,7 @@ class TokenStore(Selectable["TokenStore"]):
     @property
     def fingerprint(self) -> str:
         """A hash of the ids, lengths and masks, whatever the paths and the sharding."""
-        with showing("hashing"):
+        with progress_bar("hashing"):
             return self._native.fingerprint()
 
     @property
@@ -286,7 +286,7 @@ class TokenStore(Selectable["TokenStore"]):
 
     def loss_mask(self, index: int) -> NDArray[np.bool_]:
         """Returns a document's mask, which is true where a token is trained. It is not shifted."""
-        return self._native.loss_mask(position(index, len(self), "document"))
+        return self._native.loss_mask(normalize_index(index, len(self), "document"))
 
     def decode(self, index: int) -> str:
         """Returns a document's text, special tokens included. Raises `StoreError` if there is no tokenizer."""
@@ -294,9 +294,9 @@ class TokenStore(Selectable["TokenStore"]):
 
     def origin(self, index: int) -> tuple[str, int] | None:
         """Returns the file and the line, from 1, that a document came from, or None for ids from memory."""
-        return self._native.origin(position(index, len(self), "document"))
+        return self._native.origin(normalize_index(index, len(self), "document"))
 
-    @takes()
+    @checked_kwargs()
     def skipped(self, limit: int | None = None) -> list[tuple[str, int, str]]:
         """Returns the file, line and reason of each bad record that `on_error="skip"` left out."""
         return self._native.skipped(2**63 if limit is None else integer("limit", limit))
@@ -319,7 +319,7 @@ class TokenStore(Selectable["TokenStore"]):
     def _group_ids(self) -> Int64Array | None:
         return self._native.group_ids() if self._native.deals_whole_groups else None
 
-    @takes()
+    @checked_kwargs()
     def sample(self, ratio: float, seed: int = 0) -> "TokenStore":
         """Returns a view of `ratio` times as many documents, or pairs: whole copies, then a random part of one.
 
@@ -330,7 +330,7 @@ class TokenStore(Selectable["TokenStore"]):
         indices = pairs.documents_of(sampled(len(self) // 2, ratio, seed))
         return self._view(indices, (TokenStore.sample, (self, ratio, seed)))
 
-    @takes()
+    @checked_kwargs()
     def filter(self, mask: Any, reason: str | None = None) -> "TokenStore":
         """Returns a view of the documents where `mask` is true. A masked value, as from a null, counts as false.
 
@@ -346,7 +346,7 @@ class TokenStore(Selectable["TokenStore"]):
             raise ArgumentTypeError(f'reason must be a name such as "duplicate", not {reason!r}')
         return self._derived(self._native.filter(kept.astype(bool), reason), (TokenStore.filter, (self, kept, reason)))
 
-    @takes()
+    @checked_kwargs()
     def duplicates(self, *, progress: bool | None = None) -> NDArray[np.bool_]:
         """Returns a mask of the documents whose ids and loss mask equal an earlier one's. Groups are judged whole.
 
@@ -358,7 +358,7 @@ class TokenStore(Selectable["TokenStore"]):
         """
         return comparing.duplicates(self._native, progress)
 
-    @takes()
+    @checked_kwargs()
     def overlaps(
         self,
         texts: "TokenStore | StrPath | Iterable[StrPath]",
@@ -385,7 +385,7 @@ class TokenStore(Selectable["TokenStore"]):
         """
         return comparing.overlaps(self, comparing.needles_of(texts, words, field), progress)
 
-    @takes()
+    @checked_kwargs()
     def save(
         self,
         path: StrPath,
@@ -408,11 +408,11 @@ class TokenStore(Selectable["TokenStore"]):
             )
         files = list(self._tokenizer_files().items())
         unit_bytes = byte_count("unit_bytes", unit_bytes, minimum=1)
-        with showing("saving", progress):
+        with progress_bar("saving", progress):
             self._native.save(destination("a store", path), files, unit_bytes, boolean("overwrite", overwrite))
         return open(path)
 
-    @takes(ExportOptions)
+    @checked_kwargs(ExportOptions)
     def export(
         self,
         path: StrPath,
@@ -437,10 +437,10 @@ class TokenStore(Selectable["TokenStore"]):
         """
         from .._export.writers import export
 
-        with showing("exporting", progress):
+        with progress_bar("exporting", progress):
             return export(self, destination("an export", path), format, boolean("overwrite", overwrite), options)
 
-    @takes()
+    @checked_kwargs()
     def to_hf(self, path: StrPath | None = None) -> Any:
         """Returns the documents as a `datasets.Dataset`, with their columns.
 
@@ -452,10 +452,10 @@ class TokenStore(Selectable["TokenStore"]):
         """
         from .._export.datasets import of_store
 
-        with showing("converting"):
+        with progress_bar("converting"):
             return of_store(self, path)
 
-    @takes()
+    @checked_kwargs()
     def report(
         self, path: StrPath, seq_lens: Sequence[int] | None = None, *, progress: bool | None = None
     ) -> list[str]:
@@ -466,10 +466,10 @@ class TokenStore(Selectable["TokenStore"]):
         """
         from .._report.page import write_report
 
-        with showing("reporting", progress):
+        with progress_bar("reporting", progress):
             return write_report(self, destination("a report", path), seq_lens)
 
-    @takes()
+    @checked_kwargs()
     def verify(
         self,
         *,
@@ -493,7 +493,7 @@ class TokenStore(Selectable["TokenStore"]):
         warn_of_older_chats(self)
         size = optional_integer("vocab_size", vocab_size, 1, MAX_LENGTH) or self.vocab_size
         native = self._native.with_vocabulary({**self._native.vocabulary, "size": size})
-        with showing("verifying", progress):
+        with progress_bar("verifying", progress):
             report = native.verify(optional_integer("seq_len", seq_len, minimum=1))
         if against_transformers:
             report["transformers"] = compare_with_transformers(self)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .._util.arguments import random_seed
 from .._util.arrays import Int64Array, int64, permutation
-from .._util.keywords import takes
+from .._util.keywords import checked_kwargs
 from ..errors import ArgumentError
 from . import splitting
 
@@ -51,7 +51,7 @@ class Selectable(ABC, Generic[View]):
         kept = checked_mask(mask, len(self))
         return self._view(np.flatnonzero(kept), (Selectable.filter, (self, kept)))
 
-    @takes()
+    @checked_kwargs()
     def sample(self, ratio: float, seed: int = 0) -> View:
         """Returns a view of `ratio` times as many items: whole copies, then a random part of one, in their order.
 
@@ -59,7 +59,7 @@ class Selectable(ABC, Generic[View]):
         """
         return self._view(sampled(len(self), ratio, seed), (Selectable.sample, (self, ratio, seed)))
 
-    @takes()
+    @checked_kwargs()
     def split(
         self, fractions: Sequence[float], seed: int = 0, by: str | None = "content", *, progress: bool | None = None
     ) -> list[View]:

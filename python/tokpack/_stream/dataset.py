@@ -23,7 +23,7 @@ from .._tokenize.losses import Notice, notices
 from .._tokenize.records import encoding_of, tokenizer_for, wall_clock_seconds
 from .._util.arguments import integer, optional_integer, random_seed
 from .._util.arrays import permutation
-from .._util.definitions import picked, resolved
+from .._util.definitions import resolve_options, select_options
 from .._util.frameworks import (
     Rows,
     WorkerMark,
@@ -32,10 +32,10 @@ from .._util.frameworks import (
     torch_worker,
     warn_if_accelerate_repeats_rows,
 )
-from .._util.keywords import takes
+from .._util.keywords import checked_kwargs
 from .._util.notices import warn
 from .._util.ranks import data_parallel, require_lone_process
-from .._util.resuming import Resuming
+from .._util.restarting import RestartingGenerator
 from ..errors import ArgumentError, InputError, MismatchError, PlanError, TokenLossWarning
 from ..options import RecordOptions, RowOptions, StreamOptions, StrPath
 from ..results import Counts, StreamState
@@ -67,7 +67,7 @@ class StreamingDataset:
     [[0, 1, 2, 0, 1, 2]]
     """
 
-    @takes(StreamOptions)
+    @checked_kwargs(StreamOptions)
     def __init__(
         self,
         inputs: StrPath | Iterable[StrPath],
@@ -109,8 +109,8 @@ class StreamingDataset:
         """The file, line and reason of the first thousand bad records that this process has skipped."""
         self._buffer = integer("shuffle_buffer", shuffle_buffer)
         self._seed = random_seed(seed)
-        self._row_options = resolved(RowOptions, options)
-        self._record_options = picked(RecordOptions, options)
+        self._row_options = resolve_options(RowOptions, options)
+        self._record_options = select_options(RecordOptions, options)
         self._tokenizer = tokenizer_for(tokenizer, tokenizer_revision, options)
         self._date = wall_clock_seconds(options.get("date"))
 
@@ -241,7 +241,7 @@ class StreamingDataset:
             self._reported = {}
         self._resumed_guards = None
         self._last_worker_epoch = self.epoch if torch_worker() else None
-        return Resuming(functools.partial(self._rows, self._progress))
+        return RestartingGenerator(functools.partial(self._rows, self._progress))
 
     def _next_epoch(self) -> int:
         # torchdata loads a state only after `set_epoch` has been called, and that state has its own epoch.

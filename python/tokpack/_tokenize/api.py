@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, overload
 
-from .._util.keywords import takes
+from .._util.keywords import checked_kwargs
 from ..options import StrPath, TokenizeOptions
 from .running import run_job
 
@@ -36,7 +36,7 @@ def tokenize(
 ) -> None: ...
 
 
-@takes(TokenizeOptions)
+@checked_kwargs(TokenizeOptions)
 def tokenize(
     inputs: Any,
     output: StrPath,

@@ -35,7 +35,7 @@ def data_among(files: list[str], given: str) -> list[str]:
     if not data:
         return []
     _refuse_unread_data(data, [file for file in candidates if not DATA_FILE.search(file)], given)
-    _refuse_twins(data, given)
+    _refuse_duplicate_formats(data, given)
     _refuse_stale_shards(data, given)
     if passed_over := sorted(set(files) - set(data)):
         log(f"passed over {len(passed_over)} that are not data files: {some(passed_over)}")
@@ -94,7 +94,7 @@ def _refuse_unread_data(data: list[str], others: list[str], given: str) -> None:
         )
 
 
-def _refuse_twins(data: list[str], given: str) -> None:
+def _refuse_duplicate_formats(data: list[str], given: str) -> None:
     """Raises `InputError` for files that differ only in their compression or format."""
     by_stem = defaultdict(list)
     for file in data:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import _native
-from .._util.drafts import published
+from .._util.atomic import atomic_write
 from .._util.notices import log
 from .._util.storage import cache_folder, cache_home
 from ..errors import TokenizerError
@@ -66,7 +66,7 @@ def _listing(snapshot: Path, request: str) -> Path:
 
 def _remember(listing: Path, files: list[str]) -> None:
     # Ranks start together, and none may read half a list.
-    with published(listing) as draft:
+    with atomic_write(listing) as draft:
         draft.write_text("\n".join(files))
 
 

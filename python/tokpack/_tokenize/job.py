@@ -7,7 +7,7 @@ from .. import _native
 from .._util.progress import ProgressDisplay
 from .inputs import JobInput
 from .records import encoding_of
-from .sources import errors_traced_back
+from .sources import remap_error_locations
 from .tokenizer import Tokenizer
 
 POLL_SECONDS = 0.05
@@ -30,7 +30,7 @@ class Job(NamedTuple):
         runs = None if sources is None else (sources.files, sources.runs.ravel().view("uint64"))
         running = _native.Job(kind, paths, self.root, encoding, self.options | changes, runs)
         try:
-            with errors_traced_back(paths[0] if paths else "", sources):
+            with remap_error_locations(paths[0] if paths else "", sources):
                 outcome = _follow(running, batches, display)
         except BaseException:
             running.cancel()

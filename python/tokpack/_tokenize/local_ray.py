@@ -20,7 +20,7 @@ def connected(ray: Any) -> Iterator[None]:
         yield
         return
     with tempfile.TemporaryDirectory() as home:
-        _furnish(Path(home))
+        _populate_fake_home(Path(home))
         with mock.patch.dict(os.environ, HOME=home, RAY_USAGE_STATS_ENABLED="0"):
             ray.init(include_dashboard=False, logging_level=logging.WARNING)
         try:
@@ -29,7 +29,7 @@ def connected(ray: Any) -> Iterator[None]:
             ray.shutdown()
 
 
-def _furnish(home: Path) -> None:
+def _populate_fake_home(home: Path) -> None:
     """Makes a home for Ray's processes that has the file, and else links to all that the user's own has."""
     (home / CLUSTER_FILE).write_text("provider: {type: local}\n")
     for entry in Path.home().glob("*"):

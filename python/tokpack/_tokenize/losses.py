@@ -62,7 +62,7 @@ class Notice(NamedTuple):
     category: type[Warning]
 
 
-def warn_of_losses(counts: Mapping[str, Any], examples: Examples | None = None) -> None:
+def warn_of_dropped_data(counts: Mapping[str, Any], examples: Examples | None = None) -> None:
     """Warns of records that were left out, of what a chat template discarded, and of what was not read."""
     for names, message, category in notices(counts):
         warn(message + _first_records(names, examples or {}), category)

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import _native
 from .._util.arguments import integer, optional_integer, unicode_text
-from .._util.definitions import default, resolved
+from .._util.definitions import default, resolve_options
 from .._util.notices import warn
 from ..errors import ArgumentError, ArgumentTypeError
 from ..options import MAX_LENGTH, ChatOptions, ReadOptions
@@ -46,8 +46,8 @@ def encoding_of(
     tokenizer: Tokenizer | None, options: Mapping[str, Any], drop_in: Mapping[str, Any] | None = None
 ) -> _native.Encoding:
     """Returns the tokenizer together with the `DocumentOptions`, checked, as the core takes them."""
-    records = resolved(ReadOptions, options)
-    chat = resolved(ChatOptions, options)
+    records = resolve_options(ReadOptions, options)
+    chat = resolve_options(ChatOptions, options)
     _check_together(records | chat)
 
     # The core refuses options that do not suit the records, once it has seen their shape.

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import _native
 from .._util.arguments import integer
-from .._util.definitions import picked, resolved
+from .._util.definitions import resolve_options, select_options
 from .._util.notices import warn
 from .._util.progress import ProgressDisplay
 from .._util.storage import destination
@@ -15,7 +15,7 @@ from ..options import DocumentOptions, JobOptions, StrPath
 from . import on_ray
 from .inputs import resolve_inputs
 from .job import Job
-from .losses import warn_of_losses
+from .losses import warn_of_dropped_data
 from .records import tokenizer_for
 
 
@@ -33,7 +33,7 @@ def run_job(
 
     `drop_in` has the settings of `tokenize/drop_ins.rs`, for the scripts in `compat`.
     """
-    job_options = resolved(JobOptions, options)
+    job_options = resolve_options(JobOptions, options)
     is_on_ray = job_options.pop("executor") == "ray"
     progress = job_options.pop("progress")
     threads = job_options["threads"]
@@ -53,7 +53,7 @@ def run_job(
         )
 
     loaded = tokenizer_for(tokenizer, tokenizer_revision, options)
-    job = Job(job_input, str(root), loaded, picked(DocumentOptions, options), job_options, drop_in)
+    job = Job(job_input, str(root), loaded, select_options(DocumentOptions, options), job_options, drop_in)
     with contextlib.closing(ProgressDisplay(progress)) as display:
         try:
             result = on_ray.run(job, threads, display) if is_on_ray else job.run(display)
@@ -68,7 +68,7 @@ def run_job(
             "strings and for chats. overwrite=True (--overwrite) applies today's"
         )
     else:
-        warn_of_losses(result["counts"], result["examples"])
+        warn_of_dropped_data(result["counts"], result["examples"])
     for warning in result["warnings"]:
         warn(warning)
     return result

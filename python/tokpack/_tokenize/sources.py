@@ -32,21 +32,21 @@ class Sources(NamedTuple):
             first += len(lines)
         return cls(files, np.concatenate(runs))
 
-    def behind(self, lines: Any) -> tuple[Any, Any]:
+    def lookup(self, lines: Any) -> tuple[Any, Any]:
         """Returns the file and the line there, for one line of the input or an array of them."""
         run = self.runs[:, 0].searchsorted(lines, "right") - 1
         return self.runs[run, 1], self.runs[run, 2] + lines - self.runs[run, 0]
 
 
 @contextlib.contextmanager
-def errors_traced_back(path: str, sources: Sources | None) -> Iterator[None]:
+def remap_error_locations(path: str, sources: Sources | None) -> Iterator[None]:
     """Makes an error about a line of the input at `path` name the user's file and line instead."""
     try:
         yield
     except TokpackError as error:
         if sources is None or error.line is None or str(error.path) != path:
             raise
-        file, line = sources.behind(error.line - 1)
+        file, line = sources.lookup(error.line - 1)
         own_path, own_line = sources.files[file], int(line) + 1
         place = re.compile(rf"{re.escape(path)}, (line|record) {error.line}\b")
         message = place.sub(lambda _: f"{own_path}, line {own_line}", str(error))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._util.arguments import integer, random_seed, require
-from .._util.keywords import takes
+from .._util.keywords import checked_kwargs
 from .._util.notices import warn
 from ..errors import ArgumentError, InputError
 from .held_out import refuse_held_out_splits
@@ -33,7 +33,7 @@ class HubDataset(NamedTuple):
     seed: int = 0
 
 
-HubDataset.__new__ = takes()(HubDataset.__new__)  # type: ignore[method-assign]
+HubDataset.__new__ = checked_kwargs()(HubDataset.__new__)  # type: ignore[method-assign]
 
 
 def tables_of(source: Any) -> Iterator[Any] | None:

@@ -55,7 +55,7 @@ def unicode_text(name: str, value: str) -> str:
     return value
 
 
-def position(index: Any, count: int, noun: str) -> int:
+def normalize_index(index: Any, count: int, noun: str) -> int:
     """Returns an index from 0, given one that may count from the end."""
     number = operator.index(index)
     if not -count <= number < count:

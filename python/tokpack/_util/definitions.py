@@ -61,12 +61,12 @@ def default(group: Any, name: str) -> Any:
     return definitions(group)[name].option.default
 
 
-def picked(group: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+def select_options(group: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those of the given options that belong to `group`."""
     return {name: value for name, value in given.items() if name in definitions(group)}
 
 
-def resolved(group: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+def resolve_options(group: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns every option of `group`: checked where it is given, and else its default."""
     return {
         name: definition.checked(given[name]) if name in given else definition.option.default

@@ -11,7 +11,7 @@ from .text import suggestion
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def takes(group: Any = None, name: str | None = None) -> Callable[[Function], Function]:
+def checked_kwargs(group: Any = None, name: str | None = None) -> Callable[[Function], Function]:
     """Makes a public function refuse an unknown keyword, and offer the closest that it knows.
 
     `group` is the type of its `**options`, if it has any. They are added to its signature and its docstring.

@@ -51,7 +51,7 @@ _current: contextvars.ContextVar[ProgressDisplay | None] = contextvars.ContextVa
 
 
 @contextlib.contextmanager
-def showing(label: str, enabled: bool | None = None) -> Iterator[None]:
+def progress_bar(label: str, enabled: bool | None = None) -> Iterator[None]:
     """Shows the progress of the core's calls within the block. Of nested blocks, the outermost decides."""
     if _current.get():
         yield
@@ -65,7 +65,7 @@ def showing(label: str, enabled: bool | None = None) -> Iterator[None]:
 
 
 def show_documents(done: int, total: int) -> None:
-    """Updates the display of the `showing` block, if there is one. The core calls it too."""
+    """Updates the display of the `progress_bar` block, if there is one. The core calls it too."""
     if display := _current.get():
         display.show(done, total)
 

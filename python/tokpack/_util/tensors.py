@@ -24,7 +24,7 @@ def as_array(value: Any) -> NDArray[Any]:
     return np.asarray(value.detach().cpu() if is_tensor(value) else value)
 
 
-def like(model: Any, value: Any) -> Any:
+def to_device_of(model: Any, value: Any) -> Any:
     """Returns `value`, as a tensor on the device of `model` if that is a tensor and this an array."""
     if is_tensor(model) and isinstance(value, np.ndarray):
         return sys.modules["torch"].from_numpy(value).to(model.device)
@@ -34,7 +34,7 @@ def like(model: Any, value: Any) -> Any:
 def extended(values: Any, tail: NDArray[Any]) -> Any:
     """Returns `values` with `tail` after them along the second axis, in the type of `values`."""
     if is_tensor(values):
-        return sys.modules["torch"].cat([values, like(values, tail).to(values.dtype)], dim=1)
+        return sys.modules["torch"].cat([values, to_device_of(values, tail).to(values.dtype)], dim=1)
     return np.concatenate([values, tail.astype(values.dtype)], axis=1)
 
 
@@ -47,8 +47,8 @@ def sums_by_group(values: Any, is_counted: NDArray[np.bool_], groups: NDArray[np
     if is_tensor(values):
         torch = sys.modules["torch"]
         dtype = torch.promote_types(values.dtype, torch.float32) if values.is_floating_point() else torch.int64
-        counted = values[like(values, is_counted)].to(dtype)
-        return counted.new_zeros(count).index_add(0, like(values, counted_groups), counted)
+        counted = values[to_device_of(values, is_counted)].to(dtype)
+        return counted.new_zeros(count).index_add(0, to_device_of(values, counted_groups), counted)
     values = np.asarray(values)
     sums = np.bincount(counted_groups, values[is_counted], count)
     return sums.astype(np.promote_types(values.dtype, np.float32) if values.dtype.kind == "f" else np.int64)

@@ -14,8 +14,8 @@ from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 from .._util.counts import row_length, token_count
-from .._util.definitions import Definition, definitions, picked
-from .._util.progress import showing
+from .._util.definitions import Definition, definitions, select_options
+from .._util.progress import progress_bar
 from ..options import TokenFileOptions
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def row_tokens(text: str) -> int:
 
 
 # Where a flag needs more than its option's type tells. A `help` here is added to the option's meaning.
-PARTICULARS: dict[str, dict[str, Any]] = {
+FLAG_OVERRIDES: dict[str, dict[str, Any]] = {
     "eos": {"nargs": "?", "const": True, "metavar": "TOKEN"},
     "chat_template": {"metavar": "TEMPLATE"},
     "template_vars": {"type": json_object, "metavar": "JSON", "help": """as in '{"enable_thinking": false}'"""},
@@ -107,7 +107,7 @@ def flag_settings(definition: Definition) -> dict[str, Any]:
         settings["metavar"] = definition.option.unit.upper()
     elif definition.kind is int:
         settings |= {"type": int, "metavar": "N"}
-    settings |= PARTICULARS.get(definition.name, {})
+    settings |= FLAG_OVERRIDES.get(definition.name, {})
 
     meaning = ", ".join(filter(None, [definition.option.meaning, settings.get("help")]))
     default = definition.option.default
@@ -118,7 +118,7 @@ def flag_settings(definition: Definition) -> dict[str, Any]:
 
 def given_options(arguments: Namespace, group: Any) -> dict[str, Any]:
     """Returns the options of `group` whose flags were passed."""
-    return picked(group, vars(arguments))
+    return select_options(group, vars(arguments))
 
 
 def add_store(parser: ArgumentParser, several: bool = False) -> None:
@@ -131,5 +131,5 @@ def open_store(arguments: Namespace, path: str | None = None) -> "TokenStore":
     """Opens the command's store or, of several, the one at `path`."""
     from .._store.opening import open
 
-    with showing("opening", not arguments.quiet):
+    with progress_bar("opening", not arguments.quiet):
         return open(arguments.store if path is None else path, **given_options(arguments, TokenFileOptions))

@@ -8,7 +8,7 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
-from .._util.progress import showing
+from .._util.progress import progress_bar
 from ..errors import ArgumentError
 from ..options import PackOptions
 from .flags import add_options, add_store, given_options, open_store, row_tokens
@@ -49,7 +49,7 @@ def _compare(arguments: Namespace) -> None:
     if "strategy" in arguments or arguments.output:
         raise ArgumentError("--compare tries every strategy and saves no plan, so it takes no --strategy or --output")
     store = open_store(arguments)
-    with showing("packing", not arguments.quiet):
+    with progress_bar("packing", not arguments.quiet):
         results = compare(store, arguments.seq_len, given_options(arguments, PackOptions))
     table = [HEADER, *map(cells, results)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

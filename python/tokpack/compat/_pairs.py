@@ -18,7 +18,7 @@ from .._store.store import TokenStore
 from .._tokenize.running import run_job
 from .._tokenize.tokenizer import Tokenizer
 from .._util.arguments import require
-from .._util.drafts import published
+from .._util.atomic import atomic_write
 from .._util.notices import warn
 from .._util.storage import cache_folder
 from ..errors import InputError, RecordReason, TokenizerError, TokenLossWarning
@@ -91,7 +91,7 @@ def write_pairs(inputs: Any, prefixes: list[str], dtype: str, sequences: dict[st
         if Path(prefix, "cache").exists():
             warn(f"Megatron would reuse the indices in {Path(prefix, 'cache')} for the new tokens. Delete them")
     shutil.rmtree(scratch)
-    with contextlib.suppress(OSError), published(marker) as draft:
+    with contextlib.suppress(OSError), atomic_write(marker) as draft:
         draft.write_text(f"{evidence()} {store.counts['tokens']}" if is_files else "")
     return store.counts["tokens"]
 

@@ -13,7 +13,7 @@ from .. import _native
 from .._tokenize.inputs import JobInput
 from .._tokenize.tables import reading_dataset, split_tables
 from .._util.arguments import optional_integer, require
-from .._util.keywords import takes
+from .._util.keywords import checked_kwargs
 from .._util.notices import warn
 from ..cli.failures import add_traceback, run_command
 from ..errors import ArgumentError
@@ -25,7 +25,7 @@ __all__ = ["megatron_preprocess_data"]
 SHUFFLE_SEED = 42
 
 
-@takes()
+@checked_kwargs()
 def megatron_preprocess_data(
     *,
     input_dir: StrPath | None = None,

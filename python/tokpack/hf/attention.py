@@ -14,8 +14,8 @@ from .._util.arguments import require
 from .._util.tensors import is_tensor
 from ..options import MAX_LENGTH
 from . import kernels
-from .layout import Group, Layout
-from .models import uncompiled
+from .layout import Layout, LengthBucket
+from .models import compiler_disabled
 
 IMPLEMENTATION = "tokpack"
 # The name under which a packed call is in the model's configuration while it runs. It also goes down through the layers
@@ -49,10 +49,10 @@ class DocumentMask:
         is_chunked = size is not None and size == getattr(request["config"], "attention_chunk_size", None)
         # transformers sets that where a model has added a rule of its own.
         has_own_rule = request.get("use_vmap")
-        self.reach = None if has_own_rule else kernels.Reach(size or MAX_LENGTH, is_chunked)
+        self.reach = None if has_own_rule else kernels.AttentionWindow(size or MAX_LENGTH, is_chunked)
         """How far back a token sees, or None if no kernel has that rule."""
 
-    def of_group(self, group: Group) -> Any:
+    def of_group(self, group: LengthBucket) -> Any:
         """Returns the mask that the model's own attention takes for those documents, by the model's own rule."""
         if group.length not in self._by_length:
             start = int(self.layout.bounds[group.documents[0]])
@@ -105,7 +105,7 @@ def _own_function(implementation: str, module: Any, *arguments: Any, **options: 
     return function(module, *arguments, **options)
 
 
-@uncompiled
+@compiler_disabled
 def _by_groups(own_function: Callable[..., Any], query: Any, key: Any, value: Any, mask: DocumentMask) -> Any:
     """Runs the model's own attention function on each group of documents."""
     layout = mask.layout

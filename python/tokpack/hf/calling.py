@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import Batch
 from .._pack.batch_rows import BatchStyle
-from .._pack.formats import IGNORED, shift_left
+from .._pack.formats import IGNORE_INDEX, shift_left
 from .._pack.trees import starts_a_branch
 from .._util.arguments import boolean
 from .._util.arrays import Int64Array
@@ -15,19 +15,19 @@ from ..errors import ArgumentError
 from . import models, preparation, probe, sharing
 from .layout import Layout
 from .packed_rows import PackedRows, rows_in
-from .separation import is_a_loaders, segment_numbers, shares_rows
+from .separation import is_loader_batch, segment_numbers, shares_rows
 
 PACK_AS_HF = 'Pack with format="hf", which is the default'
 
 
 def segments_of(batch: Mapping[str, Any]) -> Int64Array:
     """Returns the number of each token's segment. Raises `ValueError` for a batch that transformers cannot take."""
-    is_hf = batch.style.format == "hf" if is_a_loaders(batch) else isinstance(batch, Mapping)
+    is_hf = batch.style.format == "hf" if is_loader_batch(batch) else isinstance(batch, Mapping)
     if not is_hf or "input_ids" not in batch or not (isinstance(batch, Batch) or "labels" in batch):
         raise ArgumentError("batch must be a Loader's or a Collator's, in the hf format and with its labels")
-    if not is_a_loaders(batch) and "shift_labels" in batch:
+    if not is_loader_batch(batch) and "shift_labels" in batch:
         raise ArgumentError("a context slice has only a part of each document, so its loss takes a loop of your own")
-    if not is_a_loaders(batch) and has_shifted_labels(batch):
+    if not is_loader_batch(batch) and has_shifted_labels(batch):
         raise ArgumentError(f"these labels are already shifted, and would be shifted again. {PACK_AS_HF}")
     return segment_numbers(batch)
 
@@ -35,8 +35,8 @@ def segments_of(batch: Mapping[str, Any]) -> Int64Array:
 def has_shifted_labels(batch: Mapping[str, Any]) -> bool:
     """Returns whether each trained label is the next token's id, and not all are that of their own token too."""
     ids, labels = as_array(batch["input_ids"]), as_array(batch["labels"])
-    is_trained = labels != IGNORED
-    return bool((labels == shift_left(ids, IGNORED))[is_trained].all() and (labels != ids)[is_trained].any())
+    is_trained = labels != IGNORE_INDEX
+    return bool((labels == shift_left(ids, IGNORE_INDEX))[is_trained].all() and (labels != ids)[is_trained].any())
 
 
 @contextlib.contextmanager
@@ -69,7 +69,7 @@ def inputs_of_call(
 
 def _layout(batch: Mapping[str, Any], position_ids: Int64Array, inputs: dict[str, Any]) -> Layout | None:
     """Returns where a batch's documents are, or None if it is only padded."""
-    if is_a_loaders(batch):
+    if is_loader_batch(batch):
         return Layout(position_ids, batch.is_token(), inputs["input_ids"].device)
     rows = rows_in(inputs | {"labels": batch["labels"]})
     return None if rows is None else rows.layout
@@ -77,7 +77,7 @@ def _layout(batch: Mapping[str, Any], position_ids: Int64Array, inputs: dict[str
 
 def _may_share_rows(batch: Mapping[str, Any]) -> bool:
     """Returns whether documents may share a row. For a loader's batches the answer is the same on all ranks."""
-    if is_a_loaders(batch):
+    if is_loader_batch(batch):
         return batch.style.has_boundaries or (batch.style.padding_free and len(batch.rows.ends) > 1)
     return shares_rows(segment_numbers(batch))
 

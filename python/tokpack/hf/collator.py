@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from .._pack.batch_rows import WITHOUT_CACHE, BatchRows, attention_fields, bounds_of, seq_idx_of
-from .._pack.formats import IGNORED
+from .._pack.formats import IGNORE_INDEX
 from .._pack.trees import dense_mask, starts_a_branch
 from .._util.arguments import boolean, choice
 from .._util.arrays import Int64Array
 from .._util.frameworks import accelerate_deals_out_to
-from .._util.keywords import takes
-from .._util.tensors import as_array, as_tensors, is_tensor, like
+from .._util.keywords import checked_kwargs
+from .._util.tensors import as_array, as_tensors, is_tensor, to_device_of
 from ..errors import ArgumentError
 from ..options import ReturnTensors
 
@@ -42,7 +42,7 @@ class Collator:
     # A spawned worker cannot see who reads its batches, so this is noted when the collator is sent there.
     _dealt_out_to: int | None = None
 
-    @takes()
+    @checked_kwargs()
     def __init__(
         self, return_tensors: ReturnTensors = "pt", *, seq_idx: bool | None = None, padding_free: bool = False
     ) -> None:
@@ -79,7 +79,7 @@ class Collator:
         fields |= attention_fields(bounds)
         seq_idx = seq_idx_of(bounds, len(fields["input_ids"]))
         # Padding has segments too, but trains nothing.
-        shares_rows = seq_idx[fields["labels"] != IGNORED].any()
+        shares_rows = seq_idx[fields["labels"] != IGNORE_INDEX].any()
         if self.seq_idx or (self.seq_idx is None and shares_rows):
             fields["seq_idx"] = seq_idx
         fields |= WITHOUT_CACHE
@@ -101,7 +101,7 @@ def _without_padding(arrays: Int64Array) -> Int64Array:
     _, labels, position_ids = arrays
     bounds = bounds_of(position_ids)
     segments = seq_idx_of(bounds, len(labels))
-    last_trained = np.where(labels != IGNORED, segments, -1).max(axis=1, keepdims=True)
+    last_trained = np.where(labels != IGNORE_INDEX, segments, -1).max(axis=1, keepdims=True)
     ends = (segments <= last_trained).sum(axis=1)
     return BatchRows(arrays, bounds, ends).joined(arrays)
 
@@ -116,5 +116,5 @@ class _BatchWithWholeBounds(dict[str, Any]):
         super().__init__(fields)
         position_ids = self.get("position_ids")
         if is_tensor(position_ids):
-            bounds = like(position_ids, bounds_of(as_array(position_ids)))
+            bounds = to_device_of(position_ids, bounds_of(as_array(position_ids)))
             self.update(dict.fromkeys(self.keys() & {"cu_seq_lens_q", "cu_seq_lens_k"}, bounds))

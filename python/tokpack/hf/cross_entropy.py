@@ -13,7 +13,7 @@ CHUNK_LOGITS = 2**27
 CPU_CHUNK_LOGITS = 2**25
 
 
-class Tail(NamedTuple):
+class LogitTransform(NamedTuple):
     """What a model does to its head's output: it scales it, caps it softly, and keeps the first `width` ids."""
 
     scale: float
@@ -43,7 +43,7 @@ def of_logits(logits: Any, ids: Any) -> Any:
     return functional.cross_entropy(widened(logits), ids.to(logits.device), reduction="none")
 
 
-def of_any_head(head: Any, forward: Callable[[Any], Any], tail: Tail, states: Any, ids: Any) -> Any:
+def of_any_head(head: Any, forward: Callable[[Any], Any], tail: LogitTransform, states: Any, ids: Any) -> Any:
     """Returns each token's loss. Checkpointing drops each chunk's logits, and makes them again in the backward pass."""
     checkpoint = require("torch.utils.checkpoint", "torch").checkpoint
 
@@ -55,7 +55,7 @@ def of_any_head(head: Any, forward: Callable[[Any], Any], tail: Tail, states: An
     return require("torch", "torch").cat([checkpoint(losses_of_chunk, *each, use_reentrant=False) for each in chunks])
 
 
-def of_linear_head(head: Any, tail: Tail, states: Any, ids: Any, is_summed: bool) -> Any:
+def of_linear_head(head: Any, tail: LogitTransform, states: Any, ids: Any, is_summed: bool) -> Any:
     """Returns each token's loss, or their sum. The sum's gradients are taken at once, so no logit is made twice."""
     torch = require("torch", "torch")
     dtype = computing_dtype(head.weight)
@@ -83,7 +83,7 @@ def of_linear_head(head: Any, tail: Tail, states: Any, ids: Any, is_summed: bool
 
 
 def _losses_and_gradients(
-    inputs: tuple[Any, Any, Any], ids: Any, tail: Tail, factors: Any, is_wanted: tuple[bool, ...]
+    inputs: tuple[Any, Any, Any], ids: Any, tail: LogitTransform, factors: Any, is_wanted: tuple[bool, ...]
 ) -> tuple[Any, list[Any]]:
     """Returns each token's loss, and the gradients of their sum with those factors for the states, weight and bias."""
     torch = require("torch", "torch")
@@ -131,7 +131,7 @@ def _functions() -> _Functions:
 
     class Summed(function):  # type: ignore[misc]
         @staticmethod
-        def forward(context: Any, states: Any, weight: Any, bias: Any, ids: Any, tail: Tail) -> Any:
+        def forward(context: Any, states: Any, weight: Any, bias: Any, ids: Any, tail: LogitTransform) -> Any:
             is_wanted = context.needs_input_grad[:3]
             losses, gradients = _losses_and_gradients(
                 (states, weight, bias), ids, tail, states.new_ones(len(ids)), is_wanted
@@ -145,7 +145,7 @@ def _functions() -> _Functions:
 
     class ByToken(function):  # type: ignore[misc]
         @staticmethod
-        def forward(context: Any, states: Any, weight: Any, bias: Any, ids: Any, tail: Tail) -> Any:
+        def forward(context: Any, states: Any, weight: Any, bias: Any, ids: Any, tail: LogitTransform) -> Any:
             context.save_for_backward(states, weight, bias, ids)
             context.tail = tail
             return _losses_and_gradients((states, weight, bias), ids, tail, None, (False, False, False))[0]

@@ -12,13 +12,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from .._pack.formats import IGNORED
+from .._pack.formats import IGNORE_INDEX
 from .._util.arguments import require
 from .._util.arrays import Int64Array
-from .._util.tensors import is_tensor, like
+from .._util.tensors import is_tensor, to_device_of
 from ..errors import ArgumentError
 from . import cross_entropy, models
-from .cross_entropy import Tail
+from .cross_entropy import LogitTransform
 
 SAMPLE_TOKENS = 8
 # What the model makes of a tiny and of a huge logit shows its scale and its soft cap.
@@ -38,24 +38,24 @@ class Targets(NamedTuple):
 
     @classmethod
     def of(cls, next_labels: Int64Array) -> "Targets":
-        places = np.flatnonzero(next_labels != IGNORED)
+        places = np.flatnonzero(next_labels != IGNORE_INDEX)
         return cls(places, next_labels.ravel()[places])
 
 
-class Findings(NamedTuple):
+class HeadInfo(NamedTuple):
     """What a sample has shown of a model's last steps."""
 
-    tail: Tail | None
+    tail: LogitTransform | None
     """None if its logits cannot be made in chunks."""
     has_own_loss: bool
     """Whether its loss may be more than the cross-entropy and an auxiliary loss."""
 
 
 # For each model, by the size of its vocabulary, which may be changed.
-_findings: WeakKeyDictionary[Any, dict[int | None, Findings]] = WeakKeyDictionary()
+_findings: WeakKeyDictionary[Any, dict[int | None, HeadInfo]] = WeakKeyDictionary()
 
 
-def findings(model: Any, inputs: Mapping[str, Any]) -> Findings:
+def findings(model: Any, inputs: Mapping[str, Any]) -> HeadInfo:
     """Examines a model once, on a few tokens of the form of those inputs."""
     model = models.without_ddp(model)
     known = _findings.setdefault(model, {})
@@ -96,7 +96,9 @@ def auxiliary_loss(model: Any, outputs: Any) -> Any:
 
 def losses_of_logits(logits: Any, targets: Targets) -> Any:
     """Returns the targets' cross-entropy, given the logits of all tokens."""
-    return cross_entropy.of_logits(logits.flatten(0, 1)[like(logits, targets.places)], like(logits, targets.ids))
+    return cross_entropy.of_logits(
+        logits.flatten(0, 1)[to_device_of(logits, targets.places)], to_device_of(logits, targets.ids)
+    )
 
 
 def _from_whole_logits(model: Any, inputs: Mapping[str, Any], targets: Targets) -> tuple[Any, Any]:
@@ -107,13 +109,16 @@ def _from_whole_logits(model: Any, inputs: Mapping[str, Any], targets: Targets) 
 def _in_chunks(model: Any, inputs: Mapping[str, Any], scoring: "_Scoring") -> tuple[Any, Any]:
     head = scoring.head
     # The function is the same at each step, so that a compiled model is not compiled again.
-    with models.replaced(head, "forward", MethodType(_score, head)), models.replaced(head, "_scoring", scoring):
+    with (
+        models.patched_attribute(head, "forward", MethodType(_score, head)),
+        models.patched_attribute(head, "_scoring", scoring),
+    ):
         outputs = model(**inputs)
     # DDP and FSDP begin their backward pass where a gradient reaches the model's outputs.
     return scoring.losses + 0 * models.main_output(outputs).sum().to(scoring.losses.device), outputs
 
 
-@models.uncompiled
+@models.compiler_disabled
 def _score(head: Any, states: Any) -> Any:
     """Stands in for a head's `forward`. It returns a single logit, which depends on the losses."""
     scoring: _Scoring = head._scoring
@@ -126,7 +131,7 @@ class _Scoring:
 
     losses: Any
 
-    def __init__(self, head: Any, tail: Tail, targets: Targets, is_summed: bool) -> None:
+    def __init__(self, head: Any, tail: LogitTransform, targets: Targets, is_summed: bool) -> None:
         self.head = head
         self._forward: Callable[[Any], Any] = head.forward
         self._tail = tail
@@ -138,9 +143,9 @@ class _Scoring:
         places, ids = self._targets
         if not len(places):
             # The head must still get a gradient, or the other ranks would wait for it.
-            nothing = self._losses(states[:1], like(states, np.zeros(1, np.int64)))
+            nothing = self._losses(states[:1], to_device_of(states, np.zeros(1, np.int64)))
             return 0 * nothing if self._is_summed else nothing[:0]
-        return self._losses(states.index_select(0, like(states, places)), like(states, ids))
+        return self._losses(states.index_select(0, to_device_of(states, places)), to_device_of(states, ids))
 
     def _losses(self, states: Any, ids: Any) -> Any:
         is_linear = getattr(self._forward, "__func__", None) is require("torch", "torch").nn.Linear.forward
@@ -151,17 +156,17 @@ class _Scoring:
         return losses.sum() if self._is_summed else losses
 
 
-def _examine(model: Any, inputs: Mapping[str, Any]) -> Findings:
+def _examine(model: Any, inputs: Mapping[str, Any]) -> HeadInfo:
     head = head_of(model)
     if head is None:
-        return Findings(None, has_own_loss=True)
+        return HeadInfo(None, has_own_loss=True)
     device = inputs["input_ids"].device
     # The ids are the same on every rank, so all ranks come to the same result.
     sample = {"input_ids": require("torch", "torch").arange(SAMPLE_TOKENS, device=device)[None]}
     if "use_cache" in inputs:
         sample["use_cache"] = False
-    with models.undisturbed(model, device):
-        return Findings(_proven_tail(model, head, sample), _has_own_loss(model, head, sample))
+    with models.eval_mode(model, device):
+        return HeadInfo(_proven_tail(model, head, sample), _has_own_loss(model, head, sample))
 
 
 def _sample_targets(sample: Mapping[str, Any]) -> Targets:
@@ -169,7 +174,7 @@ def _sample_targets(sample: Mapping[str, Any]) -> Targets:
     return Targets(np.arange(len(ids) - 1), ids[1:])
 
 
-def _proven_tail(model: Any, head: Any, sample: dict[str, Any]) -> Tail | None:
+def _proven_tail(model: Any, head: Any, sample: dict[str, Any]) -> LogitTransform | None:
     """Returns the model's tail, if scoring in chunks with it gives the losses of the model's own logits."""
     torch = require("torch", "torch")
     targets = _sample_targets(sample)
@@ -188,7 +193,7 @@ def _proven_tail(model: Any, head: Any, sample: dict[str, Any]) -> Tail | None:
     return tail if torch.allclose(found.double(), expected.double(), rtol=rounding, atol=rounding) else None
 
 
-def _fitted_tail(model: Any, head: Any, sample: dict[str, Any]) -> tuple[Tail | None, Any]:
+def _fitted_tail(model: Any, head: Any, sample: dict[str, Any]) -> tuple[LogitTransform | None, Any]:
     """Has the head put out known values, and returns the tail that makes the model's logits of them, if one does.
 
     It also returns the type of the head's own output.
@@ -207,7 +212,7 @@ def _fitted_tail(model: Any, head: Any, sample: dict[str, Any]) -> tuple[Tail | 
     [(ramp, dtype)] = calls
     scale = float(logits[0]) / TINY
     is_capped = abs(float(logits[1])) < abs(scale) * HUGE / 2
-    tail = Tail(scale, float(logits[1]) if is_capped else None, len(logits))
+    tail = LogitTransform(scale, float(logits[1]) if is_capped else None, len(logits))
     fits = torch.allclose(tail.applied_to(ramp), logits.to(ramp.device), rtol=1e-5, atol=1e-5)
     return tail if fits else None, dtype
 

@@ -18,7 +18,7 @@ from .layout import Layout
 Role = Literal["layer", "attention", "attention by place", "mixer"]
 
 
-class Strategy(NamedTuple):
+class IsolationStrategy(NamedTuple):
     """How the modules of a backbone keep to the documents of a joined row."""
 
     by_document: tuple[Role, ...]
@@ -27,13 +27,13 @@ class Strategy(NamedTuple):
     """Whether attention is left to the model's own mask over the whole row."""
 
 
-WITH_KERNELS = Strategy(("attention by place",))
-WITHOUT_KERNELS = Strategy(("attention by place", "mixer"))
-ALL_BY_DOCUMENT = Strategy(("attention by place", "mixer", "attention"))
-WITH_DENSE_MASK = Strategy(("mixer",), has_dense_mask=True)
+WITH_KERNELS = IsolationStrategy(("attention by place",))
+WITHOUT_KERNELS = IsolationStrategy(("attention by place", "mixer"))
+ALL_BY_DOCUMENT = IsolationStrategy(("attention by place", "mixer", "attention"))
+WITH_DENSE_MASK = IsolationStrategy(("mixer",), has_dense_mask=True)
 
 
-class Parts:
+class PatchedModules:
     """The modules of a backbone that must know the documents, and the call that is running through them."""
 
     def __init__(self) -> None:
@@ -60,11 +60,11 @@ class Parts:
         self.configs = models.attention_configs(backbone)
         self.roles = dict.fromkeys(self.layers, "layer")
         for module in models.attention_modules(backbone):
-            self.roles[module] = "attention by place" if _goes_by_place(module) else "attention"
+            self.roles[module] = "attention by place" if _depends_on_row_index(module) else "attention"
         self.roles |= dict.fromkeys(models.mixers(backbone), "mixer")
 
 
-def _goes_by_place(attention: Any) -> bool:
+def _depends_on_row_index(attention: Any) -> bool:
     """Returns whether an attention module depends on the row's length in a way that only a long row would show."""
     # Llama 4 scales a query by its place in the row, and an indexer chooses among the keys once they are many.
     scales_by_place = getattr(attention, "attn_temperature_tuning", False) and not attention.use_rope
@@ -83,7 +83,7 @@ def unwrap(backbone: Any) -> None:
 class _ModuleForward:
     """Stands in for a module's `forward`."""
 
-    def __init__(self, forward: Callable[..., Any], role: Role, parts: Parts) -> None:
+    def __init__(self, forward: Callable[..., Any], role: Role, parts: PatchedModules) -> None:
         self.__wrapped__ = forward
         self._role = role
         self.parts = parts
@@ -102,7 +102,7 @@ class _ModuleForward:
 class JoinedCall:
     """One call of a backbone on packed rows."""
 
-    def __init__(self, backbone: Any, parts: Parts, layout: Layout, strategy: Strategy) -> None:
+    def __init__(self, backbone: Any, parts: PatchedModules, layout: Layout, strategy: IsolationStrategy) -> None:
         self.layout = layout
         self.strategy = strategy
         self._parts = parts
@@ -126,7 +126,7 @@ class JoinedCall:
             outputs = forward(**inputs)
         return self._restored_outputs(outputs)
 
-    @models.uncompiled
+    @models.compiler_disabled
     def _joined_inputs(self, keywords: dict[str, Any]) -> dict[str, Any]:
         layout = self.layout
         inputs = {
@@ -139,7 +139,7 @@ class JoinedCall:
             inputs["token_type_ids"] = inputs["position_ids"] * 0
         return inputs | {"attention_mask": None, "use_cache": False, CALL: self}
 
-    @models.uncompiled
+    @models.compiler_disabled
     def _restored_outputs(self, outputs: Any) -> Any:
         if isinstance(outputs, tuple):
             return self._restored(outputs)
@@ -161,33 +161,33 @@ class JoinedCall:
         with self._put_in_effect(self):
             return forward(*arguments, **keywords)
 
-    @models.uncompiled
+    @models.compiler_disabled
     def by_document(self, forward: Callable[..., Any], arguments: Any, keywords: dict[str, Any]) -> Any:
         """Runs a module on each group of documents. All within it runs as in a model that is not prepared."""
         own_keywords = {name: value for name, value in keywords.items() if name != CALL}
         with self._put_in_effect(None):
             return run_by_groups(forward, self.layout, arguments, own_keywords)
 
-    @models.uncompiled
+    @models.compiler_disabled
     def _put_in_effect(self, call: "JoinedCall | None") -> contextlib.ExitStack:
         """Makes the modules go by this call or, given None, run as their own. Closing the result undoes that."""
         undo = contextlib.ExitStack()
-        undo.enter_context(models.replaced(self._parts, "running", call))
+        undo.enter_context(models.patched_attribute(self._parts, "running", call))
         implementation = attention.IMPLEMENTATION if call else self.own_implementation
         for config in self._configs:
-            undo.enter_context(models.replaced(config, CALL, call))
+            undo.enter_context(models.patched_attribute(config, CALL, call))
             # The public setter would also reach a vision or audio tower.
-            undo.enter_context(models.replaced(config, "_attn_implementation_internal", implementation))
+            undo.enter_context(models.patched_attribute(config, "_attn_implementation_internal", implementation))
         return undo
 
-    @models.uncompiled
+    @models.compiler_disabled
     def _recompute_within_call(self) -> contextlib.ExitStack:
         """Makes transformers' checkpointing recompute within this call. It calls a layer's class, past any wrapper."""
         undo = contextlib.ExitStack()
         for layer in self._parts.layers:
             if checkpoint := getattr(layer, "_gradient_checkpointing_func", None):
                 within_call = functools.partial(self._checkpoint, checkpoint)
-                undo.enter_context(models.replaced(layer, "_gradient_checkpointing_func", within_call))
+                undo.enter_context(models.patched_attribute(layer, "_gradient_checkpointing_func", within_call))
         return undo
 
     def _checkpoint(self, checkpoint: Callable[..., Any], forward: Any, *arguments: Any, **keywords: Any) -> Any:

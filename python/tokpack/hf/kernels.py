@@ -16,7 +16,7 @@ from .._util.arguments import require
 from .._util.arrays import Int64Array
 from ..options import MAX_LENGTH
 from .layout import Layout
-from .models import computing_dtype, uncompiled
+from .models import compiler_disabled, computing_dtype
 
 # Elsewhere these kernels are missing, or have no backward pass.
 DEVICES = ("cuda",)
@@ -29,7 +29,7 @@ Kernel = Callable[..., Any]
 _chosen: dict[tuple[Any, ...], Kernel | None] = {}
 
 
-class Reach(NamedTuple):
+class AttentionWindow(NamedTuple):
     """How far back a token sees within its document: over a sliding window, or to the start of its chunk."""
 
     size: int
@@ -45,7 +45,9 @@ class Reach(NamedTuple):
         return (key // self.size + 1) * self.size if self.is_chunked else key + self.size
 
 
-def varlen(module: Any, query: Any, key: Any, value: Any, layout: Layout, reach: Reach, options: dict[str, Any]) -> Any:
+def varlen(
+    module: Any, query: Any, key: Any, value: Any, layout: Layout, reach: AttentionWindow, options: dict[str, Any]
+) -> Any:
     """Runs the variable-length flash attention that PyTorch has from version 2.11."""
     # Unlike a call of `require`, these can be compiled.
     from torch.nn.attention.varlen import varlen_attn
@@ -71,14 +73,16 @@ def varlen(module: Any, query: Any, key: Any, value: Any, layout: Layout, reach:
     return output[None, ..., :width]
 
 
-@uncompiled
+@compiler_disabled
 def _bounds_of_chunks(layout: Layout, size: int, device: Any) -> Any:
     starts = np.flatnonzero(_offsets(layout) % size == 0)
     return require("torch", "torch").tensor(np.append(starts, layout.tokens).astype(np.int32), device=device)
 
 
-@uncompiled
-def flex(module: Any, query: Any, key: Any, value: Any, layout: Layout, reach: Reach, options: dict[str, Any]) -> Any:
+@compiler_disabled
+def flex(
+    module: Any, query: Any, key: Any, value: Any, layout: Layout, reach: AttentionWindow, options: dict[str, Any]
+) -> Any:
     """Runs transformers' flex attention, which also has soft caps and sinks."""
     attend = require("transformers.integrations.flex_attention", "hf").flex_attention_forward
     if (reach, query.device) not in layout.block_masks:
@@ -111,7 +115,7 @@ def chosen(module: Any, query: Any, key: Any, value: Any, options: dict[str, Any
     return _chosen[kind]
 
 
-@uncompiled
+@compiler_disabled
 def _passes_trial(kernel: Kernel, module: Any, states: Any, options: dict[str, Any], own_function: Any) -> bool:
     """Returns whether a kernel gives the outputs and gradients of the model's own function, on random states."""
     torch = require("torch", "torch")
@@ -144,7 +148,7 @@ def _error_in_trial(kernel: Kernel, module: Any, states: Any, options: dict[str,
     # A layer's own scale may be meant for far smaller states, and would then magnify the rounding of these.
     scaling = {"scaling": query.shape[3] ** -0.5 / 2}
 
-    reach = Reach(TRIAL_WINDOW, is_chunked=False)
+    reach = AttentionWindow(TRIAL_WINDOW, is_chunked=False)
     places = torch.arange(layout.tokens, device=device)
     documents = layout.tensor("seq_idx", device)[0]
     is_seen = reach.sees(places[:, None], places) & (documents[:, None] == documents)

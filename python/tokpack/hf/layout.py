@@ -15,7 +15,7 @@ GROUP_PADDING_SHARE = 1 / 4
 GROUP_PADDING_TOKENS = 8
 
 
-class Group(NamedTuple):
+class LengthBucket(NamedTuple):
     """Documents of like length, which run as one batch. Each is padded at its end, where no token of it can look."""
 
     documents: Int64Array
@@ -90,7 +90,7 @@ class Layout:
         return flat.unflatten(0, self.shape)
 
     @cached_property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[LengthBucket]:
         """The documents by length, so that a layer which takes no bounds needs few calls and little padding."""
         order = np.argsort(-self.lengths, kind="stable")
         groups = []
@@ -98,14 +98,14 @@ class Layout:
             length = int(self.lengths[order[0]])
             shortest = length - max(length * GROUP_PADDING_SHARE, GROUP_PADDING_TOKENS)
             count = int((self.lengths[order] >= shortest).sum())
-            groups.append(Group(order[:count], length))
+            groups.append(LengthBucket(order[:count], length))
             order = order[count:]
         return groups
 
     def add_groups_up_to(self, count: int) -> None:
         """Repeats the shortest document in further groups, whose results go unused. Call it before any split."""
         shortest = self.groups[-1].documents[-1:]
-        self.groups.extend([Group(shortest, int(self.lengths[shortest[0]]))] * (count - len(self.groups)))
+        self.groups.extend([LengthBucket(shortest, int(self.lengths[shortest[0]]))] * (count - len(self.groups)))
 
     @cached_property
     def places_of_groups(self) -> Int64Array:

@@ -148,7 +148,7 @@ def computing_dtype(tensor: Any) -> Any:
     return torch.get_autocast_dtype(tensor.device.type) if is_cast else tensor.dtype
 
 
-def uncompiled(function: Function) -> Function:
+def compiler_disabled(function: Function) -> Function:
     """Keeps `torch.compile` out of a function. Unlike PyTorch's own decorator, this one needs no PyTorch yet."""
 
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -160,7 +160,7 @@ def uncompiled(function: Function) -> Function:
 
 
 @contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def patched_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Gives an object another value of an attribute for a time. It may hide a method of the object's class."""
     attributes = vars(owner)
     own = {name: attributes[name]} if name in attributes else {}
@@ -173,7 +173,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def undisturbed(model: Any, device: Any) -> Iterator[None]:
+def eval_mode(model: Any, device: Any) -> Iterator[None]:
     """Runs the model without dropout or gradients, and then restores each module's mode and the random state."""
     torch = require("torch", "torch")
     modes = [(module, module.training) for module in model.modules()]
@@ -224,7 +224,7 @@ def per_token(states: Any, inputs: Mapping[str, Any]) -> Any:
 
 def _with_a_pad_id(config: Any) -> contextlib.AbstractContextManager[None]:
     """Without one, a classifier refuses several rows, for the sake of a result that is not used here."""
-    return replaced(config, "pad_token_id", -1 if config.pad_token_id is None else config.pad_token_id)
+    return patched_attribute(config, "pad_token_id", -1 if config.pad_token_id is None else config.pad_token_id)
 
 
 def main_output(result: Any) -> Any:

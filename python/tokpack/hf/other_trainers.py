@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from .._pack.formats import IGNORED
+from .._pack.formats import IGNORE_INDEX
 from .._store.pairs import refuse_plain_loss
 from .._util.arguments import require
 from .._util.frameworks import Rows
@@ -17,7 +17,7 @@ from .preparation import prepare
 
 # Two documents in a row, each with a prompt that is not trained.
 SAMPLE_IDS = [5, 6, 7, 8, 9, 10, 11, 12]
-SAMPLE_LABELS = [IGNORED, IGNORED, 7, 8, IGNORED, IGNORED, IGNORED, 12]
+SAMPLE_LABELS = [IGNORE_INDEX, IGNORE_INDEX, 7, 8, IGNORE_INDEX, IGNORE_INDEX, IGNORE_INDEX, 12]
 SAMPLE_LENGTHS = [4, 4]
 USE_COLLATOR = "Pass data_collator=tokpack.hf.Collator(), or give a Loader to tokpack.hf.Trainer"
 USE_OTHER_TRAINER = "The rows of to_hf() are for TRL's SFTTrainer. Otherwise give a Loader to tokpack.hf.Trainer"
@@ -85,7 +85,10 @@ def _check_collator(trainer: Any, rows: Rows) -> None:
 
     name = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
     cure = USE_OTHER_TRAINER if rows.format == "trl" else USE_COLLATOR
-    if "labels" in batch and (as_array(batch["labels"]) != IGNORED).sum() > (np.array(SAMPLE_LABELS) != IGNORED).sum():
+    if (
+        "labels" in batch
+        and (as_array(batch["labels"]) != IGNORE_INDEX).sum() > (np.array(SAMPLE_LABELS) != IGNORE_INDEX).sum()
+    ):
         raise ArgumentError(
             f"the trainer's {name} replaces the labels, so prompts and padding would be trained. {cure}"
         )

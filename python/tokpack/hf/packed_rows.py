@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._pack.formats import IGNORED, Mask
+from .._pack.formats import IGNORE_INDEX, Mask
 from .._util.arrays import Int64Array
 from .._util.tensors import as_array, is_tensor
 from .layout import Layout, starts_a_document
-from .models import uncompiled
+from .models import compiler_disabled
 
 CACHES = ("cache", "past_key_values", "cache_params")
 
@@ -31,7 +31,7 @@ def may_be_packed(keywords: Mapping[str, Any]) -> bool:
     return not (has_own_mask or has_cache)
 
 
-@uncompiled
+@compiler_disabled
 def rows_of_call(module: Any, inputs: Mapping[str, Any], known: PackedRows | None) -> PackedRows | None:
     """Returns the packed rows of a call of a module, or None if it is any other call.
 
@@ -74,7 +74,7 @@ def _looks_like_padding(input_ids: Any, position_ids: Int64Array, labels: Any) -
     ids = as_array(input_ids)
     is_filler = ids == ids[:, -1:]
     if labels is not None:
-        is_filler &= as_array(labels) == IGNORED
+        is_filler &= as_array(labels) == IGNORE_INDEX
     only_filler_follows = np.logical_and.accumulate(is_filler[:, ::-1], axis=1)[:, ::-1]
     is_padding: Mask = np.logical_or.accumulate(only_filler_follows & starts_a_document(position_ids), axis=1)
     return is_padding

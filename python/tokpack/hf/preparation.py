@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 from .._pack.batch_rows import BOUNDARY_FIELDS
 from .._util.arguments import require
-from .._util.keywords import takes
+from .._util.keywords import checked_kwargs
 from .._util.notices import warn
 from ..errors import ArgumentError, ArgumentTypeError
 from . import joined_call, models
-from .joined_call import JoinedCall, Parts
+from .joined_call import JoinedCall, PatchedModules
 from .packed_rows import PackedRows, may_be_packed, rows_of_call
-from .proof import Verdict, prove
+from .proof import StrategyResult, find_strategy
 from .separation import ONE_IN_A_ROW, mismatch
 
 ATTRIBUTE = "_tokpack_preparation"
@@ -21,7 +21,7 @@ ATTRIBUTE = "_tokpack_preparation"
 Model = TypeVar("Model")
 
 
-@takes()
+@checked_kwargs()
 def prepare(model: Model) -> Model:
     """Makes a transformers model take packed rows exactly, at the cost of their documents alone, and returns it.
 
@@ -76,10 +76,10 @@ class Preparation:
     """What the modules of one prepared model share. A copy of the model has its own."""
 
     def __init__(self) -> None:
-        self.parts = Parts()
+        self.parts = PatchedModules()
         self.refuses_leaks = True
         self.is_in_backbone = False
-        self.verdicts: dict[tuple[Any, ...], Verdict] = {}
+        self.verdicts: dict[tuple[Any, ...], StrategyResult] = {}
         # The rows as a caller has described them, and as the labels of the outermost model's call show them.
         self._given: PackedRows | None = None
         self._seen: PackedRows | None = None
@@ -87,7 +87,7 @@ class Preparation:
     @contextlib.contextmanager
     def expecting(self, rows: PackedRows) -> Iterator[None]:
         """Describes the rows of the call to come, for a caller that knows their padding."""
-        with models.replaced(self, "_given", rows):
+        with models.patched_attribute(self, "_given", rows):
             yield
 
     def before_outer_call(self, module: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
@@ -128,10 +128,10 @@ class _BackboneForward:
         if planned is None:
             return self.__wrapped__(*arguments, **keywords)
         call, inputs = planned
-        with models.replaced(self._preparation, "is_in_backbone", True):
+        with models.patched_attribute(self._preparation, "is_in_backbone", True):
             return self.__wrapped__(**inputs) if call is None else call.run(self.__wrapped__, inputs)
 
-    @models.uncompiled
+    @models.compiler_disabled
     def _plan(self, arguments: Any, keywords: dict[str, Any]) -> tuple[JoinedCall | None, dict[str, Any]] | None:
         """Returns how to run a packed call, and its arguments by name. Raises `MismatchError` if it would be wrong."""
         inputs = dict(zip(inspect.signature(self.__wrapped__).parameters, arguments, strict=False)) | keywords
@@ -157,7 +157,7 @@ class _BackboneForward:
         inputs = {name: value for name, value in inputs.items() if name not in {*BOUNDARY_FIELDS, "position_ids"}}
         return None, inputs | {"attention_mask": rows.layout.tensor("is_kept", rows.layout.device).long()}
 
-    def _verdict(self, rows: PackedRows) -> Verdict:
+    def _verdict(self, rows: PackedRows) -> StrategyResult:
         """Proves the model once for each device, type and attention that it is used with."""
         preparation = self._preparation
         backbone = self._backbone
@@ -176,8 +176,8 @@ class _BackboneForward:
         if setting in preparation.verdicts:
             return preparation.verdicts[setting]
 
-        with models.replaced(preparation, "is_in_backbone", True):
-            verdict = prove(backbone, self.__wrapped__, preparation.parts, rows.layout.device)
+        with models.patched_attribute(preparation, "is_in_backbone", True):
+            verdict = find_strategy(backbone, self.__wrapped__, preparation.parts, rows.layout.device)
         preparation.verdicts[setting] = verdict
         if verdict.strategy is None:
             joined_call.unwrap(backbone)

@@ -7,7 +7,15 @@ import numpy as np
 
 from .._util.arguments import require
 from . import models
-from .joined_call import ALL_BY_DOCUMENT, WITH_DENSE_MASK, WITH_KERNELS, WITHOUT_KERNELS, JoinedCall, Parts, Strategy
+from .joined_call import (
+    ALL_BY_DOCUMENT,
+    WITH_DENSE_MASK,
+    WITH_KERNELS,
+    WITHOUT_KERNELS,
+    IsolationStrategy,
+    JoinedCall,
+    PatchedModules,
+)
 from .layout import Layout
 from .separation import find_leak
 
@@ -22,10 +30,10 @@ TOLERANCE = 1e-4
 ROUNDED_TOLERANCE = 0.1
 
 
-class Verdict(NamedTuple):
+class StrategyResult(NamedTuple):
     """How a model takes packed rows."""
 
-    strategy: Strategy | None
+    strategy: IsolationStrategy | None
     """None if it cannot take a joined row."""
     obstacle: str | None = None
     """Why attention cannot keep to the documents without a mask over the whole row, if it cannot."""
@@ -33,23 +41,23 @@ class Verdict(NamedTuple):
     """What goes wrong if it has no strategy and gets the rows as they are, if anything does."""
 
 
-def prove(backbone: Any, forward: Callable[..., Any], parts: Parts, device: Any) -> Verdict:
+def find_strategy(backbone: Any, forward: Callable[..., Any], parts: PatchedModules, device: Any) -> StrategyResult:
     """Tries each strategy on a few small documents. `forward` is the backbone's own."""
-    with models.undisturbed(backbone, device):
+    with models.eval_mode(backbone, device):
         trial = _Trial(backbone, forward, device)
 
-        def fault_under(strategy: Strategy) -> str | None:
+        def fault_under(strategy: IsolationStrategy) -> str | None:
             call = JoinedCall(backbone, parts, trial.layout, strategy)
             return trial.fault_of(lambda ids: call.run(forward, {"input_ids": ids}))
 
         fastest_first = [WITH_KERNELS] if models.mixers(backbone) else []
         for strategy in [*fastest_first, WITHOUT_KERNELS, ALL_BY_DOCUMENT]:
             if (obstacle := fault_under(strategy)) is None:
-                return Verdict(strategy)
+                return StrategyResult(strategy)
         own_fault = trial.fault_of(trial.run_as_it_is)
         if own_fault and fault_under(WITH_DENSE_MASK) is None:
-            return Verdict(WITH_DENSE_MASK, obstacle)
-        return Verdict(None, obstacle, own_fault)
+            return StrategyResult(WITH_DENSE_MASK, obstacle)
+        return StrategyResult(None, obstacle, own_fault)
 
 
 class _Trial:

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from .. import Batch
-from .._pack.formats import IGNORED, shift_left
+from .._pack.formats import IGNORE_INDEX, shift_left
 from .._util.arrays import Int64Array
-from .._util.keywords import takes
-from .._util.tensors import as_array, like, sums_by_group
+from .._util.keywords import checked_kwargs
+from .._util.tensors import as_array, sums_by_group, to_device_of
 from ..errors import ArgumentError
 from . import head, models
 from .calling import inputs_of_call, segments_of
 
 
-@takes()
+@checked_kwargs()
 def log_probs(model: Any, batch: Mapping[str, Any], *, prepare: bool = True, check_separation: bool = True) -> Any:
     """Runs a language model, and returns the log-probability of each segment's trained tokens, with gradients.
 
@@ -32,14 +32,14 @@ def log_probs(model: Any, batch: Mapping[str, Any], *, prepare: bool = True, che
         MismatchError: The model would get these rows wrong.
     """
     segments = segments_of(batch)
-    targets = head.Targets.of(shift_left(as_array(batch["labels"]), IGNORED))
+    targets = head.Targets.of(shift_left(as_array(batch["labels"]), IGNORE_INDEX))
     with inputs_of_call(model, batch, prepare, check_separation) as inputs:
         losses, _ = head.token_losses(model, inputs, targets)
     owners = segments.ravel()[targets.places + 1]
     return sums_by_group(-losses, owners >= 0, owners, int(segments.max()) + 1)
 
 
-@takes()
+@checked_kwargs()
 def rewards(model: Any, batch: Batch, *, prepare: bool = True, check_separation: bool = True) -> Any:
     """Runs a decoder with one label, and returns each segment's score, with gradients.
 
@@ -57,7 +57,7 @@ def rewards(model: Any, batch: Batch, *, prepare: bool = True, check_separation:
     if scores.shape[2] != 1:
         raise ArgumentError(f"a reward model has one output, and this has {scores.shape[2]}. Load it with num_labels=1")
     is_padding = as_array(batch["input_ids"]) == getattr(models.config_of(model), "pad_token_id", None)
-    return scores.flatten()[like(scores, _scored_places(segments.ravel(), is_padding.ravel()))].float()
+    return scores.flatten()[to_device_of(scores, _scored_places(segments.ravel(), is_padding.ravel()))].float()
 
 
 def _scored_places(segments: Int64Array, is_padding: Any) -> Int64Array:

@@ -7,12 +7,12 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from .. import Batch
-from .._pack.formats import IGNORED, Mask
+from .._pack.formats import IGNORE_INDEX, Mask
 from .._pack.trees import starts_a_branch
 from .._util.arrays import Int64Array
-from .._util.keywords import takes
+from .._util.keywords import checked_kwargs
 from .._util.notices import warn
-from .._util.tensors import as_array, like
+from .._util.tensors import as_array, to_device_of
 from ..errors import ArgumentError, MismatchError
 from . import models, sharing
 
@@ -35,7 +35,7 @@ PREPARE_IT = (
 )
 
 
-@takes()
+@checked_kwargs()
 def check_separation(model: Any, batch: Mapping[str, Any]) -> None:
     """Runs the model on a batch, and raises `MismatchError` if one packed document can affect another.
 
@@ -60,9 +60,9 @@ def check_separation(model: Any, batch: Mapping[str, Any]) -> None:
         raise mismatch(f"{adapter} serves a whole row", f"Use plain LoRA, or {ONE_IN_A_ROW}")
     inputs = models.inputs_for(model, batch)
     has_branches = "position_ids" in batch and starts_a_branch(as_array(batch["position_ids"])).any()
-    if has_branches or (is_a_loaders(batch) and batch.style.tree_mask):
+    if has_branches or (is_loader_batch(batch) and batch.style.tree_mask):
         sharing.refuse_unfit_model(model, inputs["input_ids"].shape[1], sharing.mask_kind(batch))
-    with models.undisturbed(model, inputs["input_ids"].device):
+    with models.eval_mode(model, inputs["input_ids"].device):
         if has_branches:
             _check_trees(model, inputs)
         else:
@@ -113,14 +113,14 @@ def shares_rows(segments: Int64Array) -> bool:
     return bool((segments.max(axis=1) > segments[:, 0]).any())
 
 
-def is_a_loaders(batch: Any) -> TypeGuard[Batch]:
+def is_loader_batch(batch: Any) -> TypeGuard[Batch]:
     """Returns whether a batch knows its step. One that a framework has rebuilt from its items does not."""
     return isinstance(batch, Batch) and hasattr(batch, "step")
 
 
 def segment_numbers(batch: Mapping[str, Any]) -> Int64Array:
     """Returns the number of each token's segment, from 0, and -1 for padding."""
-    if is_a_loaders(batch):
+    if is_loader_batch(batch):
         return as_array(batch.segment_ids)
     if "position_ids" not in batch:
         raise ArgumentError("the batch has no position_ids, so nothing says where its documents are")
@@ -129,7 +129,7 @@ def segment_numbers(batch: Mapping[str, Any]) -> Int64Array:
     is_document = np.ones(segments[-1] + 1, bool)
     if "labels" in batch:
         # Padding trains nothing, so what it sees does not matter.
-        is_document = np.bincount(segments, as_array(batch["labels"]).ravel() != IGNORED) > 0
+        is_document = np.bincount(segments, as_array(batch["labels"]).ravel() != IGNORE_INDEX) > 0
     numbers = np.where(is_document, is_document.cumsum() - 1, -1)
     return np.asarray(numbers[segments].reshape(position_ids.shape))
 
@@ -146,8 +146,8 @@ def _leak(run: Callable[[Any], Any], input_ids: Any, documents: Int64Array) -> t
     is_watched = _first_tokens(documents)
 
     def watched_outputs(ids: Int64Array) -> Any:
-        outputs = run(like(input_ids, ids))
-        return outputs[like(outputs, is_watched)].float()
+        outputs = run(to_device_of(input_ids, ids))
+        return outputs[to_device_of(outputs, is_watched)].float()
 
     before = watched_outputs(ids)
 

@@ -9,7 +9,7 @@ import numpy as np
 from .._pack.trees import block_mask, dense_mask, is_block_mask, starts_a_branch, subtree_ends
 from .._util.arguments import require
 from .._util.arrays import Int64Array
-from .._util.tensors import as_array, is_tensor, like
+from .._util.tensors import as_array, is_tensor, to_device_of
 from ..errors import MismatchError
 from ..options import TreeMask
 from . import models
@@ -88,14 +88,14 @@ def _branch(inputs: dict[str, Any], positions: Int64Array, row: int, start: int)
 
     def row_of(ids: Int64Array, positions: Int64Array) -> dict[str, Any]:
         arrays = {"input_ids": ids[None], "position_ids": positions[None]}
-        return settings | {name: like(inputs["input_ids"], array) for name, array in arrays.items()}
+        return settings | {name: to_device_of(inputs["input_ids"], array) for name, array in arrays.items()}
 
     # The others' positions wrap around, since the model may have no higher ones than the path's.
     all_positions = np.concatenate([np.arange(len(others)) % len(path), np.arange(len(path))])
     behind_others = row_of(np.concatenate([others, path]), all_positions)
     mask = inputs["attention_mask"]
     if is_tensor(mask):
-        behind_others["attention_mask"] = like(mask, dense_mask(all_positions[None])).to(mask.dtype)
+        behind_others["attention_mask"] = to_device_of(mask, dense_mask(all_positions[None])).to(mask.dtype)
     else:
         behind_others["attention_mask"] = block_mask(subtree_ends(all_positions[None]), inputs["input_ids"].device)
     return Branch(row, slice(start, end), row_of(path, np.arange(len(path))), behind_others)

@@ -7,18 +7,18 @@ import numpy as np
 
 from .. import Batch
 from .._pack.batch_rows import WEIGHT_POWERS
-from .._pack.formats import IGNORED, shift_left
+from .._pack.formats import IGNORE_INDEX, shift_left
 from .._store.pairs import BAD_ANSWERS, REJECTED_ANSWERS, refuse_plain_loss
 from .._util.arguments import choice
-from .._util.keywords import takes
-from .._util.tensors import as_array, like
+from .._util.keywords import checked_kwargs
+from .._util.tensors import as_array, to_device_of
 from ..options import LossWeighting
 from . import head, models
 from .calling import inputs_of_call, segments_of
-from .separation import is_a_loaders
+from .separation import is_loader_batch
 
 
-@takes()
+@checked_kwargs()
 def loss(
     model: Any,
     batch: Mapping[str, Any],
@@ -49,7 +49,7 @@ def loss(
     """
     choice("by", by, LossWeighting)
     segments_of(batch)
-    if not is_a_loaders(batch):
+    if not is_loader_batch(batch):
         return share_of_loss(model, batch, by, prepare, check_separation)
     refuse_plain_loss(_trained_bad_answers(batch))
     return share_of_loss(model, batch, by, prepare, check_separation) * batch.dp_world_size
@@ -60,24 +60,24 @@ def share_of_loss(
 ) -> Any:
     """Returns a batch's part of the step's mean loss. The parts of all micro-batches and ranks add up to that."""
     labels = as_array(batch["labels"])
-    targets = head.Targets.of(shift_left(labels, IGNORED))
+    targets = head.Targets.of(shift_left(labels, IGNORE_INDEX))
     weights = _weights(batch, targets, by)
     share = float(weights.sum())
 
     with inputs_of_call(model, batch, prepare, check_separation) as inputs:
         if head.findings(model, inputs).has_own_loss and models.accepts(model, "labels"):
-            outputs = model(**inputs, labels=like(inputs["input_ids"], labels))
+            outputs = model(**inputs, labels=to_device_of(inputs["input_ids"], labels))
             return _share_of_own_loss(outputs, targets, weights, by)
         losses, outputs = head.token_losses(model, inputs, targets, is_summed=by == "token")
-    weighted = losses * weights.max(initial=0) if by == "token" else (losses * like(losses, weights)).sum()
+    weighted = losses * weights.max(initial=0) if by == "token" else (losses * to_device_of(losses, weights)).sum()
     return (weighted + share * head.auxiliary_loss(model, outputs)).to(losses.dtype)
 
 
 def _weights(batch: Mapping[str, Any], targets: head.Targets, by: LossWeighting) -> Any:
     """Returns the weight of each target."""
-    if is_a_loaders(batch) and by == "token":
+    if is_loader_batch(batch) and by == "token":
         return np.full(len(targets.ids), 1 / max(batch.global_targets, 1))
-    if is_a_loaders(batch):
+    if is_loader_batch(batch):
         return as_array(batch.loss_weights(by)).ravel()[targets.places + 1]
     owners = segments_of(batch).ravel()[targets.places + 1]
     weights = np.bincount(owners)[owners] ** -WEIGHT_POWERS[by]
@@ -94,14 +94,14 @@ def _share_of_own_loss(outputs: Any, targets: head.Targets, weights: Any, by: Lo
     logits = outputs[1] if own is not None and isinstance(outputs, tuple) else models.main_output(outputs)
     losses = head.losses_of_logits(logits, targets)
     added = 0 if own is None else (own - losses.mean()) * float(weights.sum())
-    return (losses * like(losses, weights)).sum().to(losses.dtype) + added
+    return (losses * to_device_of(losses, weights)).sum().to(losses.dtype) + added
 
 
 def _trained_bad_answers(batch: Batch) -> str | None:
     """Names the answers in this batch that have targets, and that a plain loss must not train on."""
     if batch.preference_shape is None:
         return None
-    is_trained = batch.sum_by_segment(as_array(batch["labels"]) != IGNORED) > 0
+    is_trained = batch.sum_by_segment(as_array(batch["labels"]) != IGNORE_INDEX) > 0
     if batch.preference_shape == "preference":
         return REJECTED_ANSWERS if is_trained[1::2].any() else None
     return BAD_ANSWERS if (is_trained & ~batch.column("label").filled(False).astype(bool)).any() else None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import Batch, Loader, PackedDataset
-from .._pack.formats import IGNORED
+from .._pack.formats import IGNORE_INDEX
 from .._pack.trees import is_block_mask
 from .._store.against_transformers import refuse_other_tokenizer
 from .._util.arguments import boolean, require
@@ -272,7 +272,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
             return (loss, {}) if return_outputs else loss
 
         # Some models ignore `num_items_in_batch`, or add a further loss whole, so each is asked for its own mean.
-        own_targets = int((inputs["labels"] != IGNORED).sum())
+        own_targets = int((inputs["labels"] != IGNORE_INDEX).sum())
         mean, outputs = super().compute_loss(model, inputs, True, num_items_in_batch=None if own_targets else 1)
         loss = (
             mean * (self._averaged_over(model) * own_targets / _divisor(inputs))
@@ -346,7 +346,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
         self._loss_count = None
         # A subclass may look at the outputs that it asks for.
         needs_logits = not prediction_loss_only or has_own_loss(self, Trainer)
-        with models.replaced(self, "_needs_logits", needs_logits):
+        with models.patched_attribute(self, "_needs_logits", needs_logits):
             loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, *arguments, **keywords)
         if isinstance(inputs, Batch) and loss is not None:
             usual_count = inputs.global_pairs if inputs.preference_shape == "preference" else inputs.global_targets

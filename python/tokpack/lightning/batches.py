@@ -8,7 +8,7 @@ from .. import Batch
 from .._util.notices import warn
 from .._util.tensors import as_tensors
 from ..adapters import Feed
-from .lasting import lasting
+from .batch_attributes import with_attributes
 
 # The length that an endless loader shows, since Lightning reads ahead of one that has none.
 ENDLESS_STEPS = 2**31 - 1
@@ -30,7 +30,7 @@ class Batches:
     def __iter__(self) -> Iterator[Batch]:
         # As a generator it starts the loader late, after Lightning has loaded any state.
         for batch in self.feed.batches():
-            yield lasting(batch, as_tensors(batch))
+            yield with_attributes(batch, as_tensors(batch))
 
 
 class TrainingBatches(Batches):

@@ -7,8 +7,8 @@ from .. import Batch, Loader
 from .._util.frameworks import base_class
 from ..adapters import Feed
 from ..errors import ArgumentError, ArgumentTypeError
+from .batch_attributes import with_attributes
 from .batches import Batches, TrainingBatches
-from .lasting import lasting
 
 _DataModule: Any = base_class("lightning.pytorch", "LightningDataModule", extra="lightning")
 
@@ -71,7 +71,7 @@ class DataModule(_DataModule):  # type: ignore[misc]
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         """Moves a batch's tensors, and keeps its attributes."""
         if isinstance(batch, Batch):
-            return lasting(batch, super().transfer_batch_to_device(dict(batch), device, dataloader_idx))
+            return with_attributes(batch, super().transfer_batch_to_device(dict(batch), device, dataloader_idx))
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def teardown(self, stage: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import Batch, Loader, PackedDataset, Run, TokenStore
-from .._pack.formats import IGNORED, shift_left
+from .._pack.formats import IGNORE_INDEX, shift_left
 from .._util.arguments import require
 from .._util.frameworks import base_class
 from .._util.tensors import as_tensors
@@ -127,7 +127,7 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
         into_padding = np.arange(batch.rows.seq_len) - batch.rows.ends[:, None]
         arrays = {
             "input": input_ids,
-            "labels": shift_left(labels, IGNORED),
+            "labels": shift_left(labels, IGNORE_INDEX),
             "positions": np.where(into_padding < 0, positions, into_padding),
             "padding_mask": ~batch.is_token(),
         }
@@ -136,7 +136,7 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
             fields = {name: tensor.pin_memory() for name, tensor in fields.items()}
 
         loss_counts, routing_counts = _mtp_module().get_mtp_token_counts(
-            target_mask=fields["labels"] != IGNORED,
+            target_mask=fields["labels"] != IGNORE_INDEX,
             positions=fields["positions"],
             padding_mask=fields["padding_mask"],
             num_mtp_layers=self._mtp_layers,

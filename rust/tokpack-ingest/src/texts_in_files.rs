@@ -5,11 +5,11 @@ use std::sync::Arc;
 use tokpack_encode::chat::Value;
 use tokpack_encode::chat::values::{entry, items, pairs};
 use tokpack_io::storage::Location;
-use tokpack_io::{Result, watch};
+use tokpack_io::{Result, cancel};
 use tokpack_store::compare::Needles;
 
 use crate::input::chat::Row;
-use crate::input::{Block, Budget, Fault, FileReader, Part, ReadOptions, Reader, Record, json, position_of};
+use crate::input::{Block, Budget, FileReader, Part, ReadOptions, Reader, Record, RecordError, json, position_of};
 
 const MAX_RECORD_BYTES: usize = 500_000_000;
 const MAX_DEPTH: usize = 1000;
@@ -29,7 +29,7 @@ pub fn add_files(needles: &mut Needles, paths: &[Location], fields: &[String]) -
         let budget = Budget::new(usize::MAX);
         let mut line = 0;
         while reader.load_next(&mut block, &budget)? {
-            watch::check()?;
+            cancel::check_cancelled()?;
             for record in block.records() {
                 line += 1;
                 let texts = match texts_of(record, fields, &mut is_found) {
@@ -64,11 +64,11 @@ fn add_lines(needles: &mut Needles, text: &str) -> Result<()> {
 }
 
 /// Marks each of the `fields` that the record has in `is_found`.
-fn texts_of(record: Record, fields: &[String], is_found: &mut [bool]) -> std::result::Result<Vec<String>, Fault> {
+fn texts_of(record: Record, fields: &[String], is_found: &mut [bool]) -> std::result::Result<Vec<String>, RecordError> {
     if record.is_blank() || matches!(record, Record::Null) {
         return Ok(Vec::new());
     }
-    let content = str::from_utf8(record.bytes()).map_err(|_| Fault::InvalidUtf8)?;
+    let content = str::from_utf8(record.bytes()).map_err(|_| RecordError::InvalidUtf8)?;
     let mut texts = Vec::new();
     if let Record::Text(_) = record {
         is_found[0] = true;
@@ -84,7 +84,7 @@ fn texts_of(record: Record, fields: &[String], is_found: &mut [bool]) -> std::re
         let row = Row { members, bytes: content.len() };
         let values: Vec<_> = fields.iter().map(|field| row.get(field)).collect();
         if values.iter().all(Option::is_none) {
-            return Err(Fault::MissingField);
+            return Err(RecordError::MissingField);
         }
         for (value, is_found) in values.iter().zip(is_found) {
             *is_found |= value.is_some();

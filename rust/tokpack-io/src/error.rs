@@ -241,12 +241,12 @@ impl Display for Error {
 impl std::error::Error for Error {}
 
 /// Adds the action and the path to an I/O error.
-pub trait Doing<T> {
-    fn doing(self, action: &str, path: impl AsRef<OsStr>) -> Result<T>;
+pub trait IoContext<T> {
+    fn io_context(self, action: &str, path: impl AsRef<OsStr>) -> Result<T>;
 }
 
-impl<T> Doing<T> for io::Result<T> {
-    fn doing(self, action: &str, path: impl AsRef<OsStr>) -> Result<T> {
+impl<T> IoContext<T> for io::Result<T> {
+    fn io_context(self, action: &str, path: impl AsRef<OsStr>) -> Result<T> {
         self.map_err(|cause| Error::io(action, path.as_ref(), &cause))
     }
 }

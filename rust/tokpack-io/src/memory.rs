@@ -7,7 +7,7 @@ use bytemuck::Zeroable;
 use parking_lot::Mutex;
 
 use crate::allocator::HUGE_PAGE;
-use crate::error::Doing;
+use crate::error::IoContext;
 use crate::{Error, Result};
 
 /// More only pile up if the user has kept many.
@@ -18,26 +18,26 @@ pub fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
 }
 
 /// A zeroed array in memory or, so that the system can page it out, in a temporary file.
-pub enum Scratch<T> {
+pub enum ScratchArray<T> {
     Memory(Vec<T>),
     File(memmap2::MmapMut),
 }
 
-impl<T: bytemuck::Pod> Scratch<T> {
+impl<T: bytemuck::Pod> ScratchArray<T> {
     #[allow(unsafe_code)]
     pub fn new(len: usize, is_in_a_file: bool) -> Result<Self> {
         if !is_in_a_file {
             return zeroed(len).map(Self::Memory);
         }
         let folder = std::env::temp_dir();
-        let mut file = tempfile::tempfile().doing("write in", &folder)?;
+        let mut file = tempfile::tempfile().io_context("write in", &folder)?;
         // Written out now, since a full disk would later show as a signal and not as an error.
         let zeros = vec![0; HUGE_PAGE];
         for bytes in crate::parallel::ranges(len * size_of::<T>(), zeros.len()) {
-            file.write_all(&zeros[..bytes.len()]).doing("write in", &folder)?;
+            file.write_all(&zeros[..bytes.len()]).io_context("write in", &folder)?;
         }
         // SAFETY: the file has no name, so nothing else can change it while it is mapped.
-        unsafe { memmap2::MmapMut::map_mut(&file) }.map(Self::File).doing("map", &folder)
+        unsafe { memmap2::MmapMut::map_mut(&file) }.map(Self::File).io_context("map", &folder)
     }
 
     pub fn items(&mut self) -> &mut [T] {

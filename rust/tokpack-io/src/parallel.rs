@@ -34,7 +34,7 @@ where
     };
     std::thread::scope(|scope| {
         for _ in 1..threads {
-            drop(scope.spawn(crate::watch::inherited(drain)));
+            drop(scope.spawn(crate::cancel::inherited(drain)));
         }
         drain();
     });

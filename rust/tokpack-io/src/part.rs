@@ -16,18 +16,18 @@ pub struct Part {
     pub start: u64,
     pub end: u64,
     /// Streams have none.
-    pub stamp: Option<Stamp>,
+    pub stamp: Option<FileStamp>,
 }
 
 /// While this stays the same, a file is taken to be unchanged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct FileStamp {
     pub size: u64,
     mtime_ns: i64,
     pub ctime_ns: i64,
 }
 
-impl Stamp {
+impl FileStamp {
     fn of(metadata: &Metadata) -> Self {
         let nanoseconds = |seconds: i64, rest: i64| seconds.wrapping_mul(1_000_000_000).wrapping_add(rest);
         Self {
@@ -61,13 +61,13 @@ impl Part {
 
     /// The whole of a file, as it is now.
     pub fn whole(path: &Location) -> Result<Self> {
-        let stamp = Stamp::read(path)?;
+        let stamp = FileStamp::read(path)?;
         Ok(Self { path: path.clone(), start: 0, end: stamp.size, stamp: Some(stamp) })
     }
 
     /// For a remote object, what stands for its ETag.
     pub fn version(&self) -> Option<i64> {
-        self.stamp.filter(|_| self.path.on_disk().is_none()).map(Stamp::version)
+        self.stamp.filter(|_| self.path.on_disk().is_none()).map(FileStamp::version)
     }
 
     pub fn is_whole(&self) -> bool {
@@ -77,7 +77,7 @@ impl Part {
     /// Takes the file's times as this machine sees them. A change of size is left for `check_unchanged` to refuse.
     pub fn stamp_here(&mut self) -> Result<()> {
         if let Some(planned) = self.stamp.as_mut().filter(|_| self.path.on_disk().is_some()) {
-            let here = Stamp::read(&self.path)?;
+            let here = FileStamp::read(&self.path)?;
             if here.size == planned.size {
                 *planned = here;
             }
@@ -87,10 +87,10 @@ impl Part {
 
     /// Fails if the file is no longer what the job planned with.
     pub fn check_unchanged(&self) -> Result<()> {
-        let content = |stamp: Stamp| (stamp.size, stamp.mtime_ns);
+        let content = |stamp: FileStamp| (stamp.size, stamp.mtime_ns);
         // Every read of a remote object checks its version.
         match self.stamp.filter(|_| self.path.on_disk().is_some()) {
-            Some(stamp) if content(Stamp::read(&self.path)?) != content(stamp) => {
+            Some(stamp) if content(FileStamp::read(&self.path)?) != content(stamp) => {
                 let message = "it changed while it was being read. Run again once it is complete";
                 Err(Error::input(Reason::Changed, message).in_file(&self.path))
             }

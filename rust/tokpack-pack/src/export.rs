@@ -3,9 +3,9 @@
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
-use tokpack_io::error::Doing;
-use tokpack_io::storage::WrittenBack;
-use tokpack_io::{Error, Reason, Result, parallel, watch};
+use tokpack_io::error::IoContext;
+use tokpack_io::storage::WritebackFile;
+use tokpack_io::{Error, Reason, Result, cancel, parallel};
 use tokpack_store::read_ahead::{self, Excerpt, Need};
 use tokpack_store::with_integer;
 use tokpack_store::{Documents, Dtype, index};
@@ -14,8 +14,8 @@ use crate::pack::{Overflow, is_cut};
 
 const CHUNK_TOKENS: usize = 1 << 14;
 
-fn create(path: &Path) -> Result<BufWriter<WrittenBack>> {
-    Ok(BufWriter::with_capacity(1 << 20, WrittenBack::create(path).doing("write", path)?))
+fn create(path: &Path) -> Result<BufWriter<WritebackFile>> {
+    Ok(BufWriter::with_capacity(1 << 20, WritebackFile::create(path).io_context("write", path)?))
 }
 
 /// An id that `dtype` cannot hold is an error.
@@ -25,7 +25,7 @@ pub fn write_tokens(documents: &Documents, dtype: Dtype, path: &Path, masks: Opt
     let mut masks = masks.map(|path| create(path).map(|out| (out, path))).transpose()?;
     let mut buffer = vec![0; CHUNK_TOKENS];
     let mut bytes = Vec::new();
-    watch::begin_pass(documents.count());
+    cancel::begin_pass(documents.count());
     let mut scan = documents.scan(0..documents.count(), Need::IdsAndMask);
     for index in 0..documents.count() {
         let document = scan.get(index)?;
@@ -40,18 +40,18 @@ pub fn write_tokens(documents: &Documents, dtype: Dtype, path: &Path, masks: Opt
                 }
                 bytes.extend(ids.iter().flat_map(|&id| (id as Integer).to_le_bytes()));
             });
-            out.write_all(&bytes).doing("write", path)?;
+            out.write_all(&bytes).io_context("write", path)?;
             if let Some((out, path)) = &mut masks {
                 bytes.clear();
                 let mask = document.mask(range.clone())?.unwrap_or_default();
                 bytes.extend(mask.iter().map(|&trained| u8::from(trained != 0)));
                 bytes.resize(range.len(), 1);
-                out.write_all(&bytes).doing("write", path)?;
+                out.write_all(&bytes).io_context("write", path)?;
             }
         }
     }
-    masks.iter_mut().try_for_each(|(out, path)| out.flush().doing("write", path))?;
-    out.flush().doing("write", path)
+    masks.iter_mut().try_for_each(|(out, path)| out.flush().io_context("write", path))?;
+    out.flush().io_context("write", path)
 }
 
 pub fn write_index(path: &Path, dtype: Dtype, lengths: &[i64], marks: Option<&[u64]>) -> Result<()> {
@@ -61,7 +61,7 @@ pub fn write_index(path: &Path, dtype: Dtype, lengths: &[i64], marks: Option<&[u
     };
     let lengths = lengths.iter().map(narrow).collect::<Result<Vec<_>>>()?;
     let mut out = create(path)?;
-    index::write(&mut out, dtype, &lengths, marks).and_then(|()| out.flush()).doing("write", path)
+    index::write(&mut out, dtype, &lengths, marks).and_then(|()| out.flush()).io_context("write", path)
 }
 
 /// The ids and masks of `pieces`, each a document, a start and a length, back to back.

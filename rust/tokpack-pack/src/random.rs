@@ -19,9 +19,9 @@ pub fn split_draw(hash: u64, seed: u64) -> f64 {
 
 /// One stream of random numbers, named by a seed and by what it is used for.
 #[derive(Clone, Copy)]
-pub struct Key(u64);
+pub struct RngKey(u64);
 
-impl Key {
+impl RngKey {
     pub fn new(seed: u64, purpose: &[u64]) -> Self {
         purpose.iter().fold(Self(0).with(seed), |key, &word| key.with(word))
     }

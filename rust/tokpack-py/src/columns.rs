@@ -7,11 +7,11 @@ use tokpack_io::fork::between_forks;
 use tokpack_store::Column;
 use tokpack_store::columns::{ColumnType, Scalar};
 
-use crate::convert::{Array, watched};
+use crate::convert::{Array, cancellable};
 use crate::store::Documents;
 
 fn column_of(py: Python, documents: &Documents, name: &str) -> PyResult<Column> {
-    watched(py, || between_forks(|| documents.inner.column(name)))
+    cancellable(py, || between_forks(|| documents.inner.column(name)))
 }
 
 /// The values, as an array or else a list of strings, and whether each is null. A null's place has a zero.

@@ -8,19 +8,19 @@ use pyo3::prelude::*;
 use tokpack_io::storage::Location;
 use tokpack_store::compare;
 
-use crate::convert::{Array, detached, watched};
+use crate::convert::{Array, cancellable, detached};
 use crate::store::Documents;
 use crate::tokenizer::Tokenizer;
 
 #[pyfunction]
 #[pyo3(signature = (documents, max_in_memory = compare::MAX_IN_MEMORY))]
 pub fn duplicates<'py>(py: Python<'py>, documents: &Documents, max_in_memory: usize) -> PyResult<Array<'py, bool>> {
-    Ok(watched(py, || compare::duplicates(&documents.inner, max_in_memory))?.into_pyarray(py))
+    Ok(cancellable(py, || compare::duplicates(&documents.inner, max_in_memory))?.into_pyarray(py))
 }
 
 #[pyfunction]
 pub fn content_hashes<'py>(py: Python<'py>, documents: &Documents) -> PyResult<Array<'py, u64>> {
-    Ok(watched(py, || compare::content_hashes(&documents.inner))?.into_pyarray(py))
+    Ok(cancellable(py, || compare::content_hashes(&documents.inner))?.into_pyarray(py))
 }
 
 #[pyfunction]
@@ -30,7 +30,7 @@ pub fn split_draws<'py>(hashes: PyReadonlyArray1<'py, u64>, seed: u64) -> Array<
 
 #[pyfunction]
 pub fn prompt_hashes<'py>(py: Python<'py>, documents: &Documents) -> PyResult<Array<'py, u64>> {
-    Ok(watched(py, || compare::prompt_hashes(&documents.inner))?.into_pyarray(py))
+    Ok(cancellable(py, || compare::prompt_hashes(&documents.inner))?.into_pyarray(py))
 }
 
 #[pyclass(frozen, module = "tokpack._native")]
@@ -51,11 +51,11 @@ impl Needles {
 
     fn add_files(&self, py: Python, paths: Vec<PathBuf>, fields: Vec<String>) -> PyResult<()> {
         let paths: Vec<_> = paths.into_iter().map(Location::parse).collect();
-        watched(py, || tokpack_ingest::texts_in_files::add_files(&mut self.0.lock(), &paths, &fields))
+        cancellable(py, || tokpack_ingest::texts_in_files::add_files(&mut self.0.lock(), &paths, &fields))
     }
 
     fn add_documents(&self, py: Python, documents: &Documents, tokenizer: &Tokenizer) -> PyResult<()> {
-        watched(py, || self.0.lock().add_documents(&documents.inner, &tokenizer.0))
+        cancellable(py, || self.0.lock().add_documents(&documents.inner, &tokenizer.0))
     }
 
     /// How many texts are looked for, and how many were too short.
@@ -71,6 +71,6 @@ impl Needles {
         tokenizer: &Tokenizer,
     ) -> PyResult<Array<'py, bool>> {
         let find = || compare::overlaps(&documents.inner, &tokenizer.0, &self.0.lock());
-        Ok(watched(py, find)?.into_pyarray(py))
+        Ok(cancellable(py, find)?.into_pyarray(py))
     }
 }

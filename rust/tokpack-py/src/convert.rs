@@ -9,9 +9,9 @@ use pyo3::types::PyDict;
 use pythonize::{depythonize, pythonize};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokpack_io::cancel::{self, CancelToken};
 use tokpack_io::fork::between_forks;
 use tokpack_io::storage::{Location, remote};
-use tokpack_io::watch::{self, Watch};
 use tokpack_io::{Error, ErrorKind};
 use tokpack_store::SkippedRecord;
 
@@ -60,14 +60,14 @@ pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> tokpack_io::Result<T
 }
 
 /// Like [`detached`], for work that may take long. It stops at Ctrl-C, and its progress is shown.
-pub fn watched<T: Send>(py: Python, work: impl FnOnce() -> tokpack_io::Result<T> + Send) -> PyResult<T> {
-    let report = |watch: &Watch| {
+pub fn cancellable<T: Send>(py: Python, work: impl FnOnce() -> tokpack_io::Result<T> + Send) -> PyResult<T> {
+    let report = |cancel: &CancelToken| {
         Python::attach(|py| {
-            listen(py)?;
-            py.import("tokpack._util.progress")?.call_method1("show_documents", watch.progress()).map(drop)
+            poll_signals(py)?;
+            py.import("tokpack._util.progress")?.call_method1("show_documents", cancel.progress()).map(drop)
         })
     };
-    py.detach(|| watch::watched(work, report))?.map_err(exception)
+    py.detach(|| cancel::cancellable(work, report))?.map_err(exception)
 }
 
 /// For a read of documents, which a fork in another thread waits for. It is short unless they are in a bucket.
@@ -77,11 +77,11 @@ pub fn reading<T: Send>(
     is_remote: bool,
     work: impl FnOnce() -> tokpack_io::Result<T> + Send,
 ) -> PyResult<T> {
-    if is_remote { watched(py, || between_forks(work)) } else { detached(py, || between_forks(work)) }
+    if is_remote { cancellable(py, || between_forks(work)) } else { detached(py, || between_forks(work)) }
 }
 
 /// For a thread that waits: raises after Ctrl-C, and tells the user of a bucket that fails.
-pub fn listen(py: Python) -> PyResult<()> {
+pub fn poll_signals(py: Python) -> PyResult<()> {
     if let Some(notice) = remote::take_notice() {
         py.import("tokpack._util.notices")?.call_method1("log", (notice,))?;
     }

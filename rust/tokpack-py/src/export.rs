@@ -8,7 +8,7 @@ use tokpack_pack::Overflow;
 use tokpack_pack::export;
 use tokpack_store::Dtype;
 
-use crate::convert::{Array, Plain, watched};
+use crate::convert::{Array, Plain, cancellable};
 use crate::store::Documents;
 
 #[pyfunction]
@@ -19,7 +19,7 @@ pub fn write_tokens(
     path: PathBuf,
     masks: Option<PathBuf>,
 ) -> PyResult<()> {
-    watched(py, || export::write_tokens(&documents.inner, dtype.0, &path, masks.as_deref()))
+    cancellable(py, || export::write_tokens(&documents.inner, dtype.0, &path, masks.as_deref()))
 }
 
 #[pyfunction]
@@ -32,7 +32,7 @@ pub fn write_index(
     let py = lengths.py();
     let lengths = lengths.as_slice()?;
     let marks = marks.as_ref().map(|marks| marks.as_slice().map(bytemuck::cast_slice)).transpose()?;
-    watched(py, || export::write_index(&path, dtype.0, lengths, marks))
+    cancellable(py, || export::write_index(&path, dtype.0, lengths, marks))
 }
 
 type Gathered<'py> = (Array<'py, i64>, Array<'py, bool>);
@@ -47,6 +47,6 @@ pub fn gather<'py>(
 ) -> PyResult<Gathered<'py>> {
     let py = pieces.py();
     let pieces = pieces.as_slice()?.as_chunks().0;
-    let (ids, mask) = watched(py, || export::gather(&documents.inner, pieces, overflow.0, seq_len))?;
+    let (ids, mask) = cancellable(py, || export::gather(&documents.inner, pieces, overflow.0, seq_len))?;
     Ok((ids.into_pyarray(py), mask.into_pyarray(py)))
 }

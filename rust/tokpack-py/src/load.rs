@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use tokpack_io::memory::Pooled;
 use tokpack_load as load;
 
-use crate::convert::{Array, Plain, detached, exception, listen, reading};
+use crate::convert::{Array, Plain, detached, exception, poll_signals, reading};
 use crate::rows::{RowBuilder, buffers};
 
 #[pyclass(frozen, module = "tokpack._native")]
@@ -39,19 +39,19 @@ pub struct Order(pub Arc<dyn load::Order>);
 
 #[pymethods]
 impl Order {
-    fn stretch(&self, py: Python, first: u64, count: NonZeroU64) -> PyResult<Stretch> {
-        reading(py, self.0.is_remote(), || self.0.clone().stretch(first..first + count.get())).map(Stretch)
+    fn resolve(&self, py: Python, first: u64, count: NonZeroU64) -> PyResult<ResolvedRows> {
+        reading(py, self.0.is_remote(), || self.0.clone().resolve(first..first + count.get())).map(ResolvedRows)
     }
 }
 
 #[pyclass(frozen, module = "tokpack._native")]
-pub struct Stretch(Arc<dyn load::Stretch>);
+pub struct ResolvedRows(Arc<dyn load::ResolvedRows>);
 
 /// A document, and its first token and the one after its last.
-type Piece = (usize, usize, usize);
+type DocumentRange = (usize, usize, usize);
 
 #[pymethods]
-impl Stretch {
+impl ResolvedRows {
     fn targets(&self, py: Python, first: u64, count: u64) -> PyResult<u64> {
         reading(py, self.0.has_remote_rows(), || self.0.targets(first..first + count))
     }
@@ -61,7 +61,7 @@ impl Stretch {
     }
 
     /// A row's source, its number there, and its pieces.
-    fn pieces(&self, position: u64) -> PyResult<(usize, u64, Vec<Piece>)> {
+    fn pieces(&self, position: u64) -> PyResult<(usize, u64, Vec<DocumentRange>)> {
         let load::PlacedRow { source, number, row } = self.0.row(position).map_err(exception)?;
         Ok((source, number, row.pieces().map(|(document, tokens)| (document, tokens.start, tokens.end)).collect()))
     }
@@ -87,7 +87,7 @@ struct BatchMemory {
 }
 
 /// The rows as one flat array, the bounds of the segments, where each row's padding starts, and the step's rows.
-type Built<'py> = (Array<'py, i64>, Array<'py, i32>, Array<'py, i64>, Stretch);
+type BuiltBatch<'py> = (Array<'py, i64>, Array<'py, i32>, Array<'py, i64>, ResolvedRows);
 
 #[pymethods]
 impl Prefetcher {
@@ -102,11 +102,11 @@ impl Prefetcher {
     }
 
     #[allow(unsafe_code)]
-    fn take<'py>(&self, py: Python<'py>) -> PyResult<Built<'py>> {
-        let load::Built { mut memory, layout, stretch } = loop {
+    fn take<'py>(&self, py: Python<'py>) -> PyResult<BuiltBatch<'py>> {
+        let load::BuiltBatch { mut memory, layout, resolved } = loop {
             match detached(py, || self.0.lock().take())? {
                 Some(built) => break built,
-                None => listen(py).inspect_err(|_| self.0.lock().stop())?,
+                None => poll_signals(py).inspect_err(|_| self.0.lock().stop())?,
             }
         };
         let items = memory.items();
@@ -116,6 +116,6 @@ impl Prefetcher {
         // SAFETY: the items lie on the heap and belong to `owner`, which the array keeps alive. Rust does not touch
         // them again until `owner` is dropped, so the array may write to them.
         let rows = unsafe { PyArray1::borrow_from_array(&ArrayView1::from_shape_ptr(len, first), owner) };
-        Ok((rows, layout.bounds.into_pyarray(py), layout.ends.into_pyarray(py), Stretch(stretch)))
+        Ok((rows, layout.bounds.into_pyarray(py), layout.ends.into_pyarray(py), ResolvedRows(resolved)))
     }
 }

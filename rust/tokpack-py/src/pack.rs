@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use tokpack_io::storage::Location;
 use tokpack_pack::{self as pack, Packable, Packs};
 
-use crate::convert::{Array, Plain, detached, exception, watched};
+use crate::convert::{Array, Plain, cancellable, detached, exception};
 use crate::store::Documents;
 
 #[pyclass(frozen, module = "tokpack._native")]
@@ -26,7 +26,7 @@ pub fn check_for_groups(options: Plain<pack::Options>, has_pairs: bool, has_grou
 /// The tokens of these documents that rows would hold, and those that would be dropped.
 #[pyfunction]
 pub fn usable(py: Python, documents: &Documents, options: Plain<pack::Options>) -> PyResult<(u64, u64)> {
-    watched(py, || pack::usable(&documents.inner, options.0)).map(|usable| (usable.tokens, usable.dropped))
+    cancellable(py, || pack::usable(&documents.inner, options.0)).map(|usable| (usable.tokens, usable.dropped))
 }
 
 /// Of the documents or pairs that do not fit in a row: how many can be split and how many cannot, the first documents
@@ -38,7 +38,7 @@ pub fn overlong(
     options: Plain<pack::Options>,
 ) -> PyResult<(u64, usize, Vec<usize>, usize)> {
     const EXAMPLES: usize = 3;
-    let pack::Overlong { splittable, unsplittable } = watched(py, || pack::overlong(&documents.inner, options.0))?;
+    let pack::Overlong { splittable, unsplittable } = cancellable(py, || pack::overlong(&documents.inner, options.0))?;
     let examples = unsplittable.iter().take(EXAMPLES).map(|&(document, _)| document).collect();
     let longest = unsplittable.iter().map(|&(_, size)| size).max().unwrap_or(0);
     Ok((splittable, unsplittable.len(), examples, longest))
@@ -54,7 +54,7 @@ impl Plan {
         options: Plain<pack::Options>,
     ) -> PyResult<Self> {
         let lengths = lengths.as_slice()?;
-        watched(py, || pack::pack(lengths, documents.map(|documents| &*documents.inner), options.0))
+        cancellable(py, || pack::pack(lengths, documents.map(|documents| &*documents.inner), options.0))
             .map(|plan| Self(plan.into()))
     }
 
@@ -66,7 +66,7 @@ impl Plan {
             Some(lengths) => Packable::Lengths(lengths.as_slice()?),
             None => Packable::Documents(&source.cast::<Documents>()?.get().inner),
         };
-        watched(source.py(), || pack::pack_to_file(packed, options.0, &Location::parse(path)))
+        cancellable(source.py(), || pack::pack_to_file(packed, options.0, &Location::parse(path)))
     }
 
     /// `pieces` has a document, a start and an end for each piece.
@@ -77,23 +77,23 @@ impl Plan {
         lengths: PyReadonlyArray1<i64>,
         documents: Option<&Documents>,
         seq_len: u32,
-        misfit: Plain<pack::Misfit>,
+        misfit: Plain<pack::LengthPolicy>,
     ) -> PyResult<Self> {
         let packs = Packs { offsets: offsets.as_slice()?, pieces: pieces.as_slice()?.as_chunks().0 };
         let py = lengths.py();
         let lengths = lengths.as_slice()?;
         let documents = documents.map(|documents| &*documents.inner);
-        watched(py, || pack::import(packs, lengths, documents, seq_len, misfit.0)).map(|plan| Self(plan.into()))
+        cancellable(py, || pack::import(packs, lengths, documents, seq_len, misfit.0)).map(|plan| Self(plan.into()))
     }
 
     #[staticmethod]
     fn load(py: Python, path: PathBuf, mmap: bool) -> PyResult<Self> {
-        watched(py, || pack::Plan::load(&Location::parse(path), mmap)).map(|plan| Self(plan.into()))
+        cancellable(py, || pack::Plan::load(&Location::parse(path), mmap)).map(|plan| Self(plan.into()))
     }
 
     #[staticmethod]
     fn from_bytes(py: Python, data: &[u8]) -> PyResult<Self> {
-        watched(py, || pack::Plan::from_bytes(data)).map(|plan| Self(plan.into()))
+        cancellable(py, || pack::Plan::from_bytes(data)).map(|plan| Self(plan.into()))
     }
 
     fn to_bytes(&self, py: Python) -> PyResult<Vec<u8>> {
@@ -101,11 +101,11 @@ impl Plan {
     }
 
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        watched(py, || self.0.save(&Location::parse(path)))
+        cancellable(py, || self.0.save(&Location::parse(path)))
     }
 
     fn check(&self, py: Python, documents: &Documents) -> PyResult<()> {
-        watched(py, || self.0.check(&documents.inner))
+        cancellable(py, || self.0.check(&documents.inner))
     }
 
     #[getter]
@@ -129,7 +129,7 @@ impl Plan {
             array
         }
         let plan = &this.get().0;
-        let arrays = watched(this.py(), || plan.arrays())?;
+        let arrays = cancellable(this.py(), || plan.arrays())?;
         Ok((
             view(arrays.offsets, this),
             view(arrays.documents, this),

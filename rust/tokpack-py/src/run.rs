@@ -5,17 +5,17 @@ use std::sync::Arc;
 use numpy::IntoPyArray;
 use pyo3::prelude::*;
 use tokpack_load::run;
-use tokpack_load::{Order as _, SharedWalker};
+use tokpack_load::{Order as _, SharedRun};
 
-use crate::convert::{Array, Plain, detached, listen, reading};
+use crate::convert::{Array, Plain, detached, poll_signals, reading};
 use crate::load::Order;
 use crate::store::Documents;
 
 #[pyclass(frozen, module = "tokpack._native")]
-pub struct Course(Arc<run::Course>);
+pub struct Schedule(Arc<run::Schedule>);
 
 #[pymethods]
-impl Course {
+impl Schedule {
     /// `settings` is a list with an entry for each of `sources`.
     #[new]
     fn new(
@@ -26,58 +26,59 @@ impl Course {
         seed: u64,
     ) -> PyResult<Self> {
         let documents: Vec<_> = sources.iter().map(|source| source.inner.clone()).collect();
-        let course = detached(py, || {
+        let schedule = detached(py, || {
             let sources = documents.into_iter().zip(settings.0);
             let sources = sources.map(|(documents, settings)| run::Source::new(documents, settings, seed));
-            run::Course::new(sources.collect::<tokpack_io::Result<_>>()?, phases.0)
+            run::Schedule::new(sources.collect::<tokpack_io::Result<_>>()?, phases.0)
         })?;
-        Ok(Self(course.into()))
+        Ok(Self(schedule.into()))
     }
 
     fn with_ends(&self, py: Python, ends: Vec<u64>) -> PyResult<Self> {
-        reading(py, false, || self.0.with_ends(&ends)).map(|course| Self(course.into()))
+        reading(py, false, || self.0.with_ends(&ends)).map(|schedule| Self(schedule.into()))
     }
 
     /// `cursors` is a list with an entry for each source, which is null for one that has given nothing.
-    fn mark(&self, py: Python, row: u64, cursors: Plain<Vec<Option<run::Cursor>>>) -> PyResult<()> {
+    fn add_checkpoint(&self, py: Python, row: u64, cursors: Plain<Vec<Option<run::Cursor>>>) -> PyResult<()> {
         let cursors = cursors.0.into_iter().map(Option::unwrap_or_default).collect();
-        reading(py, false, || self.0.mark(run::Position { row, cursors }))
+        reading(py, false, || self.0.add_checkpoint(run::Position { row, cursors }))
     }
 }
 
 #[pyclass(frozen, module = "tokpack._native")]
-pub struct Walker(Arc<SharedWalker>);
+pub struct SeekableRun(Arc<SharedRun>);
 
-impl Walker {
+impl SeekableRun {
     fn with<T: Send>(
         &self,
         py: Python,
-        work: impl FnOnce(&mut run::Walker) -> tokpack_io::Result<T> + Send,
+        work: impl FnOnce(&mut run::SeekableRun) -> tokpack_io::Result<T> + Send,
     ) -> PyResult<T> {
-        reading(py, self.0.is_remote(), || work(&mut self.0.walker.lock()))
+        reading(py, self.0.is_remote(), || work(&mut self.0.run_iterator.lock()))
     }
 
     fn position(&self, py: Python, row: u64) -> PyResult<run::Position> {
         self.go_to(py, row)?;
-        self.with(py, |walker| walker.position(row))
+        self.with(py, |run_iterator| run_iterator.position(row))
     }
 }
 
 #[pymethods]
-impl Walker {
+impl SeekableRun {
     #[new]
-    fn new(py: Python, course: &Course, memory: usize) -> PyResult<Self> {
-        reading(py, false, || Ok(run::Walker::new(course.0.clone(), memory)))
-            .map(|walker| Self(Arc::new(walker.into())))
+    fn new(py: Python, schedule: &Schedule, memory: usize) -> PyResult<Self> {
+        reading(py, false, || Ok(run::SeekableRun::new(schedule.0.clone(), memory)))
+            .map(|run_iterator| Self(Arc::new(run_iterator.into())))
     }
 
-    fn branch(&self, py: Python, course: &Course, row: u64) -> PyResult<Self> {
-        self.with(py, |walker| Ok(walker.branch(course.0.clone(), row))).map(|walker| Self(Arc::new(walker.into())))
+    fn branch(&self, py: Python, schedule: &Schedule, row: u64) -> PyResult<Self> {
+        self.with(py, |run_iterator| Ok(run_iterator.branch(schedule.0.clone(), row)))
+            .map(|run_iterator| Self(Arc::new(run_iterator.into())))
     }
 
     fn go_to(&self, py: Python, row: u64) -> PyResult<()> {
-        while !self.with(py, |walker| walker.approach(row))? {
-            listen(py)?;
+        while !self.with(py, |run_iterator| run_iterator.seek_towards(row))? {
+            poll_signals(py)?;
         }
         Ok(())
     }

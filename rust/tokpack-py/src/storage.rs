@@ -8,12 +8,12 @@ use pyo3::prelude::*;
 use tokpack_io::storage::{self, Location, remote};
 use tokpack_io::{Error, Reason};
 
-use crate::convert::{detached, watched};
+use crate::convert::{cancellable, detached};
 
 /// The objects at any depth under a URL.
 #[pyfunction]
 pub fn list_objects(py: Python, url: &str) -> PyResult<Vec<OsString>> {
-    let listed = watched(py, || {
+    let listed = cancellable(py, || {
         let url = remote::Url::parse(url).ok_or_else(|| Error::argument("only a URL has objects"))?;
         remote::list_inputs(&url).map_err(|cause| Error::input(Reason::Unreadable, cause).in_file(&url))
     })?;
@@ -22,31 +22,31 @@ pub fn list_objects(py: Python, url: &str) -> PyResult<Vec<OsString>> {
 
 #[pyfunction]
 pub fn read_object(py: Python, url: &str) -> PyResult<Vec<u8>> {
-    watched(py, || Location::parse(url).read())
+    cancellable(py, || Location::parse(url).read())
 }
 
 /// The names of the files and folders directly in a folder or under a URL.
 #[pyfunction]
 pub fn list_names(py: Python, folder: PathBuf) -> PyResult<Vec<String>> {
-    Ok(watched(py, || Location::parse(folder).list())?.iter().map(|entry| entry.name().into()).collect())
+    Ok(cancellable(py, || Location::parse(folder).list())?.iter().map(|entry| entry.name().into()).collect())
 }
 
 /// None if there is no such object.
 #[pyfunction]
 pub fn object_size(py: Python, url: &str) -> PyResult<Option<u64>> {
-    watched(py, || Location::parse(url).size())
+    cancellable(py, || Location::parse(url).size())
 }
 
 /// Up to `count` bytes from the start of an object, or None if there is none.
 #[pyfunction]
 pub fn first_bytes(py: Python, url: &str, count: u64) -> PyResult<Option<Vec<u8>>> {
-    watched(py, || tokpack_store::first_bytes(&Location::parse(url), count))
+    cancellable(py, || tokpack_store::first_bytes(&Location::parse(url), count))
 }
 
 /// A hidden folder with one draft and its index, which is removed on `close`.
 #[pyclass(frozen, module = "tokpack._native")]
-pub struct DraftFolder {
-    folder: Mutex<Option<storage::DraftFolder>>,
+pub struct StagingDir {
+    folder: Mutex<Option<storage::StagingDir>>,
     #[pyo3(get)]
     draft: PathBuf,
     #[pyo3(get)]
@@ -54,16 +54,16 @@ pub struct DraftFolder {
 }
 
 #[pymethods]
-impl DraftFolder {
+impl StagingDir {
     #[new]
     fn new(py: Python, parent: PathBuf) -> PyResult<Self> {
-        let folder = detached(py, || storage::DraftFolder::new(&Location::parse(parent)))?;
+        let folder = detached(py, || storage::StagingDir::new(&Location::parse(parent)))?;
         Ok(Self { draft: folder.draft(), index_draft: folder.index_draft(), folder: Some(folder).into() })
     }
 
     #[pyo3(signature = (target, index = None))]
     fn publish(&self, py: Python, target: PathBuf, index: Option<PathBuf>) -> PyResult<()> {
-        watched(py, || {
+        cancellable(py, || {
             let folder = self.folder.lock();
             let folder = folder.as_ref().ok_or_else(|| Error::argument("the draft's folder is closed"))?;
             folder.publish(&Location::parse(target), index.map(Location::parse).as_ref())

@@ -16,7 +16,7 @@ use tokpack_store::foreign::{self, Boundaries, BoundaryFormat, TokenFile};
 use tokpack_store::scan::scan_bytes;
 use tokpack_store::{self as store, Access, Dtype, Grouping, Manifest, Vocabulary};
 
-use crate::convert::{Array, Plain, detached, exception, location_text, reading, skipped_list, watched};
+use crate::convert::{Array, Plain, cancellable, detached, exception, location_text, reading, skipped_list};
 use crate::tokenizer::{Files, shared_files};
 
 #[pyclass(frozen, module = "tokpack._native")]
@@ -46,13 +46,13 @@ type Described = (ArrayFile, Plain<Option<Dtype>>, Option<(Plain<BoundaryFormat>
 impl Documents {
     #[staticmethod]
     fn open_store(py: Python, root: PathBuf, access: GivenAccess) -> PyResult<Self> {
-        watched(py, || store::open(&Location::parse(root), access_of(access), false)).map(Into::into)
+        cancellable(py, || store::open(&Location::parse(root), access_of(access), false)).map(Into::into)
     }
 
     /// Opens the store in a `JsonlDataset`'s cache.
     #[staticmethod]
     fn open_cache(py: Python, root: PathBuf) -> PyResult<Self> {
-        watched(py, || store::open(&Location::Disk(root), Access::on_disk(true), true)).map(Into::into)
+        cancellable(py, || store::open(&Location::Disk(root), Access::on_disk(true), true)).map(Into::into)
     }
 
     #[staticmethod]
@@ -71,7 +71,7 @@ impl Documents {
             masks: masks.map(located),
         };
         let files: Vec<_> = files.into_iter().map(file).collect();
-        watched(py, || foreign::open(&files, vocabulary.0, boundaries.0, &access_of(access))).map(Into::into)
+        cancellable(py, || foreign::open(&files, vocabulary.0, boundaries.0, &access_of(access))).map(Into::into)
     }
 
     /// `groups` has their offsets.
@@ -115,7 +115,7 @@ impl Documents {
 
     fn filter(&self, py: Python, is_kept: PyReadonlyArray1<bool>, reason: &str) -> PyResult<Self> {
         let is_kept = is_kept.as_slice()?;
-        watched(py, || self.inner.filter(is_kept, reason)).map(Into::into)
+        cancellable(py, || self.inner.filter(is_kept, reason)).map(Into::into)
     }
 
     fn with_vocabulary(&self, vocabulary: Plain<Vocabulary>) -> Self {
@@ -129,7 +129,7 @@ impl Documents {
     }
 
     fn lengths<'py>(&self, py: Python<'py>) -> PyResult<Array<'py, i64>> {
-        Ok(watched(py, || self.inner.lengths())?.into_pyarray(py))
+        Ok(cancellable(py, || self.inner.lengths())?.into_pyarray(py))
     }
 
     fn ids<'py>(&self, py: Python<'py>, index: usize) -> PyResult<Array<'py, i64>> {
@@ -159,7 +159,7 @@ impl Documents {
     }
 
     fn fingerprint(&self, py: Python) -> PyResult<String> {
-        watched(py, || self.inner.fingerprint())
+        cancellable(py, || self.inner.fingerprint())
     }
 
     #[getter]
@@ -168,11 +168,11 @@ impl Documents {
     }
 
     fn identity(&self, py: Python, sample_size: usize, with_groups: bool) -> PyResult<Plain<store::Identity>> {
-        watched(py, || self.inner.identity(sample_size, with_groups)).map(Plain)
+        cancellable(py, || self.inner.identity(sample_size, with_groups)).map(Plain)
     }
 
     fn counts(&self, py: Python) -> PyResult<Plain<Counts>> {
-        watched(py, || self.inner.counts()).map(Plain)
+        cancellable(py, || self.inner.counts()).map(Plain)
     }
 
     #[getter]
@@ -236,18 +236,18 @@ impl Documents {
     }
 
     fn skipped(&self, py: Python, limit: usize) -> PyResult<Vec<(OsString, u64, String)>> {
-        watched(py, || self.inner.skipped(limit)).map(skipped_list)
+        cancellable(py, || self.inner.skipped(limit)).map(skipped_list)
     }
 
     /// Some documents of a whole store, each with the text of its source record.
     fn source_texts(&self, py: Python, count: usize) -> PyResult<Vec<(usize, String)>> {
         let Some(store) = self.inner.whole_store() else { return Ok(Vec::new()) };
-        watched(py, || tokenize::source_texts(&self.inner, &store.manifest, count))
+        cancellable(py, || tokenize::source_texts(&self.inner, &store.manifest, count))
     }
 
     fn save(&self, py: Python, root: PathBuf, tokenizer: Files, unit_bytes: u64, overwrite: bool) -> PyResult<()> {
         let tokenizer = shared_files(tokenizer);
-        watched(py, || store::save(&self.inner, &Location::parse(root), &tokenizer, unit_bytes, overwrite))
+        cancellable(py, || store::save(&self.inner, &Location::parse(root), &tokenizer, unit_bytes, overwrite))
     }
 
     /// How many appends a whole store has had.
@@ -288,7 +288,7 @@ impl Documents {
     }
 
     fn group_offsets<'py>(&self, py: Python<'py>) -> PyResult<Array<'py, i64>> {
-        let offsets = watched(py, || self.inner.group_offsets())?;
+        let offsets = cancellable(py, || self.inner.group_offsets())?;
         Ok(PyArray1::from_iter(py, offsets.into_iter().map(|offset| offset as i64)))
     }
 
@@ -298,32 +298,32 @@ impl Documents {
     }
 
     fn group_ids<'py>(&self, py: Python<'py>) -> PyResult<Array<'py, i64>> {
-        Ok(watched(py, || self.inner.group_ids())?.into_pyarray(py))
+        Ok(cancellable(py, || self.inner.group_ids())?.into_pyarray(py))
     }
 
     fn survey(&self, py: Python, special_ids: Plain<store::SpecialIds>) -> PyResult<Plain<store::Survey>> {
-        watched(py, || store::survey(&self.inner, &special_ids.0)).map(Plain)
+        cancellable(py, || store::survey(&self.inner, &special_ids.0)).map(Plain)
     }
 
     fn input_files<'py>(&self, py: Python<'py>) -> PyResult<(Vec<OsString>, Array<'py, i32>)> {
-        let (files, of_each) = watched(py, || store::input_files(&self.inner))?;
+        let (files, of_each) = cancellable(py, || store::input_files(&self.inner))?;
         Ok((files.into_iter().map(location_text).collect(), of_each.into_pyarray(py)))
     }
 
     fn verify(&self, py: Python, seq_len: Option<u64>) -> PyResult<Plain<store::Verification>> {
-        watched(py, || store::verify(&self.inner, seq_len)).map(Plain)
+        cancellable(py, || store::verify(&self.inner, seq_len)).map(Plain)
     }
 }
 
 #[pyfunction]
 pub fn unfinished(py: Python, root: PathBuf) -> PyResult<Plain<Option<store::Unfinished>>> {
-    watched(py, || store::unfinished(&Location::parse(root))).map(Plain)
+    cancellable(py, || store::unfinished(&Location::parse(root))).map(Plain)
 }
 
 /// Whether an unfinished job in `root` has work that a job with other options would have to discard.
 #[pyfunction]
 pub fn has_begun(py: Python, root: PathBuf) -> PyResult<bool> {
-    watched(py, || store::recipe_of_unfinished_job(&Location::parse(root))).map(|recipe| recipe.is_some())
+    cancellable(py, || store::recipe_of_unfinished_job(&Location::parse(root))).map(|recipe| recipe.is_some())
 }
 
 /// The type in which a store, and Megatron, keep the ids of a vocabulary of that size.

@@ -14,7 +14,7 @@ use tokpack_pack as pack;
 use tokpack_store::counts::Counts;
 use tokpack_store::{Feedback, Recipe, Vocabulary};
 
-use crate::convert::{Plain, exception, skipped_list, watched};
+use crate::convert::{Plain, cancellable, exception, skipped_list};
 use crate::store::Documents;
 use crate::tokenizer::Encoding;
 
@@ -35,7 +35,7 @@ impl Encoder {
     #[new]
     fn new(py: Python, encoding: &Encoding, paths: Vec<PathBuf>, date: i64, resumed: Plain<Recipe>) -> PyResult<Self> {
         let encoding = encoding.0.with_defaults_of(&resumed.0);
-        watched(py, || {
+        cancellable(py, || {
             let paths: Vec<_> = paths.into_iter().map(Location::parse).collect();
             let parts = plan_units(&paths, u64::MAX)?.concat();
             let versions = parts.iter().map(|part| (part.end, part.version())).collect();
@@ -101,7 +101,7 @@ impl Cursor {
     }
 
     fn next_window(&self, py: Python) -> PyResult<Accounted> {
-        let window = watched(py, || self.0.lock().next_window())?;
+        let window = cancellable(py, || self.0.lock().next_window())?;
         Ok((window.documents.into(), Plain(window.counts), skipped_list(window.skipped)))
     }
 }

@@ -11,14 +11,14 @@ use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use tokpack_ingest::input::{Batch, Feed};
+use tokpack_ingest::input::{Batch, BatchQueue};
 use tokpack_ingest::tokenize::{self, JobInput, JobOptions, Outcome, Progress, Snapshot};
+use tokpack_io::cancel::CancelToken;
 use tokpack_io::storage::Location;
-use tokpack_io::watch::Watch;
 use tokpack_io::{Error, Reason};
 use tokpack_store::Sources;
 
-use crate::convert::{Plain, exception, listen, watched};
+use crate::convert::{Plain, cancellable, exception, poll_signals};
 use crate::tokenizer::Encoding;
 
 /// How long a stopped job gets to wind down. A thread can be stuck in a read from a pipe, or in one huge record.
@@ -26,14 +26,14 @@ const GRACE: Duration = Duration::from_millis(400);
 
 #[pyfunction]
 pub fn index_lines(py: Python, path: PathBuf, cache: PathBuf) -> PyResult<PathBuf> {
-    watched(py, || tokpack_ingest::jsonl::index_lines(&path, &cache))
+    cancellable(py, || tokpack_ingest::jsonl::index_lines(&path, &cache))
 }
 
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Job {
     progress: Arc<Progress>,
-    watch: Arc<Watch>,
-    feed: Arc<Feed>,
+    cancel: Arc<CancelToken>,
+    feed: Arc<BatchQueue>,
     outcome: Mutex<Receiver<tokpack_io::Result<Outcome>>>,
 }
 
@@ -58,7 +58,7 @@ impl Job {
             None => None,
         };
         let progress = Arc::new(Progress::new(options.threads));
-        let feed = Arc::new(Feed::default());
+        let feed = Arc::new(BatchQueue::default());
         let source = match kind {
             "pipe" => JobInput::Pipe(paths.pop().unwrap_or_default()),
             "fed" => JobInput::Fed(feed.clone(), Location::parse(paths.pop().unwrap_or_default())),
@@ -67,12 +67,12 @@ impl Job {
         let job = tokenize::Job::new(Location::parse(output), encoding.0.clone(), options, sources);
         let (sender, outcome) = channel();
         let shared = progress.clone();
-        let watch = Arc::new(Watch::default());
-        let own_watch = watch.clone();
+        let cancel = Arc::new(CancelToken::default());
+        let own_token = cancel.clone();
         std::thread::Builder::new()
             .name("tokpack".into())
-            .spawn(move || sender.send(own_watch.over(|| job.run(source, &shared))).is_ok())?;
-        Ok(Self { progress, watch, feed, outcome: outcome.into() })
+            .spawn(move || sender.send(own_token.over(|| job.run(source, &shared))).is_ok())?;
+        Ok(Self { progress, cancel, feed, outcome: outcome.into() })
     }
 
     /// The outcome, or None if the job is still running after `seconds`.
@@ -83,14 +83,14 @@ impl Job {
             Err(RecvTimeoutError::Timeout) if self.progress.stopped_for().is_some_and(|time| time > GRACE) => {
                 self.progress.check().map(|()| None).map_err(exception)
             }
-            Err(RecvTimeoutError::Timeout) => listen(py).map(|()| None),
+            Err(RecvTimeoutError::Timeout) => poll_signals(py).map(|()| None),
         }
     }
 
     /// Stops the job, and gives it a moment to remove its drafts.
     fn cancel(&self, py: Python) {
         self.progress.stop(Error::interrupted());
-        self.watch.stop();
+        self.cancel.stop();
         let _ = py.detach(|| self.outcome.lock().recv_timeout(GRACE));
     }
 

@@ -14,7 +14,7 @@ use tokpack_io::storage::Location;
 use tokpack_io::{Error, Reason};
 use tokpack_store::TokenizerFiles;
 
-use crate::convert::{self, Plain, watched};
+use crate::convert::{self, Plain, cancellable};
 
 #[pyclass(frozen, module = "tokpack._native")]
 pub struct Tokenizer(pub Arc<tokpack_encode::Tokenizer>);
@@ -146,7 +146,7 @@ impl Encoding {
 
     /// A hash of all that decides which documents the records of these files give, and of the tokenizer's name.
     fn cache_key(&self, py: Python, paths: Vec<PathBuf>) -> PyResult<String> {
-        watched(py, || {
+        cancellable(py, || {
             let files = paths.into_iter().map(|path| Part::whole(&Location::parse(path)));
             let shape = self.0.detect_shape(&mut Preview::Files(files.collect::<Result<_, _>>()?))?;
             let mut recipe = self.0.recipe(&shape);

@@ -2,11 +2,11 @@
 
 use super::template::{Failure, Template};
 use super::values::{entry, function_of};
-use super::{Conversation, Message, Refusal};
+use super::{ChatRejection, Conversation, Message};
 
-pub(super) fn explain(failure: Failure, template: &Template, chat: &Conversation) -> Refusal {
+pub(super) fn explain(failure: Failure, template: &Template, chat: &Conversation) -> ChatRejection {
     let place = if failure.is_the_templates_own { None } else { find_cause(&failure, template, chat) };
-    Refusal::Template(match place {
+    ChatRejection::Template(match place {
         Some(place) => format!("{failure}. It fails at {place}"),
         None => failure.to_string(),
     })

@@ -6,10 +6,10 @@
 use std::ops::Range;
 
 use super::layout::Layout;
-use super::pieces::{Kind, Piece};
+use super::pieces::{Fragment, FragmentKind};
 use super::probe::Prober;
 use super::tags::starting_within;
-use super::{ChatOptions, Notes, OnDiscard, Refusal};
+use super::{ChatOptions, ChatRejection, Notes, OnDiscard};
 
 /// A shorter name or id could occur in a template's text by chance.
 const MIN_LABEL_BYTES: usize = 4;
@@ -26,7 +26,7 @@ pub(super) struct Check<'a, 'p> {
 }
 
 impl Check<'_, '_> {
-    pub fn run(&mut self, notes: &mut Notes) -> Result<(), Refusal> {
+    pub fn run(&mut self, notes: &mut Notes) -> Result<(), ChatRejection> {
         let layout = self.layout;
         let surroundings = layout.surroundings();
         for (index, message) in layout.messages.iter().enumerate() {
@@ -40,12 +40,12 @@ impl Check<'_, '_> {
         self.lies_outside(layout.messages.len()).map_err(|fault| self.refusal(&format!("the list of tools {fault}")))
     }
 
-    fn refusal(&self, fault: &str) -> Refusal {
+    fn refusal(&self, fault: &str) -> ChatRejection {
         let fix = match self.is_tagged {
             true => "Fix the template's generation tags, or pass reply_header and reply_terminator",
             false => super::gaps::OVERRIDE,
         };
-        Refusal::WrongMask(format!("{fault}. {fix}"))
+        ChatRejection::WrongMask(format!("{fault}. {fix}"))
     }
 
     /// The span that has all of `place`.
@@ -60,7 +60,7 @@ impl Check<'_, '_> {
             self.spans.get(first).is_some_and(|span| span.start < place.end)
         };
         let pieces = self.layout.pieces_of(index).iter().filter(|piece| !piece.is_empty);
-        if pieces.flat_map(Piece::places).any(overlaps) { Err("lies inside a reply's span") } else { Ok(()) }
+        if pieces.flat_map(Fragment::places).any(overlaps) { Err("lies inside a reply's span") } else { Ok(()) }
     }
 
     fn is_a_whole_reply(&mut self, index: usize, around: &Range<usize>, notes: &mut Notes) -> Result<(), &'static str> {
@@ -73,7 +73,8 @@ impl Check<'_, '_> {
             return Ok(());
         }
         for piece in layout.pieces_of(index) {
-            let is_optional = self.is_tagged && matches!(piece.kind, Kind::Reasoning | Kind::InlineReasoning);
+            let is_optional =
+                self.is_tagged && matches!(piece.kind, FragmentKind::Reasoning | FragmentKind::InlineReasoning);
             if !is_optional && !self.lies_inside(piece, around, near) {
                 return Err("is written partly outside its span");
             }
@@ -101,7 +102,7 @@ impl Check<'_, '_> {
     }
 
     /// What the template has left out is no fault of the spans.
-    fn lies_inside(&self, piece: &Piece, around: &Range<usize>, near: &[Range<usize>]) -> bool {
+    fn lies_inside(&self, piece: &Fragment, around: &Range<usize>, near: &[Range<usize>]) -> bool {
         let text = &self.layout.text;
         if let Some(needle) = &piece.unmarked {
             let has = |stretch: &Range<usize>| text.get(stretch.clone()).is_some_and(|text| text.contains(needle));
@@ -109,7 +110,7 @@ impl Check<'_, '_> {
         }
         // A result's header may repeat the name of a call.
         let is_the_calls_own = |place: &Range<usize>| near.last().is_none_or(|span| place.start < span.end);
-        let counts = |place: &Range<usize>| !matches!(piece.kind, Kind::CallName(_)) || is_the_calls_own(place);
+        let counts = |place: &Range<usize>| !matches!(piece.kind, FragmentKind::CallName(_)) || is_the_calls_own(place);
         let mut places = piece.places().filter(counts).peekable();
         places.peek().is_none() || places.any(|place| self.span_around(&place).is_some())
     }
@@ -121,8 +122,8 @@ impl Check<'_, '_> {
         let Some(own) = self.layout.extent(index).filter(|_| is_after_a_result) else { return false };
         // A template may write the text of a call after its result.
         let caller = messages[..index].iter().rposition(|message| message.is_reply());
-        let moved =
-            caller.and_then(|caller| self.layout.pieces_of(caller).iter().find(|piece| piece.kind == Kind::Text));
+        let moved = caller
+            .and_then(|caller| self.layout.pieces_of(caller).iter().find(|piece| piece.kind == FragmentKind::Text));
         let first = moved.and_then(|piece| piece.starts.iter().copied().find(|at| span.contains(at)));
         let lead = self.layout.text.get(span.start..first.unwrap_or(own.start)).unwrap_or_default();
         let labels = messages[index - 1].labels().map(|label| label.to_string());
@@ -154,9 +155,10 @@ impl Check<'_, '_> {
             .filter_map(|piece| Some((piece.places().next()?.end, piece.kind)))
             .max_by_key(|(end, _)| *end);
         // A template may close the reasoning as a turn of its own, and text without marks may quote a stop token.
-        let Some((end, Kind::Text | Kind::Arguments(_))) = last else { return true };
-        if pieces.iter().any(|piece| piece.unmarked.is_some() && matches!(piece.kind, Kind::Text | Kind::Arguments(_)))
-        {
+        let Some((end, FragmentKind::Text | FragmentKind::Arguments(_))) = last else { return true };
+        if pieces.iter().any(|piece| {
+            piece.unmarked.is_some() && matches!(piece.kind, FragmentKind::Text | FragmentKind::Arguments(_))
+        }) {
             return true;
         }
         let stops = self.prober.final_stops();

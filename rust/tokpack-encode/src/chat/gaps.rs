@@ -6,15 +6,15 @@ use std::ops::Range;
 
 use super::layout::Layout;
 use super::pattern::{trim_end, trim_start};
-use super::pieces::Kind;
-use super::probe::{Closer, Prober};
-use super::{ChatOptions, Message, Refusal};
+use super::pieces::FragmentKind;
+use super::probe::{Prober, ReplySuffix};
+use super::{ChatOptions, ChatRejection, Message};
 
-type Result<T> = std::result::Result<T, Refusal>;
+type Result<T> = std::result::Result<T, ChatRejection>;
 
 pub(super) const OVERRIDE: &str = "Pass reply_header and reply_terminator, or a template with generation tags";
 
-pub(super) struct Finder<'a, 'p> {
+pub(super) struct ReplyLocator<'a, 'p> {
     pub layout: &'a Layout<'a>,
     pub options: &'a ChatOptions,
     pub prober: &'a mut Prober<'p>,
@@ -54,7 +54,7 @@ pub(super) fn edge(layout: &Layout, index: usize, is_start: bool) -> Result<Opti
             "is a reply next to another, so nothing shows where they part. Merge them, or use a template with generation tags"
         }
         Some(piece) if piece.unmarked.is_none() => match if is_start { &piece.starts[..] } else { &piece.ends[..] } {
-            _ if piece.kind == Kind::Data => return Ok(None),
+            _ if piece.kind == FragmentKind::Data => return Ok(None),
             [] if layout.extent(index).is_none() => return Ok(None),
             [at] => return Ok(Some(*at)),
             [] => "is cut short by the template. Use a template with generation tags",
@@ -62,16 +62,16 @@ pub(super) fn edge(layout: &Layout, index: usize, is_start: bool) -> Result<Opti
         },
         _ => "has no text that can be followed through the template. Use a template with generation tags",
     };
-    Err(Refusal::Uncertain(format!("{} {fault}", message.title())))
+    Err(ChatRejection::Uncertain(format!("{} {fault}", message.title())))
 }
 
-impl Finder<'_, '_> {
+impl ReplyLocator<'_, '_> {
     pub fn reply(&mut self, index: usize) -> Result<Range<usize>> {
         let layout = self.layout;
         let Some(before) = index.checked_sub(1) else {
             let fix = "Put a message before it, or use a template with generation tags";
             let fault = format!("the chat begins with a reply, so nothing shows where it starts. {fix}");
-            return Err(Refusal::Uncertain(fault));
+            return Err(ChatRejection::Uncertain(fault));
         };
         let after_the_last = edge(layout, before, false)?;
         let is_last = index + 1 == layout.messages.len();
@@ -103,7 +103,7 @@ impl Finder<'_, '_> {
     ) -> Result<usize> {
         let pieces = self.layout.pieces_of(index);
         let has_own_marks =
-            pieces.iter().all(|piece| piece.unmarked.is_none() || matches!(piece.kind, Kind::CallName(_)));
+            pieces.iter().all(|piece| piece.unmarked.is_none() || matches!(piece.kind, FragmentKind::CallName(_)));
         let has_override = self.options.reply_header.is_some() || self.options.reply_terminator.is_some();
         let found = match by_neighbour {
             Some(Err(fault)) if has_own_marks && !has_override && self.layout.extent(index).is_some() => {
@@ -117,8 +117,8 @@ impl Finder<'_, '_> {
         Ok(found)
     }
 
-    fn uncertain(&self, index: usize, fault: &str) -> Refusal {
-        Refusal::Uncertain(format!("{} {fault}. {OVERRIDE}", self.layout.messages[index].title()))
+    fn uncertain(&self, index: usize, fault: &str) -> ChatRejection {
+        ChatRejection::Uncertain(format!("{} {fault}. {OVERRIDE}", self.layout.messages[index].title()))
     }
 
     /// The names and ids of a reply, of the results before it and their calls, and of the message after it.
@@ -169,7 +169,7 @@ impl Finder<'_, '_> {
         let role_after = self.layout.messages.get(index + 1).map(Message::role);
         let closers = self.closers(reply, role_after);
         let labels = self.labels(index);
-        let length = |closer: &Closer| {
+        let length = |closer: &ReplySuffix| {
             let rest = closer.tail.strip_from_end(trim_end(text), &labels)?;
             rest.ends_with(&closer.terminator).then_some(rest.len())
         };
@@ -180,7 +180,7 @@ impl Finder<'_, '_> {
         Ok(body.start + closers.iter().find_map(length).ok_or_else(|| self.uncertain(index, fault))?)
     }
 
-    fn closers(&mut self, reply: &Message, role_after: Option<&str>) -> std::sync::Arc<[Closer]> {
+    fn closers(&mut self, reply: &Message, role_after: Option<&str>) -> std::sync::Arc<[ReplySuffix]> {
         // A template that discards calls writes the turn as a plain reply.
         let writes_calls = |prober: &mut Prober| !prober.ending(true).at_the_end.is_empty();
         let is_call = reply.has_calls() && writes_calls(self.prober);

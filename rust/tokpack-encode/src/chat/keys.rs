@@ -40,7 +40,7 @@ impl Object for Watched {
 }
 
 impl KeysRead {
-    pub fn learn(template: &Template) -> Self {
+    pub fn detect(template: &Template) -> Self {
         let read = Arc::new(Mutex::new(Self::default()));
         let (question, reply) = (says("user", OTHER), says("assistant", OTHER));
         let call = samples::calls(&samples::call(LABEL));

@@ -7,7 +7,7 @@ use std::ops::Range;
 use memchr::memmem;
 use minijinja::Value;
 
-use super::pieces::{Kind, Marker, Piece, Scope};
+use super::pieces::{Fragment, FragmentKind, Marker, Scope};
 use super::template::{GENERATION_VARIABLES, Template};
 use super::{Conversation, Message};
 
@@ -20,7 +20,7 @@ pub(super) struct Layout<'a> {
     pub text: String,
     pub messages: &'a [Message],
     /// In the order of the messages.
-    pub pieces: Vec<Piece>,
+    pub pieces: Vec<Fragment>,
     /// Every start and end of the text of a message that is no reply, in the order of the text.
     pub edges: Vec<Edge>,
     /// What `generation` tags enclose.
@@ -96,13 +96,13 @@ impl<'a> Layout<'a> {
     fn place(&mut self, number: usize, edge: Edge) -> Option<()> {
         let piece = self.pieces.get_mut(number)?;
         if edge.is_start { &mut piece.starts } else { &mut piece.ends }.push(edge.at);
-        if piece.kind == Kind::Text && !self.messages[piece.message].is_reply() {
+        if piece.kind == FragmentKind::Text && !self.messages[piece.message].is_reply() {
             self.edges.push(edge);
         }
         Some(())
     }
 
-    pub fn pieces_of(&self, message: usize) -> &[Piece] {
+    pub fn pieces_of(&self, message: usize) -> &[Fragment] {
         let first = self.pieces.partition_point(|piece| piece.message < message);
         let count = self.pieces[first..].iter().take_while(|piece| piece.message == message).count();
         &self.pieces[first..first + count]
@@ -116,7 +116,7 @@ impl<'a> Layout<'a> {
 
     /// For each message, the text between the nearest others that are no replies and are written once.
     pub fn surroundings(&self) -> Vec<Range<usize>> {
-        let is_once = |piece: &Piece| piece.starts.len() == 1 && piece.ends.len() == 1;
+        let is_once = |piece: &Fragment| piece.starts.len() == 1 && piece.ends.len() == 1;
         let anchor = |index: usize| {
             let is_anchor = !self.messages[index].is_reply() && self.pieces_of(index).iter().all(is_once);
             self.extent(index).filter(|_| is_anchor)
@@ -136,7 +136,7 @@ impl<'a> Layout<'a> {
     }
 }
 
-impl Piece {
+impl Fragment {
     /// Each stretch of the text that is this piece. If the template has cut it, they are the places of what marks are left.
     pub fn places(&self) -> impl Iterator<Item = Range<usize>> {
         let starts = if self.starts.len() >= self.ends.len() { &self.starts } else { &self.ends };

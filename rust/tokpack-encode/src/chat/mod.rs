@@ -1,6 +1,6 @@
 //! A conversation to text, and the stretches of it that are trained.
 //!
-//! 1. `adapt` puts the chat in the forms that `needs` has found its template to take.
+//! 1. `adapt` puts the chat in the forms that `capabilities` has found its template to take.
 //! 2. `template` renders it as transformers does, with `python` supplying what Jinja inherits from Python.
 //! 3. `layout` renders it again with marks around its `pieces`, which shows where each is, and the `discards`.
 //! 4. `spans` finds the replies: in generation `tags`, or in the `gaps` between the other messages, whose edges
@@ -11,6 +11,7 @@
 
 mod adapt;
 mod blame;
+mod capabilities;
 mod check;
 mod controls;
 mod conversation;
@@ -20,7 +21,6 @@ mod gaps;
 mod keys;
 mod layout;
 mod modelopt;
-mod needs;
 mod notes;
 mod pattern;
 mod pieces;
@@ -41,7 +41,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::conversation::{Conversation, LOSS_KEYS, Message, REASONING_KEYS};
 pub use self::notes::Notes;
-use self::plain::Quotes;
+use self::plain::ControlEscaper;
 pub use self::probe::ProbeCache;
 use self::probe::Prober;
 use self::template::Template;
@@ -93,7 +93,7 @@ pub enum OnDiscard {
 
 /// Why one conversation gives no document.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum ChatRejection {
     /// The template raised this.
     Template(String),
     /// The replies cannot be told from the rest, for this reason.
@@ -118,7 +118,7 @@ pub struct ChatRenderer {
     options: ChatOptions,
     default: Option<Template>,
     tool_use: Option<Template>,
-    quotes: Option<Quotes>,
+    quotes: Option<ControlEscaper>,
 }
 
 impl ChatRenderer {
@@ -148,16 +148,16 @@ impl ChatRenderer {
         }
         let templates: Vec<&Template> = default.iter().chain(&tool_use).collect();
         let quotes = match special {
-            None => Some(Quotes::of_turn_markers(tokenizer, &templates, strays)?),
-            Some(SpecialTokens::Text) => Some(Quotes::of_all_controls(tokenizer, &templates)?),
+            None => Some(ControlEscaper::of_turn_markers(tokenizer, &templates, strays)?),
+            Some(SpecialTokens::Text) => Some(ControlEscaper::of_all_controls(tokenizer, &templates)?),
             Some(SpecialTokens::Match) => None,
         };
         Ok(Self { options, default, tool_use, quotes })
     }
 
-    fn template_for(&self, chat: &Conversation) -> std::result::Result<&Template, Refusal> {
+    fn template_for(&self, chat: &Conversation) -> std::result::Result<&Template, ChatRejection> {
         let template = self.tool_use.as_ref().filter(|_| chat.tools.is_some()).or(self.default.as_ref());
-        template.ok_or(Refusal::Template("the only template is for chats with tools".into()))
+        template.ok_or(ChatRejection::Template("the only template is for chats with tools".into()))
     }
 
     /// The text alone, after ModelOpt's own changes to the messages.
@@ -165,14 +165,14 @@ impl ChatRenderer {
         &self,
         mut chat: Conversation,
         notes: &mut Notes,
-    ) -> std::result::Result<String, Refusal> {
+    ) -> std::result::Result<String, ChatRejection> {
         if self.options.reasoning_content != Reasoning::Native {
             for message in &mut chat.messages {
                 modelopt::prepare(message, self.options.reasoning_content, notes);
             }
         }
         let text = self.template_for(&chat)?.render(&chat, &[]);
-        let text = text.map_err(|failure| Refusal::Template(failure.to_string()))?;
+        let text = text.map_err(|failure| ChatRejection::Template(failure.to_string()))?;
         refuse_what_has_no_json_form(&text).map(|()| text)
     }
 
@@ -182,7 +182,7 @@ impl ChatRenderer {
         mut chat: Conversation,
         cache: &mut ProbeCache,
         notes: &mut Notes,
-    ) -> std::result::Result<Vec<Rendered>, Refusal> {
+    ) -> std::result::Result<Vec<Rendered>, ChatRejection> {
         let template = self.template_for(&chat)?;
         refuse_objects_that_are_not_read(&chat, template)?;
         for message in &mut chat.messages {
@@ -221,7 +221,7 @@ impl ChatRenderer {
         trained: &[bool],
         prober: &mut Prober,
         notes: &mut Notes,
-    ) -> std::result::Result<Vec<Rendered>, Refusal> {
+    ) -> std::result::Result<Vec<Rendered>, ChatRejection> {
         let mut documents = Vec::new();
         // Earlier replies are context, and are accounted for where they are the last.
         let mut first_noted = 0;
@@ -235,9 +235,9 @@ impl ChatRenderer {
     }
 }
 
-fn refuse_what_has_no_json_form(text: &str) -> std::result::Result<(), Refusal> {
+fn refuse_what_has_no_json_form(text: &str) -> std::result::Result<(), ChatRejection> {
     match values::type_with_no_json_form(text) {
-        Some(name) => Err(Refusal::Unsupported(format!(
+        Some(name) => Err(ChatRejection::Unsupported(format!(
             "the template would write a value of the type {name}, which has no form in JSON. Make it a string"
         ))),
         None => Ok(()),
@@ -245,14 +245,17 @@ fn refuse_what_has_no_json_form(text: &str) -> std::result::Result<(), Refusal> 
 }
 
 /// Some templates take content as an object with keys of their own. Any other would print it as Python does.
-fn refuse_objects_that_are_not_read(chat: &Conversation, template: &Template) -> std::result::Result<(), Refusal> {
+fn refuse_objects_that_are_not_read(
+    chat: &Conversation,
+    template: &Template,
+) -> std::result::Result<(), ChatRejection> {
     for message in chat.messages.iter().filter(|message| !message.is_result()) {
         let Some(content) = message.get("content").filter(|content| content.kind() == ValueKind::Map) else { continue };
         refuse_what_has_no_json_form(&content.to_string())?;
         let is_read = |(key, _): (Value, Value)| template.has_word(&key.to_string());
         if !template.has_word("mapping") || !content.is_true() || !values::pairs(content).all(is_read) {
             let fault = format!("the content of {} is an object. Make it a string, such as its JSON", message.title());
-            return Err(Refusal::Unsupported(fault));
+            return Err(ChatRejection::Unsupported(fault));
         }
     }
     Ok(())

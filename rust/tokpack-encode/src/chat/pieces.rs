@@ -9,7 +9,7 @@ use super::values::{entry, function_of, items, pairs, with_entry, with_function,
 use super::{Conversation, Message};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum FragmentKind {
     Text,
     Reasoning,
     /// Reasoning within a reply's text.
@@ -24,8 +24,8 @@ pub(super) enum Kind {
     Tool,
 }
 
-pub(super) struct Piece {
-    pub kind: Kind,
+pub(super) struct Fragment {
+    pub kind: FragmentKind,
     /// For a tool, the number of messages.
     pub message: usize,
     /// Only the text of a reply's neighbour can be.
@@ -56,7 +56,7 @@ pub(super) struct Marker<'a> {
     pub scope: Scope,
     /// The tags at which the template may cut a reply's text.
     pub reasoning_tags: &'a [String],
-    pub pieces: Vec<Piece>,
+    pub pieces: Vec<Fragment>,
 }
 
 fn is_blank(text: &str) -> bool {
@@ -83,14 +83,14 @@ impl Marker<'_> {
             }
         }
         if chat.tools.is_some() {
-            let mark = |tool| self.mark_name(&tool, chat.messages.len(), Kind::Tool, self.scope.tools);
+            let mark = |tool| self.mark_name(&tool, chat.messages.len(), FragmentKind::Tool, self.scope.tools);
             marked.tools = Some(chat.tools().map(mark).collect());
         }
         marked
     }
 
     /// Lists a piece, and appends its text. Marks go inside the outer white space, which many templates trim.
-    fn push(&mut self, out: &mut String, text: &str, message: usize, kind: Kind, is_wanted: bool) {
+    fn push(&mut self, out: &mut String, text: &str, message: usize, kind: FragmentKind, is_wanted: bool) {
         use std::fmt::Write;
         let body = text.trim_start_matches(is_space);
         let inner = body.trim_end_matches(is_space);
@@ -102,11 +102,11 @@ impl Marker<'_> {
             false => out.write_str(text),
         };
         let unmarked = (!is_wanted).then(|| needle(text).into());
-        let is_empty = inner.is_empty() && kind == Kind::Text;
-        self.pieces.push(Piece { kind, message, is_empty, unmarked, starts: Vec::new(), ends: Vec::new() });
+        let is_empty = inner.is_empty() && kind == FragmentKind::Text;
+        self.pieces.push(Fragment { kind, message, is_empty, unmarked, starts: Vec::new(), ends: Vec::new() });
     }
 
-    fn piece(&mut self, text: &str, message: usize, kind: Kind, is_wanted: bool) -> Value {
+    fn piece(&mut self, text: &str, message: usize, kind: FragmentKind, is_wanted: bool) -> Value {
         let mut out = String::new();
         self.push(&mut out, text, message, kind, is_wanted);
         out.into()
@@ -116,7 +116,7 @@ impl Marker<'_> {
         let is_wanted = if is_neighbour { self.scope.neighbours } else { self.scope.others };
         // Even an empty neighbour shows where a reply starts or ends.
         let mut mark = |text: &Value| match text.as_str() {
-            Some(text) if is_neighbour || !is_blank(text) => self.piece(text, index, Kind::Text, is_wanted),
+            Some(text) if is_neighbour || !is_blank(text) => self.piece(text, index, FragmentKind::Text, is_wanted),
             _ => text.clone(),
         };
         let mut mark_part = |part: &Value| match entry(part, "text") {
@@ -126,7 +126,7 @@ impl Marker<'_> {
         let content = match (message.parts(), message.get("content")) {
             (Some(parts), _) => Some(parts.iter().map(&mut mark_part).collect()),
             (None, Some(text)) if text.as_str().is_some() => Some(mark(text)),
-            (None, Some(data)) => self.mark_inside(data, index, Kind::Data, is_wanted),
+            (None, Some(data)) => self.mark_inside(data, index, FragmentKind::Data, is_wanted),
             (None, None) => None,
         };
         if let Some(content) = content {
@@ -147,7 +147,7 @@ impl Marker<'_> {
         let content = match (reply.parts(), reply.get("content")) {
             (Some(parts), _) => Some(parts.iter().map(|part| self.mark_reply_part(part, index)).collect()),
             (None, Some(text)) if text.as_str().is_some() => Some(self.mark_reply_text(text, index)),
-            (None, Some(blocks)) => self.mark_inside(blocks, index, Kind::Text, self.scope.replies),
+            (None, Some(blocks)) => self.mark_inside(blocks, index, FragmentKind::Text, self.scope.replies),
             (None, None) => None,
         };
         if let Some(content) = content {
@@ -156,10 +156,11 @@ impl Marker<'_> {
         let mut places = 0..;
         reply.change_calls(|call| {
             let place = places.next().unwrap_or_default();
-            let call = self.mark_name(&call, index, Kind::CallName(place), self.scope.names);
+            let call = self.mark_name(&call, index, FragmentKind::CallName(place), self.scope.names);
             let function = function_of(&call);
             let arguments = entry(&function, "arguments").filter(|arguments| arguments.as_str() != Some("{}"));
-            let mark = |arguments| self.mark_inside(&arguments, index, Kind::Arguments(place), self.scope.arguments);
+            let mark =
+                |arguments| self.mark_inside(&arguments, index, FragmentKind::Arguments(place), self.scope.arguments);
             match arguments.and_then(mark) {
                 Some(marked) => with_function(&call, with_entry(&function, "arguments", marked)),
                 None => call,
@@ -168,7 +169,7 @@ impl Marker<'_> {
     }
 
     fn mark_reasoning(&mut self, reasoning: &Value, index: usize) -> Value {
-        self.mark_inside(reasoning, index, Kind::Reasoning, self.scope.replies).unwrap_or(reasoning.clone())
+        self.mark_inside(reasoning, index, FragmentKind::Reasoning, self.scope.replies).unwrap_or(reasoning.clone())
     }
 
     fn mark_reply_part(&mut self, part: &Value, index: usize) -> Value {
@@ -192,7 +193,7 @@ impl Marker<'_> {
         let mut from = 0;
         for (at, tag) in tags.into_iter().chain([(text.len(), "")]) {
             let Some(stretch) = text.get(from..at) else { continue };
-            let kind = if at < answer_start { Kind::InlineReasoning } else { Kind::Text };
+            let kind = if at < answer_start { FragmentKind::InlineReasoning } else { FragmentKind::Text };
             match is_blank(stretch) {
                 true => out += stretch,
                 false => self.push(&mut out, stretch, index, kind, self.scope.replies),
@@ -203,7 +204,7 @@ impl Marker<'_> {
         out.into()
     }
 
-    fn mark_name(&mut self, tool: &Value, index: usize, kind: Kind, is_wanted: bool) -> Value {
+    fn mark_name(&mut self, tool: &Value, index: usize, kind: FragmentKind, is_wanted: bool) -> Value {
         let function = function_of(tool);
         match entry(&function, "name").and_then(|name| self.mark_inside(&name, index, kind, is_wanted)) {
             Some(name) => with_function(tool, with_entry(&function, "name", name)),
@@ -212,7 +213,7 @@ impl Marker<'_> {
     }
 
     /// Marks the last string in a value or, failing that, the last key. Returns None if it has neither.
-    fn mark_inside(&mut self, value: &Value, index: usize, kind: Kind, is_wanted: bool) -> Option<Value> {
+    fn mark_inside(&mut self, value: &Value, index: usize, kind: FragmentKind, is_wanted: bool) -> Option<Value> {
         match value.kind() {
             ValueKind::Seq => {
                 let mut items: Vec<Value> = items(value).collect();

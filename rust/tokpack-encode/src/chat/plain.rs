@@ -16,9 +16,9 @@ use crate::{AddedToken, Error, Result, Tokenizer};
 /// A tag with one of these words is for reasoning or calls, and marks no turn.
 const NO_MARKERS: [&str; 7] = ["think", "thought", "reason", "channel", "call", "tool", "function"];
 
-pub(super) struct Quotes(AhoCorasick);
+pub(super) struct ControlEscaper(AhoCorasick);
 
-impl Quotes {
+impl ControlEscaper {
     /// Some tokenizers, such as DeepSeek's, do not call their turn markers special. So the added tokens that a template
     /// writes count too, apart from the tags for reasoning, which a reply's own text may have.
     pub fn of_all_controls(tokenizer: &Tokenizer, templates: &[&Template]) -> Result<Self> {

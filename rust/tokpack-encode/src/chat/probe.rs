@@ -6,8 +6,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use minijinja::Value;
 
+use super::capabilities::in_parts;
 use super::conversation::is_tool;
-use super::needs::in_parts;
 use super::pattern::{Pattern, trim_end, trim_start};
 use super::samples::{self, AFTER, ARGUMENT, BEFORE, LABEL, OTHER, REPLY, says};
 use super::template::Template;
@@ -18,7 +18,7 @@ const SECOND_LABEL: &str = "Psecondab";
 const MAX_CACHED: usize = 1024;
 
 /// What lies between the text of the message before and a reply.
-pub(super) struct Opener {
+pub(super) struct ReplyPrefix {
     /// What every reply has.
     pub required: Pattern,
     /// That and the rest of the generation prompt, such as `<think>`, which is not trained where a reply has it.
@@ -29,7 +29,7 @@ pub(super) struct Opener {
 }
 
 /// What lies between a reply and the text of the message after it, or the end.
-pub(super) struct Closer {
+pub(super) struct ReplySuffix {
     /// The last control string that is trained.
     pub terminator: String,
     pub tail: Pattern,
@@ -48,8 +48,8 @@ pub(super) struct Ending {
 
 #[derive(Default)]
 struct Learned {
-    openers: HashMap<String, Option<Arc<Opener>>>,
-    closers: HashMap<(bool, Option<String>), Arc<[Closer]>>,
+    openers: HashMap<String, Option<Arc<ReplyPrefix>>>,
+    closers: HashMap<(bool, Option<String>), Arc<[ReplySuffix]>>,
     endings: [Option<Arc<Ending>>; 2],
 }
 
@@ -86,12 +86,12 @@ impl<'a> Prober<'a> {
         Self { template, setting, learned }
     }
 
-    pub fn opener(&mut self, role_before: &str) -> Option<Arc<Opener>> {
+    pub fn opener(&mut self, role_before: &str) -> Option<Arc<ReplyPrefix>> {
         let learn = || self.setting.opener(role_before).map(Into::into);
         self.learned.openers.entry(role_before.into()).or_insert_with(learn).clone()
     }
 
-    pub fn closers(&mut self, is_call: bool, role_after: Option<&str>) -> Arc<[Closer]> {
+    pub fn closers(&mut self, is_call: bool, role_after: Option<&str>) -> Arc<[ReplySuffix]> {
         let key = (is_call, role_after.map(Into::into));
         self.learned.closers.entry(key).or_insert_with(|| self.setting.closers(is_call, role_after).into()).clone()
     }
@@ -144,7 +144,7 @@ impl Setting<'_> {
         Some(self.render(messages, add_generation_prompt)?.split_once(word)?.1.into())
     }
 
-    fn opener(&self, role: &str) -> Option<Opener> {
+    fn opener(&self, role: &str) -> Option<ReplyPrefix> {
         let controls = &self.template.controls;
         let mut lead = if is_tool(role) { exchange(true).0.to_vec() } else { Vec::new() };
         lead.push(says(role, BEFORE));
@@ -185,7 +185,7 @@ impl Setting<'_> {
         let closed = trailer.and_then(|trailer| bare.strip_suffix(&trailer)).unwrap_or(&bare);
         let added = |text: &str| text[controls.common_start(text, closed).len()..].trim_start().to_string();
         let header = added(required);
-        Some(Opener {
+        Some(ReplyPrefix {
             required: Pattern::new(trim_start(required)),
             whole: Pattern::new(trim_start(whole)),
             prefill: added(whole).strip_prefix(&header).unwrap_or_default().into(),
@@ -231,7 +231,7 @@ impl Setting<'_> {
         })
     }
 
-    fn closers(&self, is_call: bool, role_after: Option<&str>) -> Vec<Closer> {
+    fn closers(&self, is_call: bool, role_after: Option<&str>) -> Vec<ReplySuffix> {
         let (Some(ending), Some(of_a_reply)) = (self.ending(is_call), self.ending(false)) else { return Vec::new() };
         let controls = &self.template.controls;
         // Such a template ends a reply only by starting the next turn, so that turn's first token is the stop token.
@@ -255,7 +255,7 @@ impl Setting<'_> {
             let last_shared = found().take_while(|control| control.end <= shared).last();
             final_eos.or(as_for_replies).or(opens_the_next_turn).or(last_shared).or(found().next())
         };
-        let closer = |text: &str, terminator: Range<usize>| Closer {
+        let closer = |text: &str, terminator: Range<usize>| ReplySuffix {
             tail: Pattern::new(trim_end(&text[terminator.end..])),
             terminator: text[terminator].into(),
         };

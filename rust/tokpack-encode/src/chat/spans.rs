@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use super::check::Check;
 use super::discards::Discards;
-use super::gaps::{self, Finder, OVERRIDE};
+use super::gaps::{self, OVERRIDE, ReplyLocator};
 use super::layout::Layout;
-use super::pieces::Kind;
+use super::pieces::FragmentKind;
 use super::probe::Prober;
-use super::{ChatOptions, Conversation, Notes, Refusal, Rendered, TrainOn, blame, edges, tags};
+use super::{ChatOptions, ChatRejection, Conversation, Notes, Rendered, TrainOn, blame, edges, tags};
 
-type Result<T> = std::result::Result<T, Refusal>;
+type Result<T> = std::result::Result<T, ChatRejection>;
 
 /// `trained` has a flag for each message. What the template discards is noted from message `first_noted` on.
 pub(super) fn render(
@@ -24,13 +24,14 @@ pub(super) fn render(
     let template = prober.template;
     let text = template.render(chat, &[]).map_err(|failure| blame::explain(failure, template, chat))?;
     super::refuse_what_has_no_json_form(&text)?;
-    let mut layout = Layout::find(template, chat, text)
-        .ok_or_else(|| Refusal::Uncertain(format!("the template changes what its generation tags hold. {OVERRIDE}")))?;
+    let mut layout = Layout::find(template, chat, text).ok_or_else(|| {
+        ChatRejection::Uncertain(format!("the template changes what its generation tags hold. {OVERRIDE}"))
+    })?;
 
-    let needs = template.needs(chat.tools.is_some());
-    let discards = Discards::find(&layout, first_noted, template, needs);
+    let capabilities = template.capabilities(chat.tools.is_some());
+    let discards = Discards::find(&layout, first_noted, template, capabilities);
     discards.check(&layout, &trained)?;
-    discards.refuse(options.on_discard, &layout, needs)?;
+    discards.refuse(options.on_discard, &layout, capabilities)?;
     discards.note(notes);
     for &index in &discards.emptied_replies {
         notes.add_if(std::mem::take(&mut trained[index]), "emptied_replies");
@@ -74,7 +75,7 @@ fn find(
     let mut spans = if is_tagged { tags::spans(layout, is_sought)? } else { Vec::new() };
     let reasoning_tags = &prober.template.reasoning_tags;
     let keeps_empty_reasoning = options.scores_replies || options.train_on == TrainOn::All;
-    let mut finder = Finder { layout, options, prober, is_unanchored: false };
+    let mut finder = ReplyLocator { layout, options, prober, is_unanchored: false };
     for (index, message) in layout.messages.iter().enumerate().filter(|(index, _)| is_sought[*index]) {
         if !message.is_reply() {
             spans.extend(text_of(layout, index)?);
@@ -89,7 +90,7 @@ fn find(
     }
     spans.sort_by_key(|span| span.start);
     if spans.windows(2).any(|pair| pair[0].end > pair[1].start) {
-        return Err(Refusal::Uncertain(format!("two of its messages cannot be told apart. {OVERRIDE}")));
+        return Err(ChatRejection::Uncertain(format!("two of its messages cannot be told apart. {OVERRIDE}")));
     }
     Ok(spans)
 }
@@ -100,9 +101,11 @@ fn text_of(layout: &Layout, index: usize) -> Result<Option<Range<usize>>> {
     if pieces.iter().all(|piece| piece.is_empty) {
         return Ok(None);
     }
-    if pieces.iter().any(|piece| piece.kind == Kind::Data) {
+    if pieces.iter().any(|piece| piece.kind == FragmentKind::Data) {
         let title = layout.messages[index].title();
-        return Err(Refusal::Uncertain(format!("{title} is not text, so its place is unknown. Make it a string")));
+        return Err(ChatRejection::Uncertain(format!(
+            "{title} is not text, so its place is unknown. Make it a string"
+        )));
     }
     let (start, end) = (gaps::edge(layout, index, true)?, gaps::edge(layout, index, false)?);
     Ok(start.zip(end).map(|(start, end)| start..end))

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::Refusal;
+use super::ChatRejection;
 use super::layout::Layout;
 
 /// The tagged stretches that belong to the replies that are sought.
-pub(super) fn spans(layout: &Layout, is_sought: &[bool]) -> Result<Vec<Range<usize>>, Refusal> {
+pub(super) fn spans(layout: &Layout, is_sought: &[bool]) -> Result<Vec<Range<usize>>, ChatRejection> {
     let replies: Vec<usize> = (0..layout.messages.len()).filter(|&index| layout.messages[index].is_reply()).collect();
     if replies.iter().all(|&index| is_sought[index]) {
         return Ok(layout.tagged.clone());
@@ -26,7 +26,7 @@ pub(super) fn spans(layout: &Layout, is_sought: &[bool]) -> Result<Vec<Range<usi
         } else if sought > 0 {
             let first = layout.messages[together[0]].title();
             let fault = format!("the generation tags from {first} on cannot be matched with their replies. Merge them");
-            return Err(Refusal::Uncertain(fault));
+            return Err(ChatRejection::Uncertain(fault));
         }
     }
     Ok(kept)

@@ -7,9 +7,9 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
+use super::capabilities::TemplateCapabilities;
 use super::controls::Controls;
 use super::keys::KeysRead;
-use super::needs::Needs;
 use super::values::map_of;
 use super::{Conversation, Message, python};
 use crate::{Error, Result};
@@ -30,7 +30,7 @@ pub(super) struct Template {
     /// The tags that may enclose reasoning within a reply's text.
     pub reasoning_tags: Vec<String>,
     /// For chats without tools, and with them.
-    needs: [OnceLock<Needs>; 2],
+    capabilities: [OnceLock<TemplateCapabilities>; 2],
     keys_read: OnceLock<KeysRead>,
 }
 
@@ -91,7 +91,7 @@ impl Template {
             source,
             has_generation_tags,
             controls,
-            needs: Default::default(),
+            capabilities: Default::default(),
             keys_read: OnceLock::new(),
         };
         template.environments[0].get_or_init(|| environment);
@@ -104,12 +104,12 @@ impl Template {
         }
     }
 
-    pub fn needs(&self, has_tools: bool) -> &Needs {
-        self.needs[usize::from(has_tools)].get_or_init(|| Needs::learn(self, has_tools))
+    pub fn capabilities(&self, has_tools: bool) -> &TemplateCapabilities {
+        self.capabilities[usize::from(has_tools)].get_or_init(|| TemplateCapabilities::detect(self, has_tools))
     }
 
     pub fn keys_read(&self) -> &KeysRead {
-        self.keys_read.get_or_init(|| KeysRead::learn(self))
+        self.keys_read.get_or_init(|| KeysRead::detect(self))
     }
 
     pub fn writes(&self, text: &str) -> bool {

@@ -26,7 +26,7 @@ pub(super) fn read(
     unknown: Option<&str>,
 ) -> Result<(Vocabulary, Vec<Merge>)> {
     let mut tokens = Tokens::default();
-    for share in parallel::map_shares(vocab.stretch_count(), |share| read_tokens(vocab, share, spelling, unknown)) {
+    for share in parallel::map_shares(vocab.chunk_count(), |share| read_tokens(vocab, share, spelling, unknown)) {
         tokens.append(share?)?;
     }
     let vocabulary = tokens.finish();
@@ -36,8 +36,7 @@ pub(super) fn read(
     }
 
     let mut list = Vec::new();
-    for share in parallel::map_shares(merges.stretch_count(), |share| read_merges(merges, share, spelling, &vocabulary))
-    {
+    for share in parallel::map_shares(merges.chunk_count(), |share| read_merges(merges, share, spelling, &vocabulary)) {
         if list.is_empty() { list = share? } else { list.extend(share?) }
     }
     for (merge, rank) in list.iter_mut().zip(0..) {
@@ -46,11 +45,11 @@ pub(super) fn read(
     Ok((vocabulary, list))
 }
 
-fn read_tokens(vocab: &Section, stretches: Range<usize>, spelling: Spelling, unknown: Option<&str>) -> Result<Tokens> {
+fn read_tokens(vocab: &Section, chunks: Range<usize>, spelling: Spelling, unknown: Option<&str>) -> Result<Tokens> {
     let mut tokens = Tokens::default();
     let mut json = String::new();
-    for index in stretches {
-        vocab.write_stretch(index, &mut json);
+    for index in chunks {
+        vocab.write_chunk(index, &mut json);
         let entries = Entries { spelling, unknown, tokens: &mut tokens };
         serde_json::Deserializer::from_str(&json).deserialize_map(entries).map_err(Error::new)?;
     }
@@ -60,15 +59,15 @@ fn read_tokens(vocab: &Section, stretches: Range<usize>, spelling: Spelling, unk
 /// The ranks are left at 0.
 fn read_merges(
     merges: &Section,
-    stretches: Range<usize>,
+    chunks: Range<usize>,
     spelling: Spelling,
     vocabulary: &Vocabulary,
 ) -> Result<Vec<Merge>> {
     let mut list = Vec::new();
     let mut json = String::new();
     let mut resolver = Resolver::default();
-    for index in stretches {
-        merges.write_stretch(index, &mut json);
+    for index in chunks {
+        merges.write_chunk(index, &mut json);
         let rules: Vec<Rule> = serde_json::from_str(&json).map_err(Error::new)?;
         for rules in rules.chunks(RULES_AT_ONCE) {
             let resolved = resolver.resolve(rules, spelling, vocabulary, &mut list);

@@ -6,7 +6,7 @@
 use crate::kernel::vectors::{Backend, Vectors, Work, escapers};
 
 /// Small enough to stay in the processor's cache with all that is made of it.
-const STRETCH_BYTES: usize = 32 << 10;
+const CHUNK_BYTES: usize = 32 << 10;
 
 /// A JSON list or object.
 pub(crate) struct Section<'a> {
@@ -16,17 +16,17 @@ pub(crate) struct Section<'a> {
 }
 
 impl Section<'_> {
-    pub fn stretch_count(&self) -> usize {
+    pub fn chunk_count(&self) -> usize {
         self.cuts.len() - 1
     }
 
     /// Writes one stretch as a list or object of its own.
-    pub fn write_stretch(&self, index: usize, json: &mut String) {
+    pub fn write_chunk(&self, index: usize, json: &mut String) {
         let items = &self.text[self.cuts[index] + 1..self.cuts[index + 1]];
         json.clear();
         json.push_str(&self.text[..1]);
         // A comma with no item on one side must stay an error.
-        json.push_str(if self.stretch_count() > 1 && items.trim_ascii().is_empty() { "," } else { items });
+        json.push_str(if self.chunk_count() > 1 && items.trim_ascii().is_empty() { "," } else { items });
         json.push_str(&self.text[self.text.len() - 1..]);
     }
 }
@@ -79,7 +79,7 @@ impl Work for &mut Walk<'_> {
 
             let openers = (vectors.within(block, b'[', b'[') | vectors.within(block, b'{', b'{')) & !in_string;
             let closers = (vectors.within(block, b']', b']') | vectors.within(block, b'}', b'}')) & !in_string;
-            let wants_cut = self.open.as_ref().is_some_and(|cuts| start > cuts[cuts.len() - 1] + STRETCH_BYTES);
+            let wants_cut = self.open.as_ref().is_some_and(|cuts| start > cuts[cuts.len() - 1] + CHUNK_BYTES);
             let commas = if wants_cut { vectors.within(block, b',', b',') & !in_string } else { 0 };
             let mut marks = openers | closers | commas;
             while marks != 0 {
@@ -106,7 +106,7 @@ impl Walk<'_> {
                 self.open = is_wanted.then(|| vec![at]);
             }
             (b',', SECTION_DEPTH) => {
-                if let Some(cuts) = self.open.as_mut().filter(|cuts| at > cuts[cuts.len() - 1] + STRETCH_BYTES) {
+                if let Some(cuts) = self.open.as_mut().filter(|cuts| at > cuts[cuts.len() - 1] + CHUNK_BYTES) {
                     cuts.push(at);
                 }
             }
@@ -158,10 +158,10 @@ mod tests {
         let mut value: Value = serde_json::from_str(&rest).ok()?;
         for (key, section) in [("vocab", vocab), ("merges", merges)] {
             let Some(section) = section else { continue };
-            let mut stretch = String::new();
-            for index in 0..section.stretch_count() {
-                section.write_stretch(index, &mut stretch);
-                match (&mut value["model"][key], serde_json::from_str(&stretch).ok()?) {
+            let mut chunk = String::new();
+            for index in 0..section.chunk_count() {
+                section.write_chunk(index, &mut chunk);
+                match (&mut value["model"][key], serde_json::from_str(&chunk).ok()?) {
                     (Value::Array(items), Value::Array(more)) => items.extend(more),
                     (Value::Object(members), Value::Object(more)) => members.extend(more),
                     (whole, first) => *whole = first,
@@ -188,7 +188,7 @@ mod tests {
 
             let outline = Outline::of(&file);
             assert!(outline.vocab.is_some() && outline.rest.len() < 400);
-            assert_eq!(outline.merges.unwrap().stretch_count() > 1, size > 5);
+            assert_eq!(outline.merges.unwrap().chunk_count() > 1, size > 5);
             assert_eq!(parse(&file), Some(whole));
             for _ in 0..10 {
                 let mut damaged = file.clone();
@@ -204,8 +204,8 @@ mod tests {
 
     #[test]
     fn a_last_comma_is_an_error_where_a_stretch_ends_at_it() {
-        let file = format!(r#"{{"model": {{"merges": ["{}", ]}}}}"#, "a".repeat(2 * STRETCH_BYTES));
-        assert_eq!(Outline::of(&file).merges.unwrap().stretch_count(), 2);
+        let file = format!(r#"{{"model": {{"merges": ["{}", ]}}}}"#, "a".repeat(2 * CHUNK_BYTES));
+        assert_eq!(Outline::of(&file).merges.unwrap().chunk_count(), 2);
         assert_eq!(parse(&file), None);
     }
 }

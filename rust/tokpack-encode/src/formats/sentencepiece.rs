@@ -16,7 +16,7 @@ use crate::{Error, Result};
 #[derive(Message)]
 struct ModelFile {
     #[prost(message, repeated, tag = "1")]
-    pieces: Vec<Piece>,
+    pieces: Vec<VocabEntry>,
     #[prost(message, required, tag = "2")]
     trainer: TrainerSpec,
     #[prost(message, required, tag = "3")]
@@ -24,7 +24,7 @@ struct ModelFile {
 }
 
 #[derive(Message)]
-struct Piece {
+struct VocabEntry {
     #[prost(string, tag = "1")]
     text: String,
     #[prost(float, tag = "2")]
@@ -134,7 +134,7 @@ pub(super) fn splitter_for_merges(
 }
 
 impl ModelFile {
-    fn of_kind(&self, kind: i32) -> impl Iterator<Item = (u32, &Piece)> {
+    fn of_kind(&self, kind: i32) -> impl Iterator<Item = (u32, &VocabEntry)> {
         (0..).zip(&self.pieces).filter(move |(_, piece)| piece.kind() == kind)
     }
 

@@ -21,7 +21,7 @@ const ARENA_WORDS: usize = 2 << 20;
 
 /// A part of a piece may have other ids than an equal whole piece, so the two are kept apart.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum KeyKind {
     Piece,
     Part,
 }
@@ -80,10 +80,10 @@ static MASKS: Masks = Masks([[0xFF; 16], [0; 16]]);
 impl Key {
     /// The key of the first `len` of these bytes.
     #[inline(always)]
-    pub fn new(vectors: impl Vectors, bytes: &[u8; 16], len: usize, kind: Kind) -> Self {
+    pub fn new(vectors: impl Vectors, bytes: &[u8; 16], len: usize, kind: KeyKind) -> Self {
         let mask: [u8; 16] = *MASKS.0.as_flattened()[16_usize.saturating_sub(len)..].first_chunk().expect("it has 32");
         let [low, high] = vectors.and_not(cast(mask), cast(*bytes));
-        Self([low, if kind == Kind::Part { high ^ PART } else { high }])
+        Self([low, if kind == KeyKind::Part { high ^ PART } else { high }])
     }
 
     #[inline(always)]
@@ -196,8 +196,8 @@ impl Cache {
 
     /// Returns a long piece's address, and asks for the memory that [`Self::prefetch_record`] reads.
     #[inline(always)]
-    pub fn prefetch_slot(&self, piece: &[u8], kind: Kind) -> Address {
-        if piece.len() > LONG_BYTES || piece.len() > PHRASE_BYTES && kind == Kind::Piece && !piece.is_ascii() {
+    pub fn prefetch_slot(&self, piece: &[u8], kind: KeyKind) -> Address {
+        if piece.len() > LONG_BYTES || piece.len() > PHRASE_BYTES && kind == KeyKind::Piece && !piece.is_ascii() {
             return Address::Nowhere;
         }
         // The lowest bit is part of the tag, so one kind is never taken for the other.

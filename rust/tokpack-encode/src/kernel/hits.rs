@@ -2,7 +2,7 @@
 
 use std::hint::{assert_unchecked, cold_path};
 
-use super::cache::{Buckets, Key, Kind, bucket_of};
+use super::cache::{Buckets, Key, KeyKind, bucket_of};
 use super::table::prefetch;
 use super::vectors::{Vectors, Work};
 
@@ -62,15 +62,15 @@ impl Hits {
 
     /// Piece `i` is `text[bounds[i]..bounds[i + 1]]`, and 16 bytes of padding follow the last.
     #[inline(always)]
-    pub fn find(&mut self, vectors: impl Vectors, buckets: &Buckets, text: &[u8], bounds: &[u32], kind: Kind) {
+    pub fn find(&mut self, vectors: impl Vectors, buckets: &Buckets, text: &[u8], bounds: &[u32], kind: KeyKind) {
         if self.gaps.len() < bounds.len() {
             self.gaps.resize(bounds.len(), Gap::default());
             self.shortfalls.resize(bounds.len(), 0);
             self.ids.resize(4 * bounds.len() + Self::SPARE_IDS, 0);
         }
         match kind {
-            Kind::Piece => vectors.run(FindHits::<false> { hits: self, buckets, text, bounds }),
-            Kind::Part => vectors.run(FindHits::<true> { hits: self, buckets, text, bounds }),
+            KeyKind::Piece => vectors.run(FindHits::<false> { hits: self, buckets, text, bounds }),
+            KeyKind::Part => vectors.run(FindHits::<true> { hits: self, buckets, text, bounds }),
         }
     }
 }
@@ -100,7 +100,7 @@ impl<const ARE_PARTS: bool> Work for FindHits<'_, ARE_PARTS> {
 
         let mut cursor = Cursor {
             vectors,
-            kind: if ARE_PARTS { Kind::Part } else { Kind::Piece },
+            kind: if ARE_PARTS { KeyKind::Part } else { KeyKind::Piece },
             buckets,
             text,
             ids: &mut hits.ids,
@@ -139,7 +139,7 @@ impl<const ARE_PARTS: bool> Work for FindHits<'_, ARE_PARTS> {
 
 struct Cursor<'a, V> {
     vectors: V,
-    kind: Kind,
+    kind: KeyKind,
     buckets: &'a Buckets,
     text: &'a [u8],
     /// It has room for four ids of every piece.

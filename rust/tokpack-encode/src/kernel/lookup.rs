@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::cache::{Address, Cache, Key, Kind, Presence, SHORT_BYTES};
+use super::cache::{Address, Cache, Key, KeyKind, Presence, SHORT_BYTES};
 use super::hits::Hits;
 use super::vectors::Vectors;
 
@@ -139,7 +139,7 @@ pub(super) struct Lookup {
 impl Lookup {
     /// Piece `i` is `text[bounds[i]..bounds[i + 1]]`, and 16 bytes of padding follow the last.
     #[inline(always)]
-    pub fn ask(&mut self, vectors: impl Vectors, cache: &mut Cache, text: &[u8], bounds: &[u32], kind: Kind) {
+    pub fn ask(&mut self, vectors: impl Vectors, cache: &mut Cache, text: &[u8], bounds: &[u32], kind: KeyKind) {
         let Self { hits, answers, unknown, keys, long_addresses, long, spilled, absent } = self;
         hits.find(vectors, cache.buckets(), text, bounds, kind);
         let gaps = hits.gaps();

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Probe;
 use super::batch::Batch;
-use super::cache::{Address, Cache, Kind};
+use super::cache::{Address, Cache, KeyKind};
 use super::lookup::{Lookup, SEPARATOR_ID, Unknown};
 use super::model::Model;
 use super::split::PADDING_BYTES;
@@ -51,7 +51,7 @@ impl PieceEncoder {
     #[inline(always)]
     fn encode_round(&mut self, vectors: impl Vectors, model: &Model, text: &[u8], bounds: &[u32], ids: &mut Vec<u32>) {
         let Self { pieces, parts, cache, batch, probes, cut } = self;
-        pieces.ask(vectors, cache, text, bounds, Kind::Piece);
+        pieces.ask(vectors, cache, text, bounds, KeyKind::Piece);
         let (unknowns, answers) = pieces.questions();
         probes.clear();
         if model.has_whole_pieces() {
@@ -184,7 +184,7 @@ impl Work for EncodeParts<'_> {
     #[inline(always)]
     fn run(self, vectors: impl Vectors) {
         let Self { parts, cache, batch, model, text, bounds, ids } = self;
-        parts.ask(vectors, cache, text, bounds, Kind::Part);
+        parts.ask(vectors, cache, text, bounds, KeyKind::Part);
         let (unknowns, answers) = parts.questions();
         for unknown in unknowns {
             if text[unknown.bytes.start] == SEPARATOR {

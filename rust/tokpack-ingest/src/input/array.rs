@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokpack_io::error::RecordPosition;
 use tokpack_io::{Error, Reason, Result};
 
-use super::block::Kind;
+use super::block::EntryKind;
 use super::file::Bytes;
 use super::{Block, Lease, ReadOptions, Reader};
 
@@ -48,7 +48,7 @@ impl ArrayStream {
         self.ended = closer != Some(b',');
         let is_empty_array = self.ended && self.elements == 0 && block.buffer[start..].trim_ascii().is_empty();
         if !is_empty_array {
-            block.end_entry(Kind::Json);
+            block.end_entry(EntryKind::Json);
             self.elements += 1;
         }
         match closer {

@@ -35,7 +35,7 @@ impl<'a> Record<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(super) enum EntryKind {
     Json,
     Text,
     Null,
@@ -53,7 +53,7 @@ pub struct Block {
     pub(super) buffer: Vec<u8>,
     /// The part of the buffer that is JSONL. A block has either this or `entries`.
     pub(super) lines: Range<usize>,
-    entries: Vec<(Kind, Range<usize>)>,
+    entries: Vec<(EntryKind, Range<usize>)>,
     entries_taken: usize,
     pub(super) unread: Option<LineRange>,
     /// The table that the block is from, if whoever loads the block should decode ahead in it.
@@ -105,11 +105,11 @@ impl Block {
         Some(Record::Line(&self.buffer[line]))
     }
 
-    fn entry(&self, kind: Kind, range: Range<usize>) -> Record<'_> {
+    fn entry(&self, kind: EntryKind, range: Range<usize>) -> Record<'_> {
         match kind {
-            Kind::Json => Record::Json(&self.buffer[range]),
-            Kind::Text => Record::Text(&self.buffer[range]),
-            Kind::Null => Record::Null,
+            EntryKind::Json => Record::Json(&self.buffer[range]),
+            EntryKind::Text => Record::Text(&self.buffer[range]),
+            EntryKind::Null => Record::Null,
         }
     }
 
@@ -123,11 +123,11 @@ impl Block {
     }
 
     /// Adds a record whose bytes are those of the buffer from the last record's end to its own.
-    pub(super) fn end_entry(&mut self, kind: Kind) {
+    pub(super) fn end_entry(&mut self, kind: EntryKind) {
         self.entries.push((kind, self.entries_end()..self.buffer.len()));
     }
 
-    pub(super) fn push_entry(&mut self, kind: Kind, bytes: &[u8]) {
+    pub(super) fn push_entry(&mut self, kind: EntryKind, bytes: &[u8]) {
         self.buffer.truncate(self.entries_end());
         self.buffer.extend_from_slice(bytes);
         self.end_entry(kind);

@@ -7,16 +7,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokpack_encode::chat::Value;
 use tokpack_encode::chat::values::entry;
-use tokpack_io::error::{Doing, RecordPosition};
+use tokpack_io::error::{IoContext, RecordPosition};
 use tokpack_io::storage::Location;
 use tokpack_io::{Error, Reason, Result};
 use zstd::zstd_safe;
 
 use super::array::ArrayStream;
-use super::block::{BYTE_ORDER_MARK, Kind};
+use super::block::{BYTE_ORDER_MARK, EntryKind};
 use super::lines::{LineRange, LineStream};
 use super::random_access::RandomAccessFile;
-use super::{Block, Lease, Part, ReadOptions, Reader, Stamp, columnar, json};
+use super::{Block, FileStamp, Lease, Part, ReadOptions, Reader, columnar, json};
 
 const HEAD_BYTES: u64 = 4096;
 /// How far to look for the end of a first line that begins with `[`.
@@ -199,7 +199,7 @@ fn is_zstd_out_of_memory(error: &io::Error) -> bool {
 
 /// The part's whole file, and its size.
 fn whole_file(part: &Part) -> Result<(RandomAccessFile, u64)> {
-    let stamp = part.stamp.map_or_else(|| Stamp::read(&part.path), Ok)?;
+    let stamp = part.stamp.map_or_else(|| FileStamp::read(&part.path), Ok)?;
     Ok((RandomAccessFile::open(&part.path, stamp).map_err(|error| unreadable(&part.path, error))?, stamp.size))
 }
 
@@ -228,7 +228,7 @@ pub fn lines_before(part: &Part) -> Result<u64> {
     let Some(last) = part.start.checked_sub(1) else { return Ok(0) };
     let mut head = BufReader::with_capacity(BUFFER_BYTES, whole_file(part)?.0.reader(0, last).take(last));
     let mut lines = 1;
-    while let chunk @ [_, ..] = head.fill_buf().doing("read", &part.path)? {
+    while let chunk @ [_, ..] = head.fill_buf().io_context("read", &part.path)? {
         lines += memchr::memchr_iter(b'\n', chunk).count() as u64;
         let len = chunk.len();
         head.consume(len);
@@ -307,7 +307,7 @@ impl Reader for TextFile {
                 });
             }
         }
-        block.end_entry(Kind::Text);
+        block.end_entry(EntryKind::Text);
         block.input_bytes = bytes.progress();
         Ok(true)
     }

@@ -1,5 +1,6 @@
 //! Inputs to records: cuts files into units, and reads each unit as a series of blocks.
 
+mod ambiguity;
 mod array;
 mod arrow_values;
 mod block;
@@ -7,14 +8,13 @@ mod budget;
 pub mod chat;
 mod columnar;
 mod decode_ahead;
-mod fault;
 mod file;
 pub mod json;
 mod lines;
-mod look_ahead;
 mod parquet_file;
-mod question;
+mod preview;
 mod random_access;
+mod record_error;
 mod shards;
 mod stream;
 mod table_rows;
@@ -27,15 +27,15 @@ use tokpack_io::Result;
 
 pub use self::block::{Block, Record};
 pub use self::budget::{Budget, Lease};
-pub use self::fault::{Fault, offer_fields};
+pub use self::record_error::{RecordError, offer_fields};
 
+pub use self::ambiguity::{Ambiguity, COMPETING_FIELDS};
 pub use self::file::{FileReader, is_plain_lines, lines_before, position_of};
-pub use self::look_ahead::{Preview, RecordId};
-pub use self::question::{Question, RIVALS_OF_TEXT};
+pub use self::preview::{Preview, RecordId};
 pub use self::shards::ShardReader;
-pub use self::stream::{Batch, Feed, Stream};
+pub use self::stream::{Batch, BatchQueue, Stream};
 pub use self::units::plan_units;
-pub use tokpack_io::part::{Part, Stamp};
+pub use tokpack_io::part::{FileStamp, Part};
 
 /// About how much input one thread takes at a time.
 const BLOCK_BYTES: usize = 1 << 20;
@@ -48,7 +48,7 @@ pub struct ReadOptions {
     /// Further fields that a shape looks at if they are there.
     pub side_fields: Vec<String>,
     /// The only fields beside the first and the kept ones that are taken from a table of text.
-    pub rivals_of_text: Vec<String>,
+    pub competing_fields: Vec<String>,
     /// The fields that `keep` names.
     pub kept_fields: Vec<String>,
     /// Whether every column is taken.
@@ -83,7 +83,7 @@ pub trait Reader: Send {
     }
 
     /// After the end: whether that was only a shard's. If so, [`Self::next`] now gives the blocks of the next shard.
-    fn goes_on(&mut self, _: &Lease) -> bool {
+    fn next_shard(&mut self, _: &Lease) -> bool {
         false
     }
 }

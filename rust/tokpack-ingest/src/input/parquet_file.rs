@@ -72,10 +72,10 @@ impl Length for ParquetFile {
 }
 
 impl ChunkReader for ParquetFile {
-    type T = BufReader<Onward>;
+    type T = BufReader<ParquetCursor>;
 
     fn get_read(&self, start: u64) -> Result<Self::T> {
-        Ok(BufReader::new(Onward { file: self.clone(), position: start }))
+        Ok(BufReader::new(ParquetCursor { file: self.clone(), position: start }))
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<bytes::Bytes> {
@@ -83,18 +83,18 @@ impl ChunkReader for ParquetFile {
             return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
         }
         let mut bytes = vec![0; length];
-        Onward { file: self.clone(), position: start }.read_exact(&mut bytes)?;
+        ParquetCursor { file: self.clone(), position: start }.read_exact(&mut bytes)?;
         Ok(bytes.into())
     }
 }
 
 /// Reads on from a position.
-pub(super) struct Onward {
+pub(super) struct ParquetCursor {
     file: ParquetFile,
     position: u64,
 }
 
-impl Read for Onward {
+impl Read for ParquetCursor {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         self.file.read_at(out, self.position).inspect(|&count| self.position += count as u64)
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tokpack_io::storage::Location;
 use tokpack_io::storage::remote::{ObjectReader, SPARE_BYTES};
 
-use super::Stamp;
+use super::FileStamp;
 
 const LARGEST_REQUEST: u64 = 4 << 20;
 
@@ -20,7 +20,7 @@ pub(super) enum RandomAccessFile {
 }
 
 impl RandomAccessFile {
-    pub fn open(path: &Location, stamp: Stamp) -> io::Result<Self> {
+    pub fn open(path: &Location, stamp: FileStamp) -> io::Result<Self> {
         Ok(match path {
             Location::Disk(path) => Self::File(File::open(path)?.into()),
             Location::Remote(url) => Self::Remote(ObjectReader::new(url, stamp.size, stamp.version()).into()),

@@ -55,7 +55,7 @@ impl Reader for ShardReader {
         Ok(true)
     }
 
-    fn goes_on(&mut self, lease: &Lease) -> bool {
+    fn next_shard(&mut self, lease: &Lease) -> bool {
         if self.bytes_left == 0 {
             self.bytes_left = self.shard_bytes;
             let mut block = Block::default();

@@ -29,12 +29,12 @@ pub enum Batch {
 
 /// A short queue from the caller's thread to the job's.
 #[derive(Default)]
-pub struct Feed {
+pub struct BatchQueue {
     waiting: Mutex<VecDeque<Batch>>,
     changed: Condvar,
 }
 
-impl Feed {
+impl BatchQueue {
     /// Waits up to `timeout` for the job to want another batch.
     pub fn wait_for_room(&self, timeout: Duration) -> bool {
         let mut waiting = self.waiting.lock();
@@ -63,7 +63,7 @@ impl Feed {
 }
 
 struct FeedReader {
-    feed: Arc<Feed>,
+    feed: Arc<BatchQueue>,
     name: Location,
     options: Arc<ReadOptions>,
     rows: TableCursor,
@@ -106,7 +106,7 @@ impl Stream {
         Ok(Self::new(bytes.path().clone(), bytes.record_noun(), bytes.into_reader(options)?))
     }
 
-    pub fn fed(feed: Arc<Feed>, name: Location, options: Arc<ReadOptions>) -> Self {
+    pub fn fed(feed: Arc<BatchQueue>, name: Location, options: Arc<ReadOptions>) -> Self {
         Self::new(name.clone(), "record", Box::new(FeedReader { feed, name, options, rows: TableCursor::default() }))
     }
 

@@ -10,7 +10,7 @@ use tokpack_io::storage::Location;
 use tokpack_io::{Error, Reason, Result};
 
 use super::arrow_values::{ArrowValues, holds_text};
-use super::block::Kind;
+use super::block::EntryKind;
 use super::{Block, ReadOptions};
 
 pub(super) fn is_among(column: &str, fields: &[String]) -> bool {
@@ -27,7 +27,7 @@ pub(super) fn is_wanted(column: &str, options: &ReadOptions) -> bool {
     };
     options.takes_all_columns
         || is_read
-        || is_among(column, &options.rivals_of_text)
+        || is_among(column, &options.competing_fields)
         || is_among(column, &options.kept_fields)
 }
 
@@ -64,8 +64,8 @@ impl TableCursor {
         if let Some(text) = &self.text {
             while self.next < batch.len() && has_room(block) {
                 match text.get(self.next) {
-                    Some(bytes) => block.push_entry(Kind::Text, bytes),
-                    None => block.push_entry(Kind::Null, &[]),
+                    Some(bytes) => block.push_entry(EntryKind::Text, bytes),
+                    None => block.push_entry(EntryKind::Null, &[]),
                 }
                 self.next += 1;
             }
@@ -79,7 +79,7 @@ impl TableCursor {
         block.buffer.truncate(block.entries_end());
         while self.next < batch.len() && has_room(block) {
             encoder.encode(self.next, &mut block.buffer);
-            block.end_entry(Kind::Json);
+            block.end_entry(EntryKind::Json);
             self.next += 1;
         }
         Ok(true)

@@ -5,7 +5,7 @@ use std::ops::Range;
 use tokpack_encode::chat::{LOSS_KEYS, Notes, Value};
 
 use super::chat::Row;
-use super::{Fault, json};
+use super::{RecordError, json};
 
 /// The fields that say which tokens are trained. A token is, if all that a record has say so.
 const MASK_FIELDS: [&str; 7] = [
@@ -26,7 +26,7 @@ const FOREIGN_FIELDS: [&str; 8] =
 const HARMLESS_FIELDS: [&str; 3] = ["token_type_ids", "special_tokens_mask", "offset_mapping"];
 const IGNORED: i64 = -100;
 
-type Result<T> = std::result::Result<T, Fault>;
+type Result<T> = std::result::Result<T, RecordError>;
 
 pub struct TokenRow {
     pub ids: Vec<u32>,
@@ -38,7 +38,7 @@ pub struct TokenRow {
 struct Members<'a>(Vec<(String, &'a str)>);
 
 fn bad<T>(cause: String) -> Result<T> {
-    Err(Fault::BadTokens(cause))
+    Err(RecordError::BadTokens(cause))
 }
 
 /// The fields beside the ids that are looked at.
@@ -65,9 +65,9 @@ pub fn read(
         None if field.contains('.') => {
             return bad(format!("there is no field {field:?}, and ids cannot be inside an object"));
         }
-        None => return Err(Fault::MissingField),
+        None => return Err(RecordError::MissingField),
     };
-    if !members.loss_flags()?.has_no_flag_against_it(notes)? {
+    if !members.loss_flags()?.loss_flags_allow_training(notes)? {
         return Ok(None);
     }
     notes.unread_keys.extend(members.unread(field, given.len()));

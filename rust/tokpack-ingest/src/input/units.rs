@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use tokpack_io::part::{Part, Stamp};
+use tokpack_io::part::{FileStamp, Part};
 use tokpack_io::storage::Location;
 use tokpack_io::{Result, parallel};
 
@@ -14,7 +14,7 @@ pub fn plan_units(paths: &[Location], unit_bytes: u64) -> Result<Vec<Vec<Part>>>
     let mut room = None;
     let mut newest = 0;
     let inspect = |path: &Location| {
-        let stamp = Stamp::read(path)?;
+        let stamp = FileStamp::read(path)?;
         let whole = Part { stamp: Some(stamp), ..Part::named(path.clone()) };
         let is_cut = stamp.size > unit_bytes && is_plain_lines(&whole)?;
         Ok((stamp, is_cut))

@@ -3,18 +3,18 @@
 use std::path::Path;
 
 use tokpack_io::Result;
-use tokpack_io::storage::Draft;
+use tokpack_io::storage::AtomicFile;
 
 const HEADER_BYTES: u64 = 128;
 
 pub(super) struct ArrayWriter {
-    draft: Draft,
+    draft: AtomicFile,
     pub count: u64,
 }
 
 impl ArrayWriter {
     pub fn new(folder: &Path) -> Result<Self> {
-        Ok(Self { draft: Draft::new(&folder.into())?, count: 0 })
+        Ok(Self { draft: AtomicFile::new(&folder.into())?, count: 0 })
     }
 
     pub fn extend(&mut self, items: &[u64]) -> Result<()> {
@@ -28,6 +28,6 @@ impl ArrayWriter {
         let fields = format!("{{'descr': '<i8', 'fortran_order': False, 'shape': ({},)}}", self.count);
         let header = [b"\x93NUMPY\x01\x00\x76\x00", format!("{fields:117}\n").as_bytes()].concat();
         self.draft.write_at(&header, 0)?;
-        self.draft.publish_new(&path.into()).map(drop)
+        self.draft.commit_if_absent(&path.into()).map(drop)
     }
 }

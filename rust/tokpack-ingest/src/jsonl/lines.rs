@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokpack_io::digest::{Digest, fingerprint};
-use tokpack_io::storage::{Draft, Location};
-use tokpack_io::{Error, Reason, Result, parallel, watch};
+use tokpack_io::storage::{AtomicFile, Location};
+use tokpack_io::{Error, Reason, Result, cancel, parallel};
 
 use super::arrays::ArrayWriter;
 use crate::input::{Block, Budget, FileReader, Part, ReadOptions, Reader, is_plain_lines, plan_units};
@@ -13,7 +13,7 @@ use crate::input::{Block, Budget, FileReader, Part, ReadOptions, Reader, is_plai
 const TASK_BYTES: u64 = 1 << 20;
 
 #[derive(Default)]
-struct Stretch {
+struct IndexedChunk {
     offsets: Vec<u64>,
     blanks: Vec<u64>,
     digest: Digest,
@@ -42,13 +42,13 @@ pub fn index_lines(path: &Path, cache: &Path) -> Result<PathBuf> {
     let mut offsets = ArrayWriter::new(&stamps)?;
     let mut blanks = ArrayWriter::new(&stamps)?;
     let mut digest = Digest::default();
-    for_each_block(&file, |mut stretch| {
-        for before in stretch.blanks.iter_mut() {
+    for_each_block(&file, |mut chunk| {
+        for before in chunk.blanks.iter_mut() {
             *before += offsets.count;
         }
-        digest.append(stretch.digest);
-        blanks.extend(&stretch.blanks)?;
-        offsets.extend(&stretch.offsets)
+        digest.append(chunk.digest);
+        blanks.extend(&chunk.blanks)?;
+        offsets.extend(&chunk.offsets)
     })?;
     offsets.extend(&[file.end])?;
     let name = format!("1-{}-{}", digest.fingerprint(), file.end);
@@ -56,36 +56,36 @@ pub fn index_lines(path: &Path, cache: &Path) -> Result<PathBuf> {
     Location::from(&*folder).make_folder()?;
     blanks.publish(&folder.join("blanks.npy"))?;
     offsets.publish(&folder.join("offsets.npy"))?;
-    Draft::with(&Location::Disk(stamps), |out| out.write_all(name.as_bytes()))?.publish(&Location::Disk(stamp))?;
+    AtomicFile::with(&Location::Disk(stamps), |out| out.write_all(name.as_bytes()))?.publish(&Location::Disk(stamp))?;
     Ok(folder)
 }
 
-impl Stretch {
+impl IndexedChunk {
     fn of(block: &Block) -> Self {
-        let mut stretch = Self::default();
+        let mut chunk = Self::default();
         let mut at = block.first_byte.unwrap_or(0);
         for record in block.records() {
             if record.is_blank() {
-                stretch.blanks.push(stretch.offsets.len() as u64)
+                chunk.blanks.push(chunk.offsets.len() as u64)
             } else {
-                stretch.offsets.push(at)
+                chunk.offsets.push(at)
             }
-            stretch.digest.push_record(record.bytes());
+            chunk.digest.push_record(record.bytes());
             at += record.bytes().len() as u64 + 1;
         }
-        stretch
+        chunk
     }
 }
 
 /// Indexes the blocks of a plain file on all cores, and hands the results to `collect` in order.
-fn for_each_block(file: &Part, mut collect: impl FnMut(Stretch) -> Result<()>) -> Result<()> {
+fn for_each_block(file: &Part, mut collect: impl FnMut(IndexedChunk) -> Result<()>) -> Result<()> {
     let threads = parallel::available_threads();
     let budget = Budget::new(usize::MAX);
     let options = Arc::new(ReadOptions::new(Vec::new(), usize::MAX >> 2, true, TASK_BYTES));
     let mut reader = FileReader::new(vec![file.clone()], options);
     let mut blocks = vec![Block::default(); 8 * threads];
     loop {
-        watch::check()?;
+        cancel::check_cancelled()?;
         let mut count = 0;
         while let Some(block) = blocks.get_mut(count) {
             block.clear();
@@ -97,7 +97,7 @@ fn for_each_block(file: &Part, mut collect: impl FnMut(Stretch) -> Result<()>) -
         if count == 0 {
             return file.check_unchanged();
         }
-        let load = |block: &mut Block| block.load(&budget.lease()).map(|()| Stretch::of(block));
+        let load = |block: &mut Block| block.load(&budget.lease()).map(|()| IndexedChunk::of(block));
         parallel::try_map(blocks[..count].iter_mut(), threads, load)?.into_iter().try_for_each(&mut collect)?;
     }
 }

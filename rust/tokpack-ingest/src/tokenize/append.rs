@@ -10,7 +10,7 @@ use tokpack_store::columns::ColumnType;
 use tokpack_store::{Access, Folder, Manifest, Receipt, Recipe, documents_of, unify_types};
 
 use super::known_files::{KnownFiles, Verdict};
-use super::reuse::Hasher;
+use super::reuse::InputHasher;
 use super::{Job, Outcome, Progress, Shape};
 use crate::input::Part;
 
@@ -80,7 +80,7 @@ impl<'a> Append<'a> {
         // With other options the old files would hash differently, and be blamed for it.
         self.recipe(&self.job.recipe(&self.shape, &[]))?;
         let reading = Arc::new(options.reading(std::slice::from_ref(&self.shape), self.job.options.unit_bytes));
-        let hasher = Hasher { options, reading, budget: &progress.budget };
+        let hasher = InputHasher { options, reading, budget: &progress.budget };
         let known = KnownFiles::new(&self.base.units, &hasher);
         let threads = self.job.options.threads.max(paths.first().map_or(1, Location::concurrency));
         let judged = parallel::try_map(paths.iter(), threads, |path| {

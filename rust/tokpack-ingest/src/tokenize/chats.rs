@@ -1,12 +1,12 @@
 //! A record that is a chat, or a prompt and its completion, to documents with loss masks.
 
-use tokpack_encode::chat::{Conversation, LOSS_KEYS, Message, Notes, OnDiscard, Refusal, TrainOn};
+use tokpack_encode::chat::{ChatRejection, Conversation, LOSS_KEYS, Message, Notes, OnDiscard, TrainOn};
 use tokpack_store::counts::Counts;
 
 use super::Shape;
 use super::records::{Encoded, RecordEncoder, Session, unencodable};
 use crate::input::chat::{Exchange, Row};
-use crate::input::{Fault, Question};
+use crate::input::{Ambiguity, RecordError};
 
 const NO_PROMPT_FOR_THE_TEMPLATE: &str =
     "as_chat=True needs a prompt in a field of its own; as_chat=False joins the strings as they are";
@@ -25,14 +25,14 @@ impl Session<'_> {
     pub(super) fn add_chat_row(&mut self, row: &Row, counts: &mut Counts) -> Encoded {
         let mut notes = Notes::default();
         let RecordEncoder { options, shape, .. } = self.records;
-        let may_be_plain = shape.judges_answers() || *shape == Shape::PromptCompletion;
+        let may_be_plain = shape.is_preference_data() || *shape == Shape::PromptCompletion;
         let renamed = (!options.fields.is_empty()).then(|| row.with_usual_names(&options.fields));
         let row = renamed.as_ref().unwrap_or(row);
         if *shape == Shape::PromptCompletion
             && options.infers_shape()
             && let Some(name) = row.parts_outside_the_prompt(shape.field()).next()
         {
-            self.ask(Question::BesideThePrompt(name))?;
+            self.ask(Ambiguity::BesideThePrompt(name))?;
         }
         let is_made_a_chat = options.as_chat == Some(true) && may_be_plain;
         let as_chat = is_made_a_chat.then(|| row.with_prompt_as_message(shape.field())).flatten();
@@ -57,21 +57,21 @@ impl Session<'_> {
         let is_known = options.chat.on_discard != OnDiscard::Auto
             || options.chat.train_on == TrainOn::All
             || options.keep.iter().any(|name| LOSS_KEYS.contains(&name.as_str()) || Some(name) == own_name);
-        if !is_known && notes.has("unapplied_weights") { self.ask(Question::UnappliedWeights) } else { Ok(()) }
+        if !is_known && notes.has("unapplied_weights") { self.ask(Ambiguity::UnappliedWeights) } else { Ok(()) }
     }
 
     /// Checks that a prompt and its answers may be joined as plain strings.
     pub(super) fn check_plain_strings(&mut self) -> Encoded {
         match self.records.options.as_chat {
-            None if self.records.renderer.is_ok() => self.ask(Question::PlainStrings),
-            Some(true) => Err(Fault::BadChat(NO_PROMPT_FOR_THE_TEMPLATE.into())),
+            None if self.records.renderer.is_ok() => self.ask(Ambiguity::PlainStrings),
+            Some(true) => Err(RecordError::BadChat(NO_PROMPT_FOR_THE_TEMPLATE.into())),
             _ => Ok(()),
         }
     }
 
     fn add_chat_documents(&mut self, row: &Row, notes: &mut Notes) -> Encoded {
         if row.has_label_of_zero() {
-            self.ask(Question::LabelOfZero)?;
+            self.ask(Ambiguity::LabelOfZero)?;
         }
         if !row.is_trained(notes)? {
             return Ok(());
@@ -94,17 +94,17 @@ impl Session<'_> {
 
     pub(super) fn add_chat(&mut self, chat: Conversation, notes: &mut Notes) -> Encoded {
         notes.add_if(!chat.messages.iter().any(Message::is_reply), "chats_without_a_reply");
-        if chat.messages.is_empty() || self.scratch.trial.is_some() {
+        if chat.messages.is_empty() || self.scratch.preflight.is_some() {
             return Ok(());
         }
         let options = &self.records.options;
         let documents = match self.records.renderer()?.render(chat, &mut self.scratch.probes, notes) {
-            Err(Refusal::Discarded(_)) if options.chat.on_discard == OnDiscard::Drop => {
+            Err(ChatRejection::Discarded(_)) if options.chat.on_discard == OnDiscard::Drop => {
                 self.scratch.why_no_document = "discarded";
                 *notes = Notes::default();
                 return Ok(());
             }
-            rendered => rendered.map_err(Fault::Refused)?,
+            rendered => rendered.map_err(RecordError::Refused)?,
         };
         for rendered in documents {
             let first = self.scratch.ids.len();

@@ -8,7 +8,7 @@ use tokpack_store::counts::Counts;
 
 use super::chats::add_notes;
 use super::records::{Encoded, Session, unencodable};
-use crate::input::Fault;
+use crate::input::RecordError;
 use crate::input::chat::Row;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -39,22 +39,22 @@ impl Session<'_> {
                     let mut found = Notes::default();
                     let text = renderer
                         .render_as_modelopt(row.messages_as_they_are(key)?, &mut found)
-                        .map_err(Fault::Refused)?;
+                        .map_err(RecordError::Refused)?;
                     add_notes(&mut notes, &found);
                     self.add_sequence(&text, false, options, &mut notes)?;
                 }
                 (_, ValueKind::Seq) => {
                     for sentence in value.try_iter().into_iter().flatten() {
                         self.add_sequence(
-                            sentence.as_str().ok_or(Fault::NotText("a list of other things"))?,
+                            sentence.as_str().ok_or(RecordError::NotText("a list of other things"))?,
                             true,
                             options,
                             &mut notes,
                         )?;
                     }
                 }
-                (_, ValueKind::Undefined | ValueKind::None) => return Err(Fault::MissingKey(key.clone())),
-                _ => return Err(Fault::NotText("a number, a boolean or an object")),
+                (_, ValueKind::Undefined | ValueKind::None) => return Err(RecordError::MissingKey(key.clone())),
+                _ => return Err(RecordError::NotText("a number, a boolean or an object")),
             }
             let ids = &mut self.scratch.ids;
             let documents = &mut self.scratch.documents;

@@ -2,10 +2,10 @@
 
 use tokpack_io::digest::Digest;
 use tokpack_io::{Error, Reason, Result, parallel};
-use tokpack_store::{Done, Folder, Manifest, Recipe};
+use tokpack_store::{Folder, Manifest, Recipe, UnitReceipts};
 
 use super::job::Input;
-use super::reuse::{Earlier, Hasher, differences};
+use super::reuse::{InputHasher, ReceiptIndex, differences};
 use super::{Job, Outcome, Progress};
 
 impl Job {
@@ -14,7 +14,7 @@ impl Job {
         mut manifest: Manifest,
         recipe: &Recipe,
         input: &mut Input,
-        hasher: &Hasher,
+        hasher: &InputHasher,
         progress: &Progress,
     ) -> Result<Outcome> {
         // The columns' types follow from the input, which is compared below.
@@ -42,10 +42,12 @@ impl Job {
                 }
             }
             Input::Units(units) => {
-                let done: Vec<_> = Done::all_of(&manifest.units).collect();
+                let done: Vec<_> = UnitReceipts::all_of(&manifest.units).collect();
                 let units = &units[..if is_capped { units.len().min(done.len()) } else { units.len() }];
                 let same = parallel::try_map(units.iter().zip(&done), self.options.threads, |(parts, unit)| {
-                    Earlier::new(unit.shards()).find(parts, unit.token_limit(), hasher).map(|found| found.is_some())
+                    ReceiptIndex::new(unit.shards())
+                        .find(parts, unit.token_limit(), hasher)
+                        .map(|found| found.is_some())
                 })?;
                 let changed: Vec<_> = (0..same.len()).filter(|&unit| !same[unit]).collect();
                 if !changed.is_empty() || units.len() != done.len() {

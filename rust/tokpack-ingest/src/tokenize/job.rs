@@ -5,21 +5,21 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokpack_io::storage::Location;
-use tokpack_io::{Result, watch};
+use tokpack_io::{Result, cancel};
 use tokpack_store::columns::{ColumnType, MARGIN};
 use tokpack_store::counts::{Counts, Examples};
 use tokpack_store::{
-    Dtype, Feedback, Folder, Manifest, Receipt, Recipe, Sources, attribute, first_lines, recipe_of_unfinished_job,
+    Dtype, Feedback, Folder, Manifest, Receipt, Recipe, Sources, assign_sources, first_lines, recipe_of_unfinished_job,
     unify_types,
 };
 
 use super::append::Append;
 use super::keep::infer_column_types;
-use super::reuse::Hasher;
+use super::reuse::InputHasher;
 use super::workers::Workers;
-use super::writing::Writing;
+use super::writing::UnitRunner;
 use super::{Encoding, Progress, RecordEncoder, Shape};
-use crate::input::{Budget, Feed, Part, Preview, Stream, plan_units};
+use crate::input::{BatchQueue, Budget, Part, Preview, Stream, plan_units};
 
 /// What a job reads.
 pub enum JobInput {
@@ -27,7 +27,7 @@ pub enum JobInput {
     /// Standard input, as `-`, or a named pipe.
     Pipe(PathBuf),
     /// Batches from the caller, and the name that origins give them.
-    Fed(Arc<Feed>, Location),
+    Fed(Arc<BatchQueue>, Location),
 }
 
 #[derive(Deserialize)]
@@ -164,7 +164,7 @@ impl Job {
             column_types = append.column_types(&column_types);
             date = append.base.date.unwrap_or(date);
         }
-        let hasher = Hasher { options, reading: reading(std::slice::from_ref(&shape)), budget: &progress.budget };
+        let hasher = InputHasher { options, reading: reading(std::slice::from_ref(&shape)), budget: &progress.budget };
         if let Some(manifest) = finished.take_if(|_| !overwrite) {
             return self.reuse_store(manifest, &recipe, &mut input, &hasher, progress);
         }
@@ -183,7 +183,7 @@ impl Job {
             dtype: Dtype::for_vocabulary(self.encoding.vocab_size()),
             threads: self.options.threads,
         };
-        let writing = Writing {
+        let writing = UnitRunner {
             options: &self.options,
             workers: &workers,
             hasher: &hasher,
@@ -192,8 +192,8 @@ impl Job {
         };
         match self.write(&mut input, &recipe, &writing, append.as_ref()) {
             // A twin of this run may have finished the job first.
-            Err(error) if folder.was_taken_before(&error) => {
-                let taken = || if append.is_some() { folder.taken_from_an_append() } else { folder.taken() };
+            Err(error) if folder.is_superseded_error(&error) => {
+                let taken = || if append.is_some() { folder.append_conflict() } else { folder.taken() };
                 let manifest = Manifest::read(&self.output)?.ok_or_else(taken)?;
                 match &input {
                     Input::Stream(_) => Err(taken()),
@@ -202,7 +202,7 @@ impl Job {
                         units.iter().all(has_them).then(|| Outcome::of(&manifest)).ok_or_else(taken)
                     }
                     Input::Units(_) => {
-                        let hasher = Hasher { budget: &Budget::new(usize::MAX), ..hasher };
+                        let hasher = InputHasher { budget: &Budget::new(usize::MAX), ..hasher };
                         self.reuse_store(manifest, &recipe, &mut input, &hasher, progress)
                     }
                 }
@@ -233,13 +233,19 @@ impl Job {
         if store.recipe == *recipe && !has_other_date { store.units } else { Vec::new() }
     }
 
-    fn write(&self, input: &mut Input, recipe: &Recipe, writing: &Writing, append: Option<&Append>) -> Result<Outcome> {
+    fn write(
+        &self,
+        input: &mut Input,
+        recipe: &Recipe,
+        writing: &UnitRunner,
+        append: Option<&Append>,
+    ) -> Result<Outcome> {
         let workers = writing.workers;
         let folder = workers.folder;
         let finishes = self.options.task.is_none();
         let (receipts, tokenizer_folder) = std::thread::scope(|scope| {
             let tokenizer_folder = (finishes && append.is_none() && self.encoding.tokenizer.is_some())
-                .then(|| scope.spawn(watch::inherited(|| folder.write_tokenizer(&self.encoding.tokenizer_files))));
+                .then(|| scope.spawn(cancel::inherited(|| folder.write_tokenizer(&self.encoding.tokenizer_files))));
             (
                 writing.receipts(input),
                 tokenizer_folder.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
@@ -259,7 +265,7 @@ impl Job {
             return Err(workers.records.no_documents(&manifest.counts));
         }
         workers.progress.check()?;
-        attribute(&mut manifest, self.sources.as_ref(), folder)?;
+        assign_sources(&mut manifest, self.sources.as_ref(), folder)?;
         if let Some(append) = append {
             return append.finish(manifest, folder);
         }

@@ -4,7 +4,7 @@ use tokpack_store::columns::{ColumnType, Values};
 
 use super::records::Encoded;
 use super::{RecordOptions, Shape};
-use crate::input::{Fault, Preview, Record, json};
+use crate::input::{Preview, Record, RecordError, json};
 
 /// How far a job looks ahead for each column's first value. Every task of an array reads this much at most.
 const LOOK_AHEAD_BYTES: usize = 16 << 20;
@@ -22,7 +22,7 @@ impl KeptRow {
         json::read_scalars(json.unwrap_or("{}"), &options.keep, options.max_depth, &mut self.text, &mut self.values)?;
         for ((value, &earlier), name) in self.values.iter().zip(types).zip(&options.keep) {
             if earlier.joined(value.kind()).is_none() {
-                return Err(Fault::BadColumn(value.kind().clash(earlier, name)));
+                return Err(RecordError::BadColumn(value.kind().clash(earlier, name)));
             }
         }
         Ok(())

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, HashMap};
 use tokpack_io::Result;
 use tokpack_io::digest::Digest;
 use tokpack_io::storage::Location;
-use tokpack_store::{Done, Receipt};
+use tokpack_store::{Receipt, UnitReceipts};
 
-use super::reuse::Hasher;
-use crate::input::{FileReader, Part, Stamp};
+use super::reuse::InputHasher;
+use crate::input::{FileReader, FileStamp, Part};
 
 pub(super) enum Verdict<'a> {
     New,
@@ -22,9 +22,9 @@ pub(super) enum Verdict<'a> {
 /// A file that a store was made from.
 struct KnownFile<'a> {
     path: &'a Location,
-    stamp: Stamp,
+    stamp: FileStamp,
     /// Each unit that read some of it, and which of that unit's parts that was.
-    parts: Vec<(Done<'a>, usize)>,
+    parts: Vec<(UnitReceipts<'a>, usize)>,
 }
 
 impl KnownFile<'_> {
@@ -47,11 +47,11 @@ pub(super) struct KnownFiles<'a> {
     by_path: HashMap<&'a Location, usize>,
     by_size: HashMap<u64, Vec<usize>>,
     by_plain_name: HashMap<&'a str, Vec<usize>>,
-    hasher: &'a Hasher<'a>,
+    hasher: &'a InputHasher<'a>,
 }
 
 impl<'a> KnownFiles<'a> {
-    pub fn new(units: &'a [Receipt], hasher: &'a Hasher<'a>) -> Self {
+    pub fn new(units: &'a [Receipt], hasher: &'a InputHasher<'a>) -> Self {
         let mut known = Self {
             files: Vec::new(),
             by_path: HashMap::new(),
@@ -59,7 +59,7 @@ impl<'a> KnownFiles<'a> {
             by_plain_name: HashMap::new(),
             hasher,
         };
-        for unit in Done::all_of(units) {
+        for unit in UnitReceipts::all_of(units) {
             for (at, part) in unit.parts().iter().enumerate() {
                 let Some(stamp) = part.stamp else { continue };
                 let number = *known.by_path.entry(&part.path).or_insert(known.files.len());

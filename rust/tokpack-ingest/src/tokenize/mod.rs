@@ -2,7 +2,7 @@
 //!
 //! `job` plans the units, with `finished` and `append` where there is a store already, and `writing` decides which
 //! need doing. `workers` shares their blocks among threads, `records`, `texts`, `chats` and `keep` turn a block into documents,
-//! and `unit` puts the results back in order and writes them. Before that, `trial` refuses records that leave an
+//! and `unit` puts the results back in order and writes them. Before that, `preflight` refuses records that leave an
 //! option open.
 
 mod append;
@@ -15,6 +15,7 @@ mod keep;
 mod known_files;
 mod options;
 mod preference;
+mod preflight;
 mod progress;
 mod recipe;
 mod records;
@@ -22,7 +23,6 @@ mod reuse;
 mod sample;
 mod shape;
 mod texts;
-mod trial;
 mod unit;
 mod workers;
 mod writing;
@@ -31,6 +31,6 @@ pub use self::encoding::{Encoding, Settings};
 pub use self::job::{Job, JobInput, JobOptions, Outcome};
 pub use self::options::{OnError, RecordOptions};
 pub use self::progress::{Progress, Snapshot};
-pub use self::records::{Made, RecordEncoder, Scratch};
+pub use self::records::{EncodedDocument, RecordEncoder, Scratch};
 pub use self::sample::source_texts;
 pub use self::shape::Shape;

@@ -10,7 +10,7 @@ use tokpack_store::columns::MARGIN;
 use super::shape::{Shape, ShapeName};
 use crate::input::chat::FieldNames;
 use crate::input::chat::preference::QUESTION_FIELDS;
-use crate::input::{Fault, RIVALS_OF_TEXT, ReadOptions, Record};
+use crate::input::{COMPETING_FIELDS, ReadOptions, Record, RecordError};
 
 /// As Python sends them. `recipe` says which of them a store is compared by.
 #[derive(Clone, Debug, Deserialize)]
@@ -56,7 +56,7 @@ impl RecordOptions {
     /// These options for records of that shape. `keep` loses the column that the shape fills itself.
     pub(super) fn for_shape(&self, shape: &Shape) -> Self {
         let mut options = self.clone();
-        options.chat.scores_replies = shape.judges_answers();
+        options.chat.scores_replies = shape.is_preference_data();
         options.keep.retain(|name| shape.own_column().is_none_or(|(own, _)| own != name));
         options
     }
@@ -79,7 +79,7 @@ impl RecordOptions {
         reading.kept_fields = self.keep.clone();
         reading.may_be_text = matches!(shapes.first(), Some(Shape::Text(_)));
         if reading.may_be_text {
-            reading.rivals_of_text = self.rivals_of_text().iter().map(|&name| name.into()).collect();
+            reading.competing_fields = self.competing_fields().iter().map(|&name| name.into()).collect();
         }
         reading
     }
@@ -89,8 +89,8 @@ impl RecordOptions {
     }
 
     /// The fields that a record of text may not have, because nothing says that `text` is the one that is meant.
-    pub(super) fn rivals_of_text(&self) -> &'static [&'static str] {
-        if self.infers_shape() { &RIVALS_OF_TEXT } else { &[] }
+    pub(super) fn competing_fields(&self) -> &'static [&'static str] {
+        if self.infers_shape() { &COMPETING_FIELDS } else { &[] }
     }
 
     /// The records' own names for the fields that `fields` places.
@@ -99,8 +99,8 @@ impl RecordOptions {
     }
 
     /// Whether a record with this fault is counted and listed, and the job goes on.
-    pub fn skips(&self, fault: &Fault) -> bool {
-        self.on_error == OnError::Skip && !matches!(fault, Fault::NeedsOption(_))
+    pub fn skips(&self, fault: &RecordError) -> bool {
+        self.on_error == OnError::Skip && !matches!(fault, RecordError::NeedsOption(_))
     }
 
     /// What becomes of control strings in records of that shape. With None, only a stray one is plain text.
@@ -141,12 +141,12 @@ impl RecordOptions {
         if shape.is_chat() && self.strip_newlines {
             return Err(Error::argument("options such as strip_newlines are for text, and the records are chats"));
         }
-        if shape.judges_answers() && (self.chat.split_turns || self.chat.train_on == TrainOn::All) {
+        if shape.is_preference_data() && (self.chat.split_turns || self.chat.train_on == TrainOn::All) {
             let option = if self.chat.split_turns { "split_turns" } else { "train_on=\"all\"" };
             let text = format!("{option} cannot go with preference data, of which only the judged answers are trained");
             return Err(Error::argument(text));
         }
-        let may_be_plain = shape.judges_answers() || matches!(shape, Shape::Text(_) | Shape::PromptCompletion);
+        let may_be_plain = shape.is_preference_data() || matches!(shape, Shape::Text(_) | Shape::PromptCompletion);
         if self.eos && eos_id.is_none() && may_be_plain {
             let fix = "Name one with eos=\"TOKEN\" (--eos TOKEN), or pass eos=False (--no-eos)";
             return Err(Error::tokenizer(

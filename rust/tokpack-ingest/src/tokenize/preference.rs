@@ -46,7 +46,7 @@ impl Session<'_> {
     /// all are trained from the first token at which any of them leaves the prompt's own.
     fn add_plain_replies(&mut self, prompt: &str, replies: &[String]) -> Encoded {
         self.check_plain_strings()?;
-        if self.scratch.trial.is_none() {
+        if self.scratch.preflight.is_none() {
             self.add_with_prefix(prompt)?;
             // Each document has the prompt again, and it is counted there.
             self.scratch.changes.clear();

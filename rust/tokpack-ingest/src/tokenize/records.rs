@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tokpack_encode::chat::{ChatRenderer, Notes, ProbeCache, Refusal, Rendered, Value};
+use tokpack_encode::chat::{ChatRejection, ChatRenderer, Notes, ProbeCache, Rendered, Value};
 use tokpack_encode::{Encoder, EncoderPool, MissingBytes, SpecialTokens, Tokenizer};
 use tokpack_io::{Error, Result};
 use tokpack_store::DocumentBatch;
@@ -11,11 +11,11 @@ use tokpack_store::counts::Counts;
 
 use super::chats::add_notes;
 use super::keep::KeptRow;
+use super::preflight::Findings;
 use super::texts::Framing;
-use super::trial::Findings;
 use super::{Encoding, RecordOptions, Shape};
 use crate::input::chat::Row;
-use crate::input::{Fault, Question, Record, json, tokens};
+use crate::input::{Ambiguity, Record, RecordError, json, tokens};
 
 pub struct RecordEncoder {
     pub options: RecordOptions,
@@ -50,7 +50,7 @@ pub struct Scratch {
     /// The names of the counts and of the reasons that the record has added to.
     pub(super) noticed: Vec<&'static str>,
     /// Only in a trial, which encodes nothing.
-    pub(super) trial: Option<Findings>,
+    pub(super) preflight: Option<Findings>,
 }
 
 impl Scratch {
@@ -68,7 +68,7 @@ impl Scratch {
 }
 
 /// One document of a record.
-pub struct Made<'a> {
+pub struct EncodedDocument<'a> {
     pub ids: &'a [u32],
     pub mask: Option<&'a [u8]>,
     /// How many documents the record has given before this one.
@@ -142,24 +142,24 @@ impl RecordEncoder {
         self.pool.as_ref().expect(HAS_A_TOKENIZER).tokenizer()
     }
 
-    pub(super) fn renderer(&self) -> std::result::Result<&ChatRenderer, Fault> {
-        self.renderer.as_ref().map_err(|cause| Fault::Refused(Refusal::Template(cause.clone())))
+    pub(super) fn renderer(&self) -> std::result::Result<&ChatRenderer, RecordError> {
+        self.renderer.as_ref().map_err(|cause| RecordError::Refused(ChatRejection::Template(cause.clone())))
     }
 }
 
 const HAS_A_TOKENIZER: &str = "without a tokenizer, the shape is tokens, which encodes no text";
 
-pub(super) type Encoded = std::result::Result<(), Fault>;
+pub(super) type Encoded = std::result::Result<(), RecordError>;
 
-pub(super) fn unencodable(error: impl ToString) -> Fault {
-    Fault::Unencodable(error.to_string())
+pub(super) fn unencodable(error: impl ToString) -> RecordError {
+    RecordError::Unencodable(error.to_string())
 }
 
 impl Session<'_> {
     /// Counts the record, and passes each of its documents to `keep`, or counts why it is dropped.
     /// A blank line is no record.
     #[inline]
-    pub fn account_for(&mut self, record: Record, counts: &mut Counts, keep: impl FnMut(Made)) -> Encoded {
+    pub fn encode_record(&mut self, record: Record, counts: &mut Counts, keep: impl FnMut(EncodedDocument)) -> Encoded {
         self.scratch.noticed.clear();
         // The head of an oversized line may be blank while the rest is not.
         if record.is_blank() && record.bytes().len() <= self.records.options.max_record_bytes {
@@ -175,10 +175,10 @@ impl Session<'_> {
     }
 
     #[inline]
-    fn encode(&mut self, record: Record, counts: &mut Counts, mut keep: impl FnMut(Made)) -> Encoded {
+    fn encode(&mut self, record: Record, counts: &mut Counts, mut keep: impl FnMut(EncodedDocument)) -> Encoded {
         let RecordEncoder { options, shape, .. } = self.records;
         if record.bytes().len() > options.max_record_bytes {
-            return Err(Fault::TooLarge { limit: options.max_record_bytes });
+            return Err(RecordError::TooLarge { limit: options.max_record_bytes });
         }
         self.scratch.ids.clear();
         self.scratch.mask.clear();
@@ -186,7 +186,7 @@ impl Session<'_> {
         self.scratch.kept.values.clear();
         self.scratch.changes.clear();
         self.scratch.why_no_document = "nothing_to_learn";
-        let checked = |bytes| simdutf8::basic::from_utf8(bytes).map_err(|_| Fault::InvalidUtf8);
+        let checked = |bytes| simdutf8::basic::from_utf8(bytes).map_err(|_| RecordError::InvalidUtf8);
         let json = match record {
             Record::Line(bytes) | Record::Json(bytes) => Some(checked(bytes)?),
             Record::Text(_) | Record::Null => None,
@@ -199,17 +199,17 @@ impl Session<'_> {
         let mut buffer = std::mem::take(&mut self.scratch.text);
         buffer.replaced_surrogates = 0;
         let encoded = match (record, shape) {
-            (Record::Null, Shape::Sequences(_)) => Err(Fault::MissingKey(shape.field().into())),
-            (Record::Null, _) => Err(Fault::Null),
+            (Record::Null, Shape::Sequences(_)) => Err(RecordError::MissingKey(shape.field().into())),
+            (Record::Null, _) => Err(RecordError::Null),
             (Record::Text(bytes), Shape::Text(_)) => checked(bytes).and_then(|text| self.add_text(text)),
             (Record::Text(bytes), Shape::Messages(_) | Shape::Sequences(_)) => checked(bytes).and_then(|json| {
                 self.add_row(Row { members: Value::from_pairs([(shape.field(), json)]), bytes: bytes.len() }, counts)
             }),
-            (Record::Text(_), Shape::Tokens { .. }) => Err(Fault::BadTokens("the record is text".into())),
-            (Record::Text(_), _) => Err(Fault::BadChat("the record is plain text".into())),
+            (Record::Text(_), Shape::Tokens { .. }) => Err(RecordError::BadTokens("the record is text".into())),
+            (Record::Text(_), _) => Err(RecordError::BadChat("the record is plain text".into())),
             (Record::Line(_) | Record::Json(_), Shape::Text(field)) => {
-                json::read_text_among(json, field, options.rivals_of_text(), options.max_depth, &mut buffer)
-                    .and_then(|rival| rival.map_or(Ok(()), |rival| self.ask(Question::TextBeside(rival))))
+                json::read_text_among(json, field, options.competing_fields(), options.max_depth, &mut buffer)
+                    .and_then(|rival| rival.map_or(Ok(()), |rival| self.ask(Ambiguity::TextBeside(rival))))
                     .and_then(|()| self.add_text(buffer.as_str()))
             }
             (Record::Line(_) | Record::Json(_), Shape::Tokens { .. }) => self.add_tokens(json, counts),
@@ -247,7 +247,7 @@ impl Session<'_> {
                     counts.documents += 1;
                     counts.tokens += range.len() as u64;
                     counts.notes.add("trained_tokens", targets.unwrap_or(0));
-                    keep(Made { ids: &ids[range.clone()], mask, turn, values: &kept.values });
+                    keep(EncodedDocument { ids: &ids[range.clone()], mask, turn, values: &kept.values });
                     turn += 1;
                 }
             }
@@ -256,7 +256,7 @@ impl Session<'_> {
     }
 
     /// The members that the shape reads. A record that is a bare list is the messages.
-    fn read_members(&self, json: &str, buffer: &mut json::Text) -> std::result::Result<Value, Fault> {
+    fn read_members(&self, json: &str, buffer: &mut json::Text) -> std::result::Result<Value, RecordError> {
         let RecordEncoder { options, shape, .. } = self.records;
         if matches!(shape, Shape::Messages(_)) && json::is_list(json) {
             return Ok(Value::from_pairs([(shape.field(), json::read_list(json, options.max_depth, buffer)?)]));
@@ -276,8 +276,8 @@ impl Session<'_> {
     }
 
     /// Fails with a question that a record leaves open. A trial notes it, and goes on to find any others.
-    pub(super) fn ask(&mut self, question: Question) -> Encoded {
-        let Some(findings) = &mut self.scratch.trial else { return Err(Fault::NeedsOption(question)) };
+    pub(super) fn ask(&mut self, question: Ambiguity) -> Encoded {
+        let Some(findings) = &mut self.scratch.preflight else { return Err(RecordError::NeedsOption(question)) };
         findings.questions.push(question);
         Ok(())
     }
@@ -326,7 +326,9 @@ impl Session<'_> {
         };
         if row.mask.is_some() != shape.has_masks() {
             let (own, first) = if shape.has_masks() { ("no", "has") } else { ("a", "has none") };
-            return Err(Fault::BadTokens(format!("the record has {own} mask or labels, and the first one {first}")));
+            return Err(RecordError::BadTokens(format!(
+                "the record has {own} mask or labels, and the first one {first}"
+            )));
         }
         add_notes(counts, &notes);
         let kept: usize = row.documents.iter().map(Range::len).sum();

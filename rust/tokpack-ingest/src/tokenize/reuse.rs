@@ -7,12 +7,12 @@ use std::sync::Arc;
 use tokpack_io::Result;
 use tokpack_io::digest::Digest;
 use tokpack_io::storage::Location;
-use tokpack_store::{Done, Receipt};
+use tokpack_store::{Receipt, UnitReceipts};
 
 use super::RecordOptions;
 use crate::input::{Block, Budget, FileReader, Part, ReadOptions, Reader};
 
-pub(super) struct Hasher<'a> {
+pub(super) struct InputHasher<'a> {
     pub options: &'a RecordOptions,
     pub reading: Arc<ReadOptions>,
     pub budget: &'a Budget,
@@ -26,12 +26,12 @@ pub(super) struct Hashed {
 }
 
 impl Hashed {
-    pub fn is_that_of(&self, unit: Done) -> bool {
+    pub fn is_that_of(&self, unit: UnitReceipts) -> bool {
         self.input == unit.input() && (unit.parts().len() == 1 || unit.first().lines.starts_with(&self.lines))
     }
 }
 
-impl Hasher<'_> {
+impl InputHasher<'_> {
     /// Returns whether there is room for more lines.
     pub fn add(&self, hashed: &mut Hashed, block: &Block, max_lines: u64) -> bool {
         let before = hashed.input.items();
@@ -71,18 +71,18 @@ impl Hasher<'_> {
 }
 
 /// What earlier runs have done, by what it was read from.
-pub(super) struct Earlier<'a> {
-    by_parts: HashMap<&'a [Part], Done<'a>>,
-    by_ranges: HashMap<Vec<(u64, u64)>, Vec<Done<'a>>>,
+pub(super) struct ReceiptIndex<'a> {
+    by_parts: HashMap<&'a [Part], UnitReceipts<'a>>,
+    by_ranges: HashMap<Vec<(u64, u64)>, Vec<UnitReceipts<'a>>>,
 }
 
 fn ranges(parts: &[Part]) -> Vec<(u64, u64)> {
     parts.iter().map(|part| (part.start, part.end)).collect()
 }
 
-impl<'a> Earlier<'a> {
+impl<'a> ReceiptIndex<'a> {
     pub fn new(receipts: &'a [Receipt]) -> Self {
-        let mut units: Vec<_> = Done::all_of(receipts).collect();
+        let mut units: Vec<_> = UnitReceipts::all_of(receipts).collect();
         // Of two that would do, the one that has come further is taken.
         units.sort_by_key(|unit| Reverse((unit.is_complete(), unit.shards().len())));
         let mut earlier = Self { by_parts: HashMap::new(), by_ranges: HashMap::new() };
@@ -94,7 +94,7 @@ impl<'a> Earlier<'a> {
     }
 
     /// Reads the input only if its stamps have changed and some receipt has its sizes.
-    pub fn find(&self, parts: &[Part], limit: Option<u64>, hasher: &Hasher) -> Result<Option<Done<'a>>> {
+    pub fn find(&self, parts: &[Part], limit: Option<u64>, hasher: &InputHasher) -> Result<Option<UnitReceipts<'a>>> {
         if let Some(&unit) = self.by_parts.get(parts).filter(|unit| unit.fits(limit)) {
             return Ok(Some(unit));
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokpack_io::Result;
 use tokpack_io::storage::Location;
-use tokpack_store::{Documents, Done, Manifest, Receipt, first_lines};
+use tokpack_store::{Documents, Manifest, Receipt, UnitReceipts, first_lines};
 
 use crate::input::{Block, Budget, FileReader, ReadOptions, Reader, Record, json};
 
@@ -20,7 +20,7 @@ pub fn source_texts(documents: &Documents, manifest: &Manifest, count: usize) ->
     else {
         return Ok(Vec::new());
     };
-    let units = Done::all_of(&manifest.units).count();
+    let units = UnitReceipts::all_of(&manifest.units).count();
     let step = units.div_ceil(MAX_UNITS).max(1);
     let share = count.div_ceil(units.div_ceil(step).max(1));
     let mut texts = Vec::new();

@@ -9,7 +9,7 @@ use super::RecordOptions;
 use super::drop_ins::SequenceOptions;
 use crate::input::chat::preference::{CHAT_FIELDS, PROMPT, QUESTION_FIELDS};
 use crate::input::chat::{self, Row, SIDE_FIELDS};
-use crate::input::{Fault, Record, json, offer_fields, tokens};
+use crate::input::{Record, RecordError, json, offer_fields, tokens};
 
 /// The choices for the option `shape`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,7 +82,7 @@ impl Shape {
     }
 
     pub fn is_chat(&self) -> bool {
-        matches!(self, Self::Messages(_) | Self::PromptCompletion | Self::Alpaca) || self.judges_answers()
+        matches!(self, Self::Messages(_) | Self::PromptCompletion | Self::Alpaca) || self.is_preference_data()
     }
 
     pub fn feedback(&self) -> Feedback {
@@ -93,7 +93,7 @@ impl Shape {
         }
     }
 
-    pub fn judges_answers(&self) -> bool {
+    pub fn is_preference_data(&self) -> bool {
         self.feedback() != Feedback::None
     }
 
@@ -130,7 +130,7 @@ impl Shape {
         let (required, optional) = self.other_fields();
         let sides = if self.is_chat() { &SIDE_FIELDS[..] } else { &[] };
         let keys = if let Self::Sequences(options) = self { &options.keys[..] } else { &[] };
-        let chats = if self.judges_answers() { &CHAT_FIELDS[..] } else { &[] };
+        let chats = if self.is_preference_data() { &CHAT_FIELDS[..] } else { &[] };
         let questions = if self.feedback() == Feedback::Pairs { &QUESTION_FIELDS[..] } else { &[] };
         std::iter::once(self.field())
             .chain(keys.iter().map(String::as_str))
@@ -199,7 +199,7 @@ impl Shape {
         let record = str::from_utf8(bytes).ok()?;
         if let Some(field) = &options.field {
             return match json::read_text(record, field, options.max_depth, &mut json::Text::default()) {
-                Err(Fault::NotText(json::A_LIST)) => Some(Ok(candidates.remove(1))),
+                Err(RecordError::NotText(json::A_LIST)) => Some(Ok(candidates.remove(1))),
                 found => found.ok().map(|()| Ok(candidates.remove(0))),
             };
         }

@@ -80,7 +80,7 @@ impl Session<'_> {
     /// Adds a document that is trained whole.
     #[inline]
     pub(super) fn add_text(&mut self, text: &str) -> Encoded {
-        if let Some(findings) = &mut self.scratch.trial {
+        if let Some(findings) = &mut self.scratch.preflight {
             findings.look_at(text);
             return Ok(());
         }
@@ -98,7 +98,7 @@ impl Session<'_> {
 
     /// Appends one prefix and the ids of a text. Returns where the text starts among the scratch's ids.
     #[inline]
-    pub(super) fn add_with_prefix(&mut self, text: &str) -> Result<usize, crate::input::Fault> {
+    pub(super) fn add_with_prefix(&mut self, text: &str) -> Result<usize, crate::input::RecordError> {
         let framing = &self.records.framing;
         self.scratch.ids.extend_from_slice(&framing.prefix);
         let text_start = self.scratch.ids.len();
@@ -110,7 +110,7 @@ impl Session<'_> {
 
     /// Like [`Self::add_text`], for a text that is trained from byte `start` on.
     pub(super) fn add_completion(&mut self, text: String, start: usize) -> Encoded {
-        if let Some(findings) = &mut self.scratch.trial {
+        if let Some(findings) = &mut self.scratch.preflight {
             findings.look_at(&text);
             return Ok(());
         }

@@ -9,12 +9,12 @@ use tokpack_store::columns::late_change_of_type;
 use tokpack_store::counts::{Counts, Examples};
 use tokpack_store::{DocumentBatch, Dtype, Folder, Receipt, ShardPlace, ShardWriter, Slot};
 
-use super::{Made, RecordEncoder, Scratch};
+use super::{EncodedDocument, RecordEncoder, Scratch};
 use crate::input::{Block, Lease, Part, position_of};
 
 /// A block and what became of it. Its buffers are used again and again.
 #[derive(Default)]
-pub(super) struct Work {
+pub(super) struct BlockWork {
     pub block: Block,
     pub batch: DocumentBatch,
     pub counts: Counts,
@@ -27,7 +27,7 @@ pub(super) struct Work {
     pub failure: Option<Error>,
 }
 
-impl Work {
+impl BlockWork {
     pub fn clear_results(&mut self) {
         self.batch.clear();
         self.skipped.clear();
@@ -44,11 +44,11 @@ impl Work {
             if self.counts.tokens >= token_limit {
                 break;
             }
-            let keep = |made: Made| {
+            let keep = |made: EncodedDocument| {
                 self.batch.push(dtype, made.ids, made.mask, (self.block.part as u64, line));
                 self.batch.describe(made.values.iter(), made.turn);
             };
-            match session.account_for(record, &mut self.counts, keep) {
+            match session.encode_record(record, &mut self.counts, keep) {
                 Ok(()) => {}
                 Err(fault) if records.options.skips(&fault) => self.skipped.push((line, fault.reason())),
                 Err(fault) => {
@@ -102,22 +102,22 @@ impl Task {
     }
 }
 
-pub(super) struct Assembly<'a> {
+pub(super) struct ShardAssembler<'a> {
     task: Task,
     writer: ShardWriter,
     receipt: Receipt,
-    waiting: BTreeMap<u64, (Box<Work>, Lease<'a>)>,
+    waiting: BTreeMap<u64, (Box<BlockWork>, Lease<'a>)>,
     next: u64,
     /// Whether the unit has a shard after this one.
-    goes_on: bool,
+    has_next_shard: bool,
 }
 
-impl<'a> Assembly<'a> {
+impl<'a> ShardAssembler<'a> {
     pub fn new(task: Task, writer: ShardWriter) -> Self {
         let parts = task.parts.len();
         let part_inputs = if parts > 1 { vec![Digest::default(); parts] } else { Vec::new() };
         let receipt = Receipt { lines: vec![0; parts], part_inputs, ..Receipt::default() };
-        Self { task, writer, receipt, waiting: BTreeMap::new(), next: 0, goes_on: false }
+        Self { task, writer, receipt, waiting: BTreeMap::new(), next: 0, has_next_shard: false }
     }
 
     pub fn is_full(&self) -> bool {
@@ -126,7 +126,7 @@ impl<'a> Assembly<'a> {
 
     /// Ends the shard before its unit's end, and returns the task of the next.
     pub fn cut(&mut self) -> Task {
-        self.goes_on = true;
+        self.has_next_shard = true;
         self.task.after(&self.receipt)
     }
 
@@ -135,10 +135,10 @@ impl<'a> Assembly<'a> {
     pub fn add(
         &mut self,
         number: u64,
-        work: Box<Work>,
+        work: Box<BlockWork>,
         lease: Lease<'a>,
-        mut redo: impl FnMut(&mut Work, u64),
-    ) -> Result<Vec<(Slot, Box<Work>, Lease<'a>)>> {
+        mut redo: impl FnMut(&mut BlockWork, u64),
+    ) -> Result<Vec<(Slot, Box<BlockWork>, Lease<'a>)>> {
         self.waiting.insert(number, (work, lease));
         let mut ready = Vec::new();
         while let Some((mut work, lease)) = self.waiting.remove(&self.next) {
@@ -157,7 +157,7 @@ impl<'a> Assembly<'a> {
         Ok(ready)
     }
 
-    fn reserve_slot(&mut self, work: &mut Work) -> Result<Slot> {
+    fn reserve_slot(&mut self, work: &mut BlockWork) -> Result<Slot> {
         let part = work.block.part;
         let first_line = self.task.lines_before + self.receipt.lines[part];
         let next_line = first_line + work.input.items();
@@ -192,8 +192,8 @@ impl<'a> Assembly<'a> {
 
     pub fn publish(self, folder: &Folder) -> Result<(usize, Receipt)> {
         let Task { shards_before, lines_before, .. } = self.task;
-        let place = ShardPlace { number: shards_before, first_line: lines_before, is_last: !self.goes_on };
-        let shard = (self.goes_on || shards_before > 0).then_some(place);
+        let place = ShardPlace { number: shards_before, first_line: lines_before, is_last: !self.has_next_shard };
+        let shard = (self.has_next_shard || shards_before > 0).then_some(place);
         let mut receipt = Receipt { parts: self.task.parts, shard, ..self.receipt };
         receipt.parts.iter().try_for_each(Part::check_unchanged)?;
         if self.task.stream_noun.is_some() {

@@ -9,12 +9,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
-use tokpack_io::{Error, Result, watch};
+use tokpack_io::{Error, Result, cancel};
 use tokpack_store::{Dtype, Folder, Receipt, ShardLayout, ShardWriter};
 
 use super::Progress;
 use super::records::{RecordEncoder, Scratch};
-use super::unit::{Assembly, Task, Work};
+use super::unit::{BlockWork, ShardAssembler, Task};
 use crate::input::Reader;
 
 /// File systems let one thread at a time write to a file, so more than this would queue there.
@@ -40,17 +40,17 @@ struct OpenUnit<'a, 'r> {
     rest: Option<Reading<'r>>,
     next_block: u64,
     threads: usize,
-    assembly: Arc<Mutex<Assembly<'a>>>,
+    assembly: Arc<Mutex<ShardAssembler<'a>>>,
 }
 
 #[derive(Default)]
 struct State<'a, 'r> {
     unopened: VecDeque<(Task, Reading<'r>)>,
     open: BTreeMap<usize, OpenUnit<'a, 'r>>,
-    written: VecDeque<Assembly<'a>>,
+    written: VecDeque<ShardAssembler<'a>>,
     receipts: Vec<(usize, Receipt)>,
     #[allow(clippy::vec_box)]
-    spare: Vec<Box<Work>>,
+    spare: Vec<Box<BlockWork>>,
     stopped: bool,
 }
 
@@ -64,8 +64,8 @@ struct Claim<'a, 'r> {
     unit: usize,
     number: u64,
     reader: Reading<'r>,
-    work: Box<Work>,
-    assembly: Arc<Mutex<Assembly<'a>>>,
+    work: Box<BlockWork>,
+    assembly: Arc<Mutex<ShardAssembler<'a>>>,
 }
 
 impl<'a> Workers<'a> {
@@ -102,10 +102,10 @@ impl<'a> Workers<'a> {
         };
         std::thread::scope(|scope| {
             for _ in 0..publishers {
-                drop(scope.spawn(watch::inherited(|| guarded(Self::publish_units))));
+                drop(scope.spawn(cancel::inherited(|| guarded(Self::publish_units))));
             }
             for _ in 1..self.threads {
-                drop(scope.spawn(watch::inherited(|| guarded(Self::encode_blocks))));
+                drop(scope.spawn(cancel::inherited(|| guarded(Self::encode_blocks))));
             }
             guarded(Self::encode_blocks);
         });
@@ -120,10 +120,10 @@ impl<'a> Workers<'a> {
             let lease = progress.budget.lease();
             lease.hold(0)?;
             let read = progress.serial_ns.time(|| reader.next(&mut work.block, &lease));
-            let goes_on = matches!(read, Ok(false)) && reader.goes_on(&lease);
+            let has_next_shard = matches!(read, Ok(false)) && reader.next_shard(&lease);
             shared.change(unit, |open| match read {
                 Ok(true) if !open.has_ended => open.reader = Some(reader),
-                Ok(false) if goes_on => (open.has_ended, open.rest) = (true, Some(reader)),
+                Ok(false) if has_next_shard => (open.has_ended, open.rest) = (true, Some(reader)),
                 _ => open.has_ended = true,
             });
             let mut done = Vec::new();
@@ -134,7 +134,7 @@ impl<'a> Workers<'a> {
                     Err(error) => work.failure = Some(error),
                 });
                 let mut locked = assembly.lock();
-                let redo = |work: &mut Work, limit| work.encode(self.records, &mut scratch, self.dtype, limit);
+                let redo = |work: &mut BlockWork, limit| work.encode(self.records, &mut scratch, self.dtype, limit);
                 let ready = progress.serial_ns.time(|| locked.add(number, work, lease, redo))?;
                 is_full = locked.is_full();
                 drop(locked);
@@ -177,7 +177,7 @@ impl<'a> Workers<'a> {
             if may_open && let Some((task, reader)) = state.unopened.pop_front() {
                 let index = task.index;
                 let writer = ShardWriter::new(self.folder, &self.layout())?;
-                let assembly = Arc::new(Mutex::new(Assembly::new(task, writer)));
+                let assembly = Arc::new(Mutex::new(ShardAssembler::new(task, writer)));
                 state.open.insert(
                     index,
                     OpenUnit {
@@ -227,7 +227,7 @@ impl<'a, 'r> Shared<'a, 'r> {
 
     /// The last thread to leave a unit that has ended hands it to the publishers.
     #[allow(clippy::vec_box)]
-    fn leave(&self, unit: usize, done: Vec<Box<Work>>, is_full: bool) {
+    fn leave(&self, unit: usize, done: Vec<Box<BlockWork>>, is_full: bool) {
         let mut state = self.state.lock();
         state.spare.extend(done);
         let open = state.open.get_mut(&unit).expect("a unit stays open while a thread is in it");

@@ -3,26 +3,26 @@
 use std::collections::HashSet;
 
 use tokpack_io::{Error, Result, parallel};
-use tokpack_store::{Done, Receipt};
+use tokpack_store::{Receipt, UnitReceipts};
 
 use super::JobOptions;
 use super::job::Input;
-use super::reuse::{Earlier, Hashed, Hasher};
+use super::reuse::{Hashed, InputHasher, ReceiptIndex};
 use super::unit::Task;
 use super::workers::{Reading, Workers};
 use crate::input::{FileReader, Part, ShardReader, Stream};
 
-pub(super) struct Writing<'a> {
+pub(super) struct UnitRunner<'a> {
     pub options: &'a JobOptions,
     pub workers: &'a Workers<'a>,
-    pub hasher: &'a Hasher<'a>,
+    pub hasher: &'a InputHasher<'a>,
     /// The number of the job's first unit, which is not 0 in an append.
     pub first_unit: usize,
     /// The units of a store that is being replaced, if they were made as this job makes them.
     pub replaced: Vec<Receipt>,
 }
 
-impl Writing<'_> {
+impl UnitRunner<'_> {
     pub fn receipts(&self, input: &mut Input) -> Result<Vec<Receipt>> {
         match input {
             Input::Stream(stream) => self.write_stream(stream),
@@ -38,7 +38,7 @@ impl Writing<'_> {
     }
 
     /// Returns a test that a unit's files may be kept. A store is often replaced because it is damaged, so its are read.
-    fn is_sound(&self) -> impl Fn(&Done) -> bool {
+    fn is_sound(&self) -> impl Fn(&UnitReceipts) -> bool {
         let replaced: HashSet<&str> = self.replaced.iter().map(|receipt| &*receipt.name).collect();
         let is_sound = move |receipt: &Receipt| {
             !replaced.contains(&*receipt.name) || receipt.is_intact(self.workers.folder.root(), self.workers.dtype)
@@ -58,7 +58,7 @@ impl Writing<'_> {
         }
         let my_numbers: Vec<usize> = mine.iter().map(|index| first_unit + index).collect();
         let found = self.earlier_receipts(self.options.task.map(|_| &my_numbers[..]))?;
-        let earlier = Earlier::new(&found);
+        let earlier = ReceiptIndex::new(&found);
         workers.progress.total_bytes.add(mine.iter().copied().map(size).sum());
         let mut receipts = Vec::new();
         let mut limit = self.options.max_tokens;
@@ -66,9 +66,12 @@ impl Writing<'_> {
         for together in mine.chunks(if limit.is_some() { 1 } else { usize::MAX }) {
             let kept = parallel::try_map(together.iter(), workers.threads, |&index| {
                 let done = earlier.find(&units[index], limit, hasher)?.filter(&is_sound);
-                let shards = done.map_or(&[][..], Done::shards).iter();
+                let shards = done.map_or(&[][..], UnitReceipts::shards).iter();
                 let reuse = |shard| workers.folder.reuse(shard, first_unit + index, &units[index], workers.dtype);
-                Ok::<_, Error>((done.is_some_and(Done::is_complete), shards.map(reuse).collect::<Result<Vec<_>>>()?))
+                Ok::<_, Error>((
+                    done.is_some_and(UnitReceipts::is_complete),
+                    shards.map(reuse).collect::<Result<Vec<_>>>()?,
+                ))
             })?;
             let first_new = receipts.len();
             let mut tasks = Vec::new();
@@ -124,13 +127,13 @@ impl Writing<'_> {
             let index = first_unit + receipts.len();
             let parts = vec![Part { start, ..Part::named(stream.name.clone()) }];
             let starts_here =
-                |unit: &Done| matches!(unit.parts(), [part] if part.stamp.is_none() && part.start == start);
-            let is_unchanged = |&unit: &Done| {
+                |unit: &UnitReceipts| matches!(unit.parts(), [part] if part.stamp.is_none() && part.start == start);
+            let is_unchanged = |&unit: &UnitReceipts| {
                 let mut hashed = Hashed::default();
                 stream.look_ahead(hasher.budget, |block| hasher.add(&mut hashed, block, unit.max_lines()));
                 hashed.is_that_of(unit)
             };
-            let candidates = Done::all_of(&earlier).filter(starts_here).filter(|unit| unit.fits(limit));
+            let candidates = UnitReceipts::all_of(&earlier).filter(starts_here).filter(|unit| unit.fits(limit));
             let receipt = match candidates.filter(is_unchanged).find(&is_sound) {
                 Some(unit) => {
                     let receipt = unit.first();

@@ -10,10 +10,10 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::Draft;
+use super::AtomicFile;
 use super::remote::{self, Url};
 use crate::Result;
-use crate::error::Doing;
+use crate::error::IoContext;
 
 /// A path or a URL. It is no `AsRef<Path>`, so a URL cannot reach `std::fs` by mistake.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -73,7 +73,7 @@ impl Location {
     }
 
     pub fn read(&self) -> Result<Vec<u8>> {
-        self.read_if_present()?.ok_or(io::ErrorKind::NotFound.into()).doing("read", self)
+        self.read_if_present()?.ok_or(io::ErrorKind::NotFound.into()).io_context("read", self)
     }
 
     pub fn read_if_present(&self) -> Result<Option<Vec<u8>>> {
@@ -81,7 +81,7 @@ impl Location {
             Self::Disk(path) => fs::read(path),
             Self::Remote(url) => remote::read(url),
         };
-        if_present(bytes).doing("read", self)
+        if_present(bytes).io_context("read", self)
     }
 
     /// None if there is no such file.
@@ -90,7 +90,7 @@ impl Location {
             Self::Disk(path) => path.metadata().map(|file| file.len()),
             Self::Remote(url) => remote::head(url).map(|object| object.size),
         };
-        if_present(size).doing("read", self)
+        if_present(size).io_context("read", self)
     }
 
     pub fn modified(&self) -> Option<SystemTime> {
@@ -110,14 +110,14 @@ impl Location {
                 remote::list_names(url).map(|names| names.iter().map(|name| self.join(name)).collect())
             }
         };
-        let mut entries = if_present(found).doing("list", self)?.unwrap_or_default();
+        let mut entries = if_present(found).io_context("list", self)?.unwrap_or_default();
         entries.sort();
         Ok(entries)
     }
 
     /// Makes this folder and those above it. Object storage has none to make.
     pub fn make_folder(&self) -> Result<()> {
-        self.on_disk().map_or(Ok(()), fs::create_dir_all).doing("create", self)
+        self.on_disk().map_or(Ok(()), fs::create_dir_all).io_context("create", self)
     }
 
     /// Makes the names in this folder durable.
@@ -126,7 +126,7 @@ impl Location {
         match File::open(path).and_then(|folder| folder.sync_all()) {
             // Some network file systems cannot sync a folder.
             Err(error) if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) => Ok(()),
-            result => result.doing("sync", self),
+            result => result.io_context("sync", self),
         }
     }
 
@@ -137,7 +137,7 @@ impl Location {
             Self::Disk(path) => fs::remove_file(path),
             Self::Remote(url) => remote::remove(url),
         };
-        if_present(removed).map(drop).doing("remove", self)
+        if_present(removed).map(drop).io_context("remove", self)
     }
 
     pub fn remove_folder_if_empty(&self) {
@@ -149,12 +149,12 @@ impl Location {
     /// Gives this file a second name. Where that takes a copy, its draft lies in `drafts`.
     pub fn duplicate(&self, to: &Self, drafts: &Self) -> Result<()> {
         match (self, to) {
-            (Self::Remote(from), Self::Remote(to)) => remote::copy(from, to).doing("copy", self),
+            (Self::Remote(from), Self::Remote(to)) => remote::copy(from, to).io_context("copy", self),
             (Self::Disk(from), Self::Disk(to)) if fs::hard_link(from, to).is_ok() => Ok(()),
             (Self::Disk(from), _) => {
-                Draft::with(drafts, |out| io::copy(&mut File::open(from)?, out).map(drop))?.publish(to)
+                AtomicFile::with(drafts, |out| io::copy(&mut File::open(from)?, out).map(drop))?.publish(to)
             }
-            (Self::Remote(_), Self::Disk(_)) => Err(io::ErrorKind::Unsupported.into()).doing("copy", self),
+            (Self::Remote(_), Self::Disk(_)) => Err(io::ErrorKind::Unsupported.into()).io_context("copy", self),
         }
     }
 }

@@ -3,12 +3,12 @@
 //! A [`Location`] is either, and has the operations that both support. Whatever is written starts as a draft, and
 //! appears whole or not at all.
 
-mod draft;
-mod draft_folder;
+mod atomic_file;
 mod location;
 pub mod remote;
+mod staging_dir;
 mod syncer;
 
-pub use self::draft::{Draft, WrittenBack, write_cache_file};
-pub use self::draft_folder::{DraftFolder, UNFINISHED_MARK};
+pub use self::atomic_file::{AtomicFile, WritebackFile, write_cache_file};
 pub use self::location::{Location, folder_of};
+pub use self::staging_dir::{StagingDir, UNFINISHED_MARK};

@@ -4,21 +4,21 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tokpack_io::Result;
-use tokpack_io::storage::remote::Held;
+use tokpack_io::storage::remote::PinnedRanges;
 use tokpack_pack::{Row, RowBuffers, RowFiller};
 use tokpack_store::read_ahead::{self, Excerpt, Need};
 
 /// Says which rows stand at which positions.
 pub trait Order: Send + Sync {
     /// Works out the rows at these positions, of which there is at least one. They all have one length.
-    fn stretch(self: Arc<Self>, positions: Range<u64>) -> Result<Arc<dyn Stretch>>;
+    fn resolve(self: Arc<Self>, positions: Range<u64>) -> Result<Arc<dyn ResolvedRows>>;
 
     /// Whether any of its documents are in object storage.
     fn is_remote(&self) -> bool;
 }
 
 /// Rows that have been worked out.
-pub trait Stretch: Send + Sync {
+pub trait ResolvedRows: Send + Sync {
     fn row(&self, position: u64) -> Result<PlacedRow<'_>>;
 
     /// What builds the rows of padding that fill a short step.
@@ -42,7 +42,7 @@ pub struct Layout {
     pub ends: Vec<i64>,
 }
 
-impl dyn Stretch {
+impl dyn ResolvedRows {
     /// What these rows read.
     pub(super) fn excerpts(&self, positions: Range<u64>) -> Result<Vec<Excerpt<'_>>> {
         let mut excerpts = Vec::new();
@@ -53,7 +53,7 @@ impl dyn Stretch {
     }
 
     /// Fetches what these rows need, all at once, if it is in a bucket.
-    fn fetch(&self, positions: Range<u64>, need: Need) -> Result<Option<[Held; 2]>> {
+    fn fetch(&self, positions: Range<u64>, need: Need) -> Result<Option<[PinnedRanges; 2]>> {
         if !self.has_remote_rows() {
             return Ok(None);
         }

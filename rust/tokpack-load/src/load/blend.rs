@@ -4,7 +4,7 @@
 
 use serde::Deserialize;
 use tokpack_io::{Error, Result};
-use tokpack_pack::random::Key;
+use tokpack_pack::random::RngKey;
 
 #[derive(Clone, Copy, Deserialize)]
 pub struct BlendSource {
@@ -64,7 +64,7 @@ impl Blend {
         let BlendSource { rows, start, stream, .. } = self.sources[low];
         let epoch = (start + position) / rows;
         let index = (start + position) % rows;
-        (low, self.seed.map_or(index, |seed| Key::new(seed, &[stream, epoch]).permute(index, rows)))
+        (low, self.seed.map_or(index, |seed| RngKey::new(seed, &[stream, epoch]).permute(index, rows)))
     }
 
     /// How many rows each source has given once the blend has given `rows`.

@@ -8,39 +8,39 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 
 use tokpack_io::Result;
+use tokpack_io::cancel::CancelToken;
 use tokpack_io::fork::between_forks;
-use tokpack_io::storage::remote::{Coming, Fetched, Held};
-use tokpack_io::watch::Watch;
+use tokpack_io::storage::remote::{FetchedRanges, PendingRanges, PinnedRanges};
 use tokpack_store::read_ahead::{Need, arrived, ask_for_bounds, ask_for_contents};
 
 use super::prefetch::{Request, spawn};
-use super::{Order, Stretch};
+use super::{Order, ResolvedRows};
 
 /// A batch whose requests have been sent.
-pub(super) struct Underway {
+pub(super) struct InFlightBatch {
     pub request: Request,
-    pub stretch: Arc<dyn Stretch>,
-    bounds: Fetched,
-    coming: Coming,
+    pub resolved: Arc<dyn ResolvedRows>,
+    bounds: FetchedRanges,
+    coming: PendingRanges,
 }
 
-impl Underway {
+impl InFlightBatch {
     fn begin(order: &Arc<dyn Order>, request: Request) -> Result<Self> {
-        let stretch = order.clone().stretch(request.step.clone())?;
-        let coming = ask_for_bounds(stretch.excerpts(request.own.clone())?.into_iter());
-        Ok(Self { request, stretch, bounds: Fetched::default(), coming })
+        let resolved = order.clone().resolve(request.step.clone())?;
+        let coming = ask_for_bounds(resolved.excerpts(request.own.clone())?.into_iter());
+        Ok(Self { request, resolved, bounds: FetchedRanges::default(), coming })
     }
 
     fn go_on(self) -> Result<Self> {
         let bounds = arrived(self.coming)?;
         let _held = bounds.hold();
-        let excerpts = self.stretch.excerpts(self.request.own.clone())?;
+        let excerpts = self.resolved.excerpts(self.request.own.clone())?;
         let coming = between_forks(|| ask_for_contents(excerpts.into_iter(), Need::IdsAndMask))?;
         Ok(Self { bounds, coming, ..self })
     }
 
     /// Waits for the documents. This thread can read them for as long as it keeps the result.
-    pub fn hold(&mut self) -> Result<[Held; 2]> {
+    pub fn hold(&mut self) -> Result<[PinnedRanges; 2]> {
         Ok([self.bounds.hold(), arrived(std::mem::take(&mut self.coming))?.hold()])
     }
 }
@@ -49,11 +49,11 @@ impl Underway {
 pub(super) fn start(
     order: Arc<dyn Order>,
     asked: Receiver<Request>,
-    watch: &Arc<Watch>,
-) -> io::Result<Receiver<Result<Underway>>> {
+    cancel: &Arc<CancelToken>,
+) -> io::Result<Receiver<Result<InFlightBatch>>> {
     let (pass_on, begun) = channel();
-    spawn(watch, asked, pass_on, move |request| between_forks(|| Underway::begin(&order, request)))?;
+    spawn(cancel, asked, pass_on, move |request| between_forks(|| InFlightBatch::begin(&order, request)))?;
     let (pass_on, underway) = channel();
-    spawn(watch, begun, pass_on, |batch| batch?.go_on())?;
+    spawn(cancel, begun, pass_on, |batch| batch?.go_on())?;
     Ok(underway)
 }

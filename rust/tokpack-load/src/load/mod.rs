@@ -6,7 +6,7 @@ mod fetching;
 mod orders;
 mod prefetch;
 
-pub use self::batches::{Layout, Order, PlacedRow, Stretch};
+pub use self::batches::{Layout, Order, PlacedRow, ResolvedRows};
 pub use self::blend::{Blend, BlendSource};
-pub use self::orders::{BlendedPlans, SharedWalker};
-pub use self::prefetch::{Built, Prefetcher, Request};
+pub use self::orders::{BlendedPlans, SharedRun};
+pub use self::prefetch::{BuiltBatch, Prefetcher, Request};

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use tokpack_io::{Error, Result};
 use tokpack_pack::{RowBuilder, RowFiller};
 
-use super::{Blend, Order, PlacedRow, Stretch};
-use crate::run::{RunRow, Walker};
+use super::{Blend, Order, PlacedRow, ResolvedRows};
+use crate::run::{RunRow, SeekableRun};
 
 /// A blend finds any row at once, so all of it is one stretch.
 pub struct BlendedPlans {
@@ -26,7 +26,7 @@ impl BlendedPlans {
 }
 
 impl Order for BlendedPlans {
-    fn stretch(self: Arc<Self>, _: Range<u64>) -> Result<Arc<dyn Stretch>> {
+    fn resolve(self: Arc<Self>, _: Range<u64>) -> Result<Arc<dyn ResolvedRows>> {
         Ok(self)
     }
 
@@ -35,7 +35,7 @@ impl Order for BlendedPlans {
     }
 }
 
-impl Stretch for BlendedPlans {
+impl ResolvedRows for BlendedPlans {
     fn row(&self, position: u64) -> Result<PlacedRow<'_>> {
         let (source, number) = self.blend.row(position - self.start);
         Ok(PlacedRow { source, number, row: self.sources[source].row(number as usize)? })
@@ -51,21 +51,21 @@ impl Stretch for BlendedPlans {
 }
 
 /// A run's walker, which several threads may use.
-pub struct SharedWalker {
-    pub walker: Mutex<Walker>,
+pub struct SharedRun {
+    pub run_iterator: Mutex<SeekableRun>,
     is_remote: bool,
 }
 
-impl From<Walker> for SharedWalker {
-    fn from(walker: Walker) -> Self {
-        Self { is_remote: walker.is_remote(), walker: walker.into() }
+impl From<SeekableRun> for SharedRun {
+    fn from(run_iterator: SeekableRun) -> Self {
+        Self { is_remote: run_iterator.is_remote(), run_iterator: run_iterator.into() }
     }
 }
 
-impl Order for SharedWalker {
-    fn stretch(self: Arc<Self>, positions: Range<u64>) -> Result<Arc<dyn Stretch>> {
+impl Order for SharedRun {
+    fn resolve(self: Arc<Self>, positions: Range<u64>) -> Result<Arc<dyn ResolvedRows>> {
         let start = positions.start;
-        Ok(Arc::new(Walked { start, rows: self.walker.lock().rows(positions)?, is_remote: self.is_remote }))
+        Ok(Arc::new(RunRows { start, rows: self.run_iterator.lock().rows(positions)?, is_remote: self.is_remote }))
     }
 
     fn is_remote(&self) -> bool {
@@ -73,13 +73,13 @@ impl Order for SharedWalker {
     }
 }
 
-struct Walked {
+struct RunRows {
     start: u64,
     rows: Vec<RunRow>,
     is_remote: bool,
 }
 
-impl Stretch for Walked {
+impl ResolvedRows for RunRows {
     fn row(&self, position: u64) -> Result<PlacedRow<'_>> {
         let row = self.rows.get(position.wrapping_sub(self.start) as usize);
         let row = row.ok_or_else(|| Error::argument(format!("row {position} is not in this step")))?;

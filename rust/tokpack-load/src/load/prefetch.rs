@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 
 use tokpack_io::Result;
+use tokpack_io::cancel::{CancelToken, POLL};
 use tokpack_io::fork::between_forks;
 use tokpack_io::memory::{Pool, Pooled};
-use tokpack_io::watch::{POLL, Watch};
 use tokpack_pack::RowBuffers;
 
-use super::{Layout, Order, Stretch, fetching};
+use super::{Layout, Order, ResolvedRows, fetching};
 
 const THREADS: usize = 2;
 
@@ -25,52 +25,52 @@ pub struct Request {
     pub rows: usize,
 }
 
-pub struct Built {
+pub struct BuiltBatch {
     /// The ids, then the labels, then the positions of the batch's rows.
     pub memory: Pooled,
     pub layout: Layout,
     /// The rows of its step.
-    pub stretch: Arc<dyn Stretch>,
+    pub resolved: Arc<dyn ResolvedRows>,
 }
 
-fn build(stretch: Arc<dyn Stretch>, request: Request, pool: &mut Pool) -> Result<Built> {
-    let mut memory = pool.take(3 * request.rows * stretch.filler().seq_len())?;
-    let layout = stretch.fill(request.own, RowBuffers::thirds(memory.items()))?;
-    Ok(Built { memory, layout, stretch })
+fn build(resolved: Arc<dyn ResolvedRows>, request: Request, pool: &mut Pool) -> Result<BuiltBatch> {
+    let mut memory = pool.take(3 * request.rows * resolved.filler().seq_len())?;
+    let layout = resolved.fill(request.own, RowBuffers::thirds(memory.items()))?;
+    Ok(BuiltBatch { memory, layout, resolved })
 }
 
 /// Starts a thread that passes on what `work` makes of each item, until either channel is closed.
 pub(super) fn spawn<I: Send + 'static, O: Send + 'static>(
-    watch: &Arc<Watch>,
+    cancel: &Arc<CancelToken>,
     items: Receiver<I>,
     results: Sender<O>,
     mut work: impl FnMut(I) -> O + Send + 'static,
 ) -> io::Result<()> {
-    let watch = watch.clone();
-    let run = move || watch.over(|| items.iter().try_for_each(|item| results.send(work(item)).ok()));
+    let cancel = cancel.clone();
+    let run = move || cancel.over(|| items.iter().try_for_each(|item| results.send(work(item)).ok()));
     std::thread::Builder::new().name("tokpack".into()).spawn(run).map(drop)
 }
 
-fn start_builder(order: Arc<dyn Order>, watch: &Arc<Watch>) -> io::Result<Channels> {
+fn start_builder(order: Arc<dyn Order>, cancel: &Arc<CancelToken>) -> io::Result<Channels> {
     let (ask, asked) = channel();
     let (send, built) = channel();
     let mut pool = Pool::default();
     if order.is_remote() {
-        spawn(watch, fetching::start(order, asked, watch)?, send, move |batch| {
+        spawn(cancel, fetching::start(order, asked, cancel)?, send, move |batch| {
             let mut batch = batch?;
             let _held = batch.hold()?;
-            between_forks(|| build(batch.stretch, batch.request, &mut pool))
+            between_forks(|| build(batch.resolved, batch.request, &mut pool))
         })?;
     } else {
-        spawn(watch, asked, send, move |request: Request| {
-            between_forks(|| build(order.clone().stretch(request.step.clone())?, request, &mut pool))
+        spawn(cancel, asked, send, move |request: Request| {
+            between_forks(|| build(order.clone().resolve(request.step.clone())?, request, &mut pool))
         })?;
     }
     Ok((ask, built))
 }
 
 /// Requests go to a thread, and its batches come back.
-type Channels = (Sender<Request>, Receiver<Result<Built>>);
+type Channels = (Sender<Request>, Receiver<Result<BuiltBatch>>);
 
 /// The threads take turns, so batches come in the order in which they were asked for. They end when this is dropped.
 pub struct Prefetcher {
@@ -78,7 +78,7 @@ pub struct Prefetcher {
     asked: usize,
     taken: usize,
     process: u32,
-    watch: Arc<Watch>,
+    cancel: Arc<CancelToken>,
 }
 
 impl Drop for Prefetcher {
@@ -93,11 +93,11 @@ impl Drop for Prefetcher {
 
 impl Prefetcher {
     pub fn new(order: &Arc<dyn Order>) -> io::Result<Self> {
-        let watch = Arc::default();
+        let cancel = Arc::default();
         // Where the network sets the pace, one thread keeps up with it.
         let count = if order.is_remote() { 1 } else { THREADS };
-        let threads = (0..count).map(|_| start_builder(order.clone(), &watch)).collect::<io::Result<_>>()?;
-        Ok(Self { threads, asked: 0, taken: 0, process: std::process::id(), watch })
+        let threads = (0..count).map(|_| start_builder(order.clone(), &cancel)).collect::<io::Result<_>>()?;
+        Ok(Self { threads, asked: 0, taken: 0, process: std::process::id(), cancel })
     }
 
     /// Has a batch built.
@@ -108,7 +108,7 @@ impl Prefetcher {
     }
 
     /// The next batch, unless it takes more than a moment.
-    pub fn take(&mut self) -> Result<Option<Built>> {
+    pub fn take(&mut self) -> Result<Option<BuiltBatch>> {
         match self.threads[self.taken % self.threads.len()].1.recv_timeout(POLL) {
             Ok(built) => {
                 self.taken += 1;
@@ -121,6 +121,6 @@ impl Prefetcher {
 
     /// Ends the threads' waits for a bucket, in which they may hold a run's walker.
     pub fn stop(&self) {
-        self.watch.stop();
+        self.cancel.stop();
     }
 }

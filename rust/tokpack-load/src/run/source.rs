@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokpack_io::{Error, Result};
-use tokpack_pack::random::Key;
+use tokpack_pack::random::RngKey;
 use tokpack_pack::{Options, PackedSpans, Row, RowFiller, RowOptions, Span};
 use tokpack_store::Documents;
 
@@ -41,14 +41,14 @@ enum Units {
 pub struct Source {
     documents: Arc<Documents>,
     settings: SourceSettings,
-    key: Key,
+    key: RngKey,
     units: Units,
     unit_count: u64,
 }
 
 /// Names a window.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Place {
+pub struct WindowId {
     pub pass: u64,
     /// How many units of the pass the windows before it have.
     pub first: u64,
@@ -57,7 +57,7 @@ pub struct Place {
     pub seq_len: u32,
 }
 
-impl Place {
+impl WindowId {
     /// Whether it holds what `other` left when the length changed.
     fn follows_from(&self, other: &Self) -> bool {
         let before = self.earlier.split_last().map(|(&(seq_len, _), earlier)| (seq_len, earlier));
@@ -66,7 +66,7 @@ impl Place {
 }
 
 pub struct Window {
-    pub place: Place,
+    pub place: WindowId,
     /// How many units of the pass it and the windows before it have.
     pub end: u64,
     pub packed: PackedSpans,
@@ -95,7 +95,7 @@ impl Source {
         } else {
             (Units::Documents, documents.count())
         };
-        let key = Key::new(seed, &[settings.stream]);
+        let key = RngKey::new(seed, &[settings.stream]);
         Ok(Self { documents, settings, key, units, unit_count: unit_count as u64 })
     }
 
@@ -120,32 +120,32 @@ impl Source {
     }
 
     /// The window that begins after `end` units of a pass.
-    pub(super) fn place_after(&self, pass: u64, end: u64, seq_len: u32) -> Place {
+    pub(super) fn place_after(&self, pass: u64, end: u64, seq_len: u32) -> WindowId {
         let (pass, first) = if end < self.unit_count { (pass, end) } else { (pass + 1, 0) };
-        Place { pass, first, earlier: Vec::new(), seq_len }
+        WindowId { pass, first, earlier: Vec::new(), seq_len }
     }
 
     /// The window after this one, if that is known before this one is packed.
-    pub(super) fn next_place(&self, place: &Place) -> Option<Place> {
+    pub(super) fn next_place(&self, place: &WindowId) -> Option<WindowId> {
         let end = place.first.saturating_add(self.window_units(place.seq_len));
         place.earlier.is_empty().then(|| self.place_after(place.pass, end, place.seq_len))
     }
 
     /// Packs a window. `at_hand` is any other, which saves work if it is the same one before the length changed.
-    pub(super) fn window(&self, place: &Place, at_hand: Option<&Window>) -> Result<Window> {
+    pub(super) fn window(&self, place: &WindowId, at_hand: Option<&Window>) -> Result<Window> {
         if let Some(before) = at_hand.filter(|window| place.follows_from(&window.place)) {
             return self.pack(place.clone(), Some(before));
         }
         let mut before = None;
         for (depth, &(seq_len, _)) in place.earlier.iter().enumerate() {
-            let earlier = Place { earlier: place.earlier[..depth].into(), seq_len, ..*place };
+            let earlier = WindowId { earlier: place.earlier[..depth].into(), seq_len, ..*place };
             before = Some(self.pack(earlier, before.as_ref())?);
         }
         self.pack(place.clone(), before.as_ref())
     }
 
     /// Packs what is left of the window `before`, with as many of the next units as make a window.
-    fn pack(&self, place: Place, before: Option<&Window>) -> Result<Window> {
+    fn pack(&self, place: WindowId, before: Option<&Window>) -> Result<Window> {
         let (mut spans, first) = match before.zip(place.earlier.last()) {
             Some((before, &(_, taken))) => (before.packed.left_after(taken as usize), before.end),
             None => (Vec::new(), place.first),

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tokpack_ingest::input::{
     Block, Budget, FileReader, Part, ReadOptions, Reader, is_plain_lines, lines_before, plan_units, position_of,
 };
-use tokpack_ingest::tokenize::{Made, RecordEncoder, Scratch};
+use tokpack_ingest::tokenize::{EncodedDocument, RecordEncoder, Scratch};
 use tokpack_io::storage::Location;
 use tokpack_io::{Error, Reason, Result};
 use tokpack_pack::{Member, Overflow, Pair, Terminator};
@@ -235,9 +235,11 @@ impl Cursor {
             }
             let mut counts = Counts::default();
             let mut made = Vec::new();
-            let keep = |Made { ids, mask, .. }: Made| made.push((ids.to_vec(), mask.unwrap_or_default().to_vec()));
+            let keep = |EncodedDocument { ids, mask, .. }: EncodedDocument| {
+                made.push((ids.to_vec(), mask.unwrap_or_default().to_vec()))
+            };
             let record_position = || position_of(&open.part, at.line + 1);
-            match self.records.session(&mut self.scratch).account_for(record, &mut counts, keep) {
+            match self.records.session(&mut self.scratch).encode_record(record, &mut counts, keep) {
                 Ok(()) => {}
                 Err(fault) if self.records.options.skips(&fault) => {
                     let before = open.lines_before.get().copied().map_or_else(|| lines_before(&open.part), Ok)?;

@@ -3,7 +3,7 @@
 use tokpack_io::{Error, Result, memory};
 
 use super::plan::{Columns, PlanData};
-use super::spool::{Scratch, Spool};
+use super::spool::{SpillDir, Spool};
 
 /// How many pieces are held in memory on their way to disk.
 const SPILL_PIECES: u64 = 1 << 20;
@@ -25,7 +25,7 @@ pub(super) struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(max_pieces: u64, scratch: Option<Scratch<'a>>) -> Result<Self> {
+    pub fn new(max_pieces: u64, scratch: Option<SpillDir<'a>>) -> Result<Self> {
         let room = if scratch.is_some() { max_pieces.min(SPILL_PIECES) } else { max_pieces } as usize;
         let held = Columns {
             offsets: vec![0],
@@ -43,7 +43,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Adds so many packs and pieces to a plan in memory, and returns their places to be filled.
-    pub fn extend(&mut self, packs: usize, pieces: usize) -> Result<Places<'_>> {
+    pub fn extend(&mut self, packs: usize, pieces: usize) -> Result<PlanSlice<'_>> {
         let held = &mut self.held;
         let first_end = held.offsets.len();
         if first_end == 1 {
@@ -54,7 +54,7 @@ impl<'a> Builder<'a> {
         let own = held.pieces..held.pieces + pieces;
         held.pieces = own.end;
         self.pack_start = own.end;
-        Ok(Places {
+        Ok(PlanSlice {
             ends: &mut held.offsets[first_end..],
             documents: &mut held.documents[own.clone()],
             starts: &mut held.starts[own.clone()],
@@ -120,7 +120,7 @@ impl Sink for Builder<'_> {
 }
 
 /// A stretch of a plan's arrays, which one thread fills. None of its packs may be empty.
-pub(super) struct Places<'a> {
+pub(super) struct PlanSlice<'a> {
     ends: &'a mut [i64],
     documents: &'a mut [i64],
     starts: &'a mut [i32],
@@ -131,7 +131,7 @@ pub(super) struct Places<'a> {
     pieces_done: usize,
 }
 
-impl Places<'_> {
+impl PlanSlice<'_> {
     pub fn pieces(&self) -> usize {
         self.documents.len()
     }
@@ -152,7 +152,7 @@ impl Places<'_> {
     }
 }
 
-impl Sink for Places<'_> {
+impl Sink for PlanSlice<'_> {
     #[inline]
     fn push(&mut self, document: usize, start: u32, length: u32) {
         self.documents[self.pieces_done] = document as i64;

@@ -5,8 +5,8 @@ use std::ops::Range;
 use tokpack_encode::prefetch;
 use tokpack_io::{Result, memory, parallel};
 
-use super::histogram::{Histogram, Tally};
-use super::pieces::{Cutter, Piece};
+use super::histogram::{Histogram, SizeCounter};
+use super::pieces::{Cutter, WindowPiece};
 
 /// Fewer documents or pieces would not pay for a thread.
 const MIN_ITEMS_PER_THREAD: usize = 1 << 18;
@@ -24,7 +24,7 @@ pub(super) fn threads_for(items: usize) -> usize {
 /// A counting sort, with a bucket for each entry of the histogram.
 pub(super) struct BySize {
     pub histogram: Histogram,
-    pub pieces: Vec<Piece>,
+    pub pieces: Vec<WindowPiece>,
     /// Where each bucket begins.
     pub starts: Vec<usize>,
     /// The bucket of each size. It is empty if it would be far longer than the pieces.
@@ -38,11 +38,11 @@ impl BySize {
         let share_len = window.len().div_ceil(threads_for(window.len()));
         let shares: Vec<_> = parallel::ranges(window.len(), share_len.max(1)).collect();
         let histograms = parallel::try_map(shares.iter(), shares.len(), |share| {
-            let mut tally = Tally::new(largest, share.len());
+            let mut tally = SizeCounter::new(largest, share.len());
             cutter.for_each_in(window.start, share.clone(), |_, length| tally.add(options.size_of(length)))?;
             Result::Ok(tally.histogram())
         })?;
-        let mut sorted = Self::with_room_for(&histograms, Tally::is_table_for(largest, window.len()))?;
+        let mut sorted = Self::with_room_for(&histograms, SizeCounter::is_table_for(largest, window.len()))?;
 
         // Each share fills its own stretch of each bucket.
         let mut pieces = std::mem::take(&mut sorted.pieces);
@@ -102,13 +102,13 @@ impl BySize {
 /// Asks for a piece's place well before it writes there. With many buckets, each write would else wait for memory.
 #[derive(Default)]
 struct DelayedWrites<'a> {
-    waiting: [Option<(&'a mut Piece, Piece)>; 32],
+    waiting: [Option<(&'a mut WindowPiece, WindowPiece)>; 32],
     count: usize,
 }
 
 impl<'a> DelayedWrites<'a> {
     #[inline]
-    fn add(&mut self, place: &'a mut Piece, piece: Piece) {
+    fn add(&mut self, place: &'a mut WindowPiece, piece: WindowPiece) {
         prefetch(place);
         let oldest = self.count % self.waiting.len();
         if let Some((place, piece)) = self.waiting[oldest].replace((place, piece)) {

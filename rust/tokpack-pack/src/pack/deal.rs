@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use tokpack_io::{Result, memory, parallel, watch};
+use tokpack_io::{Result, cancel, memory, parallel};
 
 use super::builder::{Builder, Sink};
 use super::by_size::{BySize, threads_for};
 use super::histogram::{Pattern, count_packs};
-use super::pieces::{CHECK_EVERY, Cutter, Piece};
+use super::pieces::{CHECK_EVERY, Cutter, WindowPiece};
 use super::{SHUFFLE_PACKS, SHUFFLE_PIECES, Strategy, best_fit, tight};
-use crate::random::Key;
+use crate::random::RngKey;
 
 pub(super) fn pack_window(cutter: &Cutter, window: Range<usize>, number: u64, plan: &mut Builder) -> Result<()> {
     let options = cutter.options;
@@ -27,15 +27,15 @@ pub(super) fn pack_window(cutter: &Cutter, window: Range<usize>, number: u64, pl
     }
     if let Some(seed) = options.seed {
         for (&(size, count), &first) in sorted.histogram.iter().zip(&sorted.starts) {
-            watch::check()?;
+            cancel::check_cancelled()?;
             let bucket = &mut sorted.pieces[first..][..count as usize];
-            Key::new(seed, &[SHUFFLE_PIECES, number, size.into()]).shuffle(bucket);
+            RngKey::new(seed, &[SHUFFLE_PIECES, number, size.into()]).shuffle(bucket);
         }
-        Key::new(seed, &[SHUFFLE_PACKS, number]).shuffle(&mut order);
+        RngKey::new(seed, &[SHUFFLE_PACKS, number]).shuffle(&mut order);
     }
 
     let dealer = Dealer {
-        recipes: Recipes::new(&patterns, &sorted),
+        recipes: PatternBuckets::new(&patterns, &sorted),
         pieces: &sorted.pieces,
         first_document: window.start,
         seq_len: options.seq_len,
@@ -48,12 +48,12 @@ pub(super) fn pack_window(cutter: &Cutter, window: Range<usize>, number: u64, pl
 }
 
 /// The buckets of each pattern's pieces, one pattern after another.
-struct Recipes {
+struct PatternBuckets {
     buckets: Vec<u32>,
     starts: Vec<usize>,
 }
 
-impl Recipes {
+impl PatternBuckets {
     fn new(patterns: &[Pattern], sorted: &BySize) -> Self {
         let mut buckets = Vec::new();
         let mut starts = vec![0];
@@ -103,8 +103,8 @@ impl Recipes {
 }
 
 struct Dealer<'a> {
-    recipes: Recipes,
-    pieces: &'a [Piece],
+    recipes: PatternBuckets,
+    pieces: &'a [WindowPiece],
     first_document: usize,
     seq_len: u32,
 }
@@ -114,7 +114,7 @@ impl Dealer<'_> {
     #[inline]
     fn deal(&self, packs: &[u32], mut next: Vec<usize>, plan: &mut impl Sink) -> Result<()> {
         for some_packs in packs.chunks(CHECK_EVERY) {
-            watch::check()?;
+            cancel::check_cancelled()?;
             for &pattern in some_packs {
                 for &bucket in self.recipes.of(pattern as usize) {
                     let piece = self.pieces[next[bucket as usize]];

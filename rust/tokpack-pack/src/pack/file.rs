@@ -4,9 +4,9 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memmap2::{Mmap, MmapMut};
-use tokpack_io::error::Doing;
+use tokpack_io::error::IoContext;
 use tokpack_io::storage::Location;
-use tokpack_io::{Error, ErrorKind, Reason, Result, watch};
+use tokpack_io::{Error, ErrorKind, Reason, Result, cancel};
 use twox_hash::XxHash3_64;
 
 use super::plan::{Arrays, PlanData};
@@ -38,15 +38,15 @@ pub(super) struct PlanFile {
 impl Plan {
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        write(&mut bytes, &self.header, self.arrays()?).doing("write", "<bytes>")?;
+        write(&mut bytes, &self.header, self.arrays()?).io_context("write", "<bytes>")?;
         Ok(bytes)
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let path = &Location::parse("<bytes>");
-        let mut map = MmapMut::map_anon(bytes.len()).doing("map", path)?;
+        let mut map = MmapMut::map_anon(bytes.len()).io_context("map", path)?;
         map.copy_from_slice(bytes);
-        Self::mapped(map.make_read_only().doing("map", path)?, path, None)
+        Self::mapped(map.make_read_only().io_context("map", path)?, path, None)
     }
 
     pub(super) fn mapped(map: Mmap, path: &Location, shared: Option<SharedFile>) -> Result<Self> {
@@ -112,7 +112,7 @@ impl PlanFile {
         self.check_unchanged()?;
         if !self.is_checked.load(Ordering::Relaxed) {
             for number in 0..self.unchecked().1.len() {
-                watch::check()?;
+                cancel::check_cancelled()?;
                 self.check_block(header, number)?;
             }
             self.is_checked.store(true, Ordering::Relaxed);

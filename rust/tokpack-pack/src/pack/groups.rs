@@ -4,7 +4,7 @@ use tokpack_io::{Error, Reason, Result};
 use tokpack_store::Documents;
 
 use super::builder::{Builder, Sink};
-use super::spool::Scratch;
+use super::spool::SpillDir;
 use super::trees::{Branch, Trees};
 use super::{Binding, Options, Overflow, Plan, Strategy};
 
@@ -47,7 +47,12 @@ impl Options {
     }
 }
 
-pub(super) fn pack(scratch: Option<Scratch>, lengths: &[i64], documents: &Documents, options: Options) -> Result<Plan> {
+pub(super) fn pack(
+    scratch: Option<SpillDir>,
+    lengths: &[i64],
+    documents: &Documents,
+    options: Options,
+) -> Result<Plan> {
     let Trees { branches, stats } = Trees::of(documents, options)?;
     let sizes: Vec<i64> = branches.iter().map(|branch| branch.tree_size.into()).collect();
     let packed_trees = super::pack_in(scratch, &sizes, None, options.for_trees())?;

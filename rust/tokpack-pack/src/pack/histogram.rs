@@ -23,12 +23,12 @@ pub(super) fn count_packs(patterns: &[Pattern]) -> u64 {
 }
 
 /// Counts in a table or, where that would be far larger than what is counted, by sorting.
-pub(super) enum Tally {
+pub(super) enum SizeCounter {
     Table(Vec<u64>),
     List(Vec<u32>),
 }
 
-impl Tally {
+impl SizeCounter {
     pub fn new(largest: u32, about_how_many: usize) -> Self {
         if Self::is_table_for(largest, about_how_many) {
             Self::Table(vec![0; largest as usize + 1])

@@ -16,7 +16,7 @@ pub struct Packs<'a> {
 
 /// What becomes of a pack that is shorter or longer than `seq_len`.
 #[derive(Clone, Copy, Deserialize)]
-pub struct Misfit {
+pub struct LengthPolicy {
     pub pad_short: bool,
     pub cut_long: bool,
 }
@@ -26,7 +26,7 @@ pub fn import(
     lengths: &[i64],
     documents: Option<&Documents>,
     seq_len: u32,
-    misfit: Misfit,
+    misfit: LengthPolicy,
 ) -> Result<Plan> {
     if documents.is_some_and(Documents::has_pairs) {
         return Err(Error::argument("packs that were made elsewhere may part pairs. Make the plan with tokpack.pack"));

@@ -2,27 +2,27 @@
 
 use std::ops::Range;
 
-use tokpack_io::{Result, parallel, watch};
+use tokpack_io::{Result, cancel, parallel};
 use tokpack_store::Documents;
 
 use super::builder::{Builder, Sink};
 use super::pieces::{CHECK_EVERY, Cutter, PieceStart, has_target};
 use super::plan::PlanData;
-use super::spool::Scratch;
+use super::spool::SpillDir;
 use super::{Options, SHUFFLE_PACKS, SHUFFLE_PIECES, Stats};
-use crate::random::Key;
+use crate::random::RngKey;
 
 pub(super) fn next_fit(cutter: &Cutter, window: Range<usize>, number: u64, plan: &mut Builder) -> Result<()> {
     let options = cutter.options;
     let mut pieces = Vec::new();
     cutter.for_each_in(window.start, 0..window.len(), |piece, _| pieces.push(piece))?;
     if let Some(seed) = options.seed {
-        Key::new(seed, &[SHUFFLE_PIECES, number]).shuffle(&mut pieces);
+        RngKey::new(seed, &[SHUFFLE_PIECES, number]).shuffle(&mut pieces);
     }
     let mut bin = options.bin();
     for (count, piece) in pieces.into_iter().enumerate() {
         if count % CHECK_EVERY == 0 {
-            watch::check()?;
+            cancel::check_cancelled()?;
         }
         let (start, length) = piece.extent(options.seq_len);
         if options.size_of(length) > bin.room || bin.slots == 0 {
@@ -42,7 +42,7 @@ pub(super) fn concat(
     cutter: &Cutter,
     windows: impl Iterator<Item = (Range<usize>, u64)>,
     masked: Option<&Documents>,
-    scratch: Option<Scratch>,
+    scratch: Option<SpillDir>,
     stats: &mut Stats,
     untrained: &mut Vec<PieceStart>,
 ) -> Result<PlanData> {
@@ -54,11 +54,11 @@ pub(super) fn concat(
         let mut order: Vec<usize> =
             window.filter(|&index| cutter.kept(index) > 0 && !cutter.is_untrained(index, 0)).collect();
         if let Some(seed) = options.seed {
-            Key::new(seed, &[SHUFFLE_PIECES, number]).shuffle(&mut order);
+            RngKey::new(seed, &[SHUFFLE_PIECES, number]).shuffle(&mut order);
         }
         for (count, index) in order.into_iter().enumerate() {
             if count % CHECK_EVERY == 0 {
-                watch::check()?;
+                cancel::check_cancelled()?;
             }
             let mut start = 0;
             let end = cutter.kept(index);
@@ -86,7 +86,7 @@ pub(super) fn concat(
     let mut plan = Builder::new(arrays.documents.len() as u64, scratch)?;
     let mut lost: std::collections::BTreeMap<usize, u32> = Default::default();
     for pack in shuffled_packs(arrays.packs(), options) {
-        watch::check()?;
+        cancel::check_cancelled()?;
         let mut is_trained = masked.is_none();
         for (index, piece) in arrays.pack(pack) {
             is_trained =
@@ -121,7 +121,7 @@ fn shuffled_packs(packs: usize, options: Options) -> impl Iterator<Item = usize>
     let shuffled = runs.zip(0..).flat_map(move |(run, number)| {
         let mut order: Vec<usize> = run.collect();
         if let Some(seed) = options.seed {
-            Key::new(seed, &[SHUFFLE_PACKS, number]).shuffle(&mut order);
+            RngKey::new(seed, &[SHUFFLE_PACKS, number]).shuffle(&mut order);
         }
         order
     });

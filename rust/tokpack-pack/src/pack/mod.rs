@@ -33,12 +33,12 @@ mod usable;
 
 use serde::{Deserialize, Serialize};
 use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result, watch};
+use tokpack_io::{Error, Reason, Result, cancel};
 use tokpack_store::Documents;
 
 pub use self::binding::Binding;
 use self::builder::Builder;
-pub use self::import::{Misfit, Packs, import};
+pub use self::import::{LengthPolicy, Packs, import};
 pub use self::overflow::is_cut;
 pub use self::overflow::{Overflow, Terminator};
 pub use self::overlong::{Overlong, overlong};
@@ -48,7 +48,7 @@ pub use self::plan::{Arrays, Header, Plan, Stats};
 pub use self::row::{IGNORED, Row, RowBuffers, RowFiller, RowOptions, Segment};
 pub use self::rows::RowBuilder;
 pub use self::spans::{PackedSpans, Span, Usage};
-use self::spool::{Scratch, Spool};
+use self::spool::{SpillDir, Spool};
 pub use self::trees::subtree_ends;
 pub use self::trees::{Member, Pair};
 pub use self::usable::usable;
@@ -144,7 +144,7 @@ pub enum Packable<'a> {
 
 /// Writes the file that [`pack`] and [`Plan::save`] would, and holds in memory only one window's work.
 pub fn pack_to_file(source: Packable, options: Options, target: &Location) -> Result<()> {
-    saving::make_way(target)?;
+    saving::prepare_target(target)?;
     let scratch = &*target.parent().folder_for_drafts();
     let plan = match source {
         Packable::Lengths(lengths) => pack_in(Some(scratch), lengths, None, options),
@@ -157,7 +157,12 @@ pub fn pack_to_file(source: Packable, options: Options, target: &Location) -> Re
     plan?.save(target)
 }
 
-fn pack_in(scratch: Option<Scratch>, lengths: &[i64], documents: Option<&Documents>, options: Options) -> Result<Plan> {
+fn pack_in(
+    scratch: Option<SpillDir>,
+    lengths: &[i64],
+    documents: Option<&Documents>,
+    options: Options,
+) -> Result<Plan> {
     options.check()?;
     let has_pairs = documents.is_some_and(Documents::has_pairs);
     options.check_for_groups(has_pairs, documents.is_some_and(Documents::has_groups))?;
@@ -165,9 +170,9 @@ fn pack_in(scratch: Option<Scratch>, lengths: &[i64], documents: Option<&Documen
         return groups::pack(scratch, lengths, documents, options);
     }
     let masked = documents.filter(|documents| documents.has_masks());
-    watch::begin_pass(lengths.len());
+    cancel::begin_pass(lengths.len());
     let cutter = Cutter::new(lengths, masked, options)?;
-    watch::begin_pass(lengths.len());
+    cancel::begin_pass(lengths.len());
     let mut stats = cutter.stats.clone();
     let mut untrained = cutter.untrained.clone();
     let data = lay_out(&cutter, masked, scratch, &mut stats, &mut untrained)?;
@@ -191,7 +196,7 @@ fn pack_in(scratch: Option<Scratch>, lengths: &[i64], documents: Option<&Documen
 fn lay_out(
     cutter: &Cutter,
     masked: Option<&Documents>,
-    scratch: Option<Scratch>,
+    scratch: Option<SpillDir>,
     stats: &mut Stats,
     untrained: &mut Vec<PieceStart>,
 ) -> Result<PlanData> {
@@ -209,7 +214,7 @@ fn lay_out(
             let mut builder = Builder::new(cutter.max_pieces(), scratch)?;
             for (range, number) in windows {
                 pack_window(cutter, range.clone(), number, &mut builder)?;
-                watch::advance(range.len());
+                cancel::advance(range.len());
                 builder.status()?;
             }
             builder.seal()

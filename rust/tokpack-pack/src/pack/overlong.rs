@@ -1,6 +1,6 @@
 //! Finds what does not fit in a row, so that `overflow="auto"` can be decided before anything is packed.
 
-use tokpack_io::{Result, parallel, watch};
+use tokpack_io::{Result, cancel, parallel};
 use tokpack_store::read_ahead::{Need, Scan};
 use tokpack_store::{Contents, Documents, common_length};
 
@@ -32,7 +32,7 @@ pub fn overlong(documents: &Documents, options: Options) -> Result<Overlong> {
     let long = documents.select(&candidates)?;
     let tasks = parallel::ranges(candidates.len(), TASK_ITEMS * members);
     let parts = parallel::try_map(tasks, parallel::available_threads(), |range| {
-        watch::check()?;
+        cancel::check_cancelled()?;
         let need = if documents.has_pairs() && options.share_prefix { Need::IdsAndMask } else { Need::Mask };
         let mut scan = long.scan(range.clone(), need);
         let mut part = Overlong::default();

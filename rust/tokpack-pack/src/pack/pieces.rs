@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tokpack_io::{Error, Reason, Result, parallel, watch};
+use tokpack_io::{Error, Reason, Result, cancel, parallel};
 use tokpack_store::Documents;
 use tokpack_store::read_ahead::Need;
 
@@ -26,12 +26,12 @@ pub(super) struct Cutter<'a> {
 
 /// A piece, by its document's index in the window and its end. The start follows from the end.
 #[derive(Clone, Copy, bytemuck::Zeroable)]
-pub(super) struct Piece {
+pub(super) struct WindowPiece {
     pub document: u32,
     pub end: u32,
 }
 
-impl Piece {
+impl WindowPiece {
     /// The start and the length.
     #[inline]
     pub fn extent(self, seq_len: u32) -> (u32, u32) {
@@ -168,9 +168,14 @@ impl<'a> Cutter<'a> {
     /// Visits the pieces of a `share` of the window in order, each with its length. The share counts from the window's
     /// first document, which is `first`.
     #[inline]
-    pub fn for_each_in(&self, first: usize, share: Range<usize>, mut visit: impl FnMut(Piece, u32)) -> Result<()> {
+    pub fn for_each_in(
+        &self,
+        first: usize,
+        share: Range<usize>,
+        mut visit: impl FnMut(WindowPiece, u32),
+    ) -> Result<()> {
         for start in share.clone().step_by(CHECK_EVERY) {
-            watch::check()?;
+            cancel::check_cancelled()?;
             self.for_each_of(first, start..share.end.min(start + CHECK_EVERY), &mut visit);
         }
         Ok(())
@@ -178,12 +183,12 @@ impl<'a> Cutter<'a> {
 
     /// `documents` are counted from `first`, which is the start of their window.
     #[inline(always)]
-    fn for_each_of(&self, first: usize, documents: Range<usize>, visit: &mut impl FnMut(Piece, u32)) {
+    fn for_each_of(&self, first: usize, documents: Range<usize>, visit: &mut impl FnMut(WindowPiece, u32)) {
         let seq_len = self.options.seq_len;
         let all_trained = self.untrained.is_empty();
         for (&length, document) in self.lengths[first..][documents.clone()].iter().zip(documents.start as u32..) {
             if all_trained && (length as u32).wrapping_sub(1) < seq_len {
-                visit(Piece { document, end: length as u32 }, length as u32);
+                visit(WindowPiece { document, end: length as u32 }, length as u32);
                 continue;
             }
             let index = first + document as usize;
@@ -192,7 +197,7 @@ impl<'a> Cutter<'a> {
             while start < kept {
                 let end = kept.min(start + seq_len);
                 if !self.is_untrained(index, start) {
-                    visit(Piece { document, end }, end - start);
+                    visit(WindowPiece { document, end }, end - start);
                 }
                 start = end;
             }

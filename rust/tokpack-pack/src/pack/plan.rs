@@ -9,7 +9,7 @@ use tokpack_io::digest::fingerprint;
 use tokpack_io::{Error, Result};
 
 use super::file::PlanFile;
-use super::histogram::{Tally, lower_bound};
+use super::histogram::{SizeCounter, lower_bound};
 use super::{ALGORITHM, Binding, Options};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -176,7 +176,7 @@ impl Plan {
     pub(super) fn new(data: PlanData, options: Options, binding: Binding, mut stats: Stats) -> Self {
         let arrays = data.arrays();
         let pieces = arrays.documents.len();
-        let mut tally = Tally::new(options.bin().room, pieces);
+        let mut tally = SizeCounter::new(options.bin().room, pieces);
         for &length in arrays.lengths {
             tally.add(options.size_of(length as u32));
             stats.tokens_packed += length as u64;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokpack_io::storage::remote::Held;
+use tokpack_io::storage::remote::PinnedRanges;
 use tokpack_io::{Result, parallel};
 use tokpack_store::Documents;
 use tokpack_store::read_ahead::{self, Need};
@@ -37,7 +37,7 @@ impl RowBuilder {
     }
 
     /// Fetches what these rows need, all at once, if it is in a bucket.
-    fn fetch(&self, packs: &[i64], need: Need) -> Result<Option<[Held; 2]>> {
+    fn fetch(&self, packs: &[i64], need: Need) -> Result<Option<[PinnedRanges; 2]>> {
         if !self.is_remote() {
             return Ok(None);
         }

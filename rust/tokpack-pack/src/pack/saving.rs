@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use memmap2::{Mmap, MmapMut};
-use tokpack_io::error::Doing;
-use tokpack_io::storage::{DraftFolder, Location, WrittenBack};
-use tokpack_io::{Error, Reason, Result, parallel, watch};
-use tokpack_store::{self as store, Access, Blob, FileIdentity, Holding};
+use tokpack_io::error::IoContext;
+use tokpack_io::storage::{Location, StagingDir, WritebackFile};
+use tokpack_io::{Error, Reason, Result, cancel, parallel};
+use tokpack_store::{self as store, Access, Blob, FileIdentity, FileRole};
 
 use super::Plan;
 use super::file::{EAGER_BYTES, MAGIC, write};
@@ -20,7 +20,7 @@ const COPY_BYTES: usize = 32 << 20;
 const LOOK_EVERY_MS: u64 = 5;
 
 /// Makes the folder, and fails if `target` holds anything but a plan.
-pub(super) fn make_way(target: &Location) -> Result<()> {
+pub(super) fn prepare_target(target: &Location) -> Result<()> {
     let is_no_file = match target.on_disk() {
         Some(path) => path.exists() && !path.is_file(),
         // A writer may have no right to list.
@@ -35,14 +35,14 @@ pub(super) fn make_way(target: &Location) -> Result<()> {
 
 impl Plan {
     pub fn save(&self, target: &Location) -> Result<()> {
-        make_way(target)?;
+        prepare_target(target)?;
         let arrays = self.arrays()?;
-        let folder = DraftFolder::new(&target.parent())?;
+        let folder = StagingDir::new(&target.parent())?;
         let fill = || {
-            let mut out = BufWriter::with_capacity(1 << 20, WrittenBack::create(&folder.draft())?);
+            let mut out = BufWriter::with_capacity(1 << 20, WritebackFile::create(&folder.draft())?);
             write(&mut out, &self.header, arrays).and_then(|()| out.flush())
         };
-        fill().doing("write", target)?;
+        fill().io_context("write", target)?;
         folder.publish(target, None)
     }
 
@@ -51,8 +51,8 @@ impl Plan {
         let Some(path) = source.on_disk().filter(|_| mmap) else {
             return Self::mapped(private_copy(source)?, source, None);
         };
-        let file = File::open(path).doing("open", path)?;
-        let identity = FileIdentity::of(&file.metadata().doing("open", path)?);
+        let file = File::open(path).io_context("open", path)?;
+        let identity = FileIdentity::of(&file.metadata().io_context("open", path)?);
         let shared = SharedFile { path: path.into(), identity, loaded: Instant::now(), next_look: 0.into() };
         Self::mapped(store::map_file(&file, path)?, source, Some(shared))
     }
@@ -60,21 +60,21 @@ impl Plan {
 
 /// In memory or, if it is large, in a nameless temporary file.
 fn private_copy(source: &Location) -> Result<Mmap> {
-    let blob = Blob::found(source, Holding::Bulk, &Access::default())?;
+    let blob = Blob::found(source, FileRole::Bulk, &Access::default())?;
     let size = blob.size() as usize;
     let folder = std::env::temp_dir();
     let copy_to = |out: &mut dyn Write| {
         parallel::ranges(size, COPY_BYTES).try_for_each(|range| {
-            watch::check()?;
-            out.write_all(&blob.read(range.start as u64..range.end as u64)?).doing("write in", &folder)
+            cancel::check_cancelled()?;
+            out.write_all(&blob.read(range.start as u64..range.end as u64)?).io_context("write in", &folder)
         })
     };
     if size <= EAGER_BYTES {
-        let mut map = MmapMut::map_anon(size).doing("map", source)?;
+        let mut map = MmapMut::map_anon(size).io_context("map", source)?;
         copy_to(&mut io::Cursor::new(&mut map[..]))?;
-        return map.make_read_only().doing("map", source);
+        return map.make_read_only().io_context("map", source);
     }
-    let mut file = tempfile::tempfile().doing("write in", &folder)?;
+    let mut file = tempfile::tempfile().io_context("write in", &folder)?;
     copy_to(&mut file)?;
     store::map_file(&file, &folder)
 }

@@ -15,7 +15,7 @@ use super::plan::Columns;
 use super::rounds::pack_in_rounds;
 use super::trees::Trees;
 use super::{Arrays, Options, Overflow, Strategy, pack_sizes};
-use crate::random::Key;
+use crate::random::RngKey;
 
 /// What the streams of random numbers are for.
 const SHUFFLE_BUNDLES: u64 = 0;
@@ -61,7 +61,7 @@ impl AddAssign for Usage {
 
 /// What a row is to hold of a span. The rest of `whole` is a shared prefix before it, or is cut off after it.
 #[derive(Clone, Copy)]
-struct Piece {
+struct ClippedSpan {
     held: Span,
     whole: Span,
 }
@@ -69,7 +69,7 @@ struct Piece {
 /// Spans, cut to fit.
 #[derive(Default)]
 struct Cut {
-    pieces: Vec<Piece>,
+    pieces: Vec<ClippedSpan>,
     /// The pieces that must stay together, which are one piece or one tree, and the room that they take.
     bundles: Vec<(Range<u32>, u32)>,
     /// The spans of which no row holds anything.
@@ -100,7 +100,7 @@ impl Cut {
                 let whole = if end == kept { Span { start, ..span } } else { held };
                 if is_trained(documents, held)? {
                     cut.start_bundle(held.len());
-                    cut.add(Piece { held, whole });
+                    cut.add(ClippedSpan { held, whole });
                 } else {
                     cut.dropped.push(whole);
                 }
@@ -120,7 +120,7 @@ impl Cut {
                 cut.start_bundle(branch.tree_size);
             }
             if branch.end > 0 {
-                cut.add(Piece { held: Span { start: branch.start, end: branch.end, ..whole }, whole });
+                cut.add(ClippedSpan { held: Span { start: branch.start, end: branch.end, ..whole }, whole });
             } else {
                 cut.dropped.push(whole);
             }
@@ -134,7 +134,7 @@ impl Cut {
     }
 
     /// Adds to the last bundle.
-    fn add(&mut self, piece: Piece) {
+    fn add(&mut self, piece: ClippedSpan) {
         self.pieces.push(piece);
         if let Some((pieces, _)) = self.bundles.last_mut() {
             pieces.end += 1;
@@ -158,7 +158,7 @@ pub struct PackedSpans {
 
 impl PackedSpans {
     /// `is_few` says that these spans will often be packed together again.
-    pub fn new(documents: &Documents, spans: &[Span], options: Options, key: Key, is_few: bool) -> Result<Self> {
+    pub fn new(documents: &Documents, spans: &[Span], options: Options, key: RngKey, is_few: bool) -> Result<Self> {
         let has_trees = options.has_trees(documents);
         let is_concat = options.strategy == Strategy::Concat;
         let cut = if has_trees { Cut::of_trees } else { Cut::of_documents };
@@ -204,10 +204,10 @@ impl PackedSpans {
         Ok(packed)
     }
 
-    fn add_row(&mut self, pieces: &[Piece]) {
+    fn add_row(&mut self, pieces: &[ClippedSpan]) {
         let row = self.rows();
         let mut usage = Usage::default();
-        for &Piece { held, whole } in pieces {
+        for &ClippedSpan { held, whole } in pieces {
             self.columns.push(held.document, held.start, held.len());
             let prefix = Span { end: held.start, ..whole };
             let tail = Span { start: held.end, ..whole };
@@ -263,7 +263,7 @@ impl PackedSpans {
     }
 }
 
-impl Piece {
+impl ClippedSpan {
     /// The part of it that `concat` has put in one row. What is cut off goes with the last part.
     fn part(self, tokens: &Range<usize>) -> Self {
         let start = self.held.start + tokens.start as u32;
@@ -272,7 +272,7 @@ impl Piece {
     }
 }
 
-fn has_any_target(documents: &Documents, pieces: &[Piece]) -> Result<bool> {
+fn has_any_target(documents: &Documents, pieces: &[ClippedSpan]) -> Result<bool> {
     for piece in pieces {
         if is_trained(documents, piece.held)? {
             return Ok(true);

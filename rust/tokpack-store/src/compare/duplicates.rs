@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use tokpack_io::digest::{hash_document, seed_of_mask};
-use tokpack_io::memory::{self, Scratch};
-use tokpack_io::{Error, Result, parallel, watch};
+use tokpack_io::memory::{self, ScratchArray};
+use tokpack_io::{Error, Result, cancel, parallel};
 use twox_hash::XxHash3_128;
 
 use crate::store::read_ahead::Need;
@@ -67,7 +67,7 @@ impl Items {
         hash: impl Fn(&mut Hasher, &Document) -> Result<u128> + Sync,
         result: impl Fn(u128, usize) -> T + Sync,
     ) -> Result<()> {
-        watch::begin_pass(self.documents.count());
+        cancel::begin_pass(self.documents.count());
         super::fill(results, |items, results| {
             let mut hasher = Hasher::default();
             let indices = self.documents_of(items.start).start..self.documents_of(items.end - 1).end;
@@ -137,7 +137,7 @@ pub fn duplicates(documents: &Documents, max_in_memory: usize) -> Result<Vec<boo
         return Err(Error::argument("duplicates takes fewer than 2^40 documents. Search parts of the store apart"));
     }
     let mut is_duplicate = memory::zeroed(items.count())?;
-    let mut scratch = Scratch::new(items.count(), items.count() > max_in_memory)?;
+    let mut scratch = ScratchArray::new(items.count(), items.count() > max_in_memory)?;
     let entries: &mut [u128] = scratch.items();
     items.fill(entries, Hasher::ids_and_mask, |hash, item| hash & !INDEX_MASK | item as u128)?;
     sort_hashes(entries)?;
@@ -177,7 +177,7 @@ fn deal_by_byte(mut entries: &mut [u128], byte: usize) -> Result<Vec<&mut [u128]
     // Each swap puts one entry in its place. None depends on the one before, so the processor overlaps them.
     while next != ends {
         for bucket in 0..256 {
-            watch::check()?;
+            cancel::check_cancelled()?;
             for at in next[bucket]..ends[bucket] {
                 let home = &mut next[bucket_of(&entries[at])];
                 entries.swap(at, *home);

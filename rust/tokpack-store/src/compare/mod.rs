@@ -7,7 +7,7 @@ mod words;
 
 use std::ops::Range;
 
-use tokpack_io::{Result, parallel, watch};
+use tokpack_io::{Result, cancel, parallel};
 
 pub use self::duplicates::{MAX_IN_MEMORY, content_hashes, duplicates};
 pub use self::overlaps::{MAX_WORDS, Needles, overlaps};
@@ -21,6 +21,8 @@ fn fill<T: Send>(results: &mut [T], work: impl Fn(Range<usize>, &mut [T]) -> Res
     let threads = parallel::available_threads();
     let task = (results.len() / (16 * threads)).clamp(1, MAX_TASK);
     let tasks = parallel::ranges(results.len(), task).zip(results.chunks_mut(task));
-    parallel::try_map(tasks, threads, |(indices, results)| watch::check().and_then(|()| work(indices, results)))
-        .map(drop)
+    parallel::try_map(tasks, threads, |(indices, results)| {
+        cancel::check_cancelled().and_then(|()| work(indices, results))
+    })
+    .map(drop)
 }

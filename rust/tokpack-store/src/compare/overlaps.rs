@@ -2,7 +2,7 @@
 
 use foldhash::{HashMap, HashSet};
 use tokpack_encode::Tokenizer;
-use tokpack_io::{Error, Reason, Result, memory, watch};
+use tokpack_io::{Error, Reason, Result, cancel, memory};
 
 use super::words::for_each_word;
 use crate::store::read_ahead::Need;
@@ -85,7 +85,7 @@ impl<'a> Index<'a> {
         let mut index = Self { needles, runs: HashSet::default(), short_texts: HashMap::default() };
         let mut start = 0;
         for &end in &needles.ends {
-            watch::check()?;
+            cancel::check_cancelled()?;
             let text = &needles.words[std::mem::replace(&mut start, end)..end];
             index.runs.extend(text.windows(needles.run_length.min(text.len())));
             if text.len() < needles.run_length {
@@ -160,7 +160,7 @@ pub fn overlaps(documents: &Documents, tokenizer: &Tokenizer, needles: &Needles)
     let index = Index::new(needles)?;
     let decoder = Decoder::new(tokenizer);
     let mut found = memory::zeroed(documents.count())?;
-    watch::begin_pass(documents.count());
+    cancel::begin_pass(documents.count());
     super::fill(&mut found, |numbers, found| {
         let mut contents = Contents::default();
         let mut known = Vec::new();

@@ -1,7 +1,7 @@
 //! Hashes the prompts of preference data, so that all answers to one prompt can go to one side of a split.
 
 use tokpack_io::digest::hash_document;
-use tokpack_io::{Result, memory, watch};
+use tokpack_io::{Result, cancel, memory};
 
 use crate::store::read_ahead::Need;
 use crate::store::{Contents, Documents};
@@ -10,7 +10,7 @@ use crate::store::{Contents, Documents};
 pub fn prompt_hashes(documents: &Documents) -> Result<Vec<u64>> {
     let members = if documents.has_pairs() { 2 } else { 1 };
     let mut hashes = memory::zeroed(documents.count() / members)?;
-    watch::begin_pass(documents.count());
+    cancel::begin_pass(documents.count());
     super::fill(&mut hashes, |items, hashes| {
         let mut scan = documents.scan(items.start * members..items.end * members, Need::IdsAndMask);
         let mut sides: [Contents; 2] = Default::default();

@@ -9,12 +9,12 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
-use tokpack_io::error::Doing;
+use tokpack_io::error::IoContext;
 use tokpack_io::storage::Location;
-use tokpack_io::storage::remote::{self, BlockCache, CachedObject, Expected, Wanted};
+use tokpack_io::storage::remote::{self, BlockCache, CachedObject, Expected, RangeRequests};
 use tokpack_io::{Error, Reason, Result, memory};
 
-use super::replaced::{FileIdentity, explained, replaced_file};
+use super::replaced::{FileIdentity, diagnose_replacement, replaced_file};
 
 /// A quarter of what Linux allows a process by default. Further files are served by plain reads.
 const MAX_MAPPINGS: usize = 16_384;
@@ -27,7 +27,7 @@ pub struct Blob {
     path: Location,
     len: u64,
     backing: Backing,
-    holding: Holding,
+    holding: FileRole,
     /// For a file on disk whose name does not stand for its contents.
     identity: Option<FileIdentity>,
 }
@@ -56,7 +56,7 @@ impl Access {
 
 /// What a file holds, which decides whether it is worth mapping, or keeping if it is in a bucket.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Holding {
+pub enum FileRole {
     /// Tokens or masks.
     Bulk,
     /// A few bytes for each document.
@@ -70,25 +70,25 @@ impl Blob {
             path: Location::parse("<memory>"),
             len,
             backing: Backing::Memory(bytes),
-            holding: Holding::Bulk,
+            holding: FileRole::Bulk,
             identity: None,
         }
     }
 
     /// A file that must be `len` bytes long.
-    pub fn expected(path: Location, len: u64, holding: Holding, access: &Access) -> Self {
+    pub fn expected(path: Location, len: u64, holding: FileRole, access: &Access) -> Self {
         Self::new(path, Expected { size: len, version: None }, holding, access)
     }
 
     /// A file as it is now.
-    pub fn found(path: &Location, holding: Holding, access: &Access) -> Result<Self> {
+    pub fn found(path: &Location, holding: FileRole, access: &Access) -> Result<Self> {
         let (expected, identity) = match path {
             Location::Disk(file) => {
-                let found = file.metadata().doing("open", path)?;
+                let found = file.metadata().io_context("open", path)?;
                 (Expected { size: found.len(), version: None }, Some(FileIdentity::of(&found)))
             }
             Location::Remote(url) => {
-                let found = remote::head(url).doing("open", path)?;
+                let found = remote::head(url).io_context("open", path)?;
                 (Expected { size: found.size, version: Some(found.version) }, None)
             }
         };
@@ -97,13 +97,13 @@ impl Blob {
         Ok(blob)
     }
 
-    fn new(path: Location, expected: Expected, holding: Holding, access: &Access) -> Self {
+    fn new(path: Location, expected: Expected, holding: FileRole, access: &Access) -> Self {
         let backing = match path.clone() {
             Location::Disk(file) if access.mmap => Backing::Mapped(file, OnceLock::new()),
             Location::Disk(file) => Backing::Read(file),
-            Location::Remote(url) => {
-                Backing::Remote(CachedObject::new(url, expected, access.cache.clone(), holding == Holding::Bulk).into())
-            }
+            Location::Remote(url) => Backing::Remote(
+                CachedObject::new(url, expected, access.cache.clone(), holding == FileRole::Bulk).into(),
+            ),
         };
         Self { path, len: expected.size, backing, holding, identity: None }
     }
@@ -117,7 +117,7 @@ impl Blob {
     }
 
     /// Lists a range to be fetched, if this is an object. One that lies outside it is left for the read to refuse.
-    pub fn want(&self, range: Range<u64>, wanted: &mut Wanted) {
+    pub fn want(&self, range: Range<u64>, wanted: &mut RangeRequests) {
         if let Backing::Remote(object) = &self.backing
             && range.end <= self.len
         {
@@ -147,7 +147,7 @@ impl Blob {
     pub fn read(&self, range: Range<u64>) -> Result<Cow<'_, [u8]>> {
         match self.at_hand().and_then(|whole| whole.get(range.start as usize..range.end as usize)) {
             Some(bytes) => Ok(bytes.into()),
-            None => self.open_and_read(range).map_err(explained),
+            None => self.open_and_read(range).map_err(diagnose_replacement),
         }
     }
 
@@ -177,26 +177,26 @@ impl Blob {
             Backing::Mapped(path, _) | Backing::Read(path) => {
                 let file = self.open(path)?;
                 let mut bytes = memory::zeroed((range.end - range.start) as usize)?;
-                file.read_exact_at(&mut bytes, range.start).doing("read", path)?;
+                file.read_exact_at(&mut bytes, range.start).io_context("read", path)?;
                 Ok(bytes.into())
             }
-            Backing::Remote(object) => Ok(object.read(range).doing("read", &self.path)?.into()),
+            Backing::Remote(object) => Ok(object.read(range).io_context("read", &self.path)?.into()),
         }
     }
 
     fn bulk_bytes(&self) -> u64 {
-        if self.holding == Holding::Bulk { self.len } else { 0 }
+        if self.holding == FileRole::Bulk { self.len } else { 0 }
     }
 
     fn may_be_mapped(&self) -> bool {
         let has_room = MAPPED_BULK.load(Ordering::Relaxed).saturating_add(self.len) <= MAX_MAPPED_BULK;
-        MAPPINGS.load(Ordering::Relaxed) < MAX_MAPPINGS && (has_room || self.holding == Holding::Lookups)
+        MAPPINGS.load(Ordering::Relaxed) < MAX_MAPPINGS && (has_room || self.holding == FileRole::Lookups)
     }
 
     /// Fails unless it is still the file that it should be.
     fn open(&self, path: &Path) -> Result<File> {
-        let file = File::open(path).doing("open", path)?;
-        let found = file.metadata().doing("open", path)?;
+        let file = File::open(path).io_context("open", path)?;
+        let found = file.metadata().io_context("open", path)?;
         if self.identity.is_some_and(|identity| identity.is_replaced_by(FileIdentity::of(&found))) {
             return Err(replaced_file(path));
         }
@@ -218,7 +218,7 @@ impl Drop for Blob {
 
 /// Up to `count` bytes from the start of a file or an object, or None if there is none.
 pub fn first_bytes(path: &Location, count: u64) -> Result<Option<Vec<u8>>> {
-    match Blob::found(path, Holding::Bulk, &Access::default()) {
+    match Blob::found(path, FileRole::Bulk, &Access::default()) {
         Err(error) if error.reason() == Reason::NotFound => Ok(None),
         blob => blob.and_then(|blob| Ok(Some(blob.read(0..count.min(blob.size()))?.into_owned()))),
     }
@@ -228,5 +228,5 @@ pub fn first_bytes(path: &Location, count: u64) -> Result<Option<Vec<u8>>> {
 pub fn map_file(file: &File, path: &Path) -> Result<Mmap> {
     // SAFETY: tokpack replaces files by renaming and never writes into one that is published. The bytes are
     // only ever taken as integers, for which any value is valid, and every index made from them is checked.
-    unsafe { Mmap::map(file) }.doing("map", path)
+    unsafe { Mmap::map(file) }.io_context("map", path)
 }

@@ -2,10 +2,10 @@
 
 use tokpack_io::error::RecordPosition;
 use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result, parallel, watch};
+use tokpack_io::{Error, Reason, Result, cancel, parallel};
 
 use super::column_file::{ColumnFile, GROUP_ROWS, write_columns};
-use super::manifest::Kind;
+use super::manifest::FileKind;
 use super::shard::Shard;
 use super::{Access, Documents, Folder, Manifest, documents_of};
 use crate::columns::{ColumnType, MARGIN, Values, late_change_of_type};
@@ -94,11 +94,11 @@ impl Documents {
             let (shard, number) = self.locate(index);
             (shard, number as usize / GROUP_ROWS)
         };
-        let stretches: Vec<&[usize]> = order.chunk_by(|&one, &other| group_of(one) == group_of(other)).collect();
+        let chunks: Vec<&[usize]> = order.chunk_by(|&one, &other| group_of(one) == group_of(other)).collect();
 
         let values = parking_lot::Mutex::new(Values::nulls(self.count()));
-        parallel::try_map(stretches.into_iter(), parallel::available_threads(), |indices| {
-            watch::check()?;
+        parallel::try_map(chunks.into_iter(), parallel::available_threads(), |indices| {
+            cancel::check_cancelled()?;
             let (shard, group) = group_of(indices[0]);
             let Some((file, column)) = self.shards[shard].column(name) else { return Ok::<_, Error>(()) };
             let read = file.read(column, group)?;
@@ -132,7 +132,7 @@ pub fn unify_types(manifest: &mut Manifest, first_new: usize, folder: &Folder) -
         let Some(file) = &shard.metadata.columns else { return Ok(()) };
         let (bytes, receipt) = write_columns(&file.table()?, &types)?;
         unit.columns = Some(receipt);
-        folder.publish_bytes(&unit.path(folder.root(), Kind::Columns), &bytes)
+        folder.publish_bytes(&unit.path(folder.root(), FileKind::Columns), &bytes)
     })
     .map(drop)
 }

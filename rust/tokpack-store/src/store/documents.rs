@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result, memory, parallel, watch};
+use tokpack_io::{Error, Reason, Result, cancel, memory, parallel};
 
 use super::blob::Blob;
 use super::origins::Origins;
@@ -190,7 +190,7 @@ impl Documents {
             let parts = self.shards.iter().map(|shard| (shard, rest.split_off_mut(..shard.documents() as usize)));
             let threads = if self.is_remote { tokpack_io::storage::remote::CONCURRENCY } else { 1 };
             parallel::try_map(parts, threads, |(shard, lengths)| {
-                watch::check()?;
+                cancel::check_cancelled()?;
                 shard.lengths(lengths.unwrap_or_default())
             })?;
         }
@@ -203,7 +203,7 @@ impl Documents {
             return take(&self.lengths()?);
         }
         self.shards.iter().try_for_each(|shard| {
-            watch::check()?;
+            cancel::check_cancelled()?;
             let mut lengths = memory::zeroed(shard.documents() as usize)?;
             shard.lengths(&mut lengths)?;
             take(&lengths)

@@ -10,12 +10,12 @@ use std::path::Path;
 use tokpack_encode::FileBytes;
 use tokpack_io::digest::fingerprint;
 use tokpack_io::part::Part;
-use tokpack_io::storage::{Draft, Location};
+use tokpack_io::storage::{AtomicFile, Location};
 use tokpack_io::{Error, ErrorKind, Reason, Result, parallel};
 
 use super::jobs::{JOB_FILE, JOBS, JobFile, jobs, read_job, read_receipts, receipt_paths, remove_job};
-use super::manifest::{Kind, MANIFEST, VERSION, is_hex};
-use super::{Dtype, Manifest, Receipt, Recipe, Sources, attribute};
+use super::manifest::{FileKind, MANIFEST, VERSION, is_hex};
+use super::{Dtype, Manifest, Receipt, Recipe, Sources, assign_sources};
 
 const TOKENIZERS: &str = "tokenizer";
 
@@ -57,7 +57,7 @@ impl Folder {
     /// Starts a job, or joins the unfinished one with that recipe and takes its date.
     pub fn begin(root: &Location, recipe: &Recipe, units: &[Vec<Part>], overwrite: bool, date: i64) -> Result<Self> {
         Self::start_or_join(root, recipe, units, overwrite, date).map_err(|error| {
-            if !is_caused_by_a_rival(&error, root) {
+            if !is_concurrent_write_error(&error, root) {
                 return error;
             }
             let text = format!("another run was writing to {root} as this one began. Run this one again");
@@ -93,11 +93,11 @@ impl Folder {
         job.make_folder()?;
         let draft = |date| {
             let file = JobFile { version: VERSION, recipe: recipe.clone(), date, units: units.into() };
-            Draft::with(&job, |out| Ok(serde_json::to_writer(out, &file)?))
+            AtomicFile::with(&job, |out| Ok(serde_json::to_writer(out, &file)?))
         };
         let mut earlier = read_job(&job)?;
         // Of tasks that start together, the first one's date holds for all.
-        if earlier.is_none() && !draft(date)?.publish_new(&job.join(JOB_FILE))? {
+        if earlier.is_none() && !draft(date)?.commit_if_absent(&job.join(JOB_FILE))? {
             earlier = read_job(&job)?;
         }
         if let Some(earlier) = earlier {
@@ -136,19 +136,21 @@ impl Folder {
     }
 
     /// Whether `error` came of another run taking this job, which a third run may since have begun anew.
-    pub fn was_taken_before(&self, error: &Error) -> bool {
+    pub fn is_superseded_error(&self, error: &Error) -> bool {
         match (error.kind(), error.reason()) {
             // `manifest_draft` found the job gone.
             (ErrorKind::Store, Reason::Changed) if error.path() == Some(self.job.as_ref()) => true,
             // One of its files went with the store that it was to replace.
-            (ErrorKind::Mismatch, Reason::Changed) if error.path() != Some(self.root.as_ref()) => self.was_taken(),
-            (ErrorKind::Io | ErrorKind::Store, _) => self.was_taken() || is_caused_by_a_rival(error, &self.root),
+            (ErrorKind::Mismatch, Reason::Changed) if error.path() != Some(self.root.as_ref()) => self.was_superseded(),
+            (ErrorKind::Io | ErrorKind::Store, _) => {
+                self.was_superseded() || is_concurrent_write_error(error, &self.root)
+            }
             _ => false,
         }
     }
 
     /// Whether another run has finished or replaced this job.
-    fn was_taken(&self) -> bool {
+    fn was_superseded(&self) -> bool {
         self.job.join(JOB_FILE).size().is_ok_and(|size| size.is_none())
     }
 
@@ -168,14 +170,15 @@ impl Folder {
     pub(super) fn publish_receipt(&self, index: usize, receipt: &Receipt) -> Result<()> {
         let shard = receipt.shard.map(|place| format!("{:08}-", place.number)).unwrap_or_default();
         let path = self.job.join(&format!("{index:06}-{shard}{}.json", &receipt.input.fingerprint()[..16]));
-        Draft::with(&self.job, |out| Ok(serde_json::to_writer(out, receipt)?))?.publish(&path)
+        AtomicFile::with(&self.job, |out| Ok(serde_json::to_writer(out, receipt)?))?.publish(&path)
     }
 
     /// Makes a finished unit the one at `index`, read from `parts`. Its old names stay until the sweep.
     pub fn reuse(&self, earlier: &Receipt, index: usize, parts: &[Part], dtype: Dtype) -> Result<Receipt> {
         let receipt = Receipt { name: earlier.name_for(index, dtype), parts: parts.into(), ..earlier.clone() };
-        for kind in
-            Kind::ALL.into_iter().filter(|&kind| receipt.name != earlier.name && receipt.size(kind, dtype).is_some())
+        for kind in FileKind::ALL
+            .into_iter()
+            .filter(|&kind| receipt.name != earlier.name && receipt.size(kind, dtype).is_some())
         {
             let from = earlier.path(&self.root, kind);
             let to = receipt.path(&self.root, kind);
@@ -191,7 +194,7 @@ impl Folder {
     /// Writes one more file of a unit.
     pub(super) fn publish_bytes(&self, path: &Location, bytes: &[u8]) -> Result<()> {
         path.parent().make_folder()?;
-        Draft::with(&self.job, |out| out.write_all(bytes))?.publish(path)?;
+        AtomicFile::with(&self.job, |out| out.write_all(bytes))?.publish(path)?;
         path.parent().sync_folder()
     }
 
@@ -205,7 +208,7 @@ impl Folder {
             let path = folder.join(file);
             if path.read_if_present()?.as_deref() != Some(bytes) {
                 path.parent().make_folder()?;
-                Draft::with(&self.job, |out| out.write_all(bytes))?.publish(&path)?;
+                AtomicFile::with(&self.job, |out| out.write_all(bytes))?.publish(&path)?;
             }
         }
         [&folder, &self.root.join(TOKENIZERS)].into_iter().try_for_each(Location::sync_folder)?;
@@ -219,9 +222,9 @@ impl Folder {
         if self.overwrite {
             draft.publish(&path)?;
         } else {
-            draft.publish_new(&path)?;
+            draft.commit_if_absent(&path)?;
         }
-        if self.tidy_and_confirm(manifest)? { Ok(()) } else { Err(self.taken()) }
+        if self.clean_up_and_confirm(manifest)? { Ok(()) } else { Err(self.taken()) }
     }
 
     /// Publishes `manifest` in place of `base`, unless another run has replaced that meanwhile.
@@ -232,34 +235,34 @@ impl Folder {
         let path = self.root.join(MANIFEST);
         let is_base = |bytes: &[u8]| Manifest::parse(bytes, &path).is_ok_and(|found| found.is_same_store(base));
         // An upload whose reply was lost is tried again, and then fails for having succeeded.
-        let is_published = draft.publish_over(&path, is_base)?
+        let is_published = draft.commit_if_unchanged(&path, is_base)?
             || Manifest::read(&self.root)?.is_some_and(|found| found.is_same_store(manifest));
-        if is_published && self.tidy_and_confirm(manifest)? { Ok(()) } else { Err(self.taken_from_an_append()) }
+        if is_published && self.clean_up_and_confirm(manifest)? { Ok(()) } else { Err(self.append_conflict()) }
     }
 
     /// A draft of the manifest. Fails unless its files and this job are still there.
-    fn manifest_draft(&self, manifest: &Manifest) -> Result<Draft> {
+    fn manifest_draft(&self, manifest: &Manifest) -> Result<AtomicFile> {
         manifest.check_files(&self.root)?;
         // In object storage, a draft does not vanish with the job's folder.
-        if self.was_taken() {
+        if self.was_superseded() {
             return Err(Error::store(Reason::Changed, "the job is gone").about(&self.job));
         }
-        Draft::with(&self.job, |out| {
+        AtomicFile::with(&self.job, |out| {
             serde_json::to_writer(&mut *out, manifest)?;
             out.write_all(b"\n")
         })
     }
 
     /// Ends the job, and returns whether the store then has the documents and the recipe of `manifest`.
-    fn tidy_and_confirm(&self, manifest: &Manifest) -> Result<bool> {
+    fn clean_up_and_confirm(&self, manifest: &Manifest) -> Result<bool> {
         self.root.sync_folder()?;
-        let published = Self::tidy(&self.root, &manifest.recipe)?;
+        let published = Self::collect_garbage(&self.root, &manifest.recipe)?;
         Ok(published.is_some_and(|found| found.fingerprint == manifest.fingerprint && found.recipe == manifest.recipe))
     }
 
     /// Ends an append that adds nothing, and removes what it wrote.
     pub fn discard(&self, recipe: &Recipe) -> Result<()> {
-        Self::tidy(&self.root, recipe).map(drop)
+        Self::collect_garbage(&self.root, recipe).map(drop)
     }
 
     /// Ends a job whose result is of no use.
@@ -268,7 +271,7 @@ impl Folder {
         self.root.join(JOBS).remove_folder_if_empty();
     }
 
-    pub fn taken_from_an_append(&self) -> Error {
+    pub fn append_conflict(&self) -> Error {
         let text = format!("another run has changed {} during this append. Run this append again", self.root);
         Error::mismatch(Reason::Changed, text).about(&self.root)
     }
@@ -290,11 +293,11 @@ impl Folder {
         if jobs(root)?.into_iter().any(|job| written(job.join(JOB_FILE)) > written(root.join(MANIFEST))) {
             return Ok(());
         }
-        Self::tidy(root, &manifest.recipe)?;
+        Self::collect_garbage(root, &manifest.recipe)?;
         let new_sources = sources.filter(|sources| manifest.appends.is_empty() && !sources.are_those_of(manifest));
         let record = |folder: &Self| {
             let mut updated = manifest.clone();
-            new_sources.map_or(Ok(()), |sources| attribute(&mut updated, Some(sources), folder))?;
+            new_sources.map_or(Ok(()), |sources| assign_sources(&mut updated, Some(sources), folder))?;
             folder.finish_over(manifest, &updated)
         };
         // A store that is read-only, or that another run has changed meanwhile, serves as well without the new stamps.
@@ -308,7 +311,7 @@ impl Folder {
     }
 
     /// Removes a finished job's folder, and the files that the manifest does not name. Returns that manifest.
-    fn tidy(root: &Location, recipe: &Recipe) -> Result<Option<Manifest>> {
+    fn collect_garbage(root: &Location, recipe: &Recipe) -> Result<Option<Manifest>> {
         let job = root.join(JOBS).join(&recipe.key());
         // A twin run may be adding drafts meanwhile. Whatever is left over goes with the next run.
         let _ = job.join(JOB_FILE).remove();
@@ -318,7 +321,7 @@ impl Folder {
         let no_job_is_left = jobs(root)?.is_empty();
         let Some(manifest) = Manifest::read(root)? else { return Ok(None) };
         if no_job_is_left {
-            let named = |unit| Kind::ALL.map(|kind| Receipt::path(unit, root, kind));
+            let named = |unit| FileKind::ALL.map(|kind| Receipt::path(unit, root, kind));
             let mut kept: HashSet<_> = manifest.units.iter().flat_map(named).collect();
             kept.extend(manifest.tokenizer_folder.iter().map(|name| tokenizer_path(root, name)));
             for path in ours.iter().filter(|path| !kept.contains(*path)) {
@@ -331,7 +334,7 @@ impl Folder {
 }
 
 /// Whether a folder in `root` vanished as a job filled it, or was filled as a job removed it.
-fn is_caused_by_a_rival(error: &Error, root: &Location) -> bool {
+fn is_concurrent_write_error(error: &Error, root: &Location) -> bool {
     let (Some(root), Some(path)) = (root.on_disk(), error.path()) else { return false };
     let path = Path::new(path);
     let is_a_clash = match error.errno() {
@@ -354,7 +357,7 @@ pub(super) fn has_unit_name(path: &Location) -> bool {
 /// The files and tokenizer folders in `root` that have tokpack's names.
 fn our_files(root: &Location) -> Result<Vec<Location>> {
     let mut paths: Vec<_> = root.join(TOKENIZERS).list()?.into_iter().filter(|path| is_hex(path.name(), 16)).collect();
-    for (folder, extension) in Kind::ALL.map(Kind::folder_and_extension) {
+    for (folder, extension) in FileKind::ALL.map(FileKind::folder_and_extension) {
         let is_ours = |path: &Location| has_unit_name(path) && path.name().ends_with(&format!(".{extension}"));
         paths.extend(root.join(folder).list()?.into_iter().filter(is_ours));
     }

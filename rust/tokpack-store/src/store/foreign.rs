@@ -5,9 +5,9 @@ use std::path::Path;
 
 use serde::Deserialize;
 use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result, parallel, watch};
+use tokpack_io::{Error, Reason, Result, cancel, parallel};
 
-use super::blob::{Access, Blob, Holding};
+use super::blob::{Access, Blob, FileRole};
 use super::index::{self, Index};
 use super::origins::Origins;
 use super::scan::scan_bytes;
@@ -53,7 +53,7 @@ pub enum Boundaries {
 
 pub fn open(files: &[TokenFile], vocabulary: Vocabulary, wanted: Boundaries, access: &Access) -> Result<Documents> {
     let shards = parallel::try_map(files.iter(), parallel::available_threads(), |file| {
-        watch::check()?;
+        cancel::check_cancelled()?;
         open_file(file, &vocabulary, wanted, access)
     })?;
     let is_scanned = |file: &TokenFile| wanted == Boundaries::Scan || file.boundaries.is_none();
@@ -68,7 +68,7 @@ fn open_file(file: &TokenFile, vocabulary: &Vocabulary, wanted: Boundaries, acce
     let scan = matches!(wanted, Boundaries::Scan | Boundaries::File);
     let path = &file.tokens.0;
     let start = file.tokens.1;
-    let blob = Blob::found(path, Holding::Bulk, access)?;
+    let blob = Blob::found(path, FileRole::Bulk, access)?;
     let bytes = blob.size().saturating_sub(start);
     let boundaries = file
         .boundaries
@@ -116,7 +116,7 @@ fn open_file(file: &TokenFile, vocabulary: &Vocabulary, wanted: Boundaries, acce
         None => Bounds::Offsets(scan_array(&tokens, vocabulary)?),
     };
     let masks = file.masks.as_ref().map(|(at, start)| {
-        let masks = Array { blob: Blob::found(at, Holding::Bulk, access)?, start: *start, dtype: Dtype::Uint8 };
+        let masks = Array { blob: Blob::found(at, FileRole::Bulk, access)?, start: *start, dtype: Dtype::Uint8 };
         if masks.count() == tokens.count() {
             Ok(masks)
         } else {
@@ -144,7 +144,7 @@ fn read_boundaries(
     token_bytes: u64,
     access: &Access,
 ) -> Result<(Bounds, u64, Option<Dtype>)> {
-    let blob = Blob::found(path, Holding::Lookups, access)?;
+    let blob = Blob::found(path, FileRole::Lookups, access)?;
     let bytes = blob.read(0..blob.size())?;
     let damaged = |fault| Error::damaged(path, fault);
     let offsets = match format {
@@ -213,7 +213,7 @@ pub(super) fn scan_array(tokens: &Array, vocabulary: &Vocabulary) -> Result<Vec<
     let type_name = format!("the type of {path}");
     let mut offsets = vec![0];
     for range in parallel::ranges(tokens.count() as usize, SCAN_TOKENS) {
-        watch::check()?;
+        cancel::check_cancelled()?;
         // With the next token, which tells whether a BOS follows the last. The end of the part is then no boundary.
         let part = range.start as u64..tokens.count().min(range.end as u64 + 1);
         let found = scan_bytes(&tokens.bytes(part.clone())?, tokens.dtype, eos.into(), bos, &type_name)?;

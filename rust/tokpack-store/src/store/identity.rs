@@ -4,7 +4,7 @@ use std::hash::Hasher;
 
 use serde::Serialize;
 use tokpack_io::digest::{Digest, fingerprint};
-use tokpack_io::{Result, watch};
+use tokpack_io::{Result, cancel};
 
 use super::{Documents, RULES};
 
@@ -87,7 +87,7 @@ impl Documents {
         if let Some(known) = self.fingerprint.get().cloned().or_else(|| self.known_fingerprint()) {
             return Ok(known);
         }
-        watch::begin_pass(self.count());
+        cancel::begin_pass(self.count());
         let digests =
             self.visit(|digest: &mut Digest, _, _, contents| digest.push_document(&contents.ids, contents.mask()))?;
         let found = Digest::from_iter(digests).fingerprint();

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::ops::Range;
 
-use tokpack_io::storage::remote::Wanted;
+use tokpack_io::storage::remote::RangeRequests;
 use tokpack_io::{Error, Result};
 
 use super::Dtype;
@@ -152,7 +152,7 @@ impl Index {
     }
 
     /// Lists what [`Self::span`] reads.
-    pub fn want(&self, document: u64, wanted: &mut Wanted) {
+    pub fn want(&self, document: u64, wanted: &mut RangeRequests) {
         self.blob.want(self.place_of_length(document)..self.place_of_length(document + 1), wanted);
         self.blob.want(self.place_of_start(document)..self.place_of_start(document + 2), wanted);
     }

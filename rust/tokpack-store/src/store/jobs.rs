@@ -8,7 +8,7 @@ use tokpack_io::storage::Location;
 use tokpack_io::{Error, ErrorKind, Result, parallel};
 
 use super::manifest::{MANIFEST, VERSION, is_hex};
-use super::{Done, Receipt, Recipe};
+use super::{Receipt, Recipe, UnitReceipts};
 
 pub(super) const JOBS: &str = "unfinished";
 pub(super) const JOB_FILE: &str = "job.json";
@@ -38,7 +38,8 @@ pub fn unfinished(root: &Location) -> Result<Option<Unfinished>> {
     for path in jobs(root)? {
         let Some(job) = read_job(&path)? else { continue };
         let receipts = read_receipts(&path, |_| true)?;
-        let done: HashSet<_> = Done::all_of(&receipts).filter(|unit| unit.is_complete()).map(Done::parts).collect();
+        let done: HashSet<_> =
+            UnitReceipts::all_of(&receipts).filter(|unit| unit.is_complete()).map(UnitReceipts::parts).collect();
         let missing_units: Vec<_> = (0..job.units.len()).filter(|&unit| !done.contains(&job.units[unit][..])).collect();
         let left = missing_units.iter().flat_map(|&unit| &job.units[unit]);
         return Ok(Some(Unfinished {

@@ -8,7 +8,7 @@ use tokpack_io::storage::Location;
 use tokpack_io::{Error, ErrorKind, Reason, Result};
 
 use super::sources::SourcesReceipt;
-use super::{ColumnsReceipt, Done, Dtype, Recipe, ShardPlace};
+use super::{ColumnsReceipt, Dtype, Recipe, ShardPlace, UnitReceipts};
 use crate::counts::{Counts, Examples};
 
 const FORMAT: &str = "tokpack-store";
@@ -99,7 +99,7 @@ impl SideFile {
 
 /// The kinds of file that a unit can have.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum FileKind {
     Tokens,
     Index,
     Masks,
@@ -110,7 +110,7 @@ pub(super) enum Kind {
     Sources,
 }
 
-impl Kind {
+impl FileKind {
     pub const ALL: [Self; 8] = [
         Self::Tokens,
         Self::Index,
@@ -156,9 +156,9 @@ impl Receipt {
         name.split_once('-').is_some_and(|(index, hash)| index.parse::<u64>().is_ok() && is_hex(hash, 16))
     }
 
-    pub(super) fn path(&self, root: &Location, kind: Kind) -> Location {
+    pub(super) fn path(&self, root: &Location, kind: FileKind) -> Location {
         let (folder, extension) = kind.folder_and_extension();
-        let own_hash = self.side_file(kind).filter(|_| Kind::NAMED_APART.contains(&kind));
+        let own_hash = self.side_file(kind).filter(|_| FileKind::NAMED_APART.contains(&kind));
         match own_hash.map(|file| self.ending(&file.checksum)).zip(self.name.split_once('-')) {
             Some((hash, (index, _))) => root.join(&format!("{folder}/{index}-{hash}.{extension}")),
             None => root.join(&format!("{folder}/{}.{extension}", self.name)),
@@ -166,38 +166,38 @@ impl Receipt {
     }
 
     /// That file's size and checksum, if the unit has it and it holds no tokens.
-    pub(super) fn side_file(&self, kind: Kind) -> Option<&SideFile> {
+    pub(super) fn side_file(&self, kind: FileKind) -> Option<&SideFile> {
         let file = match kind {
-            Kind::Tokens | Kind::Index | Kind::Masks => None,
-            Kind::Origins => Some(&self.origins),
-            Kind::Skipped => Some(&self.skipped),
-            Kind::Columns => self.columns.as_ref().map(|columns| &columns.file),
-            Kind::Groups => self.groups.as_ref(),
-            Kind::Sources => self.sources.as_ref().map(|sources| &sources.file),
+            FileKind::Tokens | FileKind::Index | FileKind::Masks => None,
+            FileKind::Origins => Some(&self.origins),
+            FileKind::Skipped => Some(&self.skipped),
+            FileKind::Columns => self.columns.as_ref().map(|columns| &columns.file),
+            FileKind::Groups => self.groups.as_ref(),
+            FileKind::Sources => self.sources.as_ref().map(|sources| &sources.file),
         };
         file.filter(|file| file.size > 0)
     }
 
     /// The path of its Megatron pair, without the extensions.
     pub(super) fn prefix(&self, root: &Location) -> Location {
-        let (folder, _) = Kind::Tokens.folder_and_extension();
+        let (folder, _) = FileKind::Tokens.folder_and_extension();
         root.join(folder).join(&self.name)
     }
 
     /// The size of that file, if the unit has one.
-    pub(super) fn size(&self, kind: Kind, dtype: Dtype) -> Option<u64> {
+    pub(super) fn size(&self, kind: FileKind, dtype: Dtype) -> Option<u64> {
         let has_shard = self.counts.documents > 0;
         match kind {
-            Kind::Tokens => has_shard.then(|| self.counts.tokens.saturating_mul(dtype.width())),
-            Kind::Index => has_shard.then(|| super::index::size(self.counts.documents)),
-            Kind::Masks => (has_shard && self.has_masks).then_some(self.counts.tokens),
+            FileKind::Tokens => has_shard.then(|| self.counts.tokens.saturating_mul(dtype.width())),
+            FileKind::Index => has_shard.then(|| super::index::size(self.counts.documents)),
+            FileKind::Masks => (has_shard && self.has_masks).then_some(self.counts.tokens),
             _ => self.side_file(kind).map(|file| file.size),
         }
     }
 
     /// Fails unless each of the unit's files is there, at its size.
     pub fn check_files(&self, root: &Location, dtype: Dtype) -> Result<()> {
-        for kind in Kind::ALL {
+        for kind in FileKind::ALL {
             let (Some(size), path) = (self.size(kind, dtype), self.path(root, kind)) else { continue };
             match path.size()? {
                 Some(found) if found == size => {}
@@ -215,7 +215,10 @@ impl Receipt {
             && Self::is_name(&self.name)
             && self.lines.len() == self.parts.len()
             && self.content.items() == self.counts.documents
-            && Kind::NAMED_APART.iter().filter_map(|&kind| self.side_file(kind)).all(|file| is_hex(&file.checksum, 32))
+            && FileKind::NAMED_APART
+                .iter()
+                .filter_map(|&kind| self.side_file(kind))
+                .all(|file| is_hex(&file.checksum, 32))
     }
 }
 
@@ -321,7 +324,7 @@ impl Manifest {
         if let Some(unit) = manifest.units.iter().position(|unit| !unit.is_consistent()) {
             return Err(Error::damaged(path, format!("unit {unit} contradicts itself")));
         }
-        let whole_units = Done::all_of(&manifest.units).filter(|unit| unit.is_complete());
+        let whole_units = UnitReceipts::all_of(&manifest.units).filter(|unit| unit.is_complete());
         if whole_units.map(|unit| unit.shards().len()).sum::<usize>() != manifest.units.len() {
             return Err(Error::damaged(path, "one of its units lacks a shard"));
         }

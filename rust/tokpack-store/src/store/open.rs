@@ -5,12 +5,12 @@ use std::sync::Arc;
 use tokpack_io::storage::Location;
 use tokpack_io::{Error, Reason, Result};
 
-use super::blob::{Access, Blob, Holding};
+use super::blob::{Access, Blob, FileRole};
 use super::folder::tokenizer_path;
 use super::index::Index;
-use super::manifest::{Kind, SideFile};
+use super::manifest::{FileKind, SideFile};
 use super::origins::Origins;
-use super::replaced::explained;
+use super::replaced::diagnose_replacement;
 use super::shard::{Array, Bounds, Metadata, Shard};
 use super::{ColumnFile, Documents, Dtype, Groups, Manifest, Receipt, Store, unfinished};
 
@@ -41,10 +41,10 @@ pub fn documents_of(root: &Location, manifest: &Manifest, access: &Access) -> Do
         }
         let blob = |kind| blob_of(root, unit, kind, manifest.dtype, access);
         let columns = unit.columns.as_ref().map(|columns| {
-            ColumnFile::new(blob(Kind::Columns), names.clone(), columns.types.clone(), unit.counts.documents)
+            ColumnFile::new(blob(FileKind::Columns), names.clone(), columns.types.clone(), unit.counts.documents)
         });
         let groups = match unit.groups {
-            Some(_) => Groups::Stored(blob(Kind::Groups)),
+            Some(_) => Groups::Stored(blob(FileKind::Groups)),
             None if manifest.recipe.splits_turns() => Groups::ByOrigin,
             None => Groups::None,
         };
@@ -57,14 +57,14 @@ pub fn documents_of(root: &Location, manifest: &Manifest, access: &Access) -> Do
     documents
 }
 
-fn blob_of(root: &Location, unit: &Receipt, kind: Kind, dtype: Dtype, access: &Access) -> Blob {
-    let holding = if matches!(kind, Kind::Tokens | Kind::Masks) { Holding::Bulk } else { Holding::Lookups };
+fn blob_of(root: &Location, unit: &Receipt, kind: FileKind, dtype: Dtype, access: &Access) -> Blob {
+    let holding = if matches!(kind, FileKind::Tokens | FileKind::Masks) { FileRole::Bulk } else { FileRole::Lookups };
     Blob::expected(unit.path(root, kind), unit.size(kind, dtype).unwrap_or(0), holding, access)
 }
 
 fn sources_of(root: &Location, unit: &Receipt, access: &Access) -> Origins {
     let Some(sources) = &unit.sources else { return Origins::Unknown };
-    let runs = Blob::expected(unit.path(root, Kind::Sources), sources.file.size, Holding::Lookups, access);
+    let runs = Blob::expected(unit.path(root, FileKind::Sources), sources.file.size, FileRole::Lookups, access);
     Origins::of_sources(runs, &sources.files)
 }
 
@@ -79,10 +79,10 @@ pub(super) fn shard(
     let documents = unit.counts.documents;
     let tokens = unit.counts.tokens;
     Shard {
-        tokens: Array::bare(blob(Kind::Tokens), dtype),
-        bounds: Bounds::Index(Index { blob: blob(Kind::Index), dtype, documents, tokens }),
-        masks: unit.has_masks.then(|| Array::bare(blob(Kind::Masks), Dtype::Uint8)),
-        origins: Origins::Runs { runs: blob(Kind::Origins), parts },
+        tokens: Array::bare(blob(FileKind::Tokens), dtype),
+        bounds: Bounds::Index(Index { blob: blob(FileKind::Index), dtype, documents, tokens }),
+        masks: unit.has_masks.then(|| Array::bare(blob(FileKind::Masks), Dtype::Uint8)),
+        origins: Origins::Runs { runs: blob(FileKind::Origins), parts },
         metadata: Metadata::default(),
         content: Some(unit.content),
         prefix: Some(unit.prefix(root)),
@@ -112,7 +112,7 @@ pub(super) fn skipped_records(root: &Location, manifest: &Manifest, limit: usize
         if records.len() == limit {
             break;
         }
-        let path = unit.path(root, Kind::Skipped);
+        let path = unit.path(root, FileKind::Skipped);
         let bytes = read_checked(&path, &unit.skipped)?;
         let sources = sources_of(root, unit, &Access::on_disk(true));
         for entry in serde_json::Deserializer::from_slice(&bytes).into_iter().take(limit - records.len()) {
@@ -127,7 +127,7 @@ pub(super) fn skipped_records(root: &Location, manifest: &Manifest, limit: usize
 }
 
 pub(super) fn read_checked(path: &Location, expected: &SideFile) -> Result<Vec<u8>> {
-    let bytes = path.read().map_err(explained)?;
+    let bytes = path.read().map_err(diagnose_replacement)?;
     if SideFile::of(&bytes) != *expected {
         return Err(Error::damaged(path, "its checksum is not the one in the manifest"));
     }

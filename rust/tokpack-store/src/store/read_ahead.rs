@@ -4,11 +4,11 @@
 
 use std::ops::Range;
 
-use tokpack_io::storage::remote::{Coming, Fetched, Held, Wanted};
-use tokpack_io::{Result, watch};
+use tokpack_io::storage::remote::{FetchedRanges, PendingRanges, PinnedRanges, RangeRequests};
+use tokpack_io::{Result, cancel};
 
 use super::Documents;
-use super::replaced::explained;
+use super::replaced::diagnose_replacement;
 use super::shard::{Bounds, Document};
 
 /// A scan fetches the bounds of this many documents at a time, and of those as many as have this many tokens.
@@ -44,8 +44,8 @@ impl Excerpt<'_> {
 }
 
 /// Starts the first round.
-pub fn ask_for_bounds<'a>(excerpts: impl Iterator<Item = Excerpt<'a>>) -> Coming {
-    let mut wanted = Wanted::default();
+pub fn ask_for_bounds<'a>(excerpts: impl Iterator<Item = Excerpt<'a>>) -> PendingRanges {
+    let mut wanted = RangeRequests::default();
     for Excerpt { documents, index, .. } in excerpts.filter(Excerpt::is_to_be_fetched) {
         let (shard, number) = documents.locate(index);
         if let Bounds::Index(bounds) = &documents.shards[shard].bounds {
@@ -56,8 +56,8 @@ pub fn ask_for_bounds<'a>(excerpts: impl Iterator<Item = Excerpt<'a>>) -> Coming
 }
 
 /// Starts the second round. This thread must hold the bounds.
-pub fn ask_for_contents<'a>(excerpts: impl Iterator<Item = Excerpt<'a>>, need: Need) -> Result<Coming> {
-    let mut wanted = Wanted::default();
+pub fn ask_for_contents<'a>(excerpts: impl Iterator<Item = Excerpt<'a>>, need: Need) -> Result<PendingRanges> {
+    let mut wanted = RangeRequests::default();
     for Excerpt { documents, index, tokens } in excerpts.filter(Excerpt::is_to_be_fetched) {
         let Document { shard, span, .. } = documents.get(index)?;
         let within = |token: usize| span.end.min(span.start.saturating_add(token as u64));
@@ -71,12 +71,12 @@ pub fn ask_for_contents<'a>(excerpts: impl Iterator<Item = Excerpt<'a>>, need: N
 }
 
 /// Waits for a round.
-pub fn arrived(coming: Coming) -> Result<Fetched> {
-    coming.wait().map_err(explained)
+pub fn arrived(coming: PendingRanges) -> Result<FetchedRanges> {
+    coming.wait().map_err(diagnose_replacement)
 }
 
 /// Does both rounds. This thread reads from what was fetched for as long as it keeps the result.
-pub fn fetch<'a>(excerpts: impl Iterator<Item = Excerpt<'a>>, need: Need) -> Result<[Held; 2]> {
+pub fn fetch<'a>(excerpts: impl Iterator<Item = Excerpt<'a>>, need: Need) -> Result<[PinnedRanges; 2]> {
     let excerpts: Vec<_> = excerpts.filter(Excerpt::is_to_be_fetched).collect();
     let bounds = arrived(ask_for_bounds(excerpts.iter().cloned()))?.hold();
     Ok([bounds, arrived(ask_for_contents(excerpts.into_iter(), need)?)?.hold()])
@@ -101,7 +101,7 @@ pub struct Scan<'a> {
     need: Need,
     end: usize,
     fetched_to: usize,
-    held: Option<[Held; 2]>,
+    held: Option<[PinnedRanges; 2]>,
     /// The documents and the tokens since the last report.
     counted: usize,
     tokens: usize,
@@ -118,8 +118,8 @@ impl<'a> Scan<'a> {
         self.tokens += document.length() + DOCUMENT_COST;
         if self.tokens >= REPORT_TOKENS {
             self.tokens = 0;
-            watch::advance(std::mem::take(&mut self.counted));
-            watch::check()?;
+            cancel::advance(std::mem::take(&mut self.counted));
+            cancel::check_cancelled()?;
         }
         Ok(document)
     }
@@ -145,6 +145,6 @@ impl<'a> Scan<'a> {
 
 impl Drop for Scan<'_> {
     fn drop(&mut self) {
-        watch::advance(self.counted);
+        cancel::advance(self.counted);
     }
 }

@@ -9,7 +9,7 @@ use tokpack_io::{Error, ErrorKind, Reason};
 
 use super::Manifest;
 use super::folder::has_unit_name;
-use super::manifest::Kind;
+use super::manifest::FileKind;
 
 /// What a file was when it was opened.
 #[derive(Clone, Copy)]
@@ -46,7 +46,7 @@ pub(super) fn replaced_file(path: impl AsRef<OsStr>) -> Error {
 }
 
 /// Makes a failure to read a file say so, if another object or another store has taken its place.
-pub(super) fn explained(error: Error) -> Error {
+pub(super) fn diagnose_replacement(error: Error) -> Error {
     if let (ErrorKind::Io, Reason::Changed, Some(path)) = (error.kind(), error.reason(), error.path()) {
         return replaced_file(path);
     }
@@ -56,7 +56,7 @@ pub(super) fn explained(error: Error) -> Error {
     };
     let root = path.parent().parent();
     let has_it = |manifest: &Manifest| {
-        manifest.units.iter().any(|unit| Kind::ALL.into_iter().any(|kind| unit.path(&root, kind) == path))
+        manifest.units.iter().any(|unit| FileKind::ALL.into_iter().any(|kind| unit.path(&root, kind) == path))
     };
     match Manifest::read(&root) {
         Ok(Some(manifest)) if !has_it(&manifest) => {

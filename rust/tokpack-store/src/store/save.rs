@@ -7,7 +7,7 @@ use serde_json::json;
 use tokpack_io::digest::{Digest, fingerprint};
 use tokpack_io::part::Part;
 use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result, parallel, watch};
+use tokpack_io::{Error, Reason, Result, cancel, parallel};
 
 use super::migrate::is_earlier_save;
 use super::read_ahead::Need;
@@ -35,7 +35,7 @@ pub fn save(
         return Err(Error::store(Reason::NoDocuments, text).about(root));
     }
     let vocabulary = documents.vocabulary.clone();
-    watch::begin_pass(documents.count());
+    cancel::begin_pass(documents.count());
     let highest = documents.visit(|highest: &mut (u32, usize), index, _, contents| {
         *highest = (*highest).max((contents.ids.iter().copied().max().unwrap_or(0), index));
     })?;
@@ -69,7 +69,7 @@ pub fn save(
     let folder = Folder::begin(root, &recipe, &[], overwrite, 0)?;
     let units = cut(&documents.lengths()?, unit_bytes / dtype.width(), documents.has_pairs())?;
     let layout = ShardLayout { dtype, has_masks: documents.has_masks(), has_groups: groups.is_some(), columns: &names };
-    watch::begin_pass(documents.count());
+    cancel::begin_pass(documents.count());
     let mut receipts =
         parallel::try_map(units.into_iter().enumerate(), parallel::available_threads(), |(index, range)| {
             let indices: Vec<i64> = range.clone().map(|index| index as i64).collect();
@@ -81,7 +81,7 @@ pub fn save(
     let mut manifest = Manifest::new(recipe, dtype, vocabulary, receipts);
     unify_types(&mut manifest, 0, &folder)?;
     manifest.tokenizer_folder = (!tokenizer.is_empty()).then(|| folder.write_tokenizer(tokenizer)).transpose()?;
-    watch::check()?;
+    cancel::check_cancelled()?;
     folder.finish(&manifest)
 }
 

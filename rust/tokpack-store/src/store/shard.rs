@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use tokpack_io::digest::Digest;
 use tokpack_io::storage::Location;
-use tokpack_io::storage::remote::Wanted;
+use tokpack_io::storage::remote::RangeRequests;
 use tokpack_io::{Error, Reason, Result};
 
 use super::blob::Blob;
@@ -40,7 +40,7 @@ impl Array {
         self.blob.read(self.bytes_of(items))
     }
 
-    pub(super) fn want(&self, items: Range<u64>, wanted: &mut Wanted) {
+    pub(super) fn want(&self, items: Range<u64>, wanted: &mut RangeRequests) {
         self.blob.want(self.bytes_of(items), wanted);
     }
 

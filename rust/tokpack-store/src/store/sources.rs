@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tokpack_io::storage::Location;
 use tokpack_io::{Result, parallel};
 
-use super::manifest::{Kind, SideFile};
+use super::manifest::{FileKind, SideFile};
 use super::origins::Run;
 use super::{Folder, Manifest, first_lines};
 
@@ -67,7 +67,7 @@ impl Sources {
 }
 
 /// Gives each unit of a job with one input its sources, in place of any that it had in an earlier job.
-pub fn attribute(manifest: &mut Manifest, sources: Option<&Sources>, folder: &Folder) -> Result<()> {
+pub fn assign_sources(manifest: &mut Manifest, sources: Option<&Sources>, folder: &Folder) -> Result<()> {
     let Some(sources) = sources else {
         manifest.units.iter_mut().for_each(|unit| unit.sources = None);
         return Ok(());
@@ -75,7 +75,7 @@ pub fn attribute(manifest: &mut Manifest, sources: Option<&Sources>, folder: &Fo
     let shares: Vec<_> = sources.of_units(manifest).collect();
     parallel::try_map(manifest.units.iter_mut().zip(shares), folder.root().concurrency(), |(unit, share)| {
         unit.sources = share.receipt();
-        let publish = |_| folder.publish_bytes(&unit.path(folder.root(), Kind::Sources), share.bytes());
+        let publish = |_| folder.publish_bytes(&unit.path(folder.root(), FileKind::Sources), share.bytes());
         unit.sources.as_ref().map_or(Ok(()), publish)
     })
     .map(drop)

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 use tokpack_io::storage::Location;
-use tokpack_io::{Result, memory, watch};
+use tokpack_io::{Result, cancel, memory};
 
 use super::Documents;
 
@@ -50,8 +50,8 @@ pub fn survey(documents: &Documents, special: &SpecialIds) -> Result<Survey> {
     for &id in special.all.iter() {
         is_special[id as usize] = true;
     }
-    watch::begin_pass(documents.count());
-    let stretches = documents.visit(|found: &mut Survey, index, _, contents| {
+    cancel::begin_pass(documents.count());
+    let chunks = documents.visit(|found: &mut Survey, index, _, contents| {
         let ids = &contents.ids;
         let ending = if contents.mask().is_some() { 1 + TOKENS_AFTER_EOS } else { 1 };
         found.trained_tokens +=
@@ -65,7 +65,7 @@ pub fn survey(documents: &Documents, special: &SpecialIds) -> Result<Survey> {
         found.control_strings.note(inner.iter().any(|&id| is_special.get(id as usize) == Some(&true)), index);
     })?;
     let mut whole = Survey::default();
-    for found in stretches {
+    for found in chunks {
         whole.trained_tokens += found.trained_tokens;
         whole.without_eos.join(found.without_eos);
         whole.double_bos.join(found.double_bos);
@@ -80,7 +80,7 @@ pub fn input_files(documents: &Documents) -> Result<(Vec<&Location>, Vec<i32>)> 
     let mut numbers = HashMap::new();
     let mut of_each = memory::zeroed(documents.count())?;
     for (index, own) in of_each.iter_mut().enumerate() {
-        watch::check()?;
+        cancel::check_cancelled()?;
         *own = match documents.get(index)?.origin()? {
             Some((file, _)) => *numbers.entry(file).or_insert_with(|| {
                 files.push(file);

@@ -4,11 +4,11 @@ use serde::Serialize;
 use tokpack_encode::Format;
 use tokpack_io::digest::{Digest, fingerprint};
 use tokpack_io::storage::Location;
-use tokpack_io::{Error, Result, parallel, watch};
+use tokpack_io::{Error, Result, cancel, parallel};
 
 use super::folder::tokenizer_path;
 use super::foreign::scan_array;
-use super::manifest::Kind;
+use super::manifest::FileKind;
 use super::open::read_checked;
 use super::shard::{Bounds, Shard};
 use super::{Access, Documents, Dtype, Receipt, Store, Vocabulary};
@@ -49,21 +49,21 @@ pub fn verify(documents: &Documents, seq_len: Option<u64>) -> Result<Verificatio
     for store in &documents.provenance.stores {
         store.verify_side_files()?;
     }
-    watch::begin_pass(documents.without_selection().count());
+    cancel::begin_pass(documents.without_selection().count());
     for shard in &documents.shards {
-        watch::check()?;
+        cancel::check_cancelled()?;
         if let Bounds::Index(index) = &shard.bounds {
             index.check()?;
         }
         let path = shard.tokens.blob.path();
         let alone = Documents::new(vec![shard.clone()], vocabulary.clone());
-        let stretches = alone.visit(|(digest, highest): &mut (Digest, (u32, usize)), index, _, contents| {
+        let chunks = alone.visit(|(digest, highest): &mut (Digest, (u32, usize)), index, _, contents| {
             digest.push_document(&contents.ids, contents.mask());
             let id = contents.ids.iter().copied().max().unwrap_or(0);
             *highest = if id > highest.0 { (id, index) } else { *highest };
         })?;
-        let (highest, at) = stretches.iter().map(|(_, highest)| *highest).max().unwrap_or_default();
-        if shard.content.is_some_and(|expected| expected != stretches.iter().map(|(digest, _)| *digest).collect()) {
+        let (highest, at) = chunks.iter().map(|(_, highest)| *highest).max().unwrap_or_default();
+        if shard.content.is_some_and(|expected| expected != chunks.iter().map(|(digest, _)| *digest).collect()) {
             let files = if shard.masks.is_some() { "its tokens, or their masks, do" } else { "its tokens do" };
             return Err(Error::damaged(path, format!("{files} not have the checksum in the manifest")));
         }
@@ -107,7 +107,7 @@ impl Store {
     /// Checks the files that hold no tokens.
     fn verify_side_files(&self) -> Result<()> {
         let Self { root, manifest, .. } = self;
-        let verify = |unit: &Receipt| watch::check().and_then(|()| unit.verify_side_files(root));
+        let verify = |unit: &Receipt| cancel::check_cancelled().and_then(|()| unit.verify_side_files(root));
         parallel::try_map(manifest.units.iter(), root.concurrency(), verify)?;
         match manifest.tokenizer_folder.as_ref().zip(manifest.vocabulary.tokenizer.as_ref()) {
             Some((name, expected)) => verify_tokenizer(&tokenizer_path(root, name), expected),
@@ -118,7 +118,7 @@ impl Store {
 
 impl Receipt {
     fn verify_side_files(&self, root: &Location) -> Result<()> {
-        let mut files = Kind::ALL.into_iter().filter_map(|kind| Some((kind, self.side_file(kind)?)));
+        let mut files = FileKind::ALL.into_iter().filter_map(|kind| Some((kind, self.side_file(kind)?)));
         files.try_for_each(|(kind, file)| read_checked(&self.path(root, kind), file).map(drop))
     }
 

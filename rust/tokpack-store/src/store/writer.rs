@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use tokpack_io::Result;
 use tokpack_io::digest::Digest;
-use tokpack_io::storage::{Draft, Location};
+use tokpack_io::storage::{AtomicFile, Location};
 
-use super::manifest::{Kind, SideFile};
+use super::manifest::{FileKind, SideFile};
 use super::origins::{Run, Runs};
 use super::{Dtype, Folder, Receipt, index, write_columns};
 use crate::columns::{Scalar, Table, Values};
@@ -71,8 +71,8 @@ impl DocumentBatch {
 }
 
 struct Drafts {
-    tokens: Draft,
-    masks: Option<Draft>,
+    tokens: AtomicFile,
+    masks: Option<AtomicFile>,
 }
 
 pub struct ShardWriter {
@@ -112,7 +112,7 @@ impl Slot {
 impl ShardWriter {
     pub fn new(folder: &Folder, layout: &ShardLayout) -> Result<Self> {
         let &ShardLayout { dtype, has_masks, has_groups, columns } = layout;
-        let draft = || Draft::new(folder.job_path());
+        let draft = || AtomicFile::new(folder.job_path());
         Ok(Self {
             dtype,
             drafts: Arc::new(Drafts { tokens: draft()?, masks: has_masks.then(draft).transpose()? }),
@@ -175,17 +175,18 @@ impl ShardWriter {
 
         let job = folder.job_path();
         let has = |kind| receipt.size(kind, self.dtype).is_some();
-        let side = |kind, bytes: &[u8]| has(kind).then(|| Draft::with(job, |out| out.write_all(bytes))).transpose();
-        let index_file =
-            has(Kind::Index).then(|| Draft::with(job, |out| index::write(out, self.dtype, &self.lengths, None)));
+        let side =
+            |kind, bytes: &[u8]| has(kind).then(|| AtomicFile::with(job, |out| out.write_all(bytes))).transpose();
+        let index_file = has(FileKind::Index)
+            .then(|| AtomicFile::with(job, |out| index::write(out, self.dtype, &self.lengths, None)));
         let written = [
-            (Kind::Origins, side(Kind::Origins, origins)?),
-            (Kind::Skipped, side(Kind::Skipped, &self.skipped)?),
-            (Kind::Columns, side(Kind::Columns, &columns.unwrap_or_default())?),
-            (Kind::Groups, side(Kind::Groups, groups)?),
-            (Kind::Masks, drafts.masks),
-            (Kind::Tokens, Some(drafts.tokens)),
-            (Kind::Index, index_file.transpose()?),
+            (FileKind::Origins, side(FileKind::Origins, origins)?),
+            (FileKind::Skipped, side(FileKind::Skipped, &self.skipped)?),
+            (FileKind::Columns, side(FileKind::Columns, &columns.unwrap_or_default())?),
+            (FileKind::Groups, side(FileKind::Groups, groups)?),
+            (FileKind::Masks, drafts.masks),
+            (FileKind::Tokens, Some(drafts.tokens)),
+            (FileKind::Index, index_file.transpose()?),
         ];
         let mut folders = Vec::new();
         for (kind, draft) in written {

@@ -4,7 +4,7 @@ use minijinja::Value;
 use minijinja::value::Serde;
 use serde_json::json;
 
-use crate::chat::needs::{Forms, IdForm, Needs};
+use crate::chat::capabilities::{Forms, IdForm, TemplateCapabilities};
 use crate::chat::values::{
     entry, function_of, is_bare, name_of, nested_in_function, with_entry, with_function, with_id_of,
 };
@@ -19,15 +19,15 @@ fn reshaped(value: &Value, forms: Forms) -> Option<Value> {
     }
 }
 
-pub(super) fn adapt_tool(given: Value, needs: &Needs, notes: &mut Notes) -> Value {
+pub(super) fn adapt_tool(given: Value, capabilities: &TemplateCapabilities, notes: &mut Notes) -> Value {
     // A built-in tool, such as `{"type": "code_interpreter"}`, is the template's own affair.
     if name_of(&given).is_none() {
         return given;
     }
-    let mut converted = reshaped(&given, needs.tools);
+    let mut converted = reshaped(&given, capabilities.tools);
     let fillers = [
-        (needs.tool_description, "description", json!("")),
-        (needs.tool_parameters, "parameters", json!({"type": "object", "properties": {}})),
+        (capabilities.tool_description, "description", json!("")),
+        (capabilities.tool_parameters, "parameters", json!({"type": "object", "properties": {}})),
     ];
     for (is_needed, key, empty) in fillers {
         let tool = converted.as_ref().unwrap_or(&given);
@@ -39,17 +39,18 @@ pub(super) fn adapt_tool(given: Value, needs: &Needs, notes: &mut Notes) -> Valu
     converted.unwrap_or(given)
 }
 
-pub(super) fn adapt_calls(messages: &mut [Message], needs: &Needs, notes: &mut Notes) {
+pub(super) fn adapt_calls(messages: &mut [Message], capabilities: &TemplateCapabilities, notes: &mut Notes) {
     let has_several = messages.iter().flat_map(Message::calls).nth(1).is_some();
-    let ids = if needs.ids == IdForm::WithSeveralCalls && !has_several { IdForm::Optional } else { needs.ids };
+    let ids =
+        if capabilities.ids == IdForm::WithSeveralCalls && !has_several { IdForm::Optional } else { capabilities.ids };
     let mut calls_so_far = 0;
     for turn in messages.chunk_by_mut(|_, next| next.is_result()) {
         let Some((reply, results)) = turn.split_first_mut().filter(|(reply, _)| reply.has_calls()) else { continue };
-        let mut calls: Vec<Value> = reply.calls().map(|call| adapt_call(call, needs, notes)).collect();
+        let mut calls: Vec<Value> = reply.calls().map(|call| adapt_call(call, capabilities, notes)).collect();
         let answered = pair_results(&calls, results);
         for (index, call) in calls.iter_mut().enumerate() {
             let result = answered.iter().position(|answered| *answered == Some(index)).map(|at| &mut results[at]);
-            let is_converted = tie(call, result, calls_so_far, ids, needs.result_name);
+            let is_converted = link_call_and_result(call, result, calls_so_far, ids, capabilities.result_name);
             notes.add_if(is_converted, "converted_call_ids");
             calls_so_far += 1;
         }
@@ -57,16 +58,17 @@ pub(super) fn adapt_calls(messages: &mut [Message], needs: &Needs, notes: &mut N
     }
 }
 
-fn adapt_call(mut call: Value, needs: &Needs, notes: &mut Notes) -> Value {
-    if let Some(reshaped) = reshaped(&call, needs.calls) {
+fn adapt_call(mut call: Value, capabilities: &TemplateCapabilities, notes: &mut Notes) -> Value {
+    if let Some(reshaped) = reshaped(&call, capabilities.calls) {
         call = reshaped;
         notes.add("converted_calls");
-    } else if needs.call_type && !is_bare(&call) && entry(&call, "type").is_none() {
+    } else if capabilities.call_type && !is_bare(&call) && entry(&call, "type").is_none() {
         call = with_entry(&call, "type", "function".into());
         notes.add("converted_calls");
     }
     let function = function_of(&call);
-    let Some(arguments) = entry(&function, "arguments").and_then(|given| converted_arguments(&given, needs.arguments))
+    let Some(arguments) =
+        entry(&function, "arguments").and_then(|given| converted_arguments(&given, capabilities.arguments))
     else {
         return call;
     };
@@ -106,7 +108,13 @@ fn pair_results(calls: &[Value], results: &[Message]) -> Vec<Option<usize>> {
 }
 
 /// Gives call `number` of a chat and its result the id and the name that the template needs. Returns whether it did.
-fn tie(call: &mut Value, result: Option<&mut Message>, number: usize, ids: IdForm, needs_name: bool) -> bool {
+fn link_call_and_result(
+    call: &mut Value,
+    result: Option<&mut Message>,
+    number: usize,
+    ids: IdForm,
+    needs_name: bool,
+) -> bool {
     let name = name_of(call).unwrap_or_default();
     let given = entry(call, "id").or_else(|| result.as_ref()?.get("tool_call_id").cloned());
     let made_up = || format!("call{:05}", (number + 1) % 100_000).into();

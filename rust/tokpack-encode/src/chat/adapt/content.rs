@@ -2,16 +2,21 @@
 
 use minijinja::Value;
 
+use crate::chat::capabilities::TemplateCapabilities;
 use crate::chat::conversation::{LOSS_KEYS, REASONING_KEYS};
-use crate::chat::needs::Needs;
 use crate::chat::template::Template;
 use crate::chat::values::{entry, pairs, text_part};
 use crate::chat::{Message, Notes, Reasoning, python};
 
-pub(super) fn adapt(message: &mut Message, template: &Template, needs: &Needs, notes: &mut Notes) {
-    let forms = needs.content(message.role());
-    let wants_parts = needs.wants_parts(message.role());
-    let mut is_converted = !needs.writes_reasoning_parts && move_reasoning_to_its_key(message);
+pub(super) fn adapt(
+    message: &mut Message,
+    template: &Template,
+    capabilities: &TemplateCapabilities,
+    notes: &mut Notes,
+) {
+    let forms = capabilities.content(message.role());
+    let wants_parts = capabilities.wants_parts(message.role());
+    let mut is_converted = !capabilities.writes_reasoning_parts && move_reasoning_to_its_key(message);
     if let Some(parts) = message.parts() {
         let keys = parts.iter().flat_map(pairs).filter(|(_, value)| !value.is_none()).map(|(key, _)| key.to_string());
         let is_ours = |key: &str| matches!(key, "type" | "text" | "thinking") || LOSS_KEYS.contains(&key);
@@ -25,7 +30,7 @@ pub(super) fn adapt(message: &mut Message, template: &Template, needs: &Needs, n
     } else if let Some(content) = message.get("content") {
         let is_data = message.is_result() && content.as_str().is_none();
         // A number has no place for a mark, and reads the same as a string.
-        let is_kept = needs.takes_result_objects && content.len().is_some_and(|len| len > 0);
+        let is_kept = capabilities.takes_result_objects && content.len().is_some_and(|len| len > 0);
         if is_data && !is_kept {
             let json = python::dumps(content, &python::Layout::default());
             message.set("content", json.map_or(content.clone(), Value::from));
@@ -36,7 +41,7 @@ pub(super) fn adapt(message: &mut Message, template: &Template, needs: &Needs, n
         message.set("content", [text_part(text.clone())].into());
         is_converted = true;
     }
-    if needs.call_content && message.has_calls() && message.get("content").is_none() {
+    if capabilities.call_content && message.has_calls() && message.get("content").is_none() {
         message.set("content", "".into());
         is_converted = true;
     }

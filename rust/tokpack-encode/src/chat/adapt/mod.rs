@@ -11,23 +11,24 @@ use super::template::Template;
 use super::{Conversation, Message, Notes};
 
 pub(super) fn to_template(chat: &mut Conversation, template: &Template, notes: &mut Notes) {
-    let needs = template.needs(chat.tools.is_some());
+    let capabilities = template.capabilities(chat.tools.is_some());
     for message in &mut chat.messages {
         let known_role = match message.role() {
             "developer" if !template.quotes("developer") => Some("system"),
-            role if message.is_result() && role != "tool" && !needs.result_roles.contains(&role) => Some("tool"),
+            role if message.is_result() && role != "tool" && !capabilities.result_roles.contains(&role) => Some("tool"),
             _ => None,
         };
         if let Some(role) = known_role {
             message.set("role", role.into());
             notes.add("converted_roles");
         }
-        content::adapt(message, template, needs, notes);
+        content::adapt(message, template, capabilities, notes);
     }
     if chat.tools.is_some() {
-        chat.tools = Some(chat.tools().map(|tool| with_python_floats(calls::adapt_tool(tool, needs, notes))).collect());
+        chat.tools =
+            Some(chat.tools().map(|tool| with_python_floats(calls::adapt_tool(tool, capabilities, notes))).collect());
     }
     if chat.messages.iter().any(Message::has_calls) {
-        calls::adapt_calls(&mut chat.messages, needs, notes);
+        calls::adapt_calls(&mut chat.messages, capabilities, notes);
     }
 }

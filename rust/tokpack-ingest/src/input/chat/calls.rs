@@ -5,7 +5,7 @@ use tokpack_encode::chat::values::{
 };
 use tokpack_encode::chat::{Message, Notes, Value, ValueKind};
 
-use super::{Result, bad, object, objects, unpacked};
+use super::{Result, bad, object, objects, parse_if_json};
 
 /// What Llama, Gemini and Anthropic call the arguments.
 const OTHER_NAMES_FOR_ARGUMENTS: [&str; 3] = ["parameters", "args", "input"];
@@ -17,7 +17,7 @@ pub(super) fn nested(value: Value, message: &Message) -> Result<Vec<Value>> {
 }
 
 fn one_or_many(value: Value, message: &Message) -> Result<Vec<Value>> {
-    match unpacked(value) {
+    match parse_if_json(value) {
         list if list.kind() == ValueKind::Seq => objects(list, &format!("the calls of message {}", message.number)),
         one => Ok(vec![object(one, || format!("the call in message {}", message.number))?]),
     }

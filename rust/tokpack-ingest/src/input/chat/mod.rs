@@ -12,11 +12,11 @@ pub mod preference;
 use std::collections::BTreeMap;
 
 use tokpack_encode::chat::values::{entry, function_of, items, pairs, with_function, with_key_renamed};
-use tokpack_encode::chat::{Conversation, LOSS_KEYS, Message, Notes, Refusal, Value, ValueKind};
+use tokpack_encode::chat::{ChatRejection, Conversation, LOSS_KEYS, Message, Notes, Value, ValueKind};
 
-use super::{Fault, json};
+use super::{RecordError, json};
 
-type Result<T> = std::result::Result<T, Fault>;
+type Result<T> = std::result::Result<T, RecordError>;
 
 /// The fields beside the messages that any shape may have.
 pub const SIDE_FIELDS: [&str; 4] = ["system", "tools", "documents", "chat_template_kwargs"];
@@ -76,11 +76,11 @@ pub enum Exchange {
 }
 
 fn bad<T>(cause: impl Into<String>) -> Result<T> {
-    Err(Fault::BadChat(cause.into()))
+    Err(RecordError::BadChat(cause.into()))
 }
 
 fn unsupported<T>(cause: String) -> Result<T> {
-    Err(Fault::Refused(Refusal::Unsupported(cause)))
+    Err(RecordError::Refused(ChatRejection::Unsupported(cause)))
 }
 
 /// pandas writes NaN for what is missing.
@@ -90,17 +90,17 @@ fn present(value: Value) -> Option<Value> {
 }
 
 /// Tables hold values of mixed types as JSON in strings.
-fn unpacked(value: Value) -> Value {
+fn parse_if_json(value: Value) -> Value {
     value.as_str().and_then(|text| json::read_value(text).ok()).unwrap_or(value)
 }
 
 fn object(value: Value, name: impl FnOnce() -> String) -> Result<Value> {
-    let value = unpacked(value);
+    let value = parse_if_json(value);
     if value.kind() == ValueKind::Map { Ok(value) } else { bad(format!("{} is not an object", name())) }
 }
 
 fn list(value: Value, name: &str) -> Result<impl Iterator<Item = Value> + use<>> {
-    let value = unpacked(value);
+    let value = parse_if_json(value);
     if value.kind() == ValueKind::Seq { Ok(items(&value)) } else { bad(format!("{name} is not a list")) }
 }
 
@@ -118,7 +118,7 @@ impl Row {
     fn required(&self, path: &str) -> Result<Value> {
         match self.get(path) {
             Some(value) => Ok(value),
-            None if self.has_preference_answers() => Err(Fault::Preference),
+            None if self.has_preference_answers() => Err(RecordError::Preference),
             None => bad(format!("the field {path:?} is missing or null")),
         }
     }
@@ -153,7 +153,7 @@ impl Row {
     }
 
     /// Whether the record's own loss flags let it be trained.
-    pub fn has_no_flag_against_it(&self, notes: &mut Notes) -> Result<bool> {
+    pub fn loss_flags_allow_training(&self, notes: &mut Notes) -> Result<bool> {
         flags::is_trained(|key| self.get(key), || "the record".into(), notes)
     }
 
@@ -162,7 +162,7 @@ impl Row {
         if self.members.len() == Some(1) {
             return Ok(true);
         }
-        let mut is_trained = self.has_no_flag_against_it(notes)?;
+        let mut is_trained = self.loss_flags_allow_training(notes)?;
         for (name, label) in LABEL_FIELDS.iter().filter_map(|name| Some((name, self.optional(name)?))) {
             match flags::number_of(&label) {
                 Some(0.0) if is_trained => {
@@ -204,7 +204,7 @@ impl Row {
             return Ok(());
         }
         notes.add("unread_preferences");
-        if has_own_answer { Ok(()) } else { Err(Fault::Preference) }
+        if has_own_answer { Ok(()) } else { Err(RecordError::Preference) }
     }
 
     /// With no conversion, and with nothing from the row but its tools.

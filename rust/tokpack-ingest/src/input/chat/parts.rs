@@ -10,7 +10,7 @@ const REASONING_KEYS: [&str; 5] = ["thinking", "reasoning", "text", "value", "co
 const MEDIA: [&str; 5] = ["image", "audio", "video", "file", "document"];
 
 #[derive(PartialEq, Eq)]
-enum Kind {
+enum ContentType {
     Text,
     Reasoning,
     Call,
@@ -18,18 +18,22 @@ enum Kind {
     Other(String),
 }
 
-fn kind_of(part: &Value) -> Kind {
+fn kind_of(part: &Value) -> ContentType {
     let Some(name) = entry(part, "type") else {
         let first_key = || pairs(part).find(|(_, value)| !value.is_none()).map(|(key, _)| key.to_string());
         let is_text = part.as_str().is_some() || entry(part, "text").is_some();
-        return if is_text { Kind::Text } else { Kind::Other(first_key().unwrap_or(part.kind().to_string())) };
+        return if is_text {
+            ContentType::Text
+        } else {
+            ContentType::Other(first_key().unwrap_or(part.kind().to_string()))
+        };
     };
     match name.as_str() {
-        Some("text" | "input_text" | "output_text") => Kind::Text,
-        Some("reasoning" | "thinking" | "reasoning_text") => Kind::Reasoning,
-        Some("tool_call" | "tool_use" | "function_call" | "function") => Kind::Call,
-        Some("tool_result" | "tool_response") => Kind::Result,
-        _ => Kind::Other(name.to_string()),
+        Some("text" | "input_text" | "output_text") => ContentType::Text,
+        Some("reasoning" | "thinking" | "reasoning_text") => ContentType::Reasoning,
+        Some("tool_call" | "tool_use" | "function_call" | "function") => ContentType::Call,
+        Some("tool_result" | "tool_response") => ContentType::Result,
+        _ => ContentType::Other(name.to_string()),
     }
 }
 
@@ -39,8 +43,10 @@ fn is_a_result_in_parts(content: &Value) -> bool {
         let has_text = TEXT_KEYS.iter().any(|key| entry(&part, key).is_some());
         match kind_of(&part) {
             _ if entry(&part, "type").is_none() => false,
-            Kind::Text | Kind::Result => has_text,
-            Kind::Other(name) => ["image", "image_url", "input_image", "audio", "video"].contains(&name.as_str()),
+            ContentType::Text | ContentType::Result => has_text,
+            ContentType::Other(name) => {
+                ["image", "image_url", "input_image", "audio", "video"].contains(&name.as_str())
+            }
             _ => false,
         }
     };
@@ -66,22 +72,22 @@ pub(super) fn read(message: &mut Message, notes: &mut Notes) -> Result<Vec<Messa
         let name = || format!("a part of message {number}");
         verdicts.push(flags::is_trained(|key| entry(&part, key), name, notes)?);
         match kind_of(&part) {
-            Kind::Text if part.as_str().is_some() => kept.push(text_part(part)),
-            Kind::Text => kept.push(in_usual_form(&part, &TEXT_KEYS, text_part, number)?),
-            Kind::Reasoning if message.is_reply() => {
+            ContentType::Text if part.as_str().is_some() => kept.push(text_part(part)),
+            ContentType::Text => kept.push(in_usual_form(&part, &TEXT_KEYS, text_part, number)?),
+            ContentType::Reasoning if message.is_reply() => {
                 kept.push(in_usual_form(&part, &REASONING_KEYS, reasoning_part, number)?)
             }
-            Kind::Call if message.is_reply() => {
+            ContentType::Call if message.is_reply() => {
                 let call = ["tool_call", "function_call", "value"].iter().find_map(|key| entry(&part, key));
                 let own = || Value::from_pairs(pairs(&part).filter(|(key, _)| !LOSS_KEYS.contains(&&*key.to_string())));
                 calls::append(message, calls::nested(call.unwrap_or_else(own), message)?);
             }
-            Kind::Result if !message.is_reply() => results.push(result(&part, number, notes)?),
-            Kind::Other(name) if MEDIA.iter().any(|medium| name.contains(medium)) => {
+            ContentType::Result if !message.is_reply() => results.push(result(&part, number, notes)?),
+            ContentType::Other(name) if MEDIA.iter().any(|medium| name.contains(medium)) => {
                 let fix = "tokpack reads only text, so leave out such parts";
                 return unsupported(format!("message {number} has a part of the type {name:?}. {fix}"));
             }
-            Kind::Other(name) => {
+            ContentType::Other(name) => {
                 let name = type_with_no_json_form(&part.to_string()).map_or(name, Into::into);
                 let fix = "Make it a text, reasoning or tool_call part";
                 return unsupported(format!("message {number} has a part of the type {name:?}. {fix}"));

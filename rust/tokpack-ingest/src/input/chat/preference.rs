@@ -6,9 +6,9 @@ use tokpack_store::columns::MARGIN;
 
 use super::{
     CONTEXT_FIELDS, Exchange, FOREIGN_FIELDS, LABEL_FIELDS, PLAIN_SYSTEM, Result, Row, bad, flags, messages, numbered,
-    unpacked,
+    parse_if_json,
 };
-use crate::input::Fault;
+use crate::input::RecordError;
 
 /// Where the prompt is, unless `field` names another place.
 pub const PROMPT: &str = "prompt";
@@ -71,7 +71,7 @@ fn json_messages(value: &Value) -> Option<Value> {
         has("role") && (has("content") || has("tool_calls")) || has("from") && has("value")
     };
     value.as_str().filter(|text| text.starts_with('['))?;
-    let list = unpacked(value.clone());
+    let list = parse_if_json(value.clone());
     (list.kind() == ValueKind::Seq && list.is_true() && items(&list).all(is_message)).then_some(list)
 }
 
@@ -122,7 +122,7 @@ impl Row {
     /// Whether the record's loss flags let it be trained. A label is no such flag here.
     pub fn is_trained_whatever_its_label(&self, notes: &mut Notes) -> Result<bool> {
         self.note_unread(&FOREIGN_FIELDS, notes);
-        self.has_no_flag_against_it(notes)
+        self.loss_flags_allow_training(notes)
     }
 
     /// This record with a user's message in place of the string in `field`, if it has one there.
@@ -145,7 +145,7 @@ impl Row {
     /// Whether the answer of an unpaired record is a good one.
     pub fn label(&self) -> Result<bool> {
         let labels: Vec<_> = LABEL_FIELDS.iter().filter_map(|name| Some((name, self.optional(name)?))).collect();
-        let Some((name, label)) = labels.first() else { return Err(Fault::MissingKey("label".into())) };
+        let Some((name, label)) = labels.first() else { return Err(RecordError::MissingKey("label".into())) };
         match flags::number_of(label) {
             first if labels.iter().any(|(_, other)| flags::number_of(other) != first) => {
                 bad("the fields \"label\" and \"kto_tag\" disagree")
@@ -183,7 +183,8 @@ impl Row {
             return self.pair_of_chats(sides, 0, notes);
         }
 
-        let mut side = |name: &str| Given::read(self.get(name).ok_or(Fault::MissingKey(name.into()))?, name, notes);
+        let mut side =
+            |name: &str| Given::read(self.get(name).ok_or(RecordError::MissingKey(name.into()))?, name, notes);
         let sides = [side("chosen")?, side("rejected")?];
         match (self.prompt(field, notes)?, sides) {
             (Some((_, Given::Text(prompt))), [Given::Text(chosen), Given::Text(rejected)]) => {
@@ -202,7 +203,7 @@ impl Row {
     /// The record's prompt and the field that has it, unless it is only in the two sides.
     fn prompt<'a>(&self, field: &'a str, notes: &mut Notes) -> Result<Option<(&'a str, Given)>> {
         if field != PROMPT && self.get(field).is_none() {
-            return Err(Fault::MissingKey(field.into()));
+            return Err(RecordError::MissingKey(field.into()));
         }
         let places = [field].into_iter().chain(CHAT_FIELDS).chain(["instruction"]);
         let mut filled = places.filter_map(|name| Some((name, self.get(name)?)));
@@ -230,8 +231,8 @@ impl Row {
             question.is_some_and(|question| !question.as_str().is_some_and(|text| common_start.contains(text.trim())))
         };
         match QUESTION_FIELDS.into_iter().find(is_left_out) {
-            Some(name) => Err(Fault::NoPrompt(Some(name))),
-            None if common_start.is_empty() => Err(Fault::NoPrompt(None)),
+            Some(name) => Err(RecordError::NoPrompt(Some(name))),
+            None if common_start.is_empty() => Err(RecordError::NoPrompt(None)),
             None => Ok(()),
         }
     }

@@ -13,8 +13,8 @@ mod value;
 pub use self::scalars::read_scalars;
 pub use self::string::Text;
 pub use self::value::{read_list, read_value, read_values};
-use super::Fault;
-use super::question::competes_with_text;
+use super::RecordError;
+use super::ambiguity::competes_with_text;
 
 /// Where the syntax breaks, in bytes from the start of the record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,13 +23,13 @@ pub struct Malformed {
     pub expected: &'static str,
 }
 
-impl From<Malformed> for Fault {
+impl From<Malformed> for RecordError {
     fn from(malformed: Malformed) -> Self {
         Self::InvalidJson(malformed)
     }
 }
 
-type Result<T> = std::result::Result<T, Fault>;
+type Result<T> = std::result::Result<T, RecordError>;
 
 /// Puts the string at the dotted `path` in `text`. Of two equal keys the last counts.
 pub fn read_text(record: &str, path: &str, max_depth: usize, text: &mut Text) -> Result<()> {
@@ -107,7 +107,7 @@ impl<'a> Scanner<'a> {
         text: &mut Text,
         passed_over: &mut dyn FnMut(&str, &str),
     ) -> Result<Result<()>> {
-        let mut found = Err(Fault::MissingField);
+        let mut found = Err(RecordError::MissingField);
         self.object(depth, |scanner, key| {
             let first = scanner.peek();
             match path.strip_prefix(key).map(|rest| (rest, rest.strip_prefix('.'))) {
@@ -120,8 +120,8 @@ impl<'a> Scanner<'a> {
                     found = scanner.find(rest, depth + 1, text, &mut |_, _| {})?;
                     return Ok(());
                 }
-                Some(("", _) | (_, Some(_))) if first == b'n' => found = Err(Fault::Null),
-                Some(("", _)) => found = Err(Fault::NotText(kind_of(first))),
+                Some(("", _) | (_, Some(_))) if first == b'n' => found = Err(RecordError::Null),
+                Some(("", _)) => found = Err(RecordError::NotText(kind_of(first))),
                 _ => {}
             }
             let start = scanner.at;
@@ -239,7 +239,7 @@ impl<'a> Scanner<'a> {
     }
 
     fn check_depth(&self, depth: usize) -> Result<()> {
-        if depth <= self.max_depth { Ok(()) } else { Err(Fault::TooDeep { limit: self.max_depth }) }
+        if depth <= self.max_depth { Ok(()) } else { Err(RecordError::TooDeep { limit: self.max_depth }) }
     }
 
     #[inline]
@@ -285,12 +285,12 @@ impl<'a> Scanner<'a> {
     }
 
     #[cold]
-    fn malformed(&self, expected: &'static str) -> Fault {
+    fn malformed(&self, expected: &'static str) -> RecordError {
         Malformed { at: self.at, expected }.into()
     }
 }
 
-/// How [`Fault::NotText`] names a list.
+/// How [`RecordError::NotText`] names a list.
 pub const A_LIST: &str = "a list";
 
 fn kind_of(first_byte: u8) -> &'static str {

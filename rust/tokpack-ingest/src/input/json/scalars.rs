@@ -4,7 +4,7 @@ use tokpack_encode::chat::values::type_with_no_json_form;
 use tokpack_store::columns::{Scalar, Values};
 
 use super::{Result, Scanner, Text, kind_of};
-use crate::input::Fault;
+use crate::input::RecordError;
 
 /// Sets `row` to the values at the dotted `paths`, with null for each that is missing. Of two equal keys the last counts.
 pub fn read_scalars(record: &str, paths: &[String], max_depth: usize, text: &mut Text, row: &mut Values) -> Result<()> {
@@ -45,7 +45,7 @@ impl Scanner<'_> {
     }
 
     fn scalar<'t>(&mut self, path: &str, depth: usize, text: &'t mut Text) -> Result<Scalar<'t>> {
-        let refuse = |what: &str| Fault::BadColumn(format!("the kept field {path:?} holds {what}"));
+        let refuse = |what: &str| RecordError::BadColumn(format!("the kept field {path:?} holds {what}"));
         let start = self.at;
         if self.byte() == b'"' {
             self.at = text.read(self.record, start + 1)?;

@@ -24,7 +24,7 @@ fn agrees_with_serde_on_records_with_random_damage() {
         match (serde_json::from_str::<Value>(&record), text_of(&record, "text")) {
             (Ok(value), found) => {
                 assert_eq!(value["text"].as_str(), found.as_deref().ok(), "{record}");
-                assert!(!matches!(found, Err(Fault::InvalidJson(_))), "{record}");
+                assert!(!matches!(found, Err(RecordError::InvalidJson(_))), "{record}");
                 accepted += 1;
             }
             // serde alone refuses lone surrogates.
@@ -69,15 +69,15 @@ fn takes_what_python_writes() {
 fn dots_reach_into_objects_and_match_dotted_keys() {
     assert_eq!(text_of(r#"{"a": {"b": {"c": "deep"}}, "c": "flat"}"#, "a.b.c").unwrap(), "deep");
     assert_eq!(text_of(r#"{"a.b": "dotted"}"#, "a.b").unwrap(), "dotted");
-    assert_eq!(text_of(r#"{"a": null}"#, "a.b"), Err(Fault::Null));
-    assert_eq!(text_of(r#"{"a": 1, "ab": "x"}"#, "a.b"), Err(Fault::MissingField));
+    assert_eq!(text_of(r#"{"a": null}"#, "a.b"), Err(RecordError::Null));
+    assert_eq!(text_of(r#"{"a": 1, "ab": "x"}"#, "a.b"), Err(RecordError::MissingField));
 }
 
 #[test]
 fn the_depth_limit_is_exact() {
     let nested = |depth: usize| format!(r#"{{"text": "x", "m": {}{}}}"#, "[".repeat(depth - 1), "]".repeat(depth - 1));
     assert!(text_of(&nested(8), "text").is_ok());
-    assert_eq!(text_of(&nested(9), "text"), Err(Fault::TooDeep { limit: 8 }));
+    assert_eq!(text_of(&nested(9), "text"), Err(RecordError::TooDeep { limit: 8 }));
 }
 
 #[test]

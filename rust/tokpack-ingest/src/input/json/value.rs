@@ -4,7 +4,7 @@ use tokpack_encode::chat::Value;
 use tokpack_encode::chat::values::map_of;
 
 use super::{Result, Scanner, Text};
-use crate::input::Fault;
+use crate::input::RecordError;
 
 /// Values are built, printed and dropped by recursion, so `max_depth` cannot lift this limit.
 const MAX_DEPTH: usize = 200;
@@ -45,7 +45,7 @@ pub fn read_value(json: &str) -> Result<Value> {
 impl Scanner<'_> {
     fn value(&mut self, depth: usize, text: &mut Text, replaced: &mut u64) -> Result<Value> {
         if depth > MAX_DEPTH {
-            return Err(Fault::BadChat(format!("the chat is nested over {MAX_DEPTH} deep")));
+            return Err(RecordError::BadChat(format!("the chat is nested over {MAX_DEPTH} deep")));
         }
         Ok(match self.peek() {
             b'"' => {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::Url;
 use super::cache::{BLOCK_BYTES, Block, BlockCache};
 use super::client::Connection;
-use super::network::Arrival;
+use super::network::PendingBytes;
 use super::ranges::{Expected, cut_at, fetch};
 
 const LARGEST_REQUEST: u64 = 4 << 20;
@@ -52,7 +52,7 @@ impl RecentReads {
 
 /// What is done about a range that is not at hand.
 #[derive(Clone, Copy, PartialEq)]
-enum Keeping {
+enum CachePolicy {
     /// Just the range is fetched.
     Nothing,
     /// Its blocks are fetched and kept, if there is room for them.
@@ -72,7 +72,7 @@ impl CachedObject {
         if range.is_empty() {
             return Ok(Vec::new());
         }
-        super::ahead::held_bytes(self, &range).map_or_else(|| self.start(range, &mut None)?.wait(), Ok)
+        super::prefetch::held_bytes(self, &range).map_or_else(|| self.start(range, &mut None)?.wait(), Ok)
     }
 
     pub fn url(&self) -> &Url {
@@ -84,34 +84,36 @@ impl CachedObject {
         self: &Arc<Self>,
         range: Range<u64>,
         connection: &mut Option<Arc<Connection>>,
-    ) -> io::Result<Arrival> {
-        let mut keeping = self.keeping_for(&range);
-        if keeping != Keeping::Nothing
+    ) -> io::Result<PendingBytes> {
+        let mut keeping = self.cache_policy_for(&range);
+        if keeping != CachePolicy::Nothing
             && let Some(bytes) = self.cached(&range)
         {
-            return Ok(Arrival::Here(bytes));
+            return Ok(PendingBytes::Ready(bytes));
         }
         // A sample of documents, or a short run, never comes back to most blocks.
-        if keeping == Keeping::IfThereIsRoom && self.note_first_small_read(&range) {
-            keeping = Keeping::Nothing;
+        if keeping == CachePolicy::IfThereIsRoom && self.note_first_small_read(&range) {
+            keeping = CachePolicy::Nothing;
         }
         let connection = match connection {
             Some(connection) => connection.clone(),
             none => none.insert(Connection::of(&self.url)?.into()).clone(),
         };
         let object = self.clone();
-        Ok(Arrival::Coming(connection.network.download(async move { object.load(&connection, range, keeping).await })))
+        Ok(PendingBytes::InFlight(
+            connection.network.download(async move { object.load(&connection, range, keeping).await }),
+        ))
     }
 
-    fn keeping_for(&self, range: &Range<u64>) -> Keeping {
+    fn cache_policy_for(&self, range: &Range<u64>) -> CachePolicy {
         // It is only a hint, and in a forked process the lock may never be released.
         let is_in_order = self.recent.try_lock().is_some_and(|mut recent| recent.note(range));
         if is_in_order && range.end - range.start < BLOCK_BYTES {
-            Keeping::Always
+            CachePolicy::Always
         } else if !self.is_bulk || self.cache.has_room_for_all() {
-            Keeping::IfThereIsRoom
+            CachePolicy::IfThereIsRoom
         } else {
-            Keeping::Nothing
+            CachePolicy::Nothing
         }
     }
 
@@ -136,20 +138,20 @@ impl CachedObject {
         parts.try_fold(Vec::new(), |bytes, part| Some(appended(bytes, part?)))
     }
 
-    async fn load(&self, connection: &Connection, range: Range<u64>, keeping: Keeping) -> io::Result<Vec<u8>> {
-        let step = if keeping == Keeping::Nothing { LARGEST_REQUEST } else { BLOCK_BYTES };
+    async fn load(&self, connection: &Connection, range: Range<u64>, keeping: CachePolicy) -> io::Result<Vec<u8>> {
+        let step = if keeping == CachePolicy::Nothing { LARGEST_REQUEST } else { BLOCK_BYTES };
         let parts = stream::iter(cut_at(range, step)).map(|part| self.load_part(connection, part, keeping));
         parts.buffered(REQUESTS_AT_ONCE).try_fold(Vec::new(), async |bytes, part| Ok(appended(bytes, part))).await
     }
 
-    async fn load_part(&self, connection: &Connection, part: Range<u64>, keeping: Keeping) -> io::Result<Vec<u8>> {
-        if keeping != Keeping::Nothing {
+    async fn load_part(&self, connection: &Connection, part: Range<u64>, keeping: CachePolicy) -> io::Result<Vec<u8>> {
+        if keeping != CachePolicy::Nothing {
             let block = self.block_at(part.start);
             let _turn = connection.network.turn_at_block(block.key).await;
             if let Some(bytes) = self.cache.read(&block, &part) {
                 return Ok(bytes);
             }
-            if let Some(slot) = self.cache.slot_for(&block, keeping == Keeping::Always) {
+            if let Some(slot) = self.cache.slot_for(&block, keeping == CachePolicy::Always) {
                 let bytes = fetch(connection, block.range.clone(), self.expected).await?;
                 self.cache.write(&slot, &block, &bytes);
                 let within = |offset: u64| (offset - block.range.start) as usize;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::ObjectReader;
-use super::network::Arrival;
+use super::network::PendingBytes;
 use super::ranges::{cut_at, joined};
 
 const PIECE_BYTES: u64 = 4 << 20;
@@ -23,7 +23,7 @@ pub struct ChunkedObject {
     /// The columns are read side by side, so each needs its own pieces at hand.
     max_bytes: u64,
     /// By their numbers, with the one that was wanted longest ago first.
-    at_hand: Mutex<VecDeque<(usize, Arrival)>>,
+    at_hand: Mutex<VecDeque<(usize, PendingBytes)>>,
 }
 
 impl ChunkedObject {
@@ -49,7 +49,7 @@ impl ChunkedObject {
         }
         let bytes = piece.wait()?;
         let count = io::Read::read(&mut &bytes[(offset - range.start) as usize..], out);
-        at_hand.push_back((number, Arrival::Here(bytes)));
+        at_hand.push_back((number, PendingBytes::Ready(bytes)));
         while at_hand.iter().map(|&(number, _)| self.size_of(number)).sum::<u64>() > self.max_bytes {
             at_hand.pop_front();
         }
@@ -61,15 +61,15 @@ impl ChunkedObject {
     }
 
     /// Removes a piece from those at hand, or else starts to fetch it.
-    fn take(&self, at_hand: &mut VecDeque<(usize, Arrival)>, number: usize) -> io::Result<Arrival> {
+    fn take(&self, at_hand: &mut VecDeque<(usize, PendingBytes)>, number: usize) -> io::Result<PendingBytes> {
         match at_hand.iter().rposition(|(own, _)| *own == number).and_then(|index| at_hand.remove(index)) {
-            Some((_, Arrival::Coming(download))) if download.is_alive() => Ok(Arrival::Coming(download)),
-            Some((_, Arrival::Here(bytes))) => Ok(Arrival::Here(bytes)),
-            _ => self.object.download(self.pieces[number].clone()).map(Arrival::Coming),
+            Some((_, PendingBytes::InFlight(download))) if download.is_alive() => Ok(PendingBytes::InFlight(download)),
+            Some((_, PendingBytes::Ready(bytes))) => Ok(PendingBytes::Ready(bytes)),
+            _ => self.object.download(self.pieces[number].clone()).map(PendingBytes::InFlight),
         }
     }
 
-    fn fetch_ahead(&self, at_hand: &mut VecDeque<(usize, Arrival)>, current: usize) -> io::Result<()> {
+    fn fetch_ahead(&self, at_hand: &mut VecDeque<(usize, PendingBytes)>, current: usize) -> io::Result<()> {
         let mut bytes = 0;
         for number in (current + 1..self.pieces.len()).take(MAX_PIECES_AHEAD) {
             if bytes >= BYTES_AHEAD {

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::Url;
 use super::network::Network;
-use super::patience::{Connector, Patience, refusal};
+use super::retry::{Connector, RetryPolicy, permanent_error};
 
 pub(super) const ADVICE: &str = "Check the URL, the endpoint and the credentials. \
     For a public bucket, set AWS_SKIP_SIGNATURE=true or GOOGLE_SKIP_SIGNATURE=true";
@@ -47,7 +47,7 @@ pub(super) struct Connection {
     pub key: Key,
     pub network: &'static Network,
     origin: String,
-    patience: Patience,
+    retry: RetryPolicy,
 }
 
 impl Connection {
@@ -67,7 +67,7 @@ impl Connection {
                 (Arc::new(store) as _, None, Key::default())
             }
         };
-        Ok(Self { store, parts, key, network, origin, patience: Patience::from_environment()? })
+        Ok(Self { store, parts, key, network, origin, retry: RetryPolicy::from_environment()? })
     }
 
     /// Makes a request, and again after each failure that may pass.
@@ -76,7 +76,7 @@ impl Connection {
         F: Future<Output = object_store::Result<T>>,
     {
         let _turn = self.network.turn_to_send().await;
-        self.patience.outlast(&self.origin, request).await?.map_err(failure)
+        self.retry.with_backoff(&self.origin, request).await?.map_err(failure)
     }
 
     /// Like [`Self::send`], and waits for the result.
@@ -88,11 +88,11 @@ impl Connection {
     }
 
     /// Like [`Self::run`], with the server's refusal inside, and outside the failure to get any answer.
-    pub fn run_to_refusal<T, F>(&self, request: impl Fn() -> F) -> io::Result<io::Result<T>>
+    pub fn run_to_permanent_error<T, F>(&self, request: impl Fn() -> F) -> io::Result<io::Result<T>>
     where
         F: Future<Output = object_store::Result<T>>,
     {
-        Ok(self.network.wait_for(self.patience.outlast(&self.origin, request))??.map_err(failure))
+        Ok(self.network.wait_for(self.retry.with_backoff(&self.origin, request))??.map_err(failure))
     }
 }
 
@@ -159,6 +159,6 @@ fn failure(error: object_store::Error) -> io::Error {
     match error {
         NotFound { .. } => io::Error::new(io::ErrorKind::NotFound, "there is no such object"),
         AlreadyExists { .. } | Precondition { .. } => io::ErrorKind::AlreadyExists.into(),
-        _ => refusal(format!("{}. {ADVICE}", cause.trim_end())),
+        _ => permanent_error(format!("{}. {ADVICE}", cause.trim_end())),
     }
 }

@@ -1,17 +1,17 @@
 //! Object storage, as blocking calls on URLs.
 //!
-//! A `client` sends requests over the process's `network`, and has `patience` with failures. Inputs are read through
-//! `reader` and `chunks`. A store's files are `cached` objects, of which many ranges can be fetched `ahead`.
+//! A `client` sends requests over the process's `network`, and has `retry` with failures. Inputs are read through
+//! `reader` and `chunks`. A store's files are `cached` objects, of which many ranges can be fetched `prefetch`.
 
-mod ahead;
 mod cache;
 mod cached;
 mod chunks;
 mod client;
 mod network;
-mod patience;
+mod prefetch;
 mod ranges;
 mod reader;
+mod retry;
 mod upload;
 mod url;
 
@@ -23,14 +23,14 @@ use futures_util::{StreamExt, TryStreamExt};
 use object_store::{ObjectMeta, ObjectStoreExt, UpdateVersion};
 use parking_lot::Mutex;
 
-pub use self::ahead::{Coming, Fetched, Held, Wanted};
 pub use self::cache::BlockCache;
 pub use self::cached::CachedObject;
 pub use self::chunks::ChunkedObject;
 use self::client::Connection;
-pub use self::patience::take_notice;
+pub use self::prefetch::{FetchedRanges, PendingRanges, PinnedRanges, RangeRequests};
 pub use self::ranges::Expected;
 pub use self::reader::{ObjectReader, SPARE_BYTES};
+pub use self::retry::take_notice;
 pub use self::upload::upload;
 pub use self::url::Url;
 
@@ -104,10 +104,10 @@ pub fn list_names(url: &Url) -> io::Result<Vec<String>> {
 pub fn list_inputs(url: &Url) -> io::Result<Vec<Url>> {
     let connection = Connection::of(url)?;
     let found: Vec<ObjectMeta> =
-        match connection.run_to_refusal(|| connection.store.list(Some(&connection.key)).try_collect())? {
+        match connection.run_to_permanent_error(|| connection.store.list(Some(&connection.key)).try_collect())? {
             Ok(found) => found,
             // An object may be readable in a bucket that cannot be listed.
-            Err(refusal) => head(url).map(|_| Vec::new()).map_err(|_| refusal)?,
+            Err(permanent_error) => head(url).map(|_| Vec::new()).map_err(|_| permanent_error)?,
         };
     *LISTED.lock() = found.iter().map(|meta| (url.with_key(meta.location.as_ref()), meta.into())).collect();
     Ok(found.iter().map(|meta| url.with_key(meta.location.as_ref())).collect())

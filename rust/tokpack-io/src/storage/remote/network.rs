@@ -8,8 +8,8 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{Mutex, Semaphore};
 use tokio::task::JoinHandle;
 
-use super::patience::refusal;
-use crate::{parallel, watch};
+use super::retry::permanent_error;
+use crate::{cancel, parallel};
 
 /// At 30 ms each, that is 4,000 a second. Each takes a socket, and a process often may have only 1,024 files.
 const MAX_REQUESTS: usize = 128;
@@ -53,9 +53,9 @@ impl Network {
         self.runtime.block_on(async {
             let mut work = pin!(work);
             loop {
-                match tokio::time::timeout(watch::POLL, &mut work).await {
+                match tokio::time::timeout(cancel::POLL, &mut work).await {
                     Ok(result) => return Ok(result),
-                    Err(_) => watch::check().map_err(|stop| refusal(stop.to_string()))?,
+                    Err(_) => cancel::check_cancelled().map_err(|stop| permanent_error(stop.to_string()))?,
                 }
             }
         })
@@ -97,16 +97,16 @@ impl Drop for Download {
 }
 
 /// The bytes of a range, or their requests.
-pub(super) enum Arrival {
-    Here(Vec<u8>),
-    Coming(Download),
+pub(super) enum PendingBytes {
+    Ready(Vec<u8>),
+    InFlight(Download),
 }
 
-impl Arrival {
+impl PendingBytes {
     pub fn wait(self) -> io::Result<Vec<u8>> {
         match self {
-            Self::Here(bytes) => Ok(bytes),
-            Self::Coming(download) => download.wait(),
+            Self::Ready(bytes) => Ok(bytes),
+            Self::InFlight(download) => download.wait(),
         }
     }
 }

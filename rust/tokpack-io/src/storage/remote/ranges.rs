@@ -8,7 +8,7 @@ use object_store::{GetOptions, GetResult};
 
 use super::Object;
 use super::client::Connection;
-use super::patience::{STALL, Setback};
+use super::retry::{STALL_TIMEOUT, TransientError};
 
 /// The headers of another request would take about this many bytes.
 const FREE_GAP: u64 = 512;
@@ -40,12 +40,12 @@ pub(super) async fn body_of(reply: GetResult) -> object_store::Result<Vec<u8>> {
     let len = (reply.range.end - reply.range.start) as usize;
     let mut bytes = Vec::with_capacity(len);
     let mut chunks = reply.into_stream();
-    let stalled = |_| Setback::in_a_reply(format!("a reply stood still for {} s", STALL.as_secs()));
+    let stalled = |_| TransientError::in_a_reply(format!("a reply stood still for {} s", STALL_TIMEOUT.as_secs()));
     // Each chunk is dropped at once, so that the connection can use its memory again.
-    while let Some(chunk) = tokio::time::timeout(STALL, chunks.try_next()).await.map_err(stalled)?? {
+    while let Some(chunk) = tokio::time::timeout(STALL_TIMEOUT, chunks.try_next()).await.map_err(stalled)?? {
         bytes.extend_from_slice(&chunk);
     }
-    if bytes.len() == len { Ok(bytes) } else { Err(Setback::in_a_reply("a reply was cut short").into()) }
+    if bytes.len() == len { Ok(bytes) } else { Err(TransientError::in_a_reply("a reply was cut short").into()) }
 }
 
 /// Joins ranges that are near, which must come in the order of their starts.

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use object_store::PutMode;
 use tempfile::TempDir;
 
-use super::draft::PREFIX;
+use super::atomic_file::PREFIX;
 use super::remote::{self, Url};
-use super::{Draft, Location, folder_of};
-use crate::error::Doing;
-use crate::{Result, watch};
+use super::{AtomicFile, Location, folder_of};
+use crate::error::IoContext;
+use crate::{Result, cancel};
 
 /// A folder in a bucket has this object while its files are uploaded.
 pub const UNFINISHED_MARK: &str = ".unfinished";
@@ -20,15 +20,15 @@ const LOCK: &str = "lock";
 /// Locks may not reach across machines, so another machine's draft must also be this old to count as abandoned.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 /// A rival's renames take a moment. A lock that lasts longer is some other program's.
-const LONGEST_TURN: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A hidden folder for a draft. It is removed when this is dropped or, after a kill, by the next one beside it.
-pub struct DraftFolder {
+pub struct StagingDir {
     folder: TempDir,
     _lock: File,
 }
 
-impl DraftFolder {
+impl StagingDir {
     /// Makes one for something that is to lie in `folder`, which is made too.
     pub fn new(folder: &Location) -> Result<Self> {
         folder.make_folder()?;
@@ -45,7 +45,7 @@ impl DraftFolder {
             }
             Ok(Self { folder, _lock: lock })
         };
-        make().doing("write in", &parent)
+        make().io_context("write in", &parent)
     }
 
     /// Where to write the draft, which may be a file or a folder.
@@ -79,33 +79,33 @@ impl DraftFolder {
         let draft = self.draft();
         sync_tree(&draft)?;
         index.map_or(Ok(()), |_| sync_tree(&self.index_draft()))?;
-        watch::check()?;
+        cancel::check_cancelled()?;
 
         // A rename replaces a file, but not a folder.
         let in_the_way = index.or(draft.is_dir().then_some(target));
-        let _turn = in_the_way.map(|_| turn_in(folder_of(target)));
+        let _turn = in_the_way.map(|_| lock_folder(folder_of(target)));
         let old = in_the_way.filter(|old| old.exists());
         let set_aside = self.folder.path().join("old");
         if let Some(old) = old {
-            fs::rename(old, &set_aside).doing("replace", old)?;
+            fs::rename(old, &set_aside).io_context("replace", old)?;
         }
         let renamed = fs::rename(&draft, target);
         if let (Err(_), Some(old)) = (&renamed, old) {
-            fs::rename(&set_aside, old).doing("restore", old)?;
+            fs::rename(&set_aside, old).io_context("restore", old)?;
         }
-        renamed.doing("write", target)?;
+        renamed.io_context("write", target)?;
         if let Some(index) = index {
-            fs::rename(self.index_draft(), index).doing("write", index)?;
+            fs::rename(self.index_draft(), index).io_context("write", index)?;
         }
         Location::from(folder_of(target)).sync_folder()
     }
 }
 
 /// Keeps two runs from mixing their renames in one folder, as far as the file system has locks.
-fn turn_in(folder: &Path) -> Option<File> {
+fn lock_folder(folder: &Path) -> Option<File> {
     let file = File::open(folder).ok()?;
     let start = Instant::now();
-    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < LONGEST_TURN {
+    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < LOCK_TIMEOUT {
         std::thread::sleep(Duration::from_millis(2));
     }
     Some(file)
@@ -137,12 +137,12 @@ fn host_name() -> [u8; 256] {
 }
 
 fn sync_tree(path: &Path) -> Result<()> {
-    watch::check()?;
+    cancel::check_cancelled()?;
     if !path.is_dir() {
-        return File::open(path).and_then(|file| file.sync_all()).doing("write", path);
+        return File::open(path).and_then(|file| file.sync_all()).io_context("write", path);
     }
-    for entry in path.read_dir().doing("list", path)? {
-        sync_tree(&entry.doing("list", path)?.path())?;
+    for entry in path.read_dir().io_context("list", path)? {
+        sync_tree(&entry.io_context("list", path)?.path())?;
     }
     Location::from(path).sync_folder()
 }
@@ -151,7 +151,8 @@ fn sync_tree(path: &Path) -> Result<()> {
 fn upload_folder(draft: &Path, url: &Url) -> Result<()> {
     let target = Location::Remote(url.clone());
     let mark = target.join(UNFINISHED_MARK);
-    Draft::with(&target, |out| out.write_all(b"tokpack has not finished writing this folder\n"))?.publish(&mark)?;
+    AtomicFile::with(&target, |out| out.write_all(b"tokpack has not finished writing this folder\n"))?
+        .publish(&mark)?;
     target.list()?.iter().filter(|old| **old != mark).try_for_each(Location::remove)?;
     upload_tree(draft, url)?;
     mark.remove()
@@ -159,7 +160,9 @@ fn upload_folder(draft: &Path, url: &Url) -> Result<()> {
 
 fn upload_tree(path: &Path, url: &Url) -> Result<()> {
     if !path.is_dir() {
-        return File::open(path).and_then(|file| remote::upload(&file, url, PutMode::Overwrite)).doing("write", url);
+        return File::open(path)
+            .and_then(|file| remote::upload(&file, url, PutMode::Overwrite))
+            .io_context("write", url);
     }
     for entry in Location::from(path).list()? {
         upload_tree(Path::new(&entry), &url.join(entry.name()))?;

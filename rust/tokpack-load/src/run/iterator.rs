@@ -6,9 +6,9 @@ use std::sync::Arc;
 use tokpack_io::{Error, Reason, Result, parallel};
 use tokpack_pack::Row;
 
-use super::course::{Course, Cursor, Position};
 use super::mix::Mix;
-use super::source::{Place, Window};
+use super::schedule::{Cursor, Position, Schedule};
+use super::source::{Window, WindowId};
 
 /// The most windows of one source that are packed before they are needed.
 const MAX_AHEAD: usize = 64;
@@ -29,8 +29,8 @@ impl RunRow {
     }
 }
 
-pub(super) struct Walk {
-    pub course: Arc<Course>,
+pub(super) struct RunIterator {
+    pub schedule: Arc<Schedule>,
     pub position: Position,
     /// For each source, its open window and those that follow.
     windows: Vec<VecDeque<Arc<Window>>>,
@@ -38,15 +38,15 @@ pub(super) struct Walk {
     mix: Option<(usize, Mix)>,
 }
 
-impl Walk {
-    pub fn new(course: Arc<Course>) -> Self {
-        let position = Position::clone(&course.mark_before(0));
-        Self { windows: vec![VecDeque::new(); course.sources.len()], course, position, mix: None }
+impl RunIterator {
+    pub fn new(schedule: Arc<Schedule>) -> Self {
+        let position = Position::clone(&schedule.checkpoint_before(0));
+        Self { windows: vec![VecDeque::new(); schedule.sources.len()], schedule, position, mix: None }
     }
 
     /// Another walk, over the same sources, that starts with this one's packed windows at hand.
-    pub fn branch(&self, course: Arc<Course>) -> Self {
-        Self { windows: self.windows.clone(), ..Self::new(course) }
+    pub fn branch(&self, schedule: Arc<Schedule>) -> Self {
+        Self { windows: self.windows.clone(), ..Self::new(schedule) }
     }
 
     pub fn jump(&mut self, position: Position) {
@@ -57,8 +57,8 @@ impl Walk {
     /// Takes the next row, and gives `remember` its source's cursor as it was. `goal` is the row that the caller will
     /// stop at, so that the windows up to there can be packed together.
     pub fn next(&mut self, goal: u64, remember: impl FnOnce(Cursor)) -> Result<RunRow> {
-        let phase = self.course.phase_of(self.position.row);
-        let seq_len = self.course.phases[phase].seq_len;
+        let phase = self.schedule.phase_of(self.position.row);
+        let seq_len = self.schedule.phases[phase].seq_len;
         let source = self.mix(phase).next();
         let before = self.position.cursors[source].clone();
         let window = self.window_with_rows(source, seq_len, goal).inspect_err(|_| {
@@ -81,8 +81,8 @@ impl Walk {
         }
         self.mix(phase).add(usage.tokens);
         self.position.row += 1;
-        if self.position.row.is_multiple_of(self.course.spacings[phase]) {
-            self.course.mark(self.position.clone())?;
+        if self.position.row.is_multiple_of(self.schedule.spacings[phase]) {
+            self.schedule.add_checkpoint(self.position.clone())?;
         }
         Ok(row)
     }
@@ -90,7 +90,7 @@ impl Walk {
     fn mix(&mut self, phase: usize) -> &mut Mix {
         self.mix.take_if(|(own, _)| *own != phase);
         let start = || {
-            let settings = &self.course.phases[phase];
+            let settings = &self.schedule.phases[phase];
             let tokens = self.position.cursors.iter().map(|cursor| cursor.tokens_in(phase)).collect();
             (phase, Mix::new(&settings.weights, settings.seq_len, tokens))
         };
@@ -100,7 +100,7 @@ impl Walk {
     /// Moves a source's cursor to the start of the window after this one.
     fn close(&mut self, source: usize, window: &Window) {
         let cursor = &mut self.position.cursors[source];
-        cursor.place = self.course.sources[source].place_after(window.place.pass, window.end, window.place.seq_len);
+        cursor.place = self.schedule.sources[source].place_after(window.place.pass, window.end, window.place.seq_len);
         cursor.taken = 0;
         self.windows[source].pop_front();
     }
@@ -134,8 +134,8 @@ impl Walk {
 
     /// Packs the window that `needy` lacks and, on all cores, those that any source will likely need before `goal`.
     fn pack_ahead(&mut self, needy: usize, goal: u64) -> Result<()> {
-        let course = self.course.clone();
-        let phase = &course.phases[course.phase_of(self.position.row)];
+        let schedule = self.schedule.clone();
+        let phase = &schedule.phases[schedule.phase_of(self.position.row)];
         let rows = (goal.min(phase.end) - self.position.row) as f64;
         let all_weights = phase.weights.iter().sum::<u64>() as f64;
         let mut tasks = Vec::new();
@@ -147,7 +147,7 @@ impl Walk {
         }
         let threads = if tasks.len() > 1 { parallel::available_threads() } else { 1 };
         let packed = parallel::try_map(tasks.into_iter(), threads, |(source, place, at_hand)| {
-            Ok::<_, Error>((source, course.sources[source].window(&place, at_hand.as_deref())?))
+            Ok::<_, Error>((source, schedule.sources[source].window(&place, at_hand.as_deref())?))
         })?;
         for (source, window) in packed {
             self.windows[source].push_back(window.into());
@@ -157,7 +157,7 @@ impl Walk {
 
     /// Lists the windows that a source needs for about `wanted` more rows, and forgets those that it has passed.
     fn list_missing(&mut self, source: usize, seq_len: u32, wanted: u64, tasks: &mut Vec<Task>) {
-        let packer = &self.course.sources[source];
+        let packer = &self.schedule.sources[source];
         let windows = &mut self.windows[source];
         let mut cursor = self.position.cursors[source].clone();
         cursor.change_length(seq_len);
@@ -174,4 +174,4 @@ impl Walk {
 }
 
 /// A source, the window to pack, and one of its windows that may help.
-type Task = (usize, Place, Option<Arc<Window>>);
+type Task = (usize, WindowId, Option<Arc<Window>>);

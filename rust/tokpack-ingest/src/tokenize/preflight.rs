@@ -7,7 +7,7 @@ use tokpack_io::{Error, Reason, Result};
 use tokpack_store::counts::Counts;
 
 use super::{Encoding, RecordEncoder, Scratch, Shape};
-use crate::input::{Preview, Question, RecordId};
+use crate::input::{Ambiguity, Preview, RecordId};
 
 /// A trial ends after the first of these many records or, once it has the fewest, bytes.
 const MAX_RECORDS: u64 = 1000;
@@ -20,7 +20,7 @@ const RECORDS_FOR_A_STRAY: u64 = 100;
 /// What a [`Session`](super::records::Session) finds in one record of a trial, where it would otherwise fail or encode.
 #[derive(Default)]
 pub(super) struct Findings {
-    pub questions: Vec<Question>,
+    pub questions: Vec<Ambiguity>,
     /// None if the options say what control strings are.
     controls: Option<ControlStrings>,
     control_string: Option<String>,
@@ -34,24 +34,24 @@ impl Findings {
 }
 
 #[derive(Default)]
-struct Trial {
+struct Preflight {
     scratch: Scratch,
     counts: Counts,
     bytes: usize,
     /// The first of each kind.
-    questions: Vec<(RecordId, Question)>,
+    questions: Vec<(RecordId, Ambiguity)>,
     first_control_string: Option<(RecordId, String)>,
     records_with_control_strings: u64,
 }
 
-impl Trial {
+impl Preflight {
     fn new(encoding: &Encoding) -> Result<Self> {
         let options = &encoding.settings.records;
         let is_open = options.special_tokens.is_none() && !options.splits_special_tokens;
         let controls = encoding.tokenizer.as_deref().filter(|_| is_open).map(ControlStrings::of).transpose();
         let controls = controls.map_err(|error| Error::tokenizer(Reason::Unsupported, error))?;
         let mut scratch = Scratch::default();
-        scratch.trial = Some(Findings { controls, ..Findings::default() });
+        scratch.preflight = Some(Findings { controls, ..Findings::default() });
         Ok(Self { scratch, ..Self::default() })
     }
 
@@ -62,7 +62,7 @@ impl Trial {
 
     /// Moves the findings in the last record, which is at `place`, into the totals.
     fn take_findings(&mut self, place: RecordId) {
-        let Some(findings) = &mut self.scratch.trial else { return };
+        let Some(findings) = &mut self.scratch.preflight else { return };
         for question in findings.questions.drain(..) {
             if self.questions.iter().all(|(_, known)| discriminant(known) != discriminant(&question)) {
                 self.questions.push((place, question));
@@ -82,7 +82,7 @@ impl Trial {
         if let Some((place, example)) = self.first_control_string
             && records * RECORDS_FOR_A_STRAY > (among + earlier_records).min(MAX_RECORDS)
         {
-            self.questions.push((place, Question::ControlStrings { records, among, example }));
+            self.questions.push((place, Ambiguity::ControlStrings { records, among, example }));
             if earlier_records > 0 {
                 cure_for_a_store =
                     ". A store has one such option, so make a second store and join them with TokenStore.concat";
@@ -102,15 +102,15 @@ impl Encoding {
         if matches!(shape, Shape::Tokens { .. } | Shape::Sequences(_)) {
             return Ok(());
         }
-        let mut trial = Trial::new(self)?;
+        let mut preflight = Preflight::new(self)?;
         let records = RecordEncoder::new(self, shape.clone(), self.date(), 1)?;
         preview.scan(self.settings.records.reading(std::slice::from_ref(shape), 1 << 18), |id, record| {
-            trial.bytes += record.bytes().len() + 1;
+            preflight.bytes += record.bytes().len() + 1;
             // A bad record is reported or skipped in its turn.
-            let _ = records.session(&mut trial.scratch).account_for(record, &mut trial.counts, |_| {});
-            trial.take_findings(id);
-            trial.needs_more_records()
+            let _ = records.session(&mut preflight.scratch).encode_record(record, &mut preflight.counts, |_| {});
+            preflight.take_findings(id);
+            preflight.needs_more_records()
         });
-        trial.verdict(earlier_records, preview)
+        preflight.verdict(earlier_records, preview)
     }
 }

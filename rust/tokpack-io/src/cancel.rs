@@ -1,6 +1,6 @@
 //! Lets long work be followed and stopped from another thread.
 //!
-//! The work calls [`check`] often, wherever it is, and needs no handle for that: a thread knows the [`Watch`] that it
+//! The work calls [`check_cancelled`] often, wherever it is, and needs no handle for that: a thread knows the [`CancelToken`] that it
 //! works under, and passes it on to the threads that it starts.
 
 use std::cell::RefCell;
@@ -15,17 +15,17 @@ use crate::{Error, Result};
 pub const POLL: Duration = Duration::from_millis(50);
 
 thread_local! {
-    static CURRENT: RefCell<Option<Arc<Watch>>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<Arc<CancelToken>>> = const { RefCell::new(None) };
 }
 
 #[derive(Default)]
-pub struct Watch {
+pub struct CancelToken {
     done: AtomicU64,
     total: AtomicU64,
     is_stopped: AtomicBool,
 }
 
-impl Watch {
+impl CancelToken {
     /// Runs `work` under this watch. It is for a thread's whole life, so nothing is put back afterwards.
     pub fn over<T>(self: Arc<Self>, work: impl FnOnce() -> T) -> T {
         CURRENT.set(Some(self));
@@ -44,51 +44,51 @@ impl Watch {
 
 /// Makes `work`, which a new thread is to run, part of this thread's.
 pub fn inherited<T>(work: impl FnOnce() -> T + Send) -> impl FnOnce() -> T + Send {
-    let watch = CURRENT.with_borrow(Clone::clone);
+    let cancel = CURRENT.with_borrow(Clone::clone);
     move || {
-        CURRENT.set(watch);
+        CURRENT.set(cancel);
         work()
     }
 }
 
-fn with_current<T>(visit: impl FnOnce(&Watch) -> T) -> Option<T> {
-    CURRENT.with_borrow(|watch| watch.as_deref().map(visit))
+fn with_current<T>(visit: impl FnOnce(&CancelToken) -> T) -> Option<T> {
+    CURRENT.with_borrow(|cancel| cancel.as_deref().map(visit))
 }
 
 /// Fails once the work is to stop.
-pub fn check() -> Result<()> {
-    let is_stopped = with_current(|watch| watch.is_stopped.load(Relaxed));
+pub fn check_cancelled() -> Result<()> {
+    let is_stopped = with_current(|cancel| cancel.is_stopped.load(Relaxed));
     if is_stopped == Some(true) { Err(Error::interrupted()) } else { Ok(()) }
 }
 
 /// Starts a pass over that many documents.
 pub fn begin_pass(documents: usize) {
-    with_current(|watch| {
-        watch.done.store(0, Relaxed);
-        watch.total.store(documents as u64, Relaxed);
+    with_current(|cancel| {
+        cancel.done.store(0, Relaxed);
+        cancel.total.store(documents as u64, Relaxed);
     });
 }
 
 /// Counts documents as done.
 pub fn advance(documents: usize) {
-    with_current(|watch| watch.done.fetch_add(documents as u64, Relaxed));
+    with_current(|cancel| cancel.done.fetch_add(documents as u64, Relaxed));
 }
 
 /// Runs `work` on another thread, and meanwhile calls `report`. If that fails, the work is stopped.
-pub fn watched<T: Send, E>(
+pub fn cancellable<T: Send, E>(
     work: impl FnOnce() -> T + Send,
-    report: impl Fn(&Watch) -> std::result::Result<(), E>,
+    report: impl Fn(&CancelToken) -> std::result::Result<(), E>,
 ) -> std::result::Result<T, E> {
-    let watch = Arc::new(Watch::default());
+    let cancel = Arc::new(CancelToken::default());
     let (running, ended) = channel::<()>();
     std::thread::scope(|scope| {
         let worker = scope.spawn(|| {
             // The channel closes when this is dropped, also by a panic.
             let _running = running;
-            watch.clone().over(work)
+            cancel.clone().over(work)
         });
         while ended.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
-            report(&watch).inspect_err(|_| watch.stop())?;
+            report(&cancel).inspect_err(|_| cancel.stop())?;
         }
         Ok(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 
 
-class Resuming(Generator[Item, None, None]):
+class RestartingGenerator(Generator[Item, None, None]):
     """Yields from `start()`, and after an error from a new `start()`, which must go on where the last one stood.
 
     A plain generator ends once it has raised. A loop that catches the error would take that for the end of the data.

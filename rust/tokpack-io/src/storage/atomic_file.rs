@@ -11,16 +11,16 @@ use tempfile::TempPath;
 
 use super::syncer::Syncer;
 use super::{Location, folder_of, remote};
-use crate::error::Doing;
-use crate::{Result, watch};
+use crate::error::IoContext;
+use crate::{Result, cancel};
 
 pub(super) const PREFIX: &str = ".draft-";
-const STRETCH: u64 = 4 << 20;
+const WRITEBACK_BYTES: u64 = 4 << 20;
 /// Each sync has a cost of its own, however little it has to do.
 const SYNC_EVERY: u64 = 16 << 20;
 
 /// A file under a temporary name, which is removed unless it is published.
-pub struct Draft {
+pub struct AtomicFile {
     file: Arc<File>,
     path: TempPath,
     /// A draft for object storage waits in the system's temporary folder, and need never reach the disk.
@@ -29,12 +29,12 @@ pub struct Draft {
     syncer: OnceLock<Option<Syncer>>,
 }
 
-impl Draft {
+impl AtomicFile {
     pub fn new(folder: &Location) -> Result<Self> {
         let waits_in = folder.folder_for_drafts();
         let mut builder = tempfile::Builder::new();
         builder.prefix(PREFIX).permissions(Permissions::from_mode(0o666));
-        let (file, path) = builder.tempfile_in(&waits_in).doing("write in", &waits_in)?.into_parts();
+        let (file, path) = builder.tempfile_in(&waits_in).io_context("write in", &waits_in)?.into_parts();
         Ok(Self { file: file.into(), path, is_for_disk: folder.on_disk().is_some(), syncer: OnceLock::new() })
     }
 
@@ -42,7 +42,7 @@ impl Draft {
     pub fn with(folder: &Location, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<Self> {
         let draft = Self::new(folder)?;
         let mut writer = BufWriter::with_capacity(1 << 20, &*draft.file);
-        fill(&mut writer).and_then(|()| writer.flush()).doing("write in", folder)?;
+        fill(&mut writer).and_then(|()| writer.flush()).io_context("write in", folder)?;
         drop(writer);
         if draft.is_for_disk {
             start_writeback(&draft.file, 0, 0);
@@ -51,7 +51,7 @@ impl Draft {
     }
 
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
-        self.file.write_all_at(bytes, offset).doing("write in", folder_of(&self.path))?;
+        self.file.write_all_at(bytes, offset).io_context("write in", folder_of(&self.path))?;
         if self.is_for_disk
             && (offset + bytes.len() as u64) / SYNC_EVERY > offset / SYNC_EVERY
             && let Some(syncer) = self.syncer.get_or_init(|| Syncer::start(self.file.clone()).ok())
@@ -72,40 +72,40 @@ impl Draft {
             Location::Disk(path) => self.sync().and_then(|()| Ok(self.path.persist(path)?)),
             Location::Remote(url) => remote::upload(&self.file, url, PutMode::Overwrite),
         };
-        published.doing("write", target)
+        published.io_context("write", target)
     }
 
     /// Like [`Self::publish`], but returns false, and changes nothing, if the name is taken.
-    pub fn publish_new(mut self, target: &Location) -> Result<bool> {
+    pub fn commit_if_absent(mut self, target: &Location) -> Result<bool> {
         let published = match target {
             Location::Disk(path) => self.sync().and_then(|()| Ok(self.path.persist_noclobber(path)?)),
             Location::Remote(url) => remote::upload(&self.file, url, PutMode::Create),
         };
-        unless_taken(published).doing("write", target)
+        unless_taken(published).io_context("write", target)
     }
 
     /// Like [`Self::publish`], but returns false, and changes nothing, unless the file that is there `is_expected`.
     ///
     /// Object storage makes sure that it is still that file. A disk cannot, so there a rival must remove this draft.
-    pub fn publish_over(mut self, target: &Location, is_expected: impl FnOnce(&[u8]) -> bool) -> Result<bool> {
+    pub fn commit_if_unchanged(mut self, target: &Location, is_expected: impl FnOnce(&[u8]) -> bool) -> Result<bool> {
         let published = match target {
             Location::Disk(path) => {
                 // Syncing is slow, so it stays out of the gap between the look and the rename.
-                self.sync().doing("write", target)?;
+                self.sync().io_context("write", target)?;
                 if !is_expected(&target.read()?) {
                     return Ok(false);
                 }
                 self.path.persist(path).map_err(io::Error::from)
             }
             Location::Remote(url) => {
-                let (bytes, version) = remote::read_with_version(url).doing("read", target)?;
+                let (bytes, version) = remote::read_with_version(url).io_context("read", target)?;
                 if !is_expected(&bytes) {
                     return Ok(false);
                 }
                 remote::upload(&self.file, url, PutMode::Update(version))
             }
         };
-        unless_taken(published).doing("write", target)
+        unless_taken(published).io_context("write", target)
     }
 }
 
@@ -118,21 +118,21 @@ fn unless_taken(published: io::Result<()>) -> io::Result<bool> {
 }
 
 /// A new file that is sent to the disk as it is written, so that its sync is short. Writing it can be stopped.
-pub struct WrittenBack {
+pub struct WritebackFile {
     file: File,
     written: u64,
 }
 
-impl WrittenBack {
+impl WritebackFile {
     pub fn create(path: &Path) -> io::Result<Self> {
         Ok(Self { file: File::create(path)?, written: 0 })
     }
 }
 
-impl Write for WrittenBack {
+impl Write for WritebackFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        watch::check().map_err(io::Error::other)?;
-        let count = self.file.write(&bytes[..bytes.len().min(STRETCH as usize)])?;
+        cancel::check_cancelled().map_err(io::Error::other)?;
+        let count = self.file.write(&bytes[..bytes.len().min(WRITEBACK_BYTES as usize)])?;
         write_back_stretches(&self.file, self.written, count);
         self.written += count as u64;
         Ok(count)
@@ -155,10 +155,10 @@ pub fn write_cache_file(path: &Path, parts: &[&[u8]]) -> io::Result<()> {
 
 /// Sends off the stretches that a write has completed. A page that is being written back cannot be changed.
 fn write_back_stretches(file: &File, offset: u64, len: usize) {
-    let before = offset / STRETCH;
-    let after = (offset + len as u64) / STRETCH;
+    let before = offset / WRITEBACK_BYTES;
+    let after = (offset + len as u64) / WRITEBACK_BYTES;
     if after > before {
-        start_writeback(file, before * STRETCH, (after - before) * STRETCH);
+        start_writeback(file, before * WRITEBACK_BYTES, (after - before) * WRITEBACK_BYTES);
     }
 }
 

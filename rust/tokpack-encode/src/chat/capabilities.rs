@@ -50,7 +50,7 @@ pub(super) enum IdForm {
 }
 
 #[derive(Default)]
-pub(super) struct Needs {
+pub(super) struct TemplateCapabilities {
     /// In the order of `ROLES`.
     contents: [Forms; 4],
     /// It takes content only as parts, and writes only the first.
@@ -77,22 +77,23 @@ pub(super) struct Needs {
     pub reasoning_switch: Option<serde_json::Value>,
 }
 
-impl Needs {
-    pub fn learn(template: &Template, has_tools: bool) -> Self {
+impl TemplateCapabilities {
+    pub fn detect(template: &Template, has_tools: bool) -> Self {
         let tool = has_tools.then(samples::tool);
-        let mut learner = Learner { template, tool, call: samples::call(LABEL), needs: Self::default() };
+        let mut learner =
+            CapabilityDetector { template, tool, call: samples::call(LABEL), capabilities: Self::default() };
         // Each step renders its samples in the forms that the steps before have found.
         for role in &ROLES[..3] {
-            learner.learn_content(role);
+            learner.detect_content(role);
         }
-        learner.learn_calls();
-        learner.learn_content("tool");
-        learner.learn_results();
-        learner.learn_reasoning();
+        learner.detect_calls();
+        learner.detect_content("tool");
+        learner.detect_results();
+        learner.detect_reasoning();
         if has_tools {
-            learner.learn_tools();
+            learner.detect_tools();
         }
-        learner.needs
+        learner.capabilities
     }
 
     pub fn content(&self, role: &str) -> Forms {
@@ -131,15 +132,15 @@ fn is_needed(with: &Option<String>, without: &Option<String>, value: &str) -> bo
     with != without && (leaves_a_hole || loses_the_call || !with.contains(value))
 }
 
-struct Learner<'a> {
+struct CapabilityDetector<'a> {
     template: &'a Template,
     tool: Option<serde_json::Value>,
     /// A call in a form that the template takes.
     call: serde_json::Value,
-    needs: Needs,
+    capabilities: TemplateCapabilities,
 }
 
-impl Learner<'_> {
+impl CapabilityDetector<'_> {
     fn render_as_given(&self, messages: Vec<Message>, tool: Option<&serde_json::Value>) -> Option<String> {
         let chat = Conversation { messages, tools: tool.map(samples::tools), ..Conversation::default() };
         self.template.render(&chat, &[]).ok()
@@ -150,11 +151,11 @@ impl Learner<'_> {
     }
 
     fn render_with(&self, messages: &[Message], tool: Option<&serde_json::Value>) -> Option<String> {
-        let fit = |message: &Message| in_parts(message, self.needs.wants_parts(message.role()));
+        let fit = |message: &Message| in_parts(message, self.capabilities.wants_parts(message.role()));
         self.render_as_given(messages.iter().map(fit).collect(), tool)
     }
 
-    fn learn_content(&mut self, role: &str) {
+    fn detect_content(&mut self, role: &str) {
         let (question, reply, call) = (says("user", OTHER), says("assistant", OTHER), samples::calls(&self.call));
         let chat = |subject: Message| match role {
             "system" => vec![subject, question.clone(), reply.clone()],
@@ -175,15 +176,15 @@ impl Learner<'_> {
         let whole = Value::from(format!("{BEFORE}{AFTER}"));
         let parts = [BEFORE, AFTER].map(|text| text_part(text.into()));
         let forms = Forms { simple: works(whole.clone()), nested: works(parts.into()) };
-        self.needs.one_part[place_of(role)] = !forms.simple && !forms.nested && works([text_part(whole)].into());
-        self.needs.contents[place_of(role)] = forms;
+        self.capabilities.one_part[place_of(role)] = !forms.simple && !forms.nested && works([text_part(whole)].into());
+        self.capabilities.contents[place_of(role)] = forms;
     }
 
     fn render_call(&self, call: &serde_json::Value) -> Option<String> {
         self.render(&[says("user", OTHER), samples::calls(call)])
     }
 
-    fn learn_calls(&mut self) {
+    fn detect_calls(&mut self) {
         let call = |nested: bool, as_object: bool| {
             let arguments = if as_object { samples::arguments() } else { json!(format!("{{\"n\": {ARGUMENT}}}")) };
             if nested {
@@ -199,15 +200,16 @@ impl Learner<'_> {
         let calls = Forms::of(|nested| works(nested, true) || works(nested, false));
         let arguments = Forms::of(|as_object| works(!calls.only_simple(), as_object));
         self.call = call(!calls.only_simple(), !arguments.only_simple());
-        self.needs.calls = calls;
-        self.needs.arguments = arguments;
+        self.capabilities.calls = calls;
+        self.capabilities.arguments = arguments;
 
         let usual = self.render_call(&self.call);
-        self.needs.call_type = is_needed(&usual, &self.render_call(&without(self.call.clone(), "type")), "function");
+        self.capabilities.call_type =
+            is_needed(&usual, &self.render_call(&without(self.call.clone(), "type")), "function");
         let mut reply = samples::calls(&self.call);
         reply.remove("content");
         let with_none = self.render(&[says("user", OTHER), reply]);
-        self.needs.call_content = usual.is_some() && with_none.is_none();
+        self.capabilities.call_content = usual.is_some() && with_none.is_none();
     }
 
     /// A call, its result and a reply. The result has the call's id and name if they are given.
@@ -228,7 +230,7 @@ impl Learner<'_> {
         let mut results = Vec::new();
         for name in [LABEL, OTHER] {
             let mut call = without(self.call.clone(), "id");
-            let function = if self.needs.calls.only_simple() { &mut call } else { &mut call["function"] };
+            let function = if self.capabilities.calls.only_simple() { &mut call } else { &mut call["function"] };
             function["name"] = name.into();
             let mut result = Message::new("tool", BEFORE.into());
             result.set("name", name.into());
@@ -245,7 +247,7 @@ impl Learner<'_> {
         self.render_with(&[vec![says("user", OTHER), reply], results].concat(), None)
     }
 
-    fn learn_results(&mut self) {
+    fn detect_results(&mut self) {
         let render = |id, name| self.render_result(id, name, Message::new("tool", BEFORE.into()));
         let with_id = render(Some(ID), None);
         let result_name = is_needed(&render(Some(ID), Some(LABEL)), &with_id, LABEL);
@@ -268,10 +270,16 @@ impl Learner<'_> {
         let takes_result_objects = has(&object, BEFORE) && has(&object, AFTER) && !has(&object, &format!("'{AFTER}'"));
         let mut result_roles = vec!["ipython", "function", "observation", "environment"];
         result_roles.retain(|role| self.template.quotes(role) && has(&render(role, BEFORE.into()), BEFORE));
-        self.needs = Needs { ids, result_name, takes_result_objects, result_roles, ..std::mem::take(&mut self.needs) };
+        self.capabilities = TemplateCapabilities {
+            ids,
+            result_name,
+            takes_result_objects,
+            result_roles,
+            ..std::mem::take(&mut self.capabilities)
+        };
     }
 
-    fn learn_reasoning(&mut self) {
+    fn detect_reasoning(&mut self) {
         let writes = |key: &str, value: Value| {
             let mut reply = says("assistant", REPLY);
             reply.set(key, value);
@@ -280,13 +288,13 @@ impl Learner<'_> {
         };
         let under_a_key = writes("reasoning_content", BEFORE.into());
         let parts = [reasoning_part(BEFORE.into()), text_part(REPLY.into())];
-        let as_a_part = self.needs.content("assistant").nested && writes("content", parts.into());
+        let as_a_part = self.capabilities.content("assistant").nested && writes("content", parts.into());
         let inline = writes("content", format!("<think>\n{BEFORE}\n</think>\n{REPLY}").into());
-        self.needs.writes_reasoning = under_a_key;
-        self.needs.writes_reasoning_parts = as_a_part;
-        self.needs.writes_inline_reasoning = inline;
+        self.capabilities.writes_reasoning = under_a_key;
+        self.capabilities.writes_reasoning_parts = as_a_part;
+        self.capabilities.writes_inline_reasoning = inline;
         if !under_a_key {
-            self.needs.reasoning_switch = self.find_reasoning_switch();
+            self.capabilities.reasoning_switch = self.find_reasoning_switch();
         }
     }
 
@@ -294,7 +302,7 @@ impl Learner<'_> {
         let mut reply = says("assistant", REPLY);
         reply.set("reasoning_content", BEFORE.into());
         let messages = [says("user", OTHER), reply];
-        let messages = messages.iter().map(|message| in_parts(message, self.needs.wants_parts(message.role())));
+        let messages = messages.iter().map(|message| in_parts(message, self.capabilities.wants_parts(message.role())));
         let chat = Conversation { messages: messages.collect(), ..Conversation::default() };
         let switches = [
             ("enable_thinking", json!(true)),
@@ -309,7 +317,7 @@ impl Learner<'_> {
         switches.into_iter().find(turns_it_on).map(|(name, value)| json!({ name: value }))
     }
 
-    fn learn_tools(&mut self) {
+    fn detect_tools(&mut self) {
         let shaped = |function: serde_json::Value, nested: bool| {
             if nested { json!({"type": "function", "function": function}) } else { function }
         };
@@ -321,9 +329,9 @@ impl Learner<'_> {
             (tools.simple || tools.nested) && render(tool).is_none()
         };
         let (description, parameters) = (fails_without("description"), fails_without("parameters"));
-        self.needs.tools = tools;
-        self.needs.tool_description = description;
-        self.needs.tool_parameters = parameters;
+        self.capabilities.tools = tools;
+        self.capabilities.tool_description = description;
+        self.capabilities.tool_parameters = parameters;
     }
 }
 

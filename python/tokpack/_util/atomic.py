@@ -10,13 +10,13 @@ from .storage import Location, Url
 
 
 @contextlib.contextmanager
-def draft_folder(target: Location) -> Iterator[_native.DraftFolder]:
+def draft_folder(target: Location) -> Iterator[_native.StagingDir]:
     """Gives a hidden folder beside `target`, and removes it afterwards. A failure to write raises `FileError`.
 
     For a URL, it is a temporary folder.
     """
     try:
-        with contextlib.closing(_native.DraftFolder(target if isinstance(target, Url) else target.parent)) as folder:
+        with contextlib.closing(_native.StagingDir(target if isinstance(target, Url) else target.parent)) as folder:
             yield folder
     except TokpackError:
         raise
@@ -27,7 +27,7 @@ def draft_folder(target: Location) -> Iterator[_native.DraftFolder]:
 
 
 @contextlib.contextmanager
-def published(target: Location) -> Iterator[Path]:
+def atomic_write(target: Location) -> Iterator[Path]:
     """Gives a hidden path at which to write a file or a folder. It replaces `target` if all goes well."""
     with draft_folder(target) as folder:
         yield folder.draft

@@ -1,16 +1,16 @@
 //! What can be wrong with one record.
 
-use tokpack_encode::chat::Refusal;
+use tokpack_encode::chat::ChatRejection;
 use tokpack_encode::chat::values::type_with_no_json_form;
 use tokpack_io::{Error, Reason};
 
 use super::json::{self, Malformed};
-use super::{Question, Record, block::BYTE_ORDER_MARK};
+use super::{Ambiguity, Record, block::BYTE_ORDER_MARK};
 
 const SKIP: &str = "or pass on_error=\"skip\" (--on-error skip) to count and list such records";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Fault {
+pub enum RecordError {
     TooLarge {
         limit: usize,
     },
@@ -37,12 +37,12 @@ pub enum Fault {
     BadTokens(String),
     /// A field that `keep` names cannot go in its column, for this reason.
     BadColumn(String),
-    Refused(Refusal),
+    Refused(ChatRejection),
     /// It is no bad record, and so is never skipped.
-    NeedsOption(Question),
+    NeedsOption(Ambiguity),
 }
 
-impl Fault {
+impl RecordError {
     /// The name under which a skipped record is counted.
     pub fn reason(&self) -> &'static str {
         match self {
@@ -55,11 +55,11 @@ impl Fault {
             Self::NotText(_) => "not_text",
             Self::Unencodable(_) => "unencodable",
             Self::BadChat(_) | Self::NoPrompt(_) => "bad_chat",
-            Self::Refused(Refusal::Template(_)) => "template_error",
-            Self::Refused(Refusal::Uncertain(_)) => "uncertain_mask",
-            Self::Refused(Refusal::WrongMask(_)) => "wrong_mask",
-            Self::Refused(Refusal::Discarded(_)) => "discarded",
-            Self::Refused(Refusal::Unsupported(_)) => "unsupported_content",
+            Self::Refused(ChatRejection::Template(_)) => "template_error",
+            Self::Refused(ChatRejection::Uncertain(_)) => "uncertain_mask",
+            Self::Refused(ChatRejection::WrongMask(_)) => "wrong_mask",
+            Self::Refused(ChatRejection::Discarded(_)) => "discarded",
+            Self::Refused(ChatRejection::Unsupported(_)) => "unsupported_content",
             Self::Preference => "preference_data",
             Self::BadTokens(_) => "bad_tokens",
             Self::BadColumn(_) => "bad_column",
@@ -101,16 +101,16 @@ impl Fault {
             }
             Self::BadChat(cause) | Self::BadTokens(cause) => format!("{cause}. Fix the record, {SKIP}"),
             Self::BadColumn(cause) => format!("{cause}. Fix the record, leave the field out of `keep`, {SKIP}"),
-            Self::Refused(Refusal::Template(cause)) => {
+            Self::Refused(ChatRejection::Template(cause)) => {
                 format!("the chat template refuses the record: {cause}. Fix the record, {SKIP}")
             }
-            Self::Refused(Refusal::Uncertain(cause)) => format!("the loss mask is uncertain: {cause}, {SKIP}"),
-            Self::Refused(Refusal::WrongMask(cause)) => format!("the loss mask would be wrong: {cause}, {SKIP}"),
-            Self::Refused(Refusal::Discarded(what)) => format!(
+            Self::Refused(ChatRejection::Uncertain(cause)) => format!("the loss mask is uncertain: {cause}, {SKIP}"),
+            Self::Refused(ChatRejection::WrongMask(cause)) => format!("the loss mask would be wrong: {cause}, {SKIP}"),
+            Self::Refused(ChatRejection::Discarded(what)) => format!(
                 "the chat template discards {what}. Or pass on_discard=\"drop\" (--on-discard drop) to leave out such chats, or \"warn\" to train what is left of them"
             ),
             Self::NeedsOption(question) => question.to_string(),
-            Self::Refused(Refusal::Unsupported(cause)) => format!("{cause}, {SKIP}"),
+            Self::Refused(ChatRejection::Unsupported(cause)) => format!("{cause}, {SKIP}"),
             Self::Preference => format!(
                 "this is preference data, with chosen and rejected answers. Pass shape=\"preference\" for the pairs. To fine-tune on the chosen ones, put each at the end of its chat in \"messages\", or pass field=\"chosen\" if that is the whole chat, {SKIP}"
             ),

@@ -14,7 +14,7 @@ class _Key(str):
     attributes: dict[str, Any]
 
 
-class _LastingBatch(Batch):
+class _BatchWithAttributes(Batch):
     def __init__(self, items: Any = ()) -> None:
         super().__init__(items)
         for key in self:
@@ -22,9 +22,9 @@ class _LastingBatch(Batch):
                 vars(self).update(key.attributes)
 
 
-def lasting(batch: Batch, fields: Mapping[str, Any]) -> Batch:
+def with_attributes(batch: Batch, fields: Mapping[str, Any]) -> Batch:
     """Returns a batch with these fields and the attributes of `batch`."""
     (first_name, first_value), *others = fields.items()
     key = _Key(first_name)
     key.attributes = vars(batch)
-    return _LastingBatch([(key, first_value), *others])
+    return _BatchWithAttributes([(key, first_value), *others])

@@ -14,12 +14,12 @@ use parking_lot::Mutex;
 const VARIABLE: &str = "TOKPACK_PATIENCE_SECONDS";
 const DEFAULT: Duration = Duration::from_secs(600);
 /// For a server that has never answered, whose address is more likely wrong than down.
-const FOR_A_STRANGER: Duration = Duration::from_secs(3);
+const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(3);
 const FIRST_WAIT: Duration = Duration::from_millis(100);
 const LONGEST_WAIT: Duration = Duration::from_secs(8);
 
 /// A server that says nothing for this long has stalled.
-pub(super) const STALL: Duration = Duration::from_secs(10);
+pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The most that any one request may take.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(120);
 /// An upload is answered only at its end, so it gets a second more for this many bytes.
@@ -48,17 +48,17 @@ fn post_notice(text: impl FnOnce() -> String) {
 
 /// How long one request is tried.
 #[derive(Clone, Copy)]
-pub(super) struct Patience(Duration);
+pub(super) struct RetryPolicy(Duration);
 
-impl Patience {
+impl RetryPolicy {
     pub fn from_environment() -> io::Result<Self> {
         let Ok(text) = std::env::var(VARIABLE) else { return Ok(Self(DEFAULT)) };
         let limit = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        limit.map(Self).ok_or_else(|| refusal(format!("{VARIABLE} must be a number of seconds, not {text:?}")))
+        limit.map(Self).ok_or_else(|| permanent_error(format!("{VARIABLE} must be a number of seconds, not {text:?}")))
     }
 
     /// Returns the first result that is no setback. `origin` names the bucket or the host in messages.
-    pub async fn outlast<T, F>(self, origin: &str, request: impl Fn() -> F) -> io::Result<object_store::Result<T>>
+    pub async fn with_backoff<T, F>(self, origin: &str, request: impl Fn() -> F) -> io::Result<object_store::Result<T>>
     where
         F: Future<Output = object_store::Result<T>>,
     {
@@ -66,8 +66,8 @@ impl Patience {
         let mut wait = FIRST_WAIT;
         loop {
             let result = request().await;
-            let Some(setback) = result.as_ref().err().and_then(Setback::behind) else { return Ok(result) };
-            let limit = if setback.has_answered { self.0 } else { self.0.min(FOR_A_STRANGER) };
+            let Some(setback) = result.as_ref().err().and_then(TransientError::behind) else { return Ok(result) };
+            let limit = if setback.has_answered { self.0 } else { self.0.min(FIRST_CONTACT_TIMEOUT) };
             let left = limit.saturating_sub(start.elapsed());
             if left.is_zero() {
                 return Err(setback.final_error(start.elapsed()));
@@ -85,21 +85,21 @@ impl Patience {
 }
 
 /// An error whose text is complete. Its kind tells it from damage to the data.
-pub(super) fn refusal(text: impl Into<String>) -> io::Error {
+pub(super) fn permanent_error(text: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::ConnectionAborted, text.into())
 }
 
 /// A failure that may pass.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{cause}")]
-pub(super) struct Setback {
+pub(super) struct TransientError {
     cause: String,
     host: String,
     has_answered: bool,
     retry_after: Duration,
 }
 
-impl Setback {
+impl TransientError {
     /// For a reply that has begun.
     pub fn in_a_reply(cause: impl Into<String>) -> Self {
         Self { cause: cause.into(), host: String::new(), has_answered: true, retry_after: Duration::ZERO }
@@ -114,15 +114,15 @@ impl Setback {
 
     fn final_error(&self, waited: Duration) -> io::Error {
         let seconds = waited.as_secs_f64();
-        refusal(match self.has_answered {
+        permanent_error(match self.has_answered {
             true => format!("it has failed for {seconds:.0} s: {self}. Run again, or raise {VARIABLE}"),
             false => format!("{} does not answer: {self}. {}", self.host, super::client::ADVICE),
         })
     }
 }
 
-impl From<Setback> for object_store::Error {
-    fn from(setback: Setback) -> Self {
+impl From<TransientError> for object_store::Error {
+    fn from(setback: TransientError) -> Self {
         Self::Generic { store: "remote", source: setback.into() }
     }
 }
@@ -135,7 +135,7 @@ fn root_cause(error: &(dyn Error + 'static)) -> String {
     causes(error).last().unwrap_or(error).to_string()
 }
 
-/// Makes clients that report each [`Setback`], which the library would retry only briefly and without `Retry-After`.
+/// Makes clients that report each [`TransientError`], which the library would retry only briefly and without `Retry-After`.
 #[derive(Debug)]
 pub(super) struct Connector;
 
@@ -167,7 +167,7 @@ impl HttpService for Reporting {
         };
         let has_answered = ANSWERED.lock().contains(&host);
         // The library does not retry errors of this kind.
-        Err(HttpError::new(HttpErrorKind::Unknown, Setback { cause, host, has_answered, retry_after }))
+        Err(HttpError::new(HttpErrorKind::Unknown, TransientError { cause, host, has_answered, retry_after }))
     }
 }
 
@@ -178,7 +178,7 @@ fn time_to_answer(request: &HttpRequest) -> Duration {
     if is_a_copy || joins_parts {
         return TIMEOUT;
     }
-    STALL + Duration::from_secs((request.body().content_length() / SLOWEST_UPLOAD) as u64)
+    STALL_TIMEOUT + Duration::from_secs((request.body().content_length() / SLOWEST_UPLOAD) as u64)
 }
 
 /// The header has a number of seconds, or a date.

@@ -17,7 +17,7 @@ pub struct ShardPlace {
 
 /// The receipts of a unit's first shards, or of all of them. There is at least one.
 #[derive(Clone, Copy)]
-pub struct Done<'a>(&'a [Receipt]);
+pub struct UnitReceipts<'a>(&'a [Receipt]);
 
 impl Receipt {
     fn follows(&self, before: &Self) -> bool {
@@ -37,7 +37,7 @@ impl Receipt {
     }
 }
 
-impl<'a> Done<'a> {
+impl<'a> UnitReceipts<'a> {
     /// Joins neighbouring receipts by unit. Those that come after a missing shard are left out.
     pub fn all_of(receipts: &'a [Receipt]) -> impl Iterator<Item = Self> {
         let runs = receipts.chunk_by(|before, next| next.follows(before));

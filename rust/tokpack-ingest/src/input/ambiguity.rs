@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// Beside `text`, any of these may hold what is meant to be trained.
-pub const RIVALS_OF_TEXT: [&str; 13] = [
+pub const COMPETING_FIELDS: [&str; 13] = [
     "messages",
     "conversations",
     "conversation",
@@ -19,7 +19,7 @@ pub const RIVALS_OF_TEXT: [&str; 13] = [
     "loss_mask",
 ];
 
-/// Whether the JSON under one of [`RIVALS_OF_TEXT`] would have something else trained than the whole text.
+/// Whether the JSON under one of [`COMPETING_FIELDS`] would have something else trained than the whole text.
 pub(super) fn competes_with_text(key: &str, json: &str) -> bool {
     match key {
         // Without that mark they are classes.
@@ -30,8 +30,8 @@ pub(super) fn competes_with_text(key: &str, json: &str) -> bool {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Question {
-    /// The record has `text`, and this one of [`RIVALS_OF_TEXT`].
+pub enum Ambiguity {
+    /// The record has `text`, and this one of [`COMPETING_FIELDS`].
     TextBeside(&'static str),
     /// It has a prompt, and this field with more of the question.
     BesideThePrompt(&'static str),
@@ -47,7 +47,7 @@ pub enum Question {
     },
 }
 
-impl fmt::Display for Question {
+impl fmt::Display for Ambiguity {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::TextBeside(rival) => {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokpack_io::{Error, Result};
 use tokpack_pack::Usage;
 
-use super::source::{Place, Source};
+use super::source::{Source, WindowId};
 
 /// The positions that are kept have at most this many cursors in all, which take about 25 MB.
 const MAX_CURSORS: u64 = 200_000;
@@ -31,7 +31,7 @@ pub struct Phase {
 pub struct Cursor {
     /// The window of its next row.
     #[serde(flatten)]
-    pub place: Place,
+    pub place: WindowId,
     /// The rows that it has given from that window.
     pub taken: u32,
     /// The rows that it has given in all.
@@ -64,15 +64,15 @@ pub struct Position {
     pub cursors: Vec<Cursor>,
 }
 
-pub struct Course {
+pub struct Schedule {
     pub(super) sources: Arc<[Source]>,
     pub(super) phases: Vec<Phase>,
     /// For each phase: a position is kept at each multiple of this many rows that a walk passes.
     pub(super) spacings: Vec<u64>,
-    marks: Mutex<BTreeMap<u64, Arc<Position>>>,
+    checkpoints: Mutex<BTreeMap<u64, Arc<Position>>>,
 }
 
-impl Course {
+impl Schedule {
     pub fn new(sources: Arc<[Source]>, phases: Vec<Phase>) -> Result<Self> {
         let is_sound = |phase: &Phase| {
             let has_units = |(&weight, source): (&u64, &Source)| weight == 0 || source.unit_count() > 0;
@@ -86,17 +86,20 @@ impl Course {
         }
         let spacings = spacings(&phases, (MAX_CURSORS / sources.len().max(1) as u64).clamp(1, MAX_MARKS));
         let start = Position { row: 0, cursors: vec![Cursor::default(); sources.len()] };
-        Ok(Self { sources, phases, spacings, marks: Mutex::new([(0, start.into())].into()) })
+        Ok(Self { sources, phases, spacings, checkpoints: Mutex::new([(0, start.into())].into()) })
     }
 
     /// The same sources in phases that end at other rows. The positions from before the first change are kept.
     pub fn with_ends(&self, ends: &[u64]) -> Result<Self> {
         let phases = self.phases.iter().zip(ends).map(|(phase, &end)| Phase { end, ..phase.clone() }).collect();
-        let course = Self::new(self.sources.clone(), phases)?;
+        let schedule = Self::new(self.sources.clone(), phases)?;
         let first_change = self.phases.iter().zip(ends).find(|(phase, end)| phase.end != **end);
         let last_kept = first_change.map_or(u64::MAX, |(phase, &end)| phase.end.min(end));
-        course.marks.lock().extend(self.marks.lock().range(..=last_kept).map(|(&row, mark)| (row, mark.clone())));
-        Ok(course)
+        schedule
+            .checkpoints
+            .lock()
+            .extend(self.checkpoints.lock().range(..=last_kept).map(|(&row, checkpoint)| (row, checkpoint.clone())));
+        Ok(schedule)
     }
 
     pub fn rows(&self) -> u64 {
@@ -109,9 +112,9 @@ impl Course {
     }
 
     /// Keeps a position for later walks to start from.
-    pub fn mark(&self, position: Position) -> Result<()> {
+    pub fn add_checkpoint(&self, position: Position) -> Result<()> {
         let is_in_range = |(cursor, source): (&Cursor, &Source)| {
-            let Place { first, earlier, .. } = &cursor.place;
+            let WindowId { first, earlier, .. } = &cursor.place;
             *first <= source.unit_count() && earlier.iter().all(|&(seq_len, _)| seq_len > 0)
         };
         let rows: u128 = position.cursors.iter().map(|cursor| u128::from(cursor.rows)).sum();
@@ -121,21 +124,21 @@ impl Course {
         {
             return Err(Error::argument("the sources' positions do not fit the run"));
         }
-        self.marks.lock().insert(position.row, position.into());
+        self.checkpoints.lock().insert(position.row, position.into());
         Ok(())
     }
 
     /// The last known position that is not after this row.
-    pub(super) fn mark_before(&self, row: u64) -> Arc<Position> {
-        let marks = self.marks.lock();
-        marks.range(..=row).next_back().expect("the start is always known").1.clone()
+    pub(super) fn checkpoint_before(&self, row: u64) -> Arc<Position> {
+        let checkpoints = self.checkpoints.lock();
+        checkpoints.range(..=row).next_back().expect("the start is always known").1.clone()
     }
 }
 
 /// Spreads the marks evenly over the tokens, which are what a walk's time follows.
-fn spacings(phases: &[Phase], marks: u64) -> Vec<u64> {
+fn spacings(phases: &[Phase], checkpoints: u64) -> Vec<u64> {
     let starts = std::iter::once(0).chain(phases.iter().map(|phase| phase.end));
     let tokens_of = |(phase, start): (&Phase, u64)| u128::from(phase.end - start) * u128::from(phase.seq_len);
-    let between_marks = phases.iter().zip(starts).map(tokens_of).sum::<u128>() / u128::from(marks);
+    let between_marks = phases.iter().zip(starts).map(tokens_of).sum::<u128>() / u128::from(checkpoints);
     phases.iter().map(|phase| MIN_SPACING.max((between_marks / u128::from(phase.seq_len.max(1))) as u64)).collect()
 }

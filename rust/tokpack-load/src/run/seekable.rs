@@ -6,30 +6,30 @@ use std::sync::Arc;
 
 use tokpack_io::{Error, Result};
 
-use super::course::{Course, Cursor, Position};
+use super::iterator::{RunIterator, RunRow};
+use super::schedule::{Cursor, Position, Schedule};
 use super::source::Source;
-use super::walk::{RunRow, Walk};
 
-/// How far one call of [`Walker::approach`] goes, which takes well under a second.
+/// How far one call of [`SeekableRun::approach`] goes, which takes well under a second.
 const STRIDE: u64 = 1 << 15;
 
-pub struct Walker {
-    walk: Walk,
+pub struct SeekableRun {
+    walk: RunIterator,
     /// The rows just before the walk's position, each with its source's cursor from before it.
     recent: VecDeque<(RunRow, Cursor)>,
     /// How many of those are kept.
     memory: usize,
 }
 
-impl Walker {
-    pub fn new(course: Arc<Course>, memory: usize) -> Self {
-        Self { walk: Walk::new(course), recent: VecDeque::new(), memory }
+impl SeekableRun {
+    pub fn new(schedule: Arc<Schedule>, memory: usize) -> Self {
+        Self { walk: RunIterator::new(schedule), recent: VecDeque::new(), memory }
     }
 
-    /// A walker of its own, at `row`. Up to there, `course` must have the same rows as this one's.
-    pub fn branch(&self, course: Arc<Course>, row: u64) -> Self {
-        let mut walk = self.walk.branch(course);
-        if self.reach().contains(&row) {
+    /// A walker of its own, at `row`. Up to there, `schedule` must have the same rows as this one's.
+    pub fn branch(&self, schedule: Arc<Schedule>, row: u64) -> Self {
+        let mut walk = self.walk.branch(schedule);
+        if self.buffered_rows().contains(&row) {
             walk.jump(self.recent_position(row));
         }
         Self { walk, recent: VecDeque::new(), memory: self.memory }
@@ -37,24 +37,24 @@ impl Walker {
 
     /// Whether any source is in object storage.
     pub fn is_remote(&self) -> bool {
-        self.walk.course.sources.iter().any(Source::is_remote)
+        self.walk.schedule.sources.iter().any(Source::is_remote)
     }
 
     /// The rows at which the position is at hand.
-    fn reach(&self) -> Range<u64> {
+    fn buffered_rows(&self) -> Range<u64> {
         self.walk.position.row - self.recent.len() as u64..self.walk.position.row + 1
     }
 
     fn recent_position(&self, row: u64) -> Position {
         let mut cursors = self.walk.position.cursors.clone();
-        for (taken, before) in self.recent.range((row - self.reach().start) as usize..).rev() {
+        for (taken, before) in self.recent.range((row - self.buffered_rows().start) as usize..).rev() {
             cursors[taken.source] = before.clone();
         }
         Position { row, cursors }
     }
 
     fn check(&self, end: u64) -> Result<()> {
-        let rows = self.walk.course.rows();
+        let rows = self.walk.schedule.rows();
         if end > rows {
             return Err(Error::argument(format!("the run has {rows} rows, and not {end}")));
         }
@@ -62,15 +62,15 @@ impl Walker {
     }
 
     /// Goes some way towards a row, and returns whether it is there. A long way can so be interrupted.
-    pub fn approach(&mut self, row: u64) -> Result<bool> {
+    pub fn seek_towards(&mut self, row: u64) -> Result<bool> {
         self.check(row)?;
-        if self.reach().contains(&row) {
+        if self.buffered_rows().contains(&row) {
             return Ok(true);
         }
         self.recent.clear();
-        let mark = self.walk.course.mark_before(row);
-        if !(mark.row..=row).contains(&self.walk.position.row) {
-            self.walk.jump(Position::clone(&mark));
+        let checkpoint = self.walk.schedule.checkpoint_before(row);
+        if !(checkpoint.row..=row).contains(&self.walk.position.row) {
+            self.walk.jump(Position::clone(&checkpoint));
         }
         let end = row.min(self.walk.position.row + STRIDE);
         let goal = row.min(end + STRIDE);
@@ -81,21 +81,21 @@ impl Walker {
     }
 
     pub fn position(&mut self, row: u64) -> Result<Position> {
-        while !self.approach(row)? {}
+        while !self.seek_towards(row)? {}
         Ok(self.recent_position(row))
     }
 
     pub fn rows(&mut self, rows: Range<u64>) -> Result<Vec<RunRow>> {
         self.check(rows.end)?;
         // Threads ask out of turn, so the rows of a short gap are soon wanted too.
-        let is_near = (self.reach().start..self.reach().end + self.memory as u64).contains(&rows.start);
-        while !is_near && !self.approach(rows.start)? {}
+        let is_near = (self.buffered_rows().start..self.buffered_rows().end + self.memory as u64).contains(&rows.start);
+        while !is_near && !self.seek_towards(rows.start)? {}
         while self.walk.position.row < rows.end {
             let mut before = Cursor::default();
             let row = self.walk.next(rows.end, |cursor| before = cursor)?;
             self.recent.push_back((row, before));
         }
-        let first = self.reach().start;
+        let first = self.buffered_rows().start;
         let wanted = self.recent.range((rows.start - first) as usize..(rows.end - first) as usize);
         let wanted = wanted.map(|(row, _)| row.clone()).collect();
         self.recent.drain(..self.recent.len().saturating_sub(self.memory));
