@@ -1,7 +1,7 @@
 """Documents and packed rows as Arrow tables."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,31 +26,24 @@ BATCH_TOKENS = 1 << 22
 BRIDGE_GROUP_ROWS = 500
 
 
-class RaggedRows(NamedTuple):
-    """Rows without their padding, back to back."""
-
-    input_ids: Int64Array
-    labels: Int64Array
-    row_lengths: Int64Array
-    segment_lengths: Int64Array
-    segments_per_row: Int64Array
-
-
 def list_array(values: NDArray[Any], lengths: NDArray[Any], dtype: Any) -> Any:
     offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
     return require("pyarrow", "hf").ListArray.from_arrays(offsets, values.astype(dtype, copy=False))
 
 
-def ragged_rows(dataset: PackedDataset) -> Iterator[RaggedRows]:
+def packed_batches(dataset: PackedDataset, with_columns: bool = False) -> Iterator[Any]:
+    """Yields the rows without their padding. A kept field becomes a list, with a value for each of a row's pieces."""
     if dataset.share_prefix:
         raise ArgumentError("a table has no place for the mask that share_prefix needs. Pack without it")
+    pyarrow = require("pyarrow", "hf")
     plan = dataset.plan
     align = plan.options["align"]
     step = BATCH_TOKENS // dataset.seq_len + 1
     for first in range(0, len(plan), step):
         offsets = plan.offsets[first : first + step + 1]
         show_documents(int(offsets[0]), len(plan.documents))
-        piece_lengths = plan.lengths[offsets[0] : offsets[-1]].astype(np.int64)
+        pieces = slice(offsets[0], offsets[-1])
+        piece_lengths = plan.lengths[pieces].astype(np.int64)
         segment_lengths = -(-piece_lengths // align) * align
         segments_per_row = np.diff(offsets)
         row_lengths = np.add.reduceat(segment_lengths, offsets[:-1] - offsets[0])
@@ -59,7 +52,15 @@ def ragged_rows(dataset: PackedDataset) -> Iterator[RaggedRows]:
             segments_per_row = np.ones_like(segments_per_row)
         input_ids, labels, _ = dataset._hf_rows(np.arange(first, first + len(row_lengths)))
         is_token = np.arange(dataset.seq_len) < row_lengths[:, None]
-        yield RaggedRows(input_ids[is_token], labels[is_token], row_lengths, segment_lengths, segments_per_row)
+        columns = {
+            "input_ids": list_array(input_ids[is_token], row_lengths, np.int32),
+            "labels": list_array(labels[is_token], row_lengths, np.int32),
+            "seq_lengths": list_array(segment_lengths, segments_per_row, np.int32),
+        }
+        if with_columns:
+            for name, values in kept_columns(dataset.documents, plan.documents[pieces]).items():
+                columns[name] = pyarrow.ListArray.from_arrays(offsets - offsets[0], values)
+        yield pyarrow.record_batch(columns)
 
 
 def kept_columns(store: TokenStore, documents: Int64Array) -> dict[str, Any]:
@@ -74,25 +75,6 @@ def kept_columns(store: TokenStore, documents: Int64Array) -> dict[str, Any]:
         kind = pyarrow.string() if values.dtype == object else None
         arrays[name] = pyarrow.array(values.data, kind, mask=np.ma.getmaskarray(values))
     return arrays
-
-
-def packed_batches(dataset: PackedDataset, with_columns: bool = False) -> Iterator[Any]:
-    """Yields the rows. A kept field becomes a list in each, with a value for each of its pieces."""
-    first = 0
-    for rows in ragged_rows(dataset):
-        columns = {
-            "input_ids": list_array(rows.input_ids, rows.row_lengths, np.int32),
-            "labels": list_array(rows.labels, rows.row_lengths, np.int32),
-            "seq_lengths": list_array(rows.segment_lengths, rows.segments_per_row, np.int32),
-        }
-        offsets = dataset.plan.offsets[first : first + len(rows.row_lengths) + 1]
-        first += len(rows.row_lengths)
-        if with_columns:
-            for name, values in kept_columns(
-                dataset.documents, dataset.plan.documents[offsets[0] : offsets[-1]]
-            ).items():
-                columns[name] = require("pyarrow", "hf").ListArray.from_arrays(offsets - offsets[0], values)
-        yield require("pyarrow", "hf").record_batch(columns)
 
 
 def chunks(lengths: Int64Array, max_tokens: int) -> Iterator[slice]:

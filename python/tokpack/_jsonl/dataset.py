@@ -149,12 +149,9 @@ class JsonlDataset(Selectable["JsonlDataset"]):
 
     def origin(self, index: int) -> tuple[str, int]:
         """Returns a record's file and its line, from 1. After `map`, those are of the record that it was made from."""
-        file, record = self._locate(index)
-        line = self._files[file].lines_of(record)
-        if self._sources is None:
-            return self.paths[file], int(line) + 1
-        file, line = self._sources.lookup(line)
-        return self._sources.files[file], int(line) + 1
+        record = normalize_index(index, len(self), "record")
+        (file,), (line,) = self._places(self._records(record, record + 1))
+        return (self.paths if self._sources is None else self._sources.files)[file], int(line) + 1
 
     @checked_kwargs()
     def map(

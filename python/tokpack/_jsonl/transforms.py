@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 Function = Callable[[Any], Any]
 
-STRETCHES_PER_WORKER = 16
+CHUNKS_PER_WORKER = 16
 MAX_CHUNK_RECORDS = 50_000
 POLL_SECONDS = 0.1
 
@@ -66,7 +66,7 @@ def _results(
     from loky import ProcessPoolExecutor
 
     count = min(optional_integer("workers", workers, minimum=1) or _native.available_threads(), len(records))
-    size = min(len(records) // (STRETCHES_PER_WORKER * max(count, 1)) + 1, MAX_CHUNK_RECORDS)
+    size = min(len(records) // (CHUNKS_PER_WORKER * max(count, 1)) + 1, MAX_CHUNK_RECORDS)
     chunks: Iterator[worker.Chunk] = records._chunks(size)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".work-", dir=records.cache_dir)))

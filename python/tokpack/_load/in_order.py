@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._pack.formats import Item, Mask, formatted
-from .._pack.segments import Segments
-from .._pack.trees import dense_mask
+from .._pack.dataset import model_fields
+from .._pack.formats import Item
 from .._util.arguments import normalize_index
 from ..errors import ArgumentError
 from .order import ENDLESS
@@ -36,13 +35,7 @@ class RowsInOrder:
         resolved, _ = self._order.resolve(range(row, row + 1))
         arrays = np.empty((3, 1, resolved.seq_len), np.int64)
         resolved.fill(row, arrays)
-
-        def find_tokens() -> Mask:
-            return Segments.from_table(resolved.segments(row, 1)).ids(1, resolved.seq_len) >= 0
-
-        item = formatted(self._order.format, arrays, find_tokens)
-        if self._order.share_prefix:
-            item["attention_mask"] = dense_mask(item["position_ids"])
+        item = model_fields(self._order.format, arrays, lambda: resolved.segments(row, 1), self._order.share_prefix)
         return {name: values[0] for name, values in item.items()}
 
 

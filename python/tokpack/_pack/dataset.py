@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from .._util.keywords import checked_kwargs
 from .._util.progress import progress_bar
 from ..errors import ArgumentError, ArgumentTypeError, MismatchError
 from ..options import DatasetOptions, PackOptions, RowFormat, RowOptions, StrPath
-from .formats import FORMATTERS, Item, Mask, formatted
+from .formats import FORMATTERS, Item, formatted
 from .packing import check_rows_of_groups, load_for, packing_for_rows, padding_id, quiet_pack
 from .plan import PackPlan
 from .segments import Segments
@@ -182,19 +182,20 @@ class PackedDataset:
         return self._rows(np.where(packs < 0, packs + len(self), packs))
 
     def _rows(self, packs: Int64Array) -> Item:
-        item = formatted(self.format, self._hf_rows(packs), lambda: self._is_token(packs))
-        if self.share_prefix:
-            item["attention_mask"] = dense_mask(item["position_ids"])
-        return item
+        return model_fields(self.format, self._hf_rows(packs), lambda: self._native.segments(packs), self.share_prefix)
 
     def _hf_rows(self, packs: Int64Array) -> Int64Array:
         rows: Int64Array = np.empty((3, len(packs), self.seq_len), np.int64)
         self._native.fill_many(packs, rows)
         return rows
 
-    def _is_token(self, packs: Int64Array) -> Mask:
-        """Returns a mask of these rows that is false on padding."""
-        return Segments.from_table(self._native.segments(packs)).ids(len(packs), self.seq_len) >= 0
+
+def model_fields(format: RowFormat, rows: Int64Array, segments: Callable[[], Int64Array], share_prefix: bool) -> Item:
+    """Returns ids, labels and positions in a format. `segments` gives the core's table, if the format needs that."""
+    item = formatted(format, rows, lambda: Segments.from_table(segments()).ids(*rows.shape[1:]) >= 0)
+    if share_prefix:
+        item["attention_mask"] = dense_mask(item["position_ids"])
+    return item
 
 
 @checked_kwargs(DatasetOptions)

@@ -67,12 +67,7 @@ def quiet_pack(documents: Any, seq_len: int, options: Mapping[str, Any]) -> Pack
 
 def checked_settings(seq_len: int, options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `seq_len` and every one of the `PackOptions`, checked. `overflow` may still be `"auto"`."""
-    settings = {"seq_len": row_length(seq_len), **resolve_options(PackOptions, options)}
-    if settings["seq_len"] % settings["align"]:
-        raise ArgumentError(f"align {settings['align']} must divide seq_len {seq_len}")
-    if settings["strategy"] == "concat" and settings["max_documents"] is not None:
-        raise ArgumentError("concat fills every pack, so it takes no max_documents")
-    return settings
+    return {"seq_len": row_length(seq_len), **resolve_options(PackOptions, options)}
 
 
 def pack_settings(documents: Any, seq_len: int, options: Mapping[str, Any]) -> dict[str, Any]:

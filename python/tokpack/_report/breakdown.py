@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from .._store.columns import Column, read_column
 from .._store.store import TokenStore
+from .._tokenize.held_out import common_folder
 from .._util.arrays import Int64Array
 from . import findings
 from .markup import table, text
@@ -66,7 +67,7 @@ class Breakdown:
         files, numbers = self._store._native.input_files()
         if not files:
             return
-        folder = _common_folder(files)
+        folder = common_folder(files)
         names = [file.removeprefix(f"{folder}/") if folder else file for file in files]
         yield "<h2>By input file</h2>"
         if folder:
@@ -111,14 +112,6 @@ class Breakdown:
         if self.can_decode:
             row.append(f"{self.bytes_per_token(documents):.2f}" if tokens else "")
         return row
-
-
-def _common_folder(files: Sequence[str]) -> str:
-    """Returns the folder that holds all these paths or URLs, or nothing."""
-    folder = files[0].rpartition("/")[0]
-    while folder and not all(file.startswith(f"{folder}/") for file in files):
-        folder = folder.rpartition("/")[0]
-    return folder
 
 
 def _share(part: float, whole: float) -> str:

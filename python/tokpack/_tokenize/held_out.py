@@ -32,7 +32,7 @@ def refuse_held_out_splits(splits: Iterable[str], owner: str, argument: str) -> 
 
 def refuse_held_out_files(files: Sequence[str], given: str) -> None:
     """Raises `InputError` if some, but not all, of the files that a folder or glob stands for are held out."""
-    folder = _common_folder(files)
+    folder = common_folder(files)
     names = [file.removeprefix(f"{folder}/") for file in files]
     has_training_files = any(_first_word(name, TRAINING_WORDS) for name in names)
     by_split: dict[str | None, list[str]] = {}
@@ -51,7 +51,7 @@ def refuse_held_out_files(files: Sequence[str], given: str) -> None:
         )
 
 
-def _common_folder(files: Sequence[str]) -> str:
+def common_folder(files: Sequence[str]) -> str:
     """Returns the deepest folder that has them all. `os.path.commonpath` would take the slashes out of a URL."""
     levels = zip(*(file.split("/")[:-1] for file in files), strict=False)
     return "/".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))

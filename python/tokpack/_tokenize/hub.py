@@ -44,8 +44,9 @@ def tokenizer_folder(name: str, revision: str | None, main_files: Sequence[str],
         )
     wanted = [main, *(file for pattern in side_files for file in fnmatch.filter(files, pattern) if file != main)]
     folder = _download(name, revision, wanted)
-    with contextlib.suppress(OSError):
-        _remember(_listing(folder, request), wanted)
+    # Ranks start together, and none may read half a list.
+    with contextlib.suppress(OSError), atomic_write(_listing(folder, request)) as draft:
+        draft.write_text("\n".join(wanted))
     return folder
 
 
@@ -62,12 +63,6 @@ def _cached_snapshot(name: str, revision: str | None) -> Path | None:
 def _listing(snapshot: Path, request: str) -> Path:
     """Returns the file that lists what a commit has of the files that are asked for."""
     return cache_folder() / "hub-files" / f"{snapshot.name}-{request}"
-
-
-def _remember(listing: Path, files: list[str]) -> None:
-    # Ranks start together, and none may read half a list.
-    with atomic_write(listing) as draft:
-        draft.write_text("\n".join(files))
 
 
 def _files_on_hub(name: str, revision: str | None) -> list[str]:

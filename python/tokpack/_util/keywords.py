@@ -34,8 +34,7 @@ def checked_kwargs(group: Any = None, name: str | None = None) -> Callable[[Func
             return function(*arguments, **keywords)
 
         if group:
-            checked.__signature__ = _signature(function, group)  # type: ignore[attr-defined]
-            checked.__doc__ = _documentation(function, group)
+            _add_options(checked, group)
         return cast(Function, checked)
 
     return decorate
@@ -46,23 +45,18 @@ def _public_name(function: Callable[..., Any]) -> str:
     return owners[-1] if name in ("__init__", "__new__") else name
 
 
-def _signature(function: Callable[..., Any], group: Any) -> Any:
-    """Returns the function's signature, with each option in place of `**options`."""
+def _add_options(function: Any, group: Any) -> None:
+    """Adds each option of `group` to a function's signature, in place of `**options`, and to its docstring."""
     # The command line has no use for this module, which is slow to import.
     import inspect
 
     signature = inspect.signature(function)
     parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+    lines = [inspect.cleandoc(function.__doc__ or ""), "", "Options:"]
     for name, annotation, option in definitions(group).values():
         parameters.append(
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=annotation)
         )
-    return signature.replace(parameters=parameters)
-
-
-def _documentation(function: Callable[..., Any], group: Any) -> str:
-    import inspect
-
-    lines = [f"    {name}={option.default!r}: {option.meaning}." for name, _, option in definitions(group).values()]
-    own = inspect.cleandoc(function.__doc__ or "")
-    return "\n".join([own, "", "Options:", *lines]).lstrip()
+        lines.append(f"    {name}={option.default!r}: {option.meaning}.")
+    function.__signature__ = signature.replace(parameters=parameters)
+    function.__doc__ = "\n".join(lines).lstrip()

@@ -9,10 +9,11 @@ examples:
 from argparse import ArgumentParser, Namespace
 
 from .._util.progress import progress_bar
+from .._util.text import aligned
 from ..errors import ArgumentError
 from ..options import PackOptions
 from .flags import add_options, add_store, given_options, open_store, row_tokens
-from .output import report
+from .output import report, report_table
 
 
 def add(parser: ArgumentParser) -> None:
@@ -51,12 +52,6 @@ def _compare(arguments: Namespace) -> None:
     store = open_store(arguments)
     with progress_bar("packing", not arguments.quiet):
         results = compare(store, arguments.seq_len, given_options(arguments, PackOptions))
-    table = [HEADER, *map(cells, results)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = []
-    for row in table:
-        figures = list(map(str.rjust, row, widths))
-        # The strategy is the line's label.
-        del figures[1]
-        lines.append((row[1], "  ".join(figures)))
-    report(arguments, {"comparison": results}, lines)
+    # The strategy is the line's label.
+    table = [[strategy, seq_len, *figures] for seq_len, strategy, *figures in [HEADER, *map(cells, results)]]
+    report_table(arguments, {"comparison": results}, aligned(table, left=[0]))

@@ -90,7 +90,8 @@ def run(arguments: Namespace) -> None:
         "prefixes": None if store is None or store.has_masks else store.prefixes,
         "skipped": skipped,
         "seconds": seconds,
-        **{name: done[name] for name in ("units_written", "units_reused", "work_seconds", "serial_seconds")},
+        **{name: done[name] for name in ("units_written", "units_reused")},
+        **{f"{name}_seconds": done[f"{name}_ns"] / 1e9 for name in ("work", "serial")},
     }
     rate = f" ({done['bytes'] / 1e6 / seconds:,.0f} MB/s)" if not done["units_reused"] else ""
     rows = [

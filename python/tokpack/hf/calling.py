@@ -63,7 +63,7 @@ def inputs_of_call(
         return
     # The layout knows the padding.
     inputs.pop("attention_mask", None)
-    with prepared.expecting(PackedRows(layout, must_separate)):
+    with models.patched_attribute(prepared, "given_rows", PackedRows(layout, must_separate)):
         yield inputs
 
 

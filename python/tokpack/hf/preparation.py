@@ -1,8 +1,7 @@
 """Makes a transformers model take packed rows exactly, at the cost of their documents alone."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from .._pack.batch_rows import BOUNDARY_FIELDS
@@ -81,14 +80,8 @@ class Preparation:
         self.is_in_backbone = False
         self.verdicts: dict[tuple[Any, ...], StrategyResult] = {}
         # The rows as a caller has described them, and as the labels of the outermost model's call show them.
-        self._given: PackedRows | None = None
+        self.given_rows: PackedRows | None = None
         self._seen: PackedRows | None = None
-
-    @contextlib.contextmanager
-    def expecting(self, rows: PackedRows) -> Iterator[None]:
-        """Describes the rows of the call to come, for a caller that knows their padding."""
-        with models.patched_attribute(self, "_given", rows):
-            yield
 
     def before_outer_call(self, module: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         """Finds the padding, since the backbone will not get the labels. Some do not even get the positions."""
@@ -112,7 +105,7 @@ class Preparation:
 
     @property
     def known_rows(self) -> PackedRows | None:
-        return self._given or self._seen
+        return self.given_rows or self._seen
 
 
 class _BackboneForward:

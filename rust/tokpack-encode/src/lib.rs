@@ -1,4 +1,4 @@
-//! Text and chat to token ids. This crate knows no files and no Python.
+//! Text and chat to token ids. This crate reads no files and knows no Python.
 //!
 //! A [`Tokenizer`] runs on the first of three engines that can take its file: tokpack's own BPE (`kernel`),
 //! `tokenizers` 1.x, or `tokenizers` 0.23 (both in `library`). `formats` reads the kinds of file.
@@ -10,7 +10,6 @@ mod kernel;
 mod library;
 mod missing_bytes;
 mod offsets;
-mod parallel;
 mod special;
 mod tokenizer;
 

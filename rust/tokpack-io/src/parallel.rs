@@ -1,5 +1,6 @@
 //! Threads that live for one call. A standing pool would hang in a forked data-loader worker.
 
+use std::convert::Infallible;
 use std::ops::Range;
 
 use parking_lot::Mutex;
@@ -41,6 +42,25 @@ where
     let mut results = results.into_inner();
     results.sort_unstable_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()
+}
+
+/// Cuts `0..count` into a share for each of a few threads, applies `work` to each, and returns the results in order.
+pub fn map_shares<R: Send>(count: usize, work: impl Fn(Range<usize>) -> R + Sync) -> Vec<R> {
+    // More would not pay for their start, in work as short as loading a tokenizer.
+    const MAX_THREADS: usize = 8;
+    let threads = available_threads().min(MAX_THREADS);
+    let Ok(results) =
+        try_map(ranges(count, count.div_ceil(threads).max(1)), threads, |share| Ok::<_, Infallible>(work(share)));
+    results
+}
+
+/// Runs both at once, and returns their results.
+pub fn join<A: Send, B>(first: impl FnOnce() -> A + Send, second: impl FnOnce() -> B) -> (A, B) {
+    std::thread::scope(|scope| {
+        let first = scope.spawn(crate::cancel::inherited(first));
+        let second = second();
+        (first.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), second)
+    })
 }
 
 /// `0..len` in consecutive ranges of `size`.

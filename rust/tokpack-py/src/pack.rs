@@ -7,7 +7,7 @@ use numpy::ndarray::ArrayView1;
 use numpy::{Element, PyArray1, PyArrayMethods, PyReadonlyArray1};
 use pyo3::prelude::*;
 use tokpack_io::storage::Location;
-use tokpack_pack::{self as pack, Packable, Packs};
+use tokpack_pack::{self as pack, Packable};
 
 use crate::convert::{Array, Plain, cancellable, detached, exception};
 use crate::store::Documents;
@@ -79,11 +79,12 @@ impl Plan {
         seq_len: u32,
         misfit: Plain<pack::LengthPolicy>,
     ) -> PyResult<Self> {
-        let packs = Packs { offsets: offsets.as_slice()?, pieces: pieces.as_slice()?.as_chunks().0 };
+        let (offsets, pieces) = (offsets.as_slice()?, pieces.as_slice()?.as_chunks().0);
         let py = lengths.py();
         let lengths = lengths.as_slice()?;
         let documents = documents.map(|documents| &*documents.inner);
-        cancellable(py, || pack::import(packs, lengths, documents, seq_len, misfit.0)).map(|plan| Self(plan.into()))
+        cancellable(py, || pack::import(offsets, pieces, lengths, documents, seq_len, misfit.0))
+            .map(|plan| Self(plan.into()))
     }
 
     #[staticmethod]

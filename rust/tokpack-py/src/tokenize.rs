@@ -12,7 +12,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use tokpack_ingest::input::{Batch, BatchQueue};
-use tokpack_ingest::tokenize::{self, JobInput, JobOptions, Outcome, Progress, Snapshot};
+use tokpack_ingest::tokenize::{self, JobInput, JobOptions, Outcome, Progress};
 use tokpack_io::cancel::CancelToken;
 use tokpack_io::storage::Location;
 use tokpack_io::{Error, Reason};
@@ -94,8 +94,8 @@ impl Job {
         let _ = py.detach(|| self.outcome.lock().recv_timeout(GRACE));
     }
 
-    fn progress(&self) -> Plain<Snapshot> {
-        Plain(self.progress.snapshot())
+    fn progress(&self) -> Plain<&Progress> {
+        Plain(&self.progress)
     }
 
     fn wait_for_room(&self, py: Python, seconds: f64) -> bool {

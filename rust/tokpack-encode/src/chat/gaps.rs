@@ -8,9 +8,7 @@ use super::layout::Layout;
 use super::pattern::{trim_end, trim_start};
 use super::pieces::FragmentKind;
 use super::probe::{Prober, ReplySuffix};
-use super::{ChatOptions, ChatRejection, Message};
-
-type Result<T> = std::result::Result<T, ChatRejection>;
+use super::{ChatOptions, ChatRejection, Message, Result};
 
 pub(super) const OVERRIDE: &str = "Pass reply_header and reply_terminator, or a template with generation tags";
 

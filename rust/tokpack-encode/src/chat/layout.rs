@@ -16,6 +16,7 @@ const EVERYTHING: Scope =
 const NOTHING: Scope =
     Scope { neighbours: false, others: false, replies: false, names: false, arguments: false, tools: false };
 
+#[derive(Default)]
 pub(super) struct Layout<'a> {
     pub text: String,
     pub messages: &'a [Message],
@@ -66,13 +67,7 @@ impl<'a> Layout<'a> {
         let generation = [0, 1].map(|edge| (GENERATION_VARIABLES[edge], Value::from(format!("{stem}g{edge}z"))));
         let marked = template.render(&marker.mark(chat), &generation).ok()?;
 
-        let mut layout = Self {
-            text: String::new(),
-            messages: &chat.messages,
-            pieces: marker.pieces,
-            edges: Vec::new(),
-            tagged: Vec::new(),
-        };
+        let mut layout = Self { messages: &chat.messages, pieces: marker.pieces, ..Self::default() };
         let mut open_tags = Vec::new();
         let mut from = 0;
         let mut matched = 0;

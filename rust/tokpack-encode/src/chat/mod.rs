@@ -45,7 +45,9 @@ use self::plain::ControlEscaper;
 pub use self::probe::ProbeCache;
 use self::probe::Prober;
 use self::template::Template;
-use crate::{Error, Result, SpecialTokens, Tokenizer};
+use crate::{Error, SpecialTokens, Tokenizer};
+
+type Result<T> = std::result::Result<T, ChatRejection>;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -131,7 +133,7 @@ impl ChatRenderer {
         special: Option<SpecialTokens>,
         strays: &[u32],
         date: i64,
-    ) -> Result<Self> {
+    ) -> crate::Result<Self> {
         let special_tokens = tokenizer.added_tokens().iter().filter(|token| token.special);
         let special_tokens: Vec<String> = special_tokens.map(|token| token.content.clone()).collect();
         let compile = |name| {
@@ -155,17 +157,13 @@ impl ChatRenderer {
         Ok(Self { options, default, tool_use, quotes })
     }
 
-    fn template_for(&self, chat: &Conversation) -> std::result::Result<&Template, ChatRejection> {
+    fn template_for(&self, chat: &Conversation) -> Result<&Template> {
         let template = self.tool_use.as_ref().filter(|_| chat.tools.is_some()).or(self.default.as_ref());
         template.ok_or(ChatRejection::Template("the only template is for chats with tools".into()))
     }
 
     /// The text alone, after ModelOpt's own changes to the messages.
-    pub fn render_as_modelopt(
-        &self,
-        mut chat: Conversation,
-        notes: &mut Notes,
-    ) -> std::result::Result<String, ChatRejection> {
+    pub fn render_as_modelopt(&self, mut chat: Conversation, notes: &mut Notes) -> Result<String> {
         if self.options.reasoning_content != Reasoning::Native {
             for message in &mut chat.messages {
                 modelopt::prepare(message, self.options.reasoning_content, notes);
@@ -177,12 +175,7 @@ impl ChatRenderer {
     }
 
     /// One text for the conversation or, with `split_turns`, one for each reply that is trained.
-    pub fn render(
-        &self,
-        mut chat: Conversation,
-        cache: &mut ProbeCache,
-        notes: &mut Notes,
-    ) -> std::result::Result<Vec<Rendered>, ChatRejection> {
+    pub fn render(&self, mut chat: Conversation, cache: &mut ProbeCache, notes: &mut Notes) -> Result<Vec<Rendered>> {
         let template = self.template_for(&chat)?;
         refuse_objects_that_are_not_read(&chat, template)?;
         for message in &mut chat.messages {
@@ -221,7 +214,7 @@ impl ChatRenderer {
         trained: &[bool],
         prober: &mut Prober,
         notes: &mut Notes,
-    ) -> std::result::Result<Vec<Rendered>, ChatRejection> {
+    ) -> Result<Vec<Rendered>> {
         let mut documents = Vec::new();
         // Earlier replies are context, and are accounted for where they are the last.
         let mut first_noted = 0;
@@ -235,7 +228,7 @@ impl ChatRenderer {
     }
 }
 
-fn refuse_what_has_no_json_form(text: &str) -> std::result::Result<(), ChatRejection> {
+fn refuse_what_has_no_json_form(text: &str) -> Result<()> {
     match values::type_with_no_json_form(text) {
         Some(name) => Err(ChatRejection::Unsupported(format!(
             "the template would write a value of the type {name}, which has no form in JSON. Make it a string"
@@ -245,10 +238,7 @@ fn refuse_what_has_no_json_form(text: &str) -> std::result::Result<(), ChatRejec
 }
 
 /// Some templates take content as an object with keys of their own. Any other would print it as Python does.
-fn refuse_objects_that_are_not_read(
-    chat: &Conversation,
-    template: &Template,
-) -> std::result::Result<(), ChatRejection> {
+fn refuse_objects_that_are_not_read(chat: &Conversation, template: &Template) -> Result<()> {
     for message in chat.messages.iter().filter(|message| !message.is_result()) {
         let Some(content) = message.get("content").filter(|content| content.kind() == ValueKind::Map) else { continue };
         refuse_what_has_no_json_form(&content.to_string())?;

@@ -8,9 +8,7 @@ use super::gaps::{self, OVERRIDE, ReplyLocator};
 use super::layout::Layout;
 use super::pieces::FragmentKind;
 use super::probe::Prober;
-use super::{ChatOptions, ChatRejection, Conversation, Notes, Rendered, TrainOn, blame, edges, tags};
-
-type Result<T> = std::result::Result<T, ChatRejection>;
+use super::{ChatOptions, ChatRejection, Conversation, Notes, Rendered, Result, TrainOn, blame, edges, tags};
 
 /// `trained` has a flag for each message. What the template discards is noted from message `first_noted` on.
 pub(super) fn render(

@@ -6,11 +6,12 @@ use std::ops::Range;
 
 use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
+use tokpack_io::parallel;
 
 use super::outline::Section;
 use crate::kernel::spelling::{Spelling, fallback_byte};
 use crate::kernel::{Merge, Probe, Tokens, Vocabulary};
-use crate::{Error, Result, parallel};
+use crate::{Error, Result};
 
 const RULES_AT_ONCE: usize = 64;
 

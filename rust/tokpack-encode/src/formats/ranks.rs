@@ -7,12 +7,13 @@ use std::collections::BTreeMap;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
+use tokpack_io::parallel;
 
 use super::json_model::Text;
 use super::{Config, Foreign, control_token, new_tokens};
 use crate::kernel::split::{Behavior, Step, Syntax, splitter_for};
 use crate::kernel::{AddedToken, AddedTokens, Kernel, Merge, Model, Tokens};
-use crate::{Error, Result, parallel};
+use crate::{Error, Result};
 
 /// The control tokens of a Tekken file that lists none, which is so up to version 7.
 #[rustfmt::skip]

@@ -1,4 +1,5 @@
 //! What turns one piece into ids: the symbols that it starts as, and the merges.
+use tokpack_io::parallel;
 
 use super::merge::{LANE_SYMBOLS, Lane, MAX_LANES, MAX_SHORT_SYMBOLS, Merge, Merges, NO_RANK};
 use super::seams::Seams;
@@ -6,7 +7,7 @@ use super::spelling::{Spelling, fallback_name};
 use super::unicode::{char_len, occurs_in_utf8};
 use super::vectors::{Backend, Vectors, Work};
 use super::vocabulary::Vocabulary;
-use crate::{Error, Result, parallel};
+use crate::{Error, Result};
 
 const NO_ID: u32 = u32::MAX;
 

@@ -45,12 +45,8 @@ impl Session<'_> {
                 }
                 (_, ValueKind::Seq) => {
                     for sentence in value.try_iter().into_iter().flatten() {
-                        self.add_sequence(
-                            sentence.as_str().ok_or(RecordError::NotText("a list of other things"))?,
-                            true,
-                            options,
-                            &mut notes,
-                        )?;
+                        let sentence = sentence.as_str().ok_or(RecordError::NotText("a list of other things"))?;
+                        self.add_sequence(sentence, true, options, &mut notes)?;
                     }
                 }
                 (_, ValueKind::Undefined | ValueKind::None) => return Err(RecordError::MissingKey(key.clone())),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokpack_io::storage::Location;
-use tokpack_io::{Result, cancel};
+use tokpack_io::{Result, parallel};
 use tokpack_store::columns::{ColumnType, MARGIN};
 use tokpack_store::counts::{Counts, Examples};
 use tokpack_store::{
@@ -243,14 +243,9 @@ impl Job {
         let workers = writing.workers;
         let folder = workers.folder;
         let finishes = self.options.task.is_none();
-        let (receipts, tokenizer_folder) = std::thread::scope(|scope| {
-            let tokenizer_folder = (finishes && append.is_none() && self.encoding.tokenizer.is_some())
-                .then(|| scope.spawn(cancel::inherited(|| folder.write_tokenizer(&self.encoding.tokenizer_files))));
-            (
-                writing.receipts(input),
-                tokenizer_folder.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
-            )
-        });
+        let copies_tokenizer = finishes && append.is_none() && self.encoding.tokenizer.is_some();
+        let copy_tokenizer = || copies_tokenizer.then(|| folder.write_tokenizer(&self.encoding.tokenizer_files));
+        let (tokenizer_folder, receipts) = parallel::join(copy_tokenizer, || writing.receipts(input));
         let mut manifest =
             Manifest::new(recipe.clone(), workers.dtype, self.encoding.settings.vocabulary.clone(), receipts?);
         if !finishes {

@@ -22,6 +22,8 @@ mod records;
 mod reuse;
 mod sample;
 mod shape;
+#[cfg(test)]
+mod tests;
 mod texts;
 mod unit;
 mod workers;
@@ -30,7 +32,7 @@ mod writing;
 pub use self::encoding::{Encoding, Settings};
 pub use self::job::{Job, JobInput, JobOptions, Outcome};
 pub use self::options::{OnError, RecordOptions};
-pub use self::progress::{Progress, Snapshot};
+pub use self::progress::Progress;
 pub use self::records::{EncodedDocument, RecordEncoder, Scratch};
 pub use self::sample::source_texts;
 pub use self::shape::Shape;

@@ -149,10 +149,8 @@ impl RecordOptions {
         let may_be_plain = shape.is_preference_data() || matches!(shape, Shape::Text(_) | Shape::PromptCompletion);
         if self.eos && eos_id.is_none() && may_be_plain {
             let fix = "Name one with eos=\"TOKEN\" (--eos TOKEN), or pass eos=False (--no-eos)";
-            return Err(Error::tokenizer(
-                Reason::NeedsOption,
-                format!("the tokenizer names no EOS token that it has. {fix}"),
-            ));
+            let text = format!("the tokenizer names no EOS token that it has. {fix}");
+            return Err(Error::tokenizer(Reason::NeedsOption, text));
         }
         Ok(())
     }

@@ -9,21 +9,27 @@ use tokpack_io::{Error, Result};
 
 use crate::input::Budget;
 
-#[derive(Default)]
+/// Python polls it as a dict.
+#[derive(Default, Serialize)]
 pub struct Progress {
+    #[serde(skip)]
     pub(super) budget: Budget,
+    #[serde(skip)]
     failure: Mutex<Option<(Error, Instant)>>,
+    /// Zero for a stream.
     pub(super) total_bytes: Counter,
     pub(super) bytes: Counter,
     pub(super) records: Counter,
     pub(super) tokens: Counter,
     pub(super) units_reused: Counter,
     pub(super) units_written: Counter,
+    /// Summed over threads: reading, encoding and writing blocks.
     pub(super) work_ns: Counter,
+    /// Summed over units: the steps that one thread at a time can do for a unit.
     pub(super) serial_ns: Counter,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize)]
 pub(super) struct Counter(AtomicU64);
 
 impl Counter {
@@ -31,50 +37,18 @@ impl Counter {
         self.0.fetch_add(count, Relaxed);
     }
 
-    /// Adds the nanoseconds that `work` takes.
+    /// Runs `work`, and adds the nanoseconds that it takes.
     pub fn time<T>(&self, work: impl FnOnce() -> T) -> T {
         let start = Instant::now();
         let result = work();
         self.add(start.elapsed().as_nanos() as u64);
         result
     }
-
-    fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
-}
-
-#[derive(Serialize)]
-pub struct Snapshot {
-    /// Zero for a stream.
-    pub total_bytes: u64,
-    pub bytes: u64,
-    pub records: u64,
-    pub tokens: u64,
-    pub units_reused: u64,
-    pub units_written: u64,
-    /// Summed over threads: reading, encoding and writing blocks.
-    pub work_seconds: f64,
-    /// Summed over units: the steps that one thread at a time can do for a unit.
-    pub serial_seconds: f64,
 }
 
 impl Progress {
     pub fn new(threads: usize) -> Self {
         Self { budget: Budget::new((16 + 8 * threads) << 20), ..Self::default() }
-    }
-
-    pub fn snapshot(&self) -> Snapshot {
-        Snapshot {
-            total_bytes: self.total_bytes.get(),
-            bytes: self.bytes.get(),
-            records: self.records.get(),
-            tokens: self.tokens.get(),
-            units_reused: self.units_reused.get(),
-            units_written: self.units_written.get(),
-            work_seconds: self.work_ns.get() as f64 / 1e9,
-            serial_seconds: self.serial_ns.get() as f64 / 1e9,
-        }
     }
 
     /// Stops the job. The first cause is the one reported.

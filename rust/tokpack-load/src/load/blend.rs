@@ -82,3 +82,40 @@ impl Blend {
         [self.positions_among(first, low, middle), self.positions_among(rows - first, middle, high)].concat()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn blend(sizes_and_weights: &[(u64, u64)]) -> Blend {
+        let sources = (0..).zip(sizes_and_weights).map(|(stream, &(rows, weight))| BlendSource {
+            rows,
+            weight,
+            start: 0,
+            stream,
+        });
+        Blend::new(sources.collect(), Some(7)).unwrap()
+    }
+
+    #[test]
+    fn positions_count_the_rows_that_each_source_has_given() {
+        let blend = blend(&[(5, 3), (9, 0), (4, 1), (7, 11), (2, 6)]);
+        let mut given = vec![0; 5];
+        for position in 0..500 {
+            assert_eq!(blend.positions(position), given);
+            given[blend.row(position).0] += 1;
+        }
+        assert_eq!(blend.positions(21 * 20), [60, 0, 20, 220, 120]);
+    }
+
+    #[test]
+    fn each_epoch_has_every_row_once_in_a_new_order() {
+        let blend = blend(&[(50, 1)]);
+        let epochs = [0..50, 50..100].map(|positions| Vec::from_iter(positions.map(|position| blend.row(position).1)));
+        assert_ne!(epochs[0], epochs[1]);
+        for mut rows in epochs {
+            rows.sort_unstable();
+            assert!(rows.into_iter().eq(0..50));
+        }
+    }
+}

@@ -81,3 +81,28 @@ impl Mix {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_source_stays_within_a_row_of_its_share() {
+        const SEQ_LEN: u64 = 64;
+        for seed in 0..50 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let weights: Vec<u64> = (0..random.usize(1..8)).map(|_| random.u64(1..100)).collect();
+            let mut given = vec![0; weights.len()];
+            let mut mix = Mix::new(&weights, SEQ_LEN as u32, given.clone());
+            for _ in 0..500 {
+                let tokens = random.u64(1..=SEQ_LEN);
+                given[mix.next()] += tokens;
+                mix.add(tokens);
+                let (all_tokens, all_weights) = (given.iter().sum::<u64>(), weights.iter().sum::<u64>());
+                for (own, weight) in given.iter().zip(&weights) {
+                    assert!((own * all_weights).abs_diff(all_tokens * weight) <= SEQ_LEN * all_weights, "seed {seed}");
+                }
+            }
+        }
+    }
+}

@@ -20,8 +20,9 @@ impl Options {
         Self { share_prefix: false, overflow: Overflow::Error, max_documents: max_trees, ..self }
     }
 
-    /// Fails for what would part a pair, or has no meaning for a tree.
+    /// Fails for options that can never work, would part a pair, or have no meaning for a tree.
     pub fn check_for_groups(&self, has_pairs: bool, has_groups: bool) -> Result<()> {
+        self.check()?;
         let groups = if has_pairs { "pairs" } else { "documents that share a prefix" };
         let fault = match self {
             _ if !has_pairs && !self.share_prefix => return Ok(()),

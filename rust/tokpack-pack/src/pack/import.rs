@@ -8,12 +8,6 @@ use super::builder::{Builder, Sink};
 use super::plan::Arrays;
 use super::{Binding, Options, Overflow, Plan, Stats, Strategy};
 
-/// Pack `p` holds `pieces[offsets[p]..offsets[p + 1]]`, each a document, a start and an end.
-pub struct Packs<'a> {
-    pub offsets: &'a [i64],
-    pub pieces: &'a [[i64; 3]],
-}
-
 /// What becomes of a pack that is shorter or longer than `seq_len`.
 #[derive(Clone, Copy, Deserialize)]
 pub struct LengthPolicy {
@@ -21,8 +15,10 @@ pub struct LengthPolicy {
     pub cut_long: bool,
 }
 
+/// Makes a plan whose pack `p` holds `pieces[offsets[p]..offsets[p + 1]]`, each a document, a start and an end.
 pub fn import(
-    packs: Packs,
+    offsets: &[i64],
+    pieces: &[[i64; 3]],
     lengths: &[i64],
     documents: Option<&Documents>,
     seq_len: u32,
@@ -45,12 +41,9 @@ pub fn import(
     };
     options.check()?;
     let surveyed = super::Cutter::new(lengths, None, options)?.stats;
-    let Packs { offsets, pieces } = packs;
     if offsets.first() != Some(&0) || offsets.last() != Some(&(pieces.len() as i64)) || !offsets.is_sorted() {
-        return Err(Error::plan(
-            Reason::Damaged,
-            format!("the packs' offsets do not rise from 0 to their {} pieces", pieces.len()),
-        ));
+        let text = format!("the packs' offsets do not rise from 0 to their {} pieces", pieces.len());
+        return Err(Error::plan(Reason::Damaged, text));
     }
     let mut plan = Builder::new(pieces.len() as u64, None)?;
     for (pack, bounds) in offsets.windows(2).enumerate() {
@@ -83,19 +76,14 @@ pub fn import(
             std::cmp::Ordering::Greater => (!misfit.cut_long).then_some("Pass long=\"truncate\" to cut it"),
         };
         if let Some(fix) = fix {
-            return Err(Error::plan(
-                Reason::NeedsOption,
-                format!("pack {pack} has {total} tokens, and seq_len is {seq_len}. {fix}"),
-            ));
+            let text = format!("pack {pack} has {total} tokens, and seq_len is {seq_len}. {fix}");
+            return Err(Error::plan(Reason::NeedsOption, text));
         }
         plan.end_pack();
     }
     let data = plan.seal()?;
-    let stats = coverage(
-        data.arrays(),
-        lengths,
-        Stats { documents: surveyed.documents, tokens_in: surveyed.tokens_in, ..Stats::default() },
-    );
+    let totals = Stats { documents: surveyed.documents, tokens_in: surveyed.tokens_in, ..Stats::default() };
+    let stats = coverage(data.arrays(), lengths, totals);
     Ok(Plan::new(data, options, Binding::new(lengths, documents, &[]), stats))
 }
 

@@ -27,6 +27,8 @@ mod rows;
 mod saving;
 mod spans;
 mod spool;
+#[cfg(test)]
+mod tests;
 mod tight;
 mod trees;
 mod usable;
@@ -38,7 +40,7 @@ use tokpack_store::Documents;
 
 pub use self::binding::Binding;
 use self::builder::Builder;
-pub use self::import::{LengthPolicy, Packs, import};
+pub use self::import::{LengthPolicy, import};
 pub use self::overflow::is_cut;
 pub use self::overflow::{Overflow, Terminator};
 pub use self::overlong::{Overlong, overlong};
@@ -102,9 +104,10 @@ impl Options {
     }
 
     pub fn check(&self) -> Result<()> {
+        let &Self { align, seq_len, .. } = self;
         let fault = match self {
-            _ if self.seq_len == 0 || self.seq_len > i32::MAX as u32 => "seq_len must be from 1 to 2^31 - 1",
-            _ if !self.seq_len.is_multiple_of(self.align) => "align must divide seq_len",
+            _ if seq_len == 0 || seq_len > i32::MAX as u32 => "seq_len must be from 1 to 2^31 - 1",
+            _ if !seq_len.is_multiple_of(align) => &format!("align {align} must divide seq_len {seq_len}"),
             Self { max_documents: Some(0), .. } | Self { window: Some(0), .. } => {
                 "max_documents and window must be at least 1"
             }
@@ -163,7 +166,6 @@ fn pack_in(
     documents: Option<&Documents>,
     options: Options,
 ) -> Result<Plan> {
-    options.check()?;
     let has_pairs = documents.is_some_and(Documents::has_pairs);
     options.check_for_groups(has_pairs, documents.is_some_and(Documents::has_groups))?;
     if let Some(documents) = documents.filter(|documents| options.has_trees(documents)) {

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
-use tokpack_io::{Error, Result};
+use tokpack_io::{Error, Reason, Result};
 use tokpack_store::Documents;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,6 +27,13 @@ impl Overflow {
             Self::Drop => Some(0),
             Self::Error => None,
         }
+    }
+
+    /// [`Self::kept`] for the document at `index`, or the error that packing ends with.
+    #[inline]
+    pub fn kept_of(self, index: usize, length: usize, seq_len: usize) -> Result<usize> {
+        let too_long = || Error::plan(Reason::TooLong, Self::refusal(format!("document {index}"), length, seq_len));
+        self.kept(length, seq_len).ok_or_else(too_long)
     }
 
     /// The message for a document of which [`Self::kept`] gives None.

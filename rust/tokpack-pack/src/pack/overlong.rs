@@ -1,11 +1,11 @@
 //! Finds what does not fit in a row, so that `overflow="auto"` can be decided before anything is packed.
 
 use tokpack_io::{Result, cancel, parallel};
+use tokpack_store::Documents;
 use tokpack_store::read_ahead::{Need, Scan};
-use tokpack_store::{Contents, Documents, common_length};
 
 use super::Options;
-use super::trees::{Member, Pair};
+use super::trees::Pair;
 
 const TASK_ITEMS: usize = 2048;
 
@@ -18,6 +18,7 @@ pub struct Overlong {
     pub unsplittable: Vec<(usize, usize)>,
 }
 
+/// Finds the documents or pairs that do not fit. `options` must drop them, so that no more is read than is needed.
 pub fn overlong(documents: &Documents, options: Options) -> Result<Overlong> {
     let seq_len = options.seq_len as usize;
     let members = if documents.has_pairs() { 2 } else { 1 };
@@ -38,7 +39,7 @@ pub fn overlong(documents: &Documents, options: Options) -> Result<Overlong> {
         let mut part = Overlong::default();
         for index in range.step_by(members) {
             let size = if documents.has_pairs() {
-                Some(size_of_pair(&mut scan, index, options)?)
+                Some(Pair::read(&mut scan, index, options, &mut Default::default())?.size())
             } else {
                 size_unless_splittable(&mut scan, index, options)?
             };
@@ -52,22 +53,6 @@ pub fn overlong(documents: &Documents, options: Options) -> Result<Overlong> {
     })?;
     let splittable = parts.iter().map(|part| part.splittable).sum();
     Ok(Overlong { splittable, unsplittable: parts.into_iter().flat_map(|part| part.unsplittable).collect() })
-}
-
-fn size_of_pair(scan: &mut Scan, first: usize, options: Options) -> Result<usize> {
-    let (chosen, rejected) = (scan.get(first)?, scan.get(first + 1)?);
-    let mut contents: [Contents; 2] = Default::default();
-    if options.share_prefix {
-        contents[0].load(&chosen)?;
-        contents[1].load(&rejected)?;
-    }
-    let pair = Pair {
-        sides: [Member::of(&chosen)?, Member::of(&rejected)?],
-        common: common_length(&contents[0].ids, &contents[1].ids),
-        share_prefix: options.share_prefix,
-        align: options.align as usize,
-    };
-    Ok(pair.size())
 }
 
 /// The first token is never a target, so only a later one that is not trained shows a prompt.

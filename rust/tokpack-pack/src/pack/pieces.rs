@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tokpack_io::{Error, Reason, Result, cancel, parallel};
+use tokpack_io::{Error, Result, cancel, parallel};
 use tokpack_store::Documents;
 use tokpack_store::read_ahead::Need;
 
@@ -76,10 +76,7 @@ impl<'a> Cutter<'a> {
                         "document {index} has length {length}; lengths go from 0 to 2^31 - 1"
                     )));
                 }
-                let Some(kept) = overflow.kept(length as usize, seq_len as usize) else {
-                    let message = Overflow::refusal(format!("document {index}"), length as usize, seq_len as usize);
-                    return Err(Error::plan(Reason::TooLong, message));
-                };
+                let kept = overflow.kept_of(index, length as usize, seq_len as usize)?;
                 long += 1;
                 more_pieces += (kept as u64).saturating_sub(1) / seq_len;
             }

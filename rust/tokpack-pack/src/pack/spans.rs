@@ -6,7 +6,7 @@
 use std::ops::{AddAssign, Range};
 
 use serde::{Deserialize, Serialize};
-use tokpack_io::{Error, Reason, Result};
+use tokpack_io::Result;
 use tokpack_store::Documents;
 use tokpack_store::read_ahead::{self, Need};
 
@@ -14,7 +14,7 @@ use super::pieces::has_target;
 use super::plan::Columns;
 use super::rounds::pack_in_rounds;
 use super::trees::Trees;
-use super::{Arrays, Options, Overflow, Strategy, pack_sizes};
+use super::{Arrays, Options, Strategy, pack_sizes};
 use crate::random::RngKey;
 
 /// What the streams of random numbers are for.
@@ -85,11 +85,7 @@ impl Cut {
         cut.pieces.reserve(spans.len());
         cut.bundles.reserve(spans.len());
         for &span in spans {
-            let Some(kept) = options.overflow.kept(span.end as usize, seq_len) else {
-                let message = Overflow::refusal(format!("document {}", span.document), span.end as usize, seq_len);
-                return Err(Error::plan(Reason::TooLong, message));
-            };
-            let kept = kept as u32;
+            let kept = options.overflow.kept_of(span.document, span.end as usize, seq_len)? as u32;
             let mut start = span.start;
             if kept <= start && start < span.end {
                 cut.dropped.push(span);

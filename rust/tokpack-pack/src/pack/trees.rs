@@ -47,7 +47,7 @@ impl Member {
         Self { length, first_target: first_target.unwrap_or(usize::MAX) }
     }
 
-    pub(super) fn of(document: &Document) -> Result<Self> {
+    fn of(document: &Document) -> Result<Self> {
         if document.length() > i32::MAX as usize {
             return Err(Error::argument("a document has over 2^31 - 1 tokens"));
         }
@@ -70,6 +70,19 @@ pub struct Pair {
 }
 
 impl Pair {
+    /// Reads the documents `first` and `first + 1`. Their ids go into `ids`, and only if the layout depends on them.
+    pub(super) fn read(documents: &mut Scan, first: usize, options: Options, ids: &mut [Contents; 2]) -> Result<Self> {
+        let (chosen, rejected) = (documents.get(first)?, documents.get(first + 1)?);
+        let sides = [Member::of(&chosen)?, Member::of(&rejected)?];
+        let mut pair = Self { sides, common: 0, share_prefix: options.share_prefix, align: options.align as usize };
+        if options.share_prefix || pair.size() > options.seq_len as usize && options.overflow != Overflow::Drop {
+            ids[0].load(&chosen)?;
+            ids[1].load(&rejected)?;
+            pair.common = common_length(&ids[0].ids, &ids[1].ids);
+        }
+        Ok(pair)
+    }
+
     fn rejected_start(&self) -> usize {
         if self.share_prefix { self.sides[1].branch_start(self.common) } else { 0 }
     }
@@ -142,15 +155,8 @@ impl Trees {
         ids: &mut [Contents; 2],
     ) -> Result<()> {
         let seq_len = options.seq_len as usize;
-        let (chosen, rejected) = (documents.get(first)?, documents.get(first + 1)?);
-        let sides = [Member::of(&chosen)?, Member::of(&rejected)?];
-        let mut pair = Pair { sides, common: 0, share_prefix: options.share_prefix, align: options.align as usize };
-        if options.share_prefix || pair.size() > seq_len {
-            ids[0].load(&chosen)?;
-            ids[1].load(&rejected)?;
-            pair.common = common_length(&ids[0].ids, &ids[1].ids);
-        }
-
+        let pair = Pair::read(documents, first, options, ids)?;
+        let sides = pair.sides;
         let is_too_long = pair.size() > seq_len;
         let cap = match options.overflow {
             _ if !is_too_long => usize::MAX,
@@ -189,10 +195,7 @@ impl Trees {
         for index in group {
             let document = documents.get(index)?;
             let member = Member::of(&document)?;
-            let Some(kept) = options.overflow.kept(member.length, seq_len) else {
-                let message = Overflow::refusal(format!("document {index}"), member.length, seq_len);
-                return Err(Error::plan(Reason::TooLong, message));
-            };
+            let kept = options.overflow.kept_of(index, member.length, seq_len)?;
             if member.first_target >= kept {
                 self.drop(member, kept);
                 continue;

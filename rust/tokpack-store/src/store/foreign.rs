@@ -98,10 +98,8 @@ fn open_file(file: &TokenFile, vocabulary: &Vocabulary, wanted: Boundaries, acce
     };
     let tokens = Array { blob, start, dtype };
     if bytes % dtype.width() != 0 {
-        return Err(Error::damaged(
-            path,
-            format!("its {bytes} bytes are not a whole number of {}-byte ids", dtype.width()),
-        ));
+        let text = format!("its {bytes} bytes are not a whole number of {}-byte ids", dtype.width());
+        return Err(Error::damaged(path, text));
     }
     if stored.is_none() && start == 0 {
         raw_checks::require_a_fitting_type(&tokens)?;
@@ -151,11 +149,8 @@ fn read_boundaries(
         BoundaryFormat::Megatron => {
             let index::Summary { dtype, documents, tokens, offsets } = index::parse(&bytes).map_err(damaged)?;
             drop(bytes);
-            return Ok((
-                offsets.map_or(Bounds::Index(Index { blob, dtype, documents, tokens }), Bounds::Offsets),
-                tokens,
-                Some(dtype),
-            ));
+            let bounds = offsets.map_or(Bounds::Index(Index { blob, dtype, documents, tokens }), Bounds::Offsets);
+            return Ok((bounds, tokens, Some(dtype)));
         }
         BoundaryFormat::Olmo => parse_olmo(flate2::read::MultiGzDecoder::new(&*bytes), token_bytes).map_err(damaged)?,
         BoundaryFormat::Datatrove => parse_datatrove(&bytes).map_err(damaged)?,

@@ -23,16 +23,9 @@ pub fn size(documents: u64) -> u64 {
 pub fn write(out: &mut dyn Write, dtype: Dtype, lengths: &[i32], marks: Option<&[u64]>) -> io::Result<()> {
     let code = CODES.iter().find(|(_, known)| *known == dtype).ok_or(io::ErrorKind::InvalidInput)?.0;
     let count = lengths.len() as u64;
-    out.write_all(
-        &[
-            MAGIC,
-            &1u64.to_le_bytes()[..],
-            &[code],
-            &count.to_le_bytes(),
-            &marks.map_or(count + 1, |marks| marks.len() as u64).to_le_bytes(),
-        ]
-        .concat(),
-    )?;
+    let mark_count = marks.map_or(count + 1, |marks| marks.len() as u64);
+    let header = [MAGIC, &1u64.to_le_bytes()[..], &[code], &count.to_le_bytes(), &mark_count.to_le_bytes()];
+    out.write_all(&header.concat())?;
     out.write_all(bytemuck::cast_slice(lengths))?;
     let mut end = 0;
     let starts = lengths.iter().map(|&length| {

@@ -311,11 +311,8 @@ impl Manifest {
             Err(error) => serde_json::from_slice(bytes).map_err(|_| Error::damaged(path, error))?,
         };
         if head.format != FORMAT {
-            return Err(Error::store(
-                Reason::Unsupported,
-                format!("{path} was not written by tokpack. Name another folder"),
-            )
-            .about(path));
+            let text = format!("{path} was not written by tokpack. Name another folder");
+            return Err(Error::store(Reason::Unsupported, text).about(path));
         }
         if let Some(found) = head.version.as_u64().filter(|&found| found > VERSION) {
             return Err(Error::newer_format(ErrorKind::Store, path, found, VERSION));

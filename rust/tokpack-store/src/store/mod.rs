@@ -28,6 +28,8 @@ pub mod scan;
 mod shard;
 mod sources;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod unit_receipts;
 mod verify;
 mod writer;

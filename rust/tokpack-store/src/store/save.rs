@@ -41,10 +41,8 @@ pub fn save(
     })?;
     let (highest, at) = highest.into_iter().max().unwrap_or_default();
     if highest == u32::MAX {
-        return Err(Error::store(
-            Reason::Unsupported,
-            format!("document {at} has an id outside 0 to 2^31 - 1, which a store cannot hold"),
-        ));
+        let text = format!("document {at} has an id outside 0 to 2^31 - 1, which a store cannot hold");
+        return Err(Error::store(Reason::Unsupported, text));
     }
     let dtype = Dtype::for_vocabulary(vocabulary.size.unwrap_or(0).max(highest + 1));
     let names = documents.column_names();
@@ -144,10 +142,8 @@ fn cut(lengths: &[i64], unit_tokens: u64, has_pairs: bool) -> Result<Vec<Range<u
     let mut tokens = 0;
     for (index, &length) in lengths.iter().enumerate() {
         if length as usize > DocumentBatch::LONGEST_DOCUMENT {
-            return Err(Error::store(
-                Reason::TooLong,
-                format!("document {index} has {length} tokens, and a store holds up to 2^31 - 1 in one"),
-            ));
+            let text = format!("document {index} has {length} tokens, and a store holds up to 2^31 - 1 in one");
+            return Err(Error::store(Reason::TooLong, text));
         }
         tokens += length as u64;
         let is_within_a_pair = has_pairs && index % 2 == 0;

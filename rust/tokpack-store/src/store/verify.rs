@@ -72,10 +72,8 @@ pub fn verify(documents: &Documents, seq_len: Option<u64>) -> Result<Verificatio
                 return Err(Error::damaged(path, format!("its document {at} has an id outside 0 to 2^31 - 1")));
             }
             Some(size) if highest >= size => {
-                return Err(Error::damaged(
-                    path,
-                    format!("its document {at} has the id {highest}, beyond the vocabulary of {size}"),
-                ));
+                let text = format!("its document {at} has the id {highest}, beyond the vocabulary of {size}");
+                return Err(Error::damaged(path, text));
             }
             _ => {}
         }
