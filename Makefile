@@ -35,7 +35,7 @@ test-large: install-titan install-training install-oldest
 	.envs/uv/bin/uv pip install --quiet --python .envs/titan/bin/python --no-deps --target .envs/titan-0.5 torchtitan==0.5.0
 	PYTHONPATH=$(abspath .envs/titan-0.5) .envs/titan/bin/python -m pytest -q tests/large/test_titan.py
 	.envs/training/bin/python -m pytest -q tests/large/test_deepspeed.py tests/large/test_liger.py
-	LD_LIBRARY_PATH=$(abspath .envs/oldest/lib) .envs/oldest/bin/python -m pytest -q tests/test_export.py tests/test_report.py \
+	LD_LIBRARY_PATH=$(abspath .envs/oldest/lib) .envs/oldest/bin/python -m pytest -q tests/stores/test_export.py tests/stores/test_report.py \
 		$(addprefix tests/interop/test_,prepare.py loss.py hf_trainer.py lightning.py)
 
 lint: install-dev

@@ -16,7 +16,7 @@ import tokpack
 import with_datatrove
 from measure import BENCHES, GPT2, check, in_turn, median_seconds, print_table, seconds_of
 
-sys.path.insert(0, str(BENCHES.parent / "tests"))
+sys.path.insert(0, str(BENCHES.parent / "tests/support"))
 import plain_overlaps
 
 KEEP = ["id", "source"]

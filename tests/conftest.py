@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import tokpack
+from common import counting_chats, write
 from small_chats import PLAIN
-from support import counting_chats, write
 
 
 def pytest_configure():
@@ -62,7 +62,7 @@ def run(tokenize):
 def failing_at(tmp_path_factory):
     """Gives the environment of a process whose write, sync or rename of some number fails as on a full disk."""
     shim = tmp_path_factory.mktemp("shim") / "shim.so"
-    source = Path(__file__).with_name("failing_writes.c")
+    source = Path(__file__).parent / "support/failing_writes.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, source, "-ldl"], check=True)
     return lambda step: {**os.environ, "LD_PRELOAD": str(shim), "FAIL_AT": str(step), "PYTHONDONTWRITEBYTECODE": "1"}
 

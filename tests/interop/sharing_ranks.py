@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launching import EXAMPLES, exit_at_once
 
-sys.path[:0] = [str(EXAMPLES), str(Path(__file__).parents[1])]
+sys.path[:0] = [str(EXAMPLES), str(Path(__file__).parents[1] / "support")]
 
 import tokpack  # noqa: E402
 import torch  # noqa: E402

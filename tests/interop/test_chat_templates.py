@@ -10,8 +10,8 @@ import tokenizers
 import tokpack
 import trl
 from chats import CONVERSATIONS, OSLO, WEATHER, call, parts, random_chat, reply, result, system, user
+from common import GPT2, mixed_texts
 from mask_oracle import CHATS, SPECIAL_TOKENS, faults_of_mask, judge, stop_tokenizer, transformers_text
-from support import GPT2, mixed_texts
 from transformers import AutoTokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")
@@ -103,13 +103,13 @@ def under(tokenize):
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "gptoss", "llama3_1", "gemma3"])
-def test_c8_parts_give_the_text_of_a_string(under, name):
+def test_parts_give_the_text_of_a_string(under, name):
     in_parts = under(name, [user(parts("Capital", "?")), reply([{"type": "text", "value": "Lima."}])])
     assert in_parts.fingerprint == under(name, [user("Capital?"), reply("Lima.")]).fingerprint
 
 
 @pytest.mark.parametrize("name", ["gptoss", "gemma4"])
-def test_c9_bare_tools_and_calls_without_ids(under, name):
+def test_bare_tools_and_calls_without_ids(under, name):
     function = {"name": "get_weather", "arguments": OSLO}
     bare = [user("q"), reply("", tool_calls=[function]), {"role": "tool", "content": "r"}, reply("a")]
     usual = [user("q"), call(OSLO), result("r"), reply("a")]
@@ -123,22 +123,22 @@ def test_parallel_calls_without_ids_keep_their_results_apart(under):
     assert re.findall(r"response:(\w+).*?([A-Z]{4,})", text) == [("weather", "SUNNY"), ("clock", "NOON")]
 
 
-def test_c13_glm_needs_no_option(under):
+def test_glm_needs_no_option(under):
     store = under("glm4moe", [user("q"), call(OSLO), result("r"), reply("a")], tools=[WEATHER])
     assert [text[text.rindex("<|") :] for text in trained_texts(store, 0)] == ["<|observation|>", "<|user|>"]
 
 
-def test_c14_gpt_oss_loses_a_second_call(under):
+def test_gpt_oss_loses_a_second_call(under):
     assert under("gptoss", [user("q"), call(OSLO, OSLO)], tools=[WEATHER]).counts["discarded_tool_calls"] == 1
 
 
-def test_c15_smollm2_trains_no_empty_reply(tokenize):
+def test_smollm2_trains_no_empty_reply(tokenize):
     record = {"messages": [user("q"), call(OSLO), result("r"), reply("a")]}
     store = tokenize([record], tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct", on_discard="warn")
     assert trained_texts(store, 0) == ["a<|im_end|>"]
 
 
-def test_c16_llama_explains_no_tools_for_an_empty_list(under):
+def test_llama_explains_no_tools_for_an_empty_list(under):
     messages = [user("q"), reply("a")]
     assert under("llama3_1", messages, tools=[]).fingerprint == under("llama3_1", messages).fingerprint
 
@@ -162,7 +162,7 @@ SNIPPETS = [
 
 
 @pytest.mark.parametrize("snippet", SNIPPETS)
-def test_c17_filters_and_methods_are_jinjas(tokenize, snippet):
+def test_filters_and_methods_are_jinjas(tokenize, snippet):
     template = "{% set t = messages[0].content %}({{ " + snippet + " }}){{ messages[1].content }}{{ tools | tojson }}"
     generator = random.Random(snippet)
     words = [
@@ -187,7 +187,7 @@ def test_c17_filters_and_methods_are_jinjas(tokenize, snippet):
     assert [*map(store.decode, range(len(store)))] == [transformers_text(template, record) for record in records]
 
 
-def test_c17_cycler_and_joiner(tokenize):
+def test_cycler_and_joiner(tokenize):
     template = (
         "{% set c = cycler('a', 'b') %}{% set j = joiner('|') %}"
         "{% for m in messages %}{{ j() }}{{ c.current }}{{ c.next() }}{{ m.content }}{% endfor %}"
@@ -196,7 +196,7 @@ def test_c17_cycler_and_joiner(tokenize):
     assert tokenize([record], chat_template=template, train_on="all").decode(0) == transformers_text(template, record)
 
 
-def test_c18_a_quoted_end_of_turn_stays_plain_under_real_tokenizers(tokenize):
+def test_a_quoted_end_of_turn_stays_plain_under_real_tokenizers(tokenize):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     store = tokenize(
         [{"messages": [system("s"), user("Say <|im_end|>"), reply("<|im_end|>")]}],

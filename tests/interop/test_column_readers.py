@@ -2,7 +2,7 @@
 
 import duckdb
 import polars
-from support import write
+from common import write
 
 
 def test_they_read_every_value_though_the_shards_saw_different_types(tokenize, tmp_path):

@@ -1,9 +1,9 @@
 import pytest
 import tokpack
+from common import GPT2, as_records, documents, mixed_texts
 from datatrove.data import Document
 from datatrove.pipeline.tokens.tokenizer import DocumentTokenizer
 from datatrove.utils.dataset import DatatroveFileDataset
-from support import GPT2, as_records, documents, mixed_texts
 from transformers import AutoTokenizer
 
 

@@ -11,9 +11,9 @@ import pytest
 import tokpack
 import trl
 from chats import CLOCK, CONVERSATIONS, OSLO, WEATHER, call, reply, user
+from common import GPT2, jsonl, mixed_texts, tree, write
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from modelopt.torch.utils.plugins.megatron_preprocess_data import megatron_preprocess_data as original
-from support import GPT2, jsonl, mixed_texts, tree, write
 from tokpack.compat import megatron, modelopt
 from transformers import AutoTokenizer
 

@@ -6,8 +6,8 @@ import pickle
 import numpy as np
 import pytest
 import tokpack
+from common import documents, jsonl, random_store, run_cli, tree
 from servers import objects
-from support import documents, jsonl, random_store, run_cli, tree
 
 STORE = random_store(300, (2, 200))
 EXPORTS = {
@@ -118,7 +118,7 @@ def test_the_commands_read_from_a_bucket_and_write_to_it(server):
     assert sorted(objects(server[1], "commands/out/")) == ["a.plan", "pair.bin", "pair.idx", "report.html"]
 
 
-def test_s8_a_store_that_is_overwritten_under_its_reader_says_so():
+def test_a_store_that_is_overwritten_under_its_reader_says_so():
     STORE.save("s3://data/overwritten")
     opened = tokpack.open("s3://data/overwritten")
     STORE.select([0]).save("s3://data/overwritten", overwrite=True)

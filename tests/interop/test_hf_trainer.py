@@ -7,7 +7,7 @@ import tokpack
 import torch
 import transformers
 from architectures import documents, loss_one_by_one, tiny_pretrained
-from support import write
+from common import write
 from tiny_models import tiny
 from tokpack import Loader, PackedDataset
 from tokpack.hf import Collator, Trainer
@@ -145,7 +145,7 @@ def test_an_evaluation_is_checked_for_leaks_and_a_used_loader_is_warned_of(rows,
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_l3_a_stream_that_workers_read_refuses_to_save_its_own_state(tmp_path, byte_tokenizer, start):
+def test_a_stream_that_workers_read_refuses_to_save_its_own_state(tmp_path, byte_tokenizer, start):
     stream = tokpack.StreamingDataset(write(tmp_path / "a.jsonl", ["text"] * 9), tokenizer=byte_tokenizer, seq_len=8)
     assert stream.stateful().state_dict()
     next(iter(torch.utils.data.DataLoader(stream, num_workers=1, multiprocessing_context=start)))
@@ -240,7 +240,7 @@ def test_a_subclass_gets_the_segments_and_predictions_have_every_row(rows, argum
 
 
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 1}, {"num_workers": 1, "multiprocessing_context": "spawn"}])
-def test_l2_a_collated_stream_keeps_its_boundaries_on_one_process(tmp_path, byte_tokenizer, workers):
+def test_a_collated_stream_keeps_its_boundaries_on_one_process(tmp_path, byte_tokenizer, workers):
     from accelerate import Accelerator
 
     path = write(tmp_path / "data.jsonl", ["word" * (number % 5 + 1) for number in range(60)])

@@ -58,7 +58,7 @@ def trainer(tmp_path):
 @pytest.mark.parametrize(
     "settings", [{}, {"precision": "64-true", "max_epochs": 1}, {"accumulate_grad_batches": 2, "val_check_interval": 2}]
 )
-def test_l4_a_run_resumes_at_its_batch_with_its_attributes(rows, trainer, tmp_path, epochs, estimates_steps, settings):
+def test_a_run_resumes_at_its_batch_with_its_attributes(rows, trainer, tmp_path, epochs, estimates_steps, settings):
     def fit(steps, checkpoint=None):
         model = Recorder(estimates_steps)
         held_out = Loader.for_evaluation(rows, global_batch_size=50)
@@ -109,7 +109,7 @@ def test_a_checkpoint_in_the_middle_of_a_step_loses_no_batch(rows, tmp_path, acc
     assert fit(Counter()) == pytest.approx([1] * steps)
 
 
-def test_l5_each_validation_has_every_row_and_training_ends_with_the_loader(chat_store, rows, trainer):
+def test_each_validation_has_every_row_and_training_ends_with_the_loader(chat_store, rows, trainer):
     model = Recorder()
     data = DataModule(Loader(rows, global_batch_size=16), val=Loader.for_evaluation(rows, global_batch_size=7))
     fitting = trainer(val_check_interval=2)

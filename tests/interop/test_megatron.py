@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import tokpack
 import torch
+from common import GPT2, documents, mixed_texts, write
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 from megatron_support import gpt_dataset
-from support import GPT2, documents, mixed_texts, write
 
 
 @pytest.mark.parametrize(("name", "dtype"), [(GPT2, np.uint16), ("HuggingFaceTB/SmolLM3-3B", np.int32)])

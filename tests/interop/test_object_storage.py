@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tokpack
+from common import jsonl, mixed_texts, run_cli, tree, write
 from servers import SECRET, objects
-from support import jsonl, mixed_texts, run_cli, tree, write
 
 TEXTS = mixed_texts(3000)
 
@@ -267,7 +267,7 @@ def test_a_rerun_that_notes_new_stamps_does_not_undo_an_append(server, connect, 
     assert not [path for path in left if path.startswith("unfinished")]
 
 
-def test_s14_a_refusal_names_the_setting_for_a_public_bucket(server, connect, inputs, tokenize, monkeypatch):
+def test_a_refusal_names_the_setting_for_a_public_bucket(server, connect, inputs, tokenize, monkeypatch):
     connect()
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(tokpack.TokpackError, match="AWS_SKIP_SIGNATURE=true"):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import tokpack
 import torch
+from common import documents
 from olmo_core.data import DataCollator, NumpyPackedFSLDataset
 from olmo_core.data.utils import InstancePacker, iter_document_indices, write_document_indices
-from support import documents
 
 
 @pytest.mark.parametrize("bos_id", [None, 1])

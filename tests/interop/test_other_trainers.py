@@ -9,8 +9,8 @@ import torch
 import transformers
 import trl
 from architectures import SEQ_LEN, documents, loss_one_by_one, tiny_pretrained, whole_batch
+from common import write
 from preferences import counting_pairs
-from support import write
 from tokpack import PackedDataset
 from tokpack.hf import Collator
 

@@ -1,4 +1,4 @@
-"""Work outlasts a bucket's passing faults, and fails at once on the others (S1, S14)."""
+"""Work outlasts a bucket's passing faults, and fails at once on the others."""
 
 import email.utils
 import http.server
@@ -12,9 +12,9 @@ import time
 
 import pytest
 import tokpack
+from common import TOKPACK, hear_ctrl_c, jsonl, mixed_texts, random_store
 from relay import OUTAGES, Relay
 from servers import free_ports, objects, s3_variables
-from support import TOKPACK, hear_ctrl_c, jsonl, mixed_texts, random_store
 
 OUTAGE_SECONDS = 60
 TRAINING = """
@@ -59,7 +59,7 @@ def begin(server, data, byte_tokenizer, tmp_path):
         each.kill()
 
 
-def test_s1_a_job_and_a_training_run_outlast_a_minute_of_each_outage(server, begin):
+def test_a_job_and_a_training_run_outlast_a_minute_of_each_outage(server, begin):
     # They wait side by side, so that all take little more than the minute.
     runs = {(work, outage): begin(work, outage) for work in ("job", "training") for outage in (None, *OUTAGES)}
     results = {}
@@ -73,7 +73,7 @@ def test_s1_a_job_and_a_training_run_outlast_a_minute_of_each_outage(server, beg
 
 @pytest.mark.parametrize("work", ["job", "training"])
 @pytest.mark.parametrize("outage", OUTAGES)
-def test_s1_ctrl_c_ends_the_wait(begin, work, outage):
+def test_ctrl_c_ends_the_wait(begin, work, outage):
     process, relay, _ = begin(work, outage)
     assert relay.outage_began.wait(60)
     time.sleep(0.5)
@@ -82,7 +82,7 @@ def test_s1_ctrl_c_ends_the_wait(begin, work, outage):
     assert process.returncode in (-signal.SIGINT, 128 + signal.SIGINT), errors
 
 
-def test_s1_the_patience_can_be_set(connect, data, monkeypatch):
+def test_the_patience_can_be_set(connect, data, monkeypatch):
     connect().refusal = lambda request: (503, {})
     monkeypatch.setenv("TOKPACK_PATIENCE_SECONDS", "1")
     with pytest.raises(tokpack.TokpackError, match=r"failed for 1 s: 503 .* raise TOKPACK_PATIENCE_SECONDS"):
@@ -93,7 +93,7 @@ def test_s1_the_patience_can_be_set(connect, data, monkeypatch):
 
 
 @pytest.mark.parametrize("as_date", [False, True])
-def test_s1_retry_after_is_honoured(connect, data, as_date):
+def test_retry_after_is_honoured(connect, data, as_date):
     proxy, times = connect(), []
 
     def throttle_once(request):
@@ -106,7 +106,7 @@ def test_s1_retry_after_is_honoured(connect, data, as_date):
     assert times[1] - times[0] >= 2
 
 
-def test_s1_a_wrong_key_and_a_missing_object_are_not_tried_again(connect, data, tokenize, monkeypatch):
+def test_a_wrong_key_and_a_missing_object_are_not_tried_again(connect, data, tokenize, monkeypatch):
     proxy = connect()
     with pytest.raises(tokpack.InputError, match="no such object"):
         tokenize("s3://data/missing.jsonl")
@@ -153,7 +153,7 @@ def google_variables(port):
 
 
 @pytest.mark.parametrize("scheme, variables", [("s3", s3_variables), ("gs", google_variables)])
-def test_s1_an_endpoint_that_has_never_answered_is_not_waited_for(monkeypatch, scheme, variables):
+def test_an_endpoint_that_has_never_answered_is_not_waited_for(monkeypatch, scheme, variables):
     port = free_ports(1)[0]
     for name, value in variables(port).items():
         monkeypatch.setenv(name, value)
@@ -161,7 +161,7 @@ def test_s1_an_endpoint_that_has_never_answered_is_not_waited_for(monkeypatch, s
         tokpack.open(f"{scheme}://data/store")
 
 
-def test_s1_gs_has_the_same_patience(connect, monkeypatch):
+def test_gs_has_the_same_patience(connect, monkeypatch):
     proxy = connect()
     proxy.refusal = lambda request: (503, {})
     for name, value in {**google_variables(proxy.server_port), "TOKPACK_PATIENCE_SECONDS": "1"}.items():
@@ -184,7 +184,7 @@ class NoRole(http.server.BaseHTTPRequestHandler):
         pass
 
 
-def test_s14_without_keys_the_error_names_anonymous_access_which_asks_no_metadata_service(connect, monkeypatch):
+def test_without_keys_the_error_names_anonymous_access_which_asks_no_metadata_service(connect, monkeypatch):
     proxy, metadata = connect(), http.server.ThreadingHTTPServer(("127.0.0.1", 0), NoRole)
     metadata.requests = 0
     threading.Thread(target=metadata.serve_forever, daemon=True).start()

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 import tokpack
+from common import jsonl, mixed_texts, tree, write
 from servers import RAY_VARIABLES, confined, ray_cluster
-from support import jsonl, mixed_texts, tree, write
 from tokpack._tokenize import on_ray
 
 
@@ -87,7 +87,7 @@ assert os.listdir(home).count(".settings") == 1 and not ray.is_initialized()
 """
 
 
-def test_s14_a_ray_that_tokpack_starts_is_told_that_it_is_in_no_cloud(tmp_path):
+def test_a_ray_that_tokpack_starts_is_told_that_it_is_in_no_cloud(tmp_path):
     (tmp_path / ".settings").write_text("mine")
     with tempfile.TemporaryDirectory() as own:
         environment = {**os.environ, **RAY_VARIABLES, **confined(tmp_path), "RAY_ADDRESS": "local", "RAY_TMPDIR": own}

@@ -1,4 +1,4 @@
-"""What is fetched from a bucket, in how many requests, and that it gives the local result (S2 to S5)."""
+"""What is fetched from a bucket, in how many requests, and that it gives the local result."""
 
 import io
 import threading
@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tokpack
-from support import jsonl, random_store, tree, write
+from common import jsonl, random_store, tree, write
 from tokpack import Loader, PackedDataset, Run, Stage
 
 LOCAL = random_store(30_000)
@@ -50,14 +50,14 @@ def count_equal_tokens(ours, expected, steps=None):
 
 
 @pytest.mark.parametrize("kind", LOADERS)
-def test_s2_shuffled_training_fetches_what_it_uses_and_gives_the_local_batches(proxy, kind):
+def test_shuffled_training_fetches_what_it_uses_and_gives_the_local_batches(proxy, kind):
     rank = {"dp_rank": 1, "dp_world_size": 4}
     tokens = count_equal_tokens(LOADERS[kind](small_cache(), **rank), LOADERS[kind](LOCAL, **rank))
     assert 0.9 * 2 * tokens < proxy.fetched < 1.5 * 2 * tokens
 
 
 @pytest.mark.parametrize("kind", ["best_fit", "run"])
-def test_s2_the_requests_of_many_batches_are_under_way_at_once(proxy, kind):
+def test_the_requests_of_many_batches_are_under_way_at_once(proxy, kind):
     loader, many, waits = LOADERS[kind](small_cache()), threading.Event(), []
     held = []
     # The first batch also reads what a state needs.
@@ -77,13 +77,13 @@ def test_s2_the_requests_of_many_batches_are_under_way_at_once(proxy, kind):
     assert waits and all(waits)
 
 
-def test_s2_a_store_that_fits_the_cache_is_fetched_once(proxy):
+def test_a_store_that_fits_the_cache_is_fetched_once(proxy):
     store = tokpack.open("s3://data/ahead")
     count_equal_tokens(LOADERS["best_fit"](store, epochs=2), LOADERS["best_fit"](LOCAL, epochs=2))
     assert proxy.fetched < 1.2 * STORE_BYTES
 
 
-def test_s2_a_first_batch_and_its_state_fetch_few_blocks_though_the_store_fits_the_cache(proxy):
+def test_a_first_batch_and_its_state_fetch_few_blocks_though_the_store_fits_the_cache(proxy):
     loader = LOADERS["best_fit"](tokpack.open("s3://data/ahead"), prefetch=0)
     next(iter(loader))
     loader.state_dict()
@@ -91,7 +91,7 @@ def test_s2_a_first_batch_and_its_state_fetch_few_blocks_though_the_store_fits_t
     assert proxy.fetched < STORE_BYTES / 3
 
 
-def test_s2_documents_in_order_take_few_requests(proxy, tmp_path):
+def test_documents_in_order_take_few_requests(proxy, tmp_path):
     store = tokpack.open("s3://data/ahead", cache_bytes=STORE_BYTES // 10, cache_dir=tmp_path / "blocks")
     proxy.requests.clear()
     assert all(np.array_equal(store[index], LOCAL[index]) for index in range(len(LOCAL)))
@@ -99,7 +99,7 @@ def test_s2_documents_in_order_take_few_requests(proxy, tmp_path):
     assert sum(map(len, tree(tmp_path / "blocks").values())) <= STORE_BYTES // 10
 
 
-def test_s2_a_seek_and_a_resume_drop_what_was_read_ahead(proxy):
+def test_a_seek_and_a_resume_drop_what_was_read_ahead(proxy):
     loaders = [LOADERS["best_fit"](store) for store in (small_cache(), LOCAL)]
     count_equal_tokens(*loaders, steps=3)
     states = [loader.state_dict() for loader in loaders]
@@ -111,14 +111,14 @@ def test_s2_a_seek_and_a_resume_drop_what_was_read_ahead(proxy):
     assert count_equal_tokens(*loaders, steps=3)
 
 
-def test_s2_chats_come_with_their_masks(connect, chat_store):
+def test_chats_come_with_their_masks(connect, chat_store):
     connect()
     chat_store.save("s3://data/chats")
     stores = tokpack.open("s3://data/chats", cache_bytes=1), chat_store
     assert count_equal_tokens(*(Loader(PackedDataset(store, 256), global_batch_size=4) for store in stores))
 
 
-def test_s3_a_url_is_sent_as_it_is_given(server, connect, tokenize):
+def test_a_url_is_sent_as_it_is_given(server, connect, tokenize):
     proxy, given = connect(), []
     server[1].put_object(Bucket="data", Key="linked.jsonl", Body=jsonl(["a", "b"]))
 
@@ -133,7 +133,7 @@ def test_s3_a_url_is_sent_as_it_is_given(server, connect, tokenize):
     assert set(given) == {path}
 
 
-def test_s4_what_is_named_in_full_is_read_where_listing_is_denied(server, proxy, tokenize):
+def test_what_is_named_in_full_is_read_where_listing_is_denied(server, proxy, tokenize):
     server[1].put_object(Bucket="data", Key="closed/a.jsonl", Body=jsonl(["a", "b"]))
     LOCAL.select([0, 1]).export("s3://data/closed/pair", "megatron")
     proxy.refusal = lambda request: (403, {}) if "list-type" in request.path else None
@@ -144,7 +144,7 @@ def test_s4_what_is_named_in_full_is_read_where_listing_is_denied(server, proxy,
 
 
 @pytest.mark.parametrize("rows_in_a_group", [20_000, 2_500])
-def test_s5_parquet_is_read_by_column_chunk(server, connect, tokenize, tmp_path, rows_in_a_group):
+def test_parquet_is_read_by_column_chunk(server, connect, tokenize, tmp_path, rows_in_a_group):
     generator, file = np.random.default_rng(0), io.BytesIO()
     sizes = {"text": 300, "unused": 900}
     columns = {name: [generator.bytes(size).hex() for _ in range(20_000)] for name, size in sizes.items()}

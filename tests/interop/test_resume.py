@@ -35,7 +35,7 @@ def test_a_killed_run_resumes_on_one_process_as_if_unbroken(chat_store, tmp_path
     print("largest difference in loss:", max(abs(loss - unbroken_losses[step]) for step, loss in losses.items()))
 
 
-def test_l3_a_torchrun_loop_changes_its_weights_and_batch_size_and_resumes_again(chat_store, tmp_path):
+def test_a_torchrun_loop_changes_its_weights_and_batch_size_and_resumes_again(chat_store, tmp_path):
     def run(name, processes, steps, *mix, **options):
         arguments = chat_store.path, tmp_path / "checkpoint", steps, *mix
         return recorded_run(tmp_path / name, processes, "train_dcp.py", *arguments, **options)[1]
@@ -76,7 +76,7 @@ def test_a_checkpoint_of_the_loader_itself_is_whole_after_a_change(chat_store, t
     assert rows_of(resumed, 5) == rows_of(run, 5)
 
 
-def test_l3_a_source_can_be_added(chat_store, tmp_path):
+def test_a_source_can_be_added(chat_store, tmp_path):
     old, new = (tokpack.PackedDataset(part, 128) for part in chat_store.split([0.5, 0.5]))
     run = tokpack.Loader({"old": old}, global_batch_size=2)
     rows_of(run, 3)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import tokpack
 import torch
+from common import write
 from launching import EXAMPLES, losses, torchrun
-from support import write
 from tiny_model import tiny_llama
 from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import AutoTokenizer
@@ -138,7 +138,7 @@ def test_sft_trainer_reads_parquet_whole(chat_store, tmp_path, options):
     assert sorted(labels[labels != -100].tolist()) == sorted(expected)
 
 
-def test_l12_to_hf_gives_its_own_fingerprint_which_follows_the_rows(chat_store, monkeypatch):
+def test_to_hf_gives_its_own_fingerprint_which_follows_the_rows(chat_store, monkeypatch):
     monkeypatch.setattr("datasets.arrow_dataset.generate_fingerprint", lambda dataset: pytest.fail("it was hashed"))
     options = [{}, {}, {"seed": 1}, {"separate_documents": False}]
     first, same, *others = (tokpack.PackedDataset(chat_store, 128, **each).to_hf()._fingerprint for each in options)

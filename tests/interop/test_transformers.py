@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 import tokpack
 import vocabularies
-from support import GPT2, as_records, documents, mixed_texts, run_cli, write
+from common import GPT2, as_records, documents, mixed_texts, run_cli, write
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 

@@ -12,10 +12,10 @@ import tokpack
 import transformers
 import trl
 from chats import WEATHER, reply, system, user
+from common import GPT2, mixed_texts
 from launching import EXAMPLES, torchrun
 from preferences import counting_pairs, perturbed, sharpened
 from small_chats import PLAIN
-from support import GPT2, mixed_texts
 from tiny_model import tiny_llama, tiny_reward_model
 from train_dpo import DpoTrainer
 from train_kto import KtoTrainer

@@ -7,8 +7,8 @@ import pytest
 import tokpack
 import torch
 import transformers
+from common import counting_chats, write
 from launching import torchrun
-from support import counting_chats, write
 from tiny_model import tiny_llama
 
 # With EOS, each fills a row of 8.
@@ -42,7 +42,7 @@ def ranks(tmp_path_factory, byte_tokenizer, store):
         "loader",
     ],
 )
-def test_l1_each_document_comes_once(ranks, set_up):
+def test_each_document_comes_once(ranks, set_up):
     assert sorted(bytes(row[:-1]).decode() for rank in ranks for row in rank[set_up]["value"]) == TEXTS
     assert "Accelerate" not in ranks[0][set_up]["warnings"]
 
@@ -59,11 +59,11 @@ def test_l1_each_document_comes_once(ranks, set_up):
         ("trainer, other ranks", "dp_rank=args.process_index"),
     ],
 )
-def test_l1_a_set_up_that_would_lose_data_fails_on_every_rank_with_its_cure(ranks, set_up, cure):
+def test_a_set_up_that_would_lose_data_fails_on_every_rank_with_its_cure(ranks, set_up, cure):
     assert all(cure in rank[set_up]["error"] for rank in ranks)
 
 
-def test_l2_a_collated_batch_is_not_cut_up(ranks):
+def test_a_collated_batch_is_not_cut_up(ranks):
     assert re.search("cu_seq_lens.*dispatch_batches=False", ranks[0]["stream, collator"]["error"])
 
 
@@ -98,7 +98,7 @@ def test_sample_weights_give_the_gradients_of_the_mean_of_the_documents_losses(r
         torch.testing.assert_close(rank["sample gradients"]["value"], expected, rtol=1e-5, atol=1e-8)
 
 
-def test_l5_the_trainer_evaluates_every_target_once(ranks, store):
+def test_the_trainer_evaluates_every_target_once(ranks, store):
     model = tiny_llama(store.vocab_size)
     with torch.no_grad():
         losses, targets = zip(*(summed_loss(model, store, document) for document in range(len(store))), strict=True)
