@@ -1,7 +1,7 @@
-//! Lets long work be followed and stopped from another thread.
+//! Cancels long work from another thread, and reports its progress.
 //!
-//! The work calls [`check_cancelled`] often, wherever it is, and needs no handle for that: a thread knows the [`CancelToken`] that it
-//! works under, and passes it on to the threads that it starts.
+//! The work calls [`check_cancelled`] often, wherever it is, and needs no handle for that: a thread knows its
+//! [`CancelToken`], and passes it on to the threads that it starts.
 
 use std::cell::RefCell;
 use std::sync::Arc;

@@ -50,7 +50,7 @@ impl ResolvedRows for BlendedPlans {
     }
 }
 
-/// A run's walker, which several threads may use.
+/// A run's iterator, which several threads may use.
 pub struct SharedRun {
     pub run_iterator: Mutex<SeekableRun>,
     is_remote: bool,

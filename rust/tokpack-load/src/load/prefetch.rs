@@ -119,7 +119,7 @@ impl Prefetcher {
         }
     }
 
-    /// Ends the threads' waits for a bucket, in which they may hold a run's walker.
+    /// Ends the threads' waits for a bucket, in which they may hold a run's iterator.
     pub fn stop(&self) {
         self.cancel.stop();
     }

@@ -44,7 +44,7 @@ impl RunIterator {
         Self { windows: vec![VecDeque::new(); schedule.sources.len()], schedule, position, mix: None }
     }
 
-    /// Another walk, over the same sources, that starts with this one's packed windows at hand.
+    /// Returns another iterator over the same sources, that starts with this one's packed windows at hand.
     pub fn branch(&self, schedule: Arc<Schedule>) -> Self {
         Self { windows: self.windows.clone(), ..Self::new(schedule) }
     }
@@ -62,7 +62,7 @@ impl RunIterator {
         let source = self.mix(phase).next();
         let before = self.position.cursors[source].clone();
         let window = self.window_with_rows(source, seq_len, goal).inspect_err(|_| {
-            // A bucket may recover, and the walk then goes on from here.
+            // A bucket may recover, and the iterator then goes on from here.
             self.position.cursors[source] = before.clone();
             self.mix = None;
         })?;

@@ -1,7 +1,7 @@
 //! The order of a run that is planned in stages. `docs/format.md` specifies it.
 //!
 //! Each `source` is packed a window at a time, as its rows are needed, and a `mix` says whose row comes next. So a row
-//! is found by a `walk` from an earlier position. A `schedule` keeps some positions, from which later walks start.
+//! is found by an `iterator` from an earlier position. The `schedule` keeps checkpoints, which make it `seekable`.
 
 mod iterator;
 mod mix;

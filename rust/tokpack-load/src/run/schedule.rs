@@ -13,7 +13,7 @@ use super::source::{Source, WindowId};
 /// The positions that are kept have at most this many cursors in all, which take about 25 MB.
 const MAX_CURSORS: u64 = 200_000;
 const MAX_MARKS: u64 = 4096;
-/// A walk over this many rows takes about a millisecond.
+/// Iterating over this many rows takes about a millisecond.
 const MIN_SPACING: u64 = 1024;
 
 /// Rows that have one length and one mix. The shares are counted from its start.
@@ -67,7 +67,7 @@ pub struct Position {
 pub struct Schedule {
     pub(super) sources: Arc<[Source]>,
     pub(super) phases: Vec<Phase>,
-    /// For each phase: a position is kept at each multiple of this many rows that a walk passes.
+    /// For each phase: a position is kept at each multiple of this many rows that an iterator passes.
     pub(super) spacings: Vec<u64>,
     checkpoints: Mutex<BTreeMap<u64, Arc<Position>>>,
 }
@@ -111,7 +111,7 @@ impl Schedule {
         self.phases.partition_point(|phase| phase.end <= row)
     }
 
-    /// Keeps a position for later walks to start from.
+    /// Keeps a position from which later seeks can start.
     pub fn add_checkpoint(&self, position: Position) -> Result<()> {
         let is_in_range = |(cursor, source): (&Cursor, &Source)| {
             let WindowId { first, earlier, .. } = &cursor.place;
@@ -135,7 +135,7 @@ impl Schedule {
     }
 }
 
-/// Spreads the marks evenly over the tokens, which are what a walk's time follows.
+/// Spreads the checkpoints evenly over the tokens, since the time of a seek follows those.
 fn spacings(phases: &[Phase], checkpoints: u64) -> Vec<u64> {
     let starts = std::iter::once(0).chain(phases.iter().map(|phase| phase.end));
     let tokens_of = |(phase, start): (&Phase, u64)| u128::from(phase.end - start) * u128::from(phase.seq_len);

@@ -10,12 +10,12 @@ use super::iterator::{RunIterator, RunRow};
 use super::schedule::{Cursor, Position, Schedule};
 use super::source::Source;
 
-/// How far one call of [`SeekableRun::approach`] goes, which takes well under a second.
+/// How far one call of [`SeekableRun::seek_towards`] goes, which takes well under a second.
 const STRIDE: u64 = 1 << 15;
 
 pub struct SeekableRun {
     walk: RunIterator,
-    /// The rows just before the walk's position, each with its source's cursor from before it.
+    /// The rows just before the iterator's position, each with its source's cursor from before it.
     recent: VecDeque<(RunRow, Cursor)>,
     /// How many of those are kept.
     memory: usize,
@@ -26,7 +26,7 @@ impl SeekableRun {
         Self { walk: RunIterator::new(schedule), recent: VecDeque::new(), memory }
     }
 
-    /// A walker of its own, at `row`. Up to there, `schedule` must have the same rows as this one's.
+    /// Returns a copy that stands at `row`. Up to there, `schedule` must have the same rows as this one's.
     pub fn branch(&self, schedule: Arc<Schedule>, row: u64) -> Self {
         let mut walk = self.walk.branch(schedule);
         if self.buffered_rows().contains(&row) {

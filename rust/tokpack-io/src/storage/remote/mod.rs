@@ -1,7 +1,7 @@
 //! Object storage, as blocking calls on URLs.
 //!
-//! A `client` sends requests over the process's `network`, and has `retry` with failures. Inputs are read through
-//! `reader` and `chunks`. A store's files are `cached` objects, of which many ranges can be fetched `prefetch`.
+//! A `client` sends requests over the process's `network`, and `retry` backs off after failures. Inputs are read through
+//! `reader` and `chunks`. A store's files are `cached` objects, and `prefetch` fetches many of their ranges at once.
 
 mod cache;
 mod cached;

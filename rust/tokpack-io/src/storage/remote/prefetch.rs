@@ -1,7 +1,7 @@
 //! Fetches many ranges at once, before they are read.
 //!
-//! [`RangeRequests`] ranges are started, and become [`PendingRanges`] and then [`FetchedRanges`]. While a thread holds those, its reads of
-//! the objects are served from them. So the code that reads documents is the same for a disk and for a bucket.
+//! [`RangeRequests`] become [`PendingRanges`] and then [`FetchedRanges`]. While a thread pins those, its reads of the
+//! objects are served from them. So the code that reads documents is the same for a disk and for a bucket.
 
 use std::cell::RefCell;
 use std::io;
