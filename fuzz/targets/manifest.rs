@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use tokpack_io::storage::Location;
+use tokpack_io::Location;
 use tokpack_store::{self as store, Manifest};
 
 /// A folder with the shards of the store that the seed manifest describes.

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use tokpack_encode::chat::Value;
 use tokpack_encode::chat::values::{entry, items, pairs};
-use tokpack_io::storage::Location;
-use tokpack_io::{Result, cancel};
+use tokpack_io::{Location, Result, cancel};
 use tokpack_store::compare::Needles;
 
 use crate::input::chat::Row;
@@ -29,7 +28,7 @@ pub fn add_files(needles: &mut Needles, paths: &[Location], fields: &[String]) -
         let budget = Budget::new(usize::MAX);
         let mut line = 0;
         while reader.load_next(&mut block, &budget)? {
-            cancel::check_cancelled()?;
+            cancel::check()?;
             for record in block.records() {
                 line += 1;
                 let texts = match texts_of(record, fields, &mut is_found) {

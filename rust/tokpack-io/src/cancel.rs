@@ -1,6 +1,6 @@
 //! Cancels long work from another thread, and reports its progress.
 //!
-//! The work calls [`check_cancelled`] often, wherever it is, and needs no handle for that: a thread knows its
+//! The work calls [`check`] often, wherever it is, and needs no handle for that: a thread knows its
 //! [`CancelToken`], and passes it on to the threads that it starts.
 
 use std::cell::RefCell;
@@ -56,7 +56,7 @@ fn with_current<T>(visit: impl FnOnce(&CancelToken) -> T) -> Option<T> {
 }
 
 /// Fails once the work is to stop.
-pub fn check_cancelled() -> Result<()> {
+pub fn check() -> Result<()> {
     let is_stopped = with_current(|cancel| cancel.is_stopped.load(Relaxed));
     if is_stopped == Some(true) { Err(Error::interrupted()) } else { Ok(()) }
 }

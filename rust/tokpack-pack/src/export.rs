@@ -3,12 +3,9 @@
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
-use tokpack_io::error::IoContext;
-use tokpack_io::storage::WritebackFile;
-use tokpack_io::{Error, Reason, Result, cancel, parallel};
+use tokpack_io::{Error, IoContext, Reason, Result, WritebackFile, cancel, parallel};
 use tokpack_store::read_ahead::{self, Excerpt, Need};
-use tokpack_store::with_integer;
-use tokpack_store::{Documents, Dtype, index};
+use tokpack_store::{Documents, Dtype, index, with_integer};
 
 use crate::pack::{Overflow, is_cut};
 

@@ -4,8 +4,7 @@ use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString};
 use tokpack_io::fork::between_forks;
-use tokpack_store::Column;
-use tokpack_store::columns::{ColumnType, Scalar};
+use tokpack_store::{Column, ColumnType, Scalar};
 
 use crate::convert::{Array, cancellable};
 use crate::store::Documents;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use tokpack_io::storage::Location;
+use tokpack_io::Location;
 use tokpack_store::compare;
 
 use crate::convert::{Array, cancellable, detached};

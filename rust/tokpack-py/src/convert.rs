@@ -11,8 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokpack_io::cancel::{self, CancelToken};
 use tokpack_io::fork::between_forks;
-use tokpack_io::storage::{Location, remote};
-use tokpack_io::{Error, ErrorKind};
+use tokpack_io::{Error, ErrorKind, Location, remote};
 use tokpack_store::SkippedRecord;
 
 pyo3::import_exception!(tokpack.errors, ArgumentError);

@@ -36,7 +36,7 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
-    const UNFINISHED_MARK: &str = tokpack_io::storage::UNFINISHED_MARK;
+    const UNFINISHED_MARK: &str = tokpack_io::UNFINISHED_MARK;
     #[pymodule_export]
     const NO_JSON_FORM: &str = tokpack_encode::chat::values::NO_JSON_FORM;
 

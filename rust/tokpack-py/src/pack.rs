@@ -6,7 +6,7 @@ use std::sync::Arc;
 use numpy::ndarray::ArrayView1;
 use numpy::{Element, PyArray1, PyArrayMethods, PyReadonlyArray1};
 use pyo3::prelude::*;
-use tokpack_io::storage::Location;
+use tokpack_io::Location;
 use tokpack_pack::{self as pack, Packable};
 
 use crate::convert::{Array, Plain, cancellable, detached, exception};

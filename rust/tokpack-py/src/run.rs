@@ -54,12 +54,12 @@ impl SeekableRun {
         py: Python,
         work: impl FnOnce(&mut run::SeekableRun) -> tokpack_io::Result<T> + Send,
     ) -> PyResult<T> {
-        reading(py, self.0.is_remote(), || work(&mut self.0.run_iterator.lock()))
+        reading(py, self.0.is_remote(), || work(&mut self.0.iterator.lock()))
     }
 
     fn position(&self, py: Python, row: u64) -> PyResult<run::Position> {
         self.go_to(py, row)?;
-        self.with(py, |run_iterator| run_iterator.position(row))
+        self.with(py, |iterator| iterator.position(row))
     }
 }
 
@@ -68,16 +68,16 @@ impl SeekableRun {
     #[new]
     fn new(py: Python, schedule: &Schedule, memory: usize) -> PyResult<Self> {
         reading(py, false, || Ok(run::SeekableRun::new(schedule.0.clone(), memory)))
-            .map(|run_iterator| Self(Arc::new(run_iterator.into())))
+            .map(|iterator| Self(Arc::new(iterator.into())))
     }
 
     fn branch(&self, py: Python, schedule: &Schedule, row: u64) -> PyResult<Self> {
-        self.with(py, |run_iterator| Ok(run_iterator.branch(schedule.0.clone(), row)))
-            .map(|run_iterator| Self(Arc::new(run_iterator.into())))
+        self.with(py, |iterator| Ok(iterator.branch(schedule.0.clone(), row)))
+            .map(|iterator| Self(Arc::new(iterator.into())))
     }
 
     fn go_to(&self, py: Python, row: u64) -> PyResult<()> {
-        while !self.with(py, |run_iterator| run_iterator.seek_towards(row))? {
+        while !self.with(py, |iterator| iterator.seek_towards(row))? {
             poll_signals(py)?;
         }
         Ok(())

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use tokpack_io::storage::{self, Location, remote};
-use tokpack_io::{Error, Reason};
+use tokpack_io::{self as storage, Error, Location, Reason, remote};
 
 use crate::convert::{cancellable, detached};
 

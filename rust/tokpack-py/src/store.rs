@@ -8,13 +8,11 @@ use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use serde_json::json;
 use tokpack_ingest::tokenize;
-use tokpack_io::memory;
-use tokpack_io::storage::Location;
-use tokpack_io::storage::remote::BlockCache;
-use tokpack_store::counts::Counts;
+use tokpack_io::remote::BlockCache;
+use tokpack_io::{Location, memory};
 use tokpack_store::foreign::{self, Boundaries, BoundaryFormat, TokenFile};
 use tokpack_store::scan::scan_bytes;
-use tokpack_store::{self as store, Access, Dtype, Grouping, Manifest, Vocabulary};
+use tokpack_store::{self as store, Access, Counts, Dtype, Grouping, Manifest, Vocabulary};
 
 use crate::convert::{Array, Plain, cancellable, detached, exception, location_text, reading, skipped_list};
 use crate::tokenizer::{Files, shared_files};

@@ -8,11 +8,10 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tokpack_ingest::input::{Preview, plan_units};
 use tokpack_ingest::tokenize::RecordEncoder;
-use tokpack_io::storage::Location;
+use tokpack_io::Location;
 use tokpack_load::stream::{self, Position, Share, WindowOptions};
 use tokpack_pack as pack;
-use tokpack_store::counts::Counts;
-use tokpack_store::{Feedback, Recipe, Vocabulary};
+use tokpack_store::{Counts, Feedback, Recipe, Vocabulary};
 
 use crate::convert::{Plain, cancellable, exception, skipped_list};
 use crate::store::Documents;

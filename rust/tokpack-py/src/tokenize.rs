@@ -14,8 +14,7 @@ use pyo3::types::PyCapsule;
 use tokpack_ingest::input::{Batch, BatchQueue};
 use tokpack_ingest::tokenize::{self, JobInput, JobOptions, Outcome, Progress};
 use tokpack_io::cancel::CancelToken;
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason};
+use tokpack_io::{Error, Location, Reason};
 use tokpack_store::Sources;
 
 use crate::convert::{Plain, cancellable, exception, poll_signals};

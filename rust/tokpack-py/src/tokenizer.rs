@@ -9,9 +9,7 @@ use pyo3::pybacked::PyBackedBytes;
 use tokpack_encode::{AddedToken, Config, EncoderPool, FileBytes, Format, SpecialTokens};
 use tokpack_ingest::input::Preview;
 use tokpack_ingest::tokenize;
-use tokpack_io::part::Part;
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason};
+use tokpack_io::{Error, Location, Part, Reason};
 use tokpack_store::TokenizerFiles;
 
 use crate::convert::{self, Plain, cancellable};
@@ -164,5 +162,5 @@ pub fn tokenizer_file_names() -> Vec<&'static str> {
 
 #[pyfunction]
 pub fn fingerprint(data: &[u8]) -> String {
-    tokpack_io::digest::fingerprint(data)
+    tokpack_io::fingerprint(data)
 }

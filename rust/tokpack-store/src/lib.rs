@@ -4,9 +4,11 @@
 //! [`Provenance`], so any view answers for its accounts and its [`Identity`]. A job writes shards into a [`Folder`], and
 //! a [`Manifest`] finishes it. [`compare`] finds duplicates and overlaps. `docs/format.md` specifies the files.
 
-pub mod columns;
+mod columns;
 pub mod compare;
-pub mod counts;
+mod counts;
 mod store;
 
+pub use columns::{ColumnType, MARGIN, Scalar, Values, late_change_of_type};
+pub use counts::{Counts, Examples};
 pub use store::*;

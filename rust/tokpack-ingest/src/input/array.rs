@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use tokpack_io::error::RecordPosition;
-use tokpack_io::{Error, Reason, Result};
+use tokpack_io::{Error, Reason, RecordPosition, Result};
 
 use super::block::EntryKind;
 use super::file::Bytes;

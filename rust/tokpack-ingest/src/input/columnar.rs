@@ -10,8 +10,7 @@ use arrow_array::RecordBatch;
 use arrow_schema::{ArrowError, DataType, Schema};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result};
+use tokpack_io::{Error, Location, Reason, Result};
 
 use super::decode_ahead::{Batches, DecodeAhead};
 use super::file::unreadable;

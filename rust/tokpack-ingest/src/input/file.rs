@@ -7,9 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokpack_encode::chat::Value;
 use tokpack_encode::chat::values::entry;
-use tokpack_io::error::{IoContext, RecordPosition};
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result};
+use tokpack_io::{Error, IoContext, Location, Reason, RecordPosition, Result};
 use zstd::zstd_safe;
 
 use super::array::ArrayStream;
@@ -188,7 +186,7 @@ pub(super) fn unreadable(path: &Location, error: io::Error) -> Error {
         let message = "there is not enough memory for its zstd window. Compress it without --long";
         return Error::input(Reason::Unreadable, message).in_file(path);
     }
-    tokpack_io::part::unreadable(path, error)
+    tokpack_io::unreadable(path, error)
 }
 
 /// The zstd crate keeps only the name of an error's code, so this asks the library for the name of that code.

@@ -7,8 +7,7 @@ use std::io::{self, BufRead, Read};
 use std::ops::Range;
 use std::sync::Arc;
 
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Result};
+use tokpack_io::{Error, Location, Result};
 
 use super::file::{Bytes, unreadable};
 use super::random_access::RandomAccessFile;

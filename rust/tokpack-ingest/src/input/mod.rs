@@ -35,7 +35,7 @@ pub use self::preview::{Preview, RecordId};
 pub use self::shards::ShardReader;
 pub use self::stream::{Batch, BatchQueue, Stream};
 pub use self::units::plan_units;
-pub use tokpack_io::part::{FileStamp, Part};
+pub use tokpack_io::{FileStamp, Part};
 
 /// About how much input one thread takes at a time.
 const BLOCK_BYTES: usize = 1 << 20;

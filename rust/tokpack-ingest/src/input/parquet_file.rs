@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use parquet::errors::Result;
 use parquet::file::metadata::ParquetMetaData;
 use parquet::file::reader::{ChunkReader, Length};
-use tokpack_io::storage::remote::ChunkedObject;
+use tokpack_io::remote::ChunkedObject;
 
 use super::random_access::RandomAccessFile;
 

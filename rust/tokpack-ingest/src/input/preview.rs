@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use tokpack_io::Result;
-use tokpack_io::error::RecordPosition;
+use tokpack_io::{RecordPosition, Result};
 
 use super::{Block, Budget, FileReader, Part, ReadOptions, Reader, Record, Stream, position_of};
 

@@ -6,8 +6,8 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use tokpack_io::storage::Location;
-use tokpack_io::storage::remote::{ObjectReader, SPARE_BYTES};
+use tokpack_io::Location;
+use tokpack_io::remote::{ObjectReader, SPARE_BYTES};
 
 use super::FileStamp;
 

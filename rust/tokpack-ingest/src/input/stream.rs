@@ -8,9 +8,7 @@ use std::time::Duration;
 
 use arrow_array::RecordBatch;
 use parking_lot::{Condvar, Mutex};
-use tokpack_io::Result;
-use tokpack_io::error::RecordPosition;
-use tokpack_io::storage::Location;
+use tokpack_io::{Location, RecordPosition, Result};
 
 use super::file::{Bytes, unreadable};
 use super::table_rows::TableCursor;

@@ -6,8 +6,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, LargeBinaryArray, RecordBatch, StringViewArray, StructArray};
 use arrow_json::writer::{EncoderOptions, make_encoder};
 use arrow_schema::{ArrowError, DataType, Field};
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result};
+use tokpack_io::{Error, Location, Reason, Result};
 
 use super::arrow_values::{ArrowValues, holds_text};
 use super::block::EntryKind;

@@ -2,9 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use tokpack_io::part::{FileStamp, Part};
-use tokpack_io::storage::Location;
-use tokpack_io::{Result, parallel};
+use tokpack_io::{FileStamp, Location, Part, Result, parallel};
 
 use super::file::is_plain_lines;
 

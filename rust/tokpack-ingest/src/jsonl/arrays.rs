@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use tokpack_io::Result;
-use tokpack_io::storage::AtomicFile;
+use tokpack_io::{AtomicFile, Result};
 
 const HEADER_BYTES: u64 = 128;
 

@@ -3,9 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tokpack_io::digest::{Digest, fingerprint};
-use tokpack_io::storage::{AtomicFile, Location};
-use tokpack_io::{Error, Reason, Result, cancel, parallel};
+use tokpack_io::{AtomicFile, Digest, Error, Location, Reason, Result, cancel, fingerprint, parallel};
 
 use super::arrays::ArrayWriter;
 use crate::input::{Block, Budget, FileReader, Part, ReadOptions, Reader, is_plain_lines, plan_units};
@@ -85,7 +83,7 @@ fn for_each_block(file: &Part, mut collect: impl FnMut(IndexedChunk) -> Result<(
     let mut reader = FileReader::new(vec![file.clone()], options);
     let mut blocks = vec![Block::default(); 8 * threads];
     loop {
-        cancel::check_cancelled()?;
+        cancel::check()?;
         let mut count = 0;
         while let Some(block) = blocks.get_mut(count) {
             block.clear();

@@ -3,11 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tokpack_io::digest::Digest;
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result, parallel};
-use tokpack_store::columns::ColumnType;
-use tokpack_store::{Access, Folder, Manifest, Receipt, Recipe, documents_of, unify_types};
+use tokpack_io::{Digest, Error, Location, Reason, Result, parallel};
+use tokpack_store::{Access, ColumnType, Folder, Manifest, Receipt, Recipe, documents_of, unify_types};
 
 use super::known_files::{KnownFiles, Verdict};
 use super::reuse::InputHasher;

@@ -1,7 +1,7 @@
 //! A record that is a chat, or a prompt and its completion, to documents with loss masks.
 
 use tokpack_encode::chat::{ChatRejection, Conversation, LOSS_KEYS, Message, Notes, OnDiscard, TrainOn};
-use tokpack_store::counts::Counts;
+use tokpack_store::Counts;
 
 use super::Shape;
 use super::records::{Encoded, RecordEncoder, Session, unencodable};

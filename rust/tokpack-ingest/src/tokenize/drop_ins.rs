@@ -4,7 +4,7 @@
 
 use serde::Deserialize;
 use tokpack_encode::chat::{Notes, ValueKind};
-use tokpack_store::counts::Counts;
+use tokpack_store::Counts;
 
 use super::chats::add_notes;
 use super::records::{Encoded, Session, unencodable};

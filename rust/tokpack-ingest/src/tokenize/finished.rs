@@ -1,7 +1,6 @@
 //! Reuses a finished store, if it is what a job would write.
 
-use tokpack_io::digest::Digest;
-use tokpack_io::{Error, Reason, Result, parallel};
+use tokpack_io::{Digest, Error, Reason, Result, parallel};
 use tokpack_store::{Folder, Manifest, Recipe, UnitReceipts};
 
 use super::job::Input;

@@ -4,13 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tokpack_io::storage::Location;
-use tokpack_io::{Result, parallel};
-use tokpack_store::columns::{ColumnType, MARGIN};
-use tokpack_store::counts::{Counts, Examples};
+use tokpack_io::{Location, Result, parallel};
 use tokpack_store::{
-    Dtype, Feedback, Folder, Manifest, Receipt, Recipe, Sources, assign_sources, first_lines, recipe_of_unfinished_job,
-    unify_types,
+    ColumnType, Counts, Dtype, Examples, Feedback, Folder, MARGIN, Manifest, Receipt, Recipe, Sources, assign_sources,
+    first_lines, recipe_of_unfinished_job, unify_types,
 };
 
 use super::append::Append;

@@ -1,6 +1,6 @@
 //! Takes the fields that `keep` names from each record, and holds each column to the type of its first value.
 
-use tokpack_store::columns::{ColumnType, Values};
+use tokpack_store::{ColumnType, Values};
 
 use super::records::Encoded;
 use super::{RecordOptions, Shape};

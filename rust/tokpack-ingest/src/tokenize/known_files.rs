@@ -2,9 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use tokpack_io::Result;
-use tokpack_io::digest::Digest;
-use tokpack_io::storage::Location;
+use tokpack_io::{Digest, Location, Result};
 use tokpack_store::{Receipt, UnitReceipts};
 
 use super::reuse::InputHasher;

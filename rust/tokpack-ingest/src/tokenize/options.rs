@@ -3,9 +3,8 @@
 use serde::{Deserialize, Serialize};
 use tokpack_encode::SpecialTokens;
 use tokpack_encode::chat::{ChatOptions, TrainOn};
-use tokpack_io::digest::Digest;
-use tokpack_io::{Error, Reason, Result};
-use tokpack_store::columns::MARGIN;
+use tokpack_io::{Digest, Error, Reason, Result};
+use tokpack_store::MARGIN;
 
 use super::shape::{Shape, ShapeName};
 use crate::input::chat::FieldNames;

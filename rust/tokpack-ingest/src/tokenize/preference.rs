@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use tokpack_encode::chat::Notes;
-use tokpack_store::columns::Scalar;
-use tokpack_store::common_length;
+use tokpack_store::{Scalar, common_length};
 
 use super::records::{Encoded, Scratch, Session};
 use crate::input::chat::preference::Pair;

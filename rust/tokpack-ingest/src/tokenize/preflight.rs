@@ -4,7 +4,7 @@ use std::mem::discriminant;
 
 use tokpack_encode::ControlStrings;
 use tokpack_io::{Error, Reason, Result};
-use tokpack_store::counts::Counts;
+use tokpack_store::Counts;
 
 use super::{Encoding, RecordEncoder, Scratch, Shape};
 use crate::input::{Ambiguity, Preview, RecordId};

@@ -8,7 +8,7 @@
 use serde_json::{Value, json};
 use tokpack_encode::ID_RULES;
 use tokpack_encode::chat::{ChatOptions, OnDiscard};
-use tokpack_io::digest::fingerprint;
+use tokpack_io::fingerprint;
 use tokpack_store::{RULES, Recipe};
 
 use super::drop_ins::SequenceOptions;

@@ -5,9 +5,7 @@ use std::ops::Range;
 use tokpack_encode::chat::{ChatRejection, ChatRenderer, Notes, ProbeCache, Rendered, Value};
 use tokpack_encode::{Encoder, EncoderPool, MissingBytes, SpecialTokens, Tokenizer};
 use tokpack_io::{Error, Result};
-use tokpack_store::DocumentBatch;
-use tokpack_store::columns::{ColumnType, Values};
-use tokpack_store::counts::Counts;
+use tokpack_store::{ColumnType, Counts, DocumentBatch, Values};
 
 use super::chats::add_notes;
 use super::keep::KeptRow;

@@ -4,9 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tokpack_io::Result;
-use tokpack_io::digest::Digest;
-use tokpack_io::storage::Location;
+use tokpack_io::{Digest, Location, Result};
 use tokpack_store::{Receipt, UnitReceipts};
 
 use super::RecordOptions;

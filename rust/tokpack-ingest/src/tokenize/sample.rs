@@ -3,8 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tokpack_io::Result;
-use tokpack_io::storage::Location;
+use tokpack_io::{Location, Result};
 use tokpack_store::{Documents, Manifest, Receipt, UnitReceipts, first_lines};
 
 use crate::input::{Block, Budget, FileReader, ReadOptions, Reader, Record, json};

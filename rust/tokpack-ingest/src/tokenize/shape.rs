@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use tokpack_io::{Error, Reason, Result};
-use tokpack_store::columns::{ColumnType, MARGIN};
-use tokpack_store::{Feedback, Recipe};
+use tokpack_store::{ColumnType, Feedback, MARGIN, Recipe};
 
 use super::RecordOptions;
 use super::drop_ins::SequenceOptions;

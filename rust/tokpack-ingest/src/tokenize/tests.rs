@@ -1,8 +1,7 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tokpack_io::storage::Location;
-use tokpack_io::{Reason, Result};
+use tokpack_io::{Location, Reason, Result};
 use tokpack_store::{Access, open};
 
 use super::*;

@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use tokpack_io::digest::Digest;
-use tokpack_io::error::RecordPosition;
-use tokpack_io::{Error, Reason, Result};
-use tokpack_store::columns::late_change_of_type;
-use tokpack_store::counts::{Counts, Examples};
-use tokpack_store::{DocumentBatch, Dtype, Folder, Receipt, ShardPlace, ShardWriter, Slot};
+use tokpack_io::{Digest, Error, Reason, RecordPosition, Result};
+use tokpack_store::{
+    Counts, DocumentBatch, Dtype, Examples, Folder, Receipt, ShardPlace, ShardWriter, Slot, late_change_of_type,
+};
 
 use super::{EncodedDocument, RecordEncoder, Scratch};
 use crate::input::{Block, Lease, Part, position_of};

@@ -131,7 +131,7 @@ impl WritebackFile {
 
 impl Write for WritebackFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        cancel::check_cancelled().map_err(io::Error::other)?;
+        cancel::check().map_err(io::Error::other)?;
         let count = self.file.write(&bytes[..bytes.len().min(WRITEBACK_BYTES as usize)])?;
         write_back_stretches(&self.file, self.written, count);
         self.written += count as u64;

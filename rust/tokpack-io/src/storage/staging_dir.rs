@@ -79,7 +79,7 @@ impl StagingDir {
         let draft = self.draft();
         sync_tree(&draft)?;
         index.map_or(Ok(()), |_| sync_tree(&self.index_draft()))?;
-        cancel::check_cancelled()?;
+        cancel::check()?;
 
         // A rename replaces a file, but not a folder.
         let in_the_way = index.or(draft.is_dir().then_some(target));
@@ -137,7 +137,7 @@ fn host_name() -> [u8; 256] {
 }
 
 fn sync_tree(path: &Path) -> Result<()> {
-    cancel::check_cancelled()?;
+    cancel::check()?;
     if !path.is_dir() {
         return File::open(path).and_then(|file| file.sync_all()).io_context("write", path);
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tokpack_io::Result;
-use tokpack_io::storage::remote::PinnedRanges;
+use tokpack_io::remote::PinnedRanges;
 use tokpack_pack::{Row, RowBuffers, RowFiller};
 use tokpack_store::read_ahead::{self, Excerpt, Need};
 

@@ -10,7 +10,7 @@ use std::sync::mpsc::{Receiver, channel};
 use tokpack_io::Result;
 use tokpack_io::cancel::CancelToken;
 use tokpack_io::fork::between_forks;
-use tokpack_io::storage::remote::{FetchedRanges, PendingRanges, PinnedRanges};
+use tokpack_io::remote::{FetchedRanges, PendingRanges, PinnedRanges};
 use tokpack_store::read_ahead::{Need, arrived, ask_for_bounds, ask_for_contents};
 
 use super::prefetch::{Request, spawn};

@@ -52,20 +52,20 @@ impl ResolvedRows for BlendedPlans {
 
 /// A run's iterator, which several threads may use.
 pub struct SharedRun {
-    pub run_iterator: Mutex<SeekableRun>,
+    pub iterator: Mutex<SeekableRun>,
     is_remote: bool,
 }
 
 impl From<SeekableRun> for SharedRun {
-    fn from(run_iterator: SeekableRun) -> Self {
-        Self { is_remote: run_iterator.is_remote(), run_iterator: run_iterator.into() }
+    fn from(iterator: SeekableRun) -> Self {
+        Self { is_remote: iterator.is_remote(), iterator: iterator.into() }
     }
 }
 
 impl Order for SharedRun {
     fn resolve(self: Arc<Self>, positions: Range<u64>) -> Result<Arc<dyn ResolvedRows>> {
         let start = positions.start;
-        Ok(Arc::new(RunRows { start, rows: self.run_iterator.lock().rows(positions)?, is_remote: self.is_remote }))
+        Ok(Arc::new(RunRows { start, rows: self.iterator.lock().rows(positions)?, is_remote: self.is_remote }))
     }
 
     fn is_remote(&self) -> bool {

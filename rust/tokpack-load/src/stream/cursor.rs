@@ -8,11 +8,9 @@ use tokpack_ingest::input::{
     Block, Budget, FileReader, Part, ReadOptions, Reader, is_plain_lines, lines_before, plan_units, position_of,
 };
 use tokpack_ingest::tokenize::{EncodedDocument, RecordEncoder, Scratch};
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result};
+use tokpack_io::{Error, Location, Reason, Result};
 use tokpack_pack::{Member, Overflow, Pair, Terminator};
-use tokpack_store::counts::Counts;
-use tokpack_store::{Documents, Dtype, Feedback, Grouping, SkippedRecord, Vocabulary, common_length};
+use tokpack_store::{Counts, Documents, Dtype, Feedback, Grouping, SkippedRecord, Vocabulary, common_length};
 
 const BLOCK_BYTES: u64 = 64 << 10;
 /// A smaller share of a file might hold no record's start.

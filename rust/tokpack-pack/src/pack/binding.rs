@@ -1,8 +1,7 @@
 //! Ties a plan to the documents that it was made for.
 
 use serde::{Deserialize, Serialize};
-use tokpack_io::digest::fingerprint;
-use tokpack_io::{Error, Reason, Result};
+use tokpack_io::{Error, Reason, Result, fingerprint};
 use tokpack_store::Documents;
 use twox_hash::XxHash3_64;
 

@@ -27,7 +27,7 @@ pub(super) fn pack_window(cutter: &Cutter, window: Range<usize>, number: u64, pl
     }
     if let Some(seed) = options.seed {
         for (&(size, count), &first) in sorted.histogram.iter().zip(&sorted.starts) {
-            cancel::check_cancelled()?;
+            cancel::check()?;
             let bucket = &mut sorted.pieces[first..][..count as usize];
             RngKey::new(seed, &[SHUFFLE_PIECES, number, size.into()]).shuffle(bucket);
         }
@@ -114,7 +114,7 @@ impl Dealer<'_> {
     #[inline]
     fn deal(&self, packs: &[u32], mut next: Vec<usize>, plan: &mut impl Sink) -> Result<()> {
         for some_packs in packs.chunks(CHECK_EVERY) {
-            cancel::check_cancelled()?;
+            cancel::check()?;
             for &pattern in some_packs {
                 for &bucket in self.recipes.of(pattern as usize) {
                     let piece = self.pieces[next[bucket as usize]];

@@ -4,9 +4,7 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memmap2::{Mmap, MmapMut};
-use tokpack_io::error::IoContext;
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, ErrorKind, Reason, Result, cancel};
+use tokpack_io::{Error, ErrorKind, IoContext, Location, Reason, Result, cancel};
 use twox_hash::XxHash3_64;
 
 use super::plan::{Arrays, PlanData};
@@ -112,7 +110,7 @@ impl PlanFile {
         self.check_unchanged()?;
         if !self.is_checked.load(Ordering::Relaxed) {
             for number in 0..self.unchecked().1.len() {
-                cancel::check_cancelled()?;
+                cancel::check()?;
                 self.check_block(header, number)?;
             }
             self.is_checked.store(true, Ordering::Relaxed);

@@ -22,7 +22,7 @@ pub(super) fn next_fit(cutter: &Cutter, window: Range<usize>, number: u64, plan:
     let mut bin = options.bin();
     for (count, piece) in pieces.into_iter().enumerate() {
         if count % CHECK_EVERY == 0 {
-            cancel::check_cancelled()?;
+            cancel::check()?;
         }
         let (start, length) = piece.extent(options.seq_len);
         if options.size_of(length) > bin.room || bin.slots == 0 {
@@ -58,7 +58,7 @@ pub(super) fn concat(
         }
         for (count, index) in order.into_iter().enumerate() {
             if count % CHECK_EVERY == 0 {
-                cancel::check_cancelled()?;
+                cancel::check()?;
             }
             let mut start = 0;
             let end = cutter.kept(index);
@@ -86,7 +86,7 @@ pub(super) fn concat(
     let mut plan = Builder::new(arrays.documents.len() as u64, scratch)?;
     let mut lost: std::collections::BTreeMap<usize, u32> = Default::default();
     for pack in shuffled_packs(arrays.packs(), options) {
-        cancel::check_cancelled()?;
+        cancel::check()?;
         let mut is_trained = masked.is_none();
         for (index, piece) in arrays.pack(pack) {
             is_trained =

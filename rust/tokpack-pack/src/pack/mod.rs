@@ -34,8 +34,7 @@ mod trees;
 mod usable;
 
 use serde::{Deserialize, Serialize};
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result, cancel};
+use tokpack_io::{Error, Location, Reason, Result, cancel};
 use tokpack_store::Documents;
 
 pub use self::binding::Binding;

@@ -33,7 +33,7 @@ pub fn overlong(documents: &Documents, options: Options) -> Result<Overlong> {
     let long = documents.select(&candidates)?;
     let tasks = parallel::ranges(candidates.len(), TASK_ITEMS * members);
     let parts = parallel::try_map(tasks, parallel::available_threads(), |range| {
-        cancel::check_cancelled()?;
+        cancel::check()?;
         let need = if documents.has_pairs() && options.share_prefix { Need::IdsAndMask } else { Need::Mask };
         let mut scan = long.scan(range.clone(), need);
         let mut part = Overlong::default();

@@ -172,7 +172,7 @@ impl<'a> Cutter<'a> {
         mut visit: impl FnMut(WindowPiece, u32),
     ) -> Result<()> {
         for start in share.clone().step_by(CHECK_EVERY) {
-            cancel::check_cancelled()?;
+            cancel::check()?;
             self.for_each_of(first, start..share.end.min(start + CHECK_EVERY), &mut visit);
         }
         Ok(())

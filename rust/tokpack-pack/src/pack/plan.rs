@@ -5,8 +5,7 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 use memmap2::Mmap;
 use serde::{Deserialize, Serialize};
-use tokpack_io::digest::fingerprint;
-use tokpack_io::{Error, Result};
+use tokpack_io::{Error, Result, fingerprint};
 
 use super::file::PlanFile;
 use super::histogram::{SizeCounter, lower_bound};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokpack_io::storage::remote::PinnedRanges;
+use tokpack_io::remote::PinnedRanges;
 use tokpack_io::{Result, parallel};
 use tokpack_store::Documents;
 use tokpack_store::read_ahead::{self, Need};

@@ -7,9 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use memmap2::{Mmap, MmapMut};
-use tokpack_io::error::IoContext;
-use tokpack_io::storage::{Location, StagingDir, WritebackFile};
-use tokpack_io::{Error, Reason, Result, cancel, parallel};
+use tokpack_io::{Error, IoContext, Location, Reason, Result, StagingDir, WritebackFile, cancel, parallel};
 use tokpack_store::{self as store, Access, Blob, FileIdentity, FileRole};
 
 use super::Plan;
@@ -65,7 +63,7 @@ fn private_copy(source: &Location) -> Result<Mmap> {
     let folder = std::env::temp_dir();
     let copy_to = |out: &mut dyn Write| {
         parallel::ranges(size, COPY_BYTES).try_for_each(|range| {
-            cancel::check_cancelled()?;
+            cancel::check()?;
             out.write_all(&blob.read(range.start as u64..range.end as u64)?).io_context("write in", &folder)
         })
     };

@@ -5,8 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use memmap2::Mmap;
-use tokpack_io::error::IoContext;
-use tokpack_io::{Result, cancel};
+use tokpack_io::{IoContext, Result, cancel};
 use tokpack_store as store;
 
 /// The folder in which spools lie.
@@ -24,7 +23,7 @@ impl<'a> Spool<'a> {
     }
 
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        cancel::check_cancelled()?;
+        cancel::check()?;
         self.file.write_all(bytes).io_context("write in", self.folder)
     }
 

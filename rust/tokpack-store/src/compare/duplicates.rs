@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use tokpack_io::digest::{hash_document, seed_of_mask};
 use tokpack_io::memory::{self, ScratchArray};
-use tokpack_io::{Error, Result, cancel, parallel};
+use tokpack_io::{Error, Result, cancel, hash_document, parallel, seed_of_mask};
 use twox_hash::XxHash3_128;
 
 use crate::store::read_ahead::Need;
@@ -177,7 +176,7 @@ fn deal_by_byte(mut entries: &mut [u128], byte: usize) -> Result<Vec<&mut [u128]
     // Each swap puts one entry in its place. None depends on the one before, so the processor overlaps them.
     while next != ends {
         for bucket in 0..256 {
-            cancel::check_cancelled()?;
+            cancel::check()?;
             for at in next[bucket]..ends[bucket] {
                 let home = &mut next[bucket_of(&entries[at])];
                 entries.swap(at, *home);

@@ -21,8 +21,6 @@ fn fill<T: Send>(results: &mut [T], work: impl Fn(Range<usize>, &mut [T]) -> Res
     let threads = parallel::available_threads();
     let task = (results.len() / (16 * threads)).clamp(1, MAX_TASK);
     let tasks = parallel::ranges(results.len(), task).zip(results.chunks_mut(task));
-    parallel::try_map(tasks, threads, |(indices, results)| {
-        cancel::check_cancelled().and_then(|()| work(indices, results))
-    })
-    .map(drop)
+    parallel::try_map(tasks, threads, |(indices, results)| cancel::check().and_then(|()| work(indices, results)))
+        .map(drop)
 }

@@ -85,7 +85,7 @@ impl<'a> Index<'a> {
         let mut index = Self { needles, runs: HashSet::default(), short_texts: HashMap::default() };
         let mut start = 0;
         for &end in &needles.ends {
-            cancel::check_cancelled()?;
+            cancel::check()?;
             let text = &needles.words[std::mem::replace(&mut start, end)..end];
             index.runs.extend(text.windows(needles.run_length.min(text.len())));
             if text.len() < needles.run_length {

@@ -1,7 +1,6 @@
 //! Hashes the prompts of preference data, so that all answers to one prompt can go to one side of a split.
 
-use tokpack_io::digest::hash_document;
-use tokpack_io::{Result, cancel, memory};
+use tokpack_io::{Result, cancel, hash_document, memory};
 
 use crate::store::read_ahead::Need;
 use crate::store::{Contents, Documents};

@@ -9,10 +9,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
-use tokpack_io::error::IoContext;
-use tokpack_io::storage::Location;
-use tokpack_io::storage::remote::{self, BlockCache, CachedObject, Expected, RangeRequests};
-use tokpack_io::{Error, Reason, Result, memory};
+use tokpack_io::remote::{self, BlockCache, CachedObject, Expected, RangeRequests};
+use tokpack_io::{Error, IoContext, Location, Reason, Result, memory};
 
 use super::replaced::{FileIdentity, diagnose_replacement, replaced_file};
 

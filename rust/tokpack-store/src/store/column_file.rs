@@ -16,8 +16,7 @@ use parquet::errors::ParquetError;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::reader::{ChunkReader, Length};
 use serde::{Deserialize, Serialize};
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Result, parallel};
+use tokpack_io::{Error, Location, Result, parallel};
 
 use super::blob::Blob;
 use super::manifest::SideFile;

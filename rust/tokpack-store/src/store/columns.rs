@@ -1,8 +1,6 @@
 //! The columns of some documents, across their shards.
 
-use tokpack_io::error::RecordPosition;
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result, cancel, parallel};
+use tokpack_io::{Error, Location, Reason, RecordPosition, Result, cancel, parallel};
 
 use super::column_file::{ColumnFile, GROUP_ROWS, write_columns};
 use super::manifest::FileKind;
@@ -98,7 +96,7 @@ impl Documents {
 
         let values = parking_lot::Mutex::new(Values::nulls(self.count()));
         parallel::try_map(chunks.into_iter(), parallel::available_threads(), |indices| {
-            cancel::check_cancelled()?;
+            cancel::check()?;
             let (shard, group) = group_of(indices[0]);
             let Some((file, column)) = self.shards[shard].column(name) else { return Ok::<_, Error>(()) };
             let read = file.read(column, group)?;

@@ -2,8 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result, cancel, memory, parallel};
+use tokpack_io::{Error, Location, Reason, Result, cancel, memory, parallel};
 
 use super::blob::Blob;
 use super::origins::Origins;
@@ -188,9 +187,9 @@ impl Documents {
         } else {
             let mut rest = &mut lengths[..];
             let parts = self.shards.iter().map(|shard| (shard, rest.split_off_mut(..shard.documents() as usize)));
-            let threads = if self.is_remote { tokpack_io::storage::remote::CONCURRENCY } else { 1 };
+            let threads = if self.is_remote { tokpack_io::remote::CONCURRENCY } else { 1 };
             parallel::try_map(parts, threads, |(shard, lengths)| {
-                cancel::check_cancelled()?;
+                cancel::check()?;
                 shard.lengths(lengths.unwrap_or_default())
             })?;
         }
@@ -203,7 +202,7 @@ impl Documents {
             return take(&self.lengths()?);
         }
         self.shards.iter().try_for_each(|shard| {
-            cancel::check_cancelled()?;
+            cancel::check()?;
             let mut lengths = memory::zeroed(shard.documents() as usize)?;
             shard.lengths(&mut lengths)?;
             take(&lengths)

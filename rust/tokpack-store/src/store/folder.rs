@@ -8,10 +8,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use tokpack_encode::FileBytes;
-use tokpack_io::digest::fingerprint;
-use tokpack_io::part::Part;
-use tokpack_io::storage::{AtomicFile, Location};
-use tokpack_io::{Error, ErrorKind, Reason, Result, parallel};
+use tokpack_io::{AtomicFile, Error, ErrorKind, Location, Part, Reason, Result, fingerprint, parallel};
 
 use super::jobs::{JOB_FILE, JOBS, JobFile, jobs, read_job, read_receipts, receipt_paths, remove_job};
 use super::manifest::{FileKind, MANIFEST, VERSION, is_hex};

@@ -4,8 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use serde::Deserialize;
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result, cancel, parallel};
+use tokpack_io::{Error, Location, Reason, Result, cancel, parallel};
 
 use super::blob::{Access, Blob, FileRole};
 use super::index::{self, Index};
@@ -53,7 +52,7 @@ pub enum Boundaries {
 
 pub fn open(files: &[TokenFile], vocabulary: Vocabulary, wanted: Boundaries, access: &Access) -> Result<Documents> {
     let shards = parallel::try_map(files.iter(), parallel::available_threads(), |file| {
-        cancel::check_cancelled()?;
+        cancel::check()?;
         open_file(file, &vocabulary, wanted, access)
     })?;
     let is_scanned = |file: &TokenFile| wanted == Boundaries::Scan || file.boundaries.is_none();
@@ -208,7 +207,7 @@ pub(super) fn scan_array(tokens: &Array, vocabulary: &Vocabulary) -> Result<Vec<
     let type_name = format!("the type of {path}");
     let mut offsets = vec![0];
     for range in parallel::ranges(tokens.count() as usize, SCAN_TOKENS) {
-        cancel::check_cancelled()?;
+        cancel::check()?;
         // With the next token, which tells whether a BOS follows the last. The end of the part is then no boundary.
         let part = range.start as u64..tokens.count().min(range.end as u64 + 1);
         let found = scan_bytes(&tokens.bytes(part.clone())?, tokens.dtype, eos.into(), bos, &type_name)?;

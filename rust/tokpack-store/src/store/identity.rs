@@ -3,8 +3,7 @@
 use std::hash::Hasher;
 
 use serde::Serialize;
-use tokpack_io::digest::{Digest, fingerprint};
-use tokpack_io::{Result, cancel};
+use tokpack_io::{Digest, Result, cancel, fingerprint};
 
 use super::{Documents, RULES};
 

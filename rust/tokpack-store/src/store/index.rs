@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::ops::Range;
 
-use tokpack_io::storage::remote::RangeRequests;
+use tokpack_io::remote::RangeRequests;
 use tokpack_io::{Error, Result};
 
 use super::Dtype;

@@ -3,9 +3,7 @@
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
-use tokpack_io::part::Part;
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, ErrorKind, Result, parallel};
+use tokpack_io::{Error, ErrorKind, Location, Part, Result, parallel};
 
 use super::manifest::{MANIFEST, VERSION, is_hex};
 use super::{Receipt, Recipe, UnitReceipts};

@@ -2,10 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokpack_io::digest::{Digest, fingerprint};
-use tokpack_io::part::Part;
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, ErrorKind, Reason, Result};
+use tokpack_io::{Digest, Error, ErrorKind, Location, Part, Reason, Result, fingerprint};
 
 use super::sources::SourcesReceipt;
 use super::{ColumnsReceipt, Dtype, Recipe, ShardPlace, UnitReceipts};

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result};
+use tokpack_io::{Error, Location, Reason, Result};
 
 use super::blob::{Access, Blob, FileRole};
 use super::folder::tokenizer_path;

@@ -1,8 +1,7 @@
 //! Where documents came from, as runs of documents on consecutive lines.
 
 use bytemuck::{Pod, Zeroable};
-use tokpack_io::Result;
-use tokpack_io::storage::Location;
+use tokpack_io::{Location, Result};
 
 use super::blob::Blob;
 

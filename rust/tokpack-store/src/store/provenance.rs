@@ -5,9 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokpack_io::digest::{Digest, fingerprint};
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Result};
+use tokpack_io::{Digest, Error, Location, Result, fingerprint};
 
 use super::open::skipped_records;
 use super::{Documents, Manifest, RULES, Recipe, SkippedRecord};

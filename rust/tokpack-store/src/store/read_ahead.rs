@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use tokpack_io::storage::remote::{FetchedRanges, PendingRanges, PinnedRanges, RangeRequests};
+use tokpack_io::remote::{FetchedRanges, PendingRanges, PinnedRanges, RangeRequests};
 use tokpack_io::{Result, cancel};
 
 use super::Documents;
@@ -119,7 +119,7 @@ impl<'a> Scan<'a> {
         if self.tokens >= REPORT_TOKENS {
             self.tokens = 0;
             cancel::advance(std::mem::take(&mut self.counted));
-            cancel::check_cancelled()?;
+            cancel::check()?;
         }
         Ok(document)
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokpack_io::digest::fingerprint;
+use tokpack_io::fingerprint;
 
 use super::Feedback;
 

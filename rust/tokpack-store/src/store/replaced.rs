@@ -4,8 +4,7 @@ use std::ffi::OsStr;
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, ErrorKind, Reason};
+use tokpack_io::{Error, ErrorKind, Location, Reason};
 
 use super::Manifest;
 use super::folder::has_unit_name;

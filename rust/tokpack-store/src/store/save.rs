@@ -4,10 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use serde_json::json;
-use tokpack_io::digest::{Digest, fingerprint};
-use tokpack_io::part::Part;
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Reason, Result, cancel, parallel};
+use tokpack_io::{Digest, Error, Location, Part, Reason, Result, cancel, fingerprint, parallel};
 
 use super::migrate::is_earlier_save;
 use super::read_ahead::Need;
@@ -79,7 +76,7 @@ pub fn save(
     let mut manifest = Manifest::new(recipe, dtype, vocabulary, receipts);
     unify_types(&mut manifest, 0, &folder)?;
     manifest.tokenizer_folder = (!tokenizer.is_empty()).then(|| folder.write_tokenizer(tokenizer)).transpose()?;
-    cancel::check_cancelled()?;
+    cancel::check()?;
     folder.finish(&manifest)
 }
 

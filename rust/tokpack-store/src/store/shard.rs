@@ -3,10 +3,8 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use tokpack_io::digest::Digest;
-use tokpack_io::storage::Location;
-use tokpack_io::storage::remote::RangeRequests;
-use tokpack_io::{Error, Reason, Result};
+use tokpack_io::remote::RangeRequests;
+use tokpack_io::{Digest, Error, Location, Reason, Result};
 
 use super::blob::Blob;
 use super::index::Index;

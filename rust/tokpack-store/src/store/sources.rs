@@ -1,8 +1,7 @@
 //! The user's own files and lines, where the input was made from them by a filter or a function.
 
 use serde::{Deserialize, Serialize};
-use tokpack_io::storage::Location;
-use tokpack_io::{Result, parallel};
+use tokpack_io::{Location, Result, parallel};
 
 use super::manifest::{FileKind, SideFile};
 use super::origins::Run;

@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
-use tokpack_io::storage::Location;
-use tokpack_io::{Result, cancel, memory};
+use tokpack_io::{Location, Result, cancel, memory};
 
 use super::Documents;
 
@@ -80,7 +79,7 @@ pub fn input_files(documents: &Documents) -> Result<(Vec<&Location>, Vec<i32>)> 
     let mut numbers = HashMap::new();
     let mut of_each = memory::zeroed(documents.count())?;
     for (index, own) in of_each.iter_mut().enumerate() {
-        cancel::check_cancelled()?;
+        cancel::check()?;
         *own = match documents.get(index)?.origin()? {
             Some((file, _)) => *numbers.entry(file).or_insert_with(|| {
                 files.push(file);

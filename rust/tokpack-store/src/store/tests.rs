@@ -1,4 +1,4 @@
-use tokpack_io::storage::Location;
+use tokpack_io::Location;
 
 use super::*;
 use crate::compare::{MAX_IN_MEMORY, duplicates};

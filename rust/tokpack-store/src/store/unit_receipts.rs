@@ -1,8 +1,7 @@
 //! What has been done of one unit, which is one shard or, for a large compressed file or table, several.
 
 use serde::{Deserialize, Serialize};
-use tokpack_io::digest::Digest;
-use tokpack_io::part::Part;
+use tokpack_io::{Digest, Part};
 
 use super::Receipt;
 

@@ -2,9 +2,7 @@
 
 use serde::Serialize;
 use tokpack_encode::Format;
-use tokpack_io::digest::{Digest, fingerprint};
-use tokpack_io::storage::Location;
-use tokpack_io::{Error, Result, cancel, parallel};
+use tokpack_io::{Digest, Error, Location, Result, cancel, fingerprint, parallel};
 
 use super::folder::tokenizer_path;
 use super::foreign::scan_array;
@@ -51,7 +49,7 @@ pub fn verify(documents: &Documents, seq_len: Option<u64>) -> Result<Verificatio
     }
     cancel::begin_pass(documents.without_selection().count());
     for shard in &documents.shards {
-        cancel::check_cancelled()?;
+        cancel::check()?;
         if let Bounds::Index(index) = &shard.bounds {
             index.check()?;
         }
@@ -105,7 +103,7 @@ impl Store {
     /// Checks the files that hold no tokens.
     fn verify_side_files(&self) -> Result<()> {
         let Self { root, manifest, .. } = self;
-        let verify = |unit: &Receipt| cancel::check_cancelled().and_then(|()| unit.verify_side_files(root));
+        let verify = |unit: &Receipt| cancel::check().and_then(|()| unit.verify_side_files(root));
         parallel::try_map(manifest.units.iter(), root.concurrency(), verify)?;
         match manifest.tokenizer_folder.as_ref().zip(manifest.vocabulary.tokenizer.as_ref()) {
             Some((name, expected)) => verify_tokenizer(&tokenizer_path(root, name), expected),

@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use tokpack_io::Result;
-use tokpack_io::digest::Digest;
-use tokpack_io::storage::{AtomicFile, Location};
+use tokpack_io::{AtomicFile, Digest, Location, Result};
 
 use super::manifest::{FileKind, SideFile};
 use super::origins::{Run, Runs};

@@ -2,7 +2,7 @@
 
 use tokpack_encode::chat::values::{entry, items, pairs};
 use tokpack_encode::chat::{Conversation, Message, Notes, Value, ValueKind};
-use tokpack_store::columns::MARGIN;
+use tokpack_store::MARGIN;
 
 use super::{
     CONTEXT_FIELDS, Exchange, FOREIGN_FIELDS, LABEL_FIELDS, PLAIN_SYSTEM, Result, Row, bad, flags, messages, numbered,

@@ -1,7 +1,7 @@
 //! Takes the fields that `keep` names from a JSON object.
 
 use tokpack_encode::chat::values::type_with_no_json_form;
-use tokpack_store::columns::{Scalar, Values};
+use tokpack_store::{Scalar, Values};
 
 use super::{Result, Scanner, Text, kind_of};
 use crate::input::RecordError;

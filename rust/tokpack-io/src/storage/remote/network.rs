@@ -55,7 +55,7 @@ impl Network {
             loop {
                 match tokio::time::timeout(cancel::POLL, &mut work).await {
                     Ok(result) => return Ok(result),
-                    Err(_) => cancel::check_cancelled().map_err(|stop| permanent_error(stop.to_string()))?,
+                    Err(_) => cancel::check().map_err(|stop| permanent_error(stop.to_string()))?,
                 }
             }
         })
