@@ -114,15 +114,8 @@ class FileError(TokpackError, OSError):
         errno: The system's number for the cause, such as `errno.ENOSPC`. None if a server refused.
     """
 
-    def __init__(
-        self,
-        *args: object,
-        path: str | os.PathLike[str] | None = None,
-        line: int | None = None,
-        reason: Reason | None = None,
-        errno: int | None = None,
-    ) -> None:
-        super().__init__(*args, path=path, line=line, reason=reason)
+    def __init__(self, *args: object, errno: int | None = None, **fields: Any) -> None:
+        super().__init__(*args, **fields)
         if errno is not None:
             self.errno = errno
 

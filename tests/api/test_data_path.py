@@ -39,9 +39,7 @@ def test_a_list_without_weights_is_warned_of_and_loss_masks_get_no_list(tmp_path
 
 def test_too_many_shards_are_warned_of():
     def warnings(shards):
-        native = SimpleNamespace(
-            prefixes=["shard"] * shards, prefix_sizes=[(1000, 2000)] * shards, preference_shape=None
-        )
+        native = SimpleNamespace(megatron_prefixes=[("shard", 1000, 2000)] * shards, preference_shape=None)
         return data_path.warnings(SimpleNamespace(_native=native, has_loss_masks=False), "out/web", 1.0)
 
     assert warnings(32_766) == []

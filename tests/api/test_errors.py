@@ -158,7 +158,8 @@ def test_every_error_in_python_is_given_a_reason():
 
 
 def test_the_reasons_are_those_of_the_core_and_the_manual():
-    in_core = set(re.findall(r'Self::\w+ => "(\w+)"', (ROOT / "rust/tokpack-io/src/error.rs").read_text()))
+    variants = (ROOT / "rust/tokpack-io/src/error.rs").read_text().partition("enum Reason {")[2].partition("}")[0]
+    in_core = {re.sub(r"\B(?=[A-Z])", "_", name).lower() for name in re.findall(r"^ +(\w+),$", variants, re.MULTILINE)}
     assert in_core | {"function_raised", "worker_died", "not_separated", "too_many_repeats"} == set(
         get_args(Reason)
     ) - set(get_args(RecordReason))

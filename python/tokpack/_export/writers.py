@@ -170,6 +170,7 @@ def _write_spans(path: Path, lengths: Int64Array) -> None:
 
 
 def _datatrove(store: TokenStore, path: Location, options: Options) -> list[Location]:
+    """Writes datatrove's `.ds` files, each with its index and metadata, as nanotron reads them."""
     dtype = _dtype(store, options, DatatroveType, lambda size: "uint16" if size <= 65_536 else "uint32")
     if options.get("tokenizer_name") is None and not store._tokenizer_files():
         raise ArgumentError(

@@ -1,6 +1,7 @@
 """JSONL by index."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
@@ -129,8 +130,11 @@ class JsonlDataset(Selectable["JsonlDataset"]):
 
     def __getitem__(self, index: int) -> Any:
         """Returns a record. Raises `InputError` if its line is not JSON, and `MismatchError` if its file changed."""
-        file, record = self._locate(index)
-        return self._parsed(index, self._files[file].read(record))
+        record = normalize_index(index, len(self), "record")
+        if self._selection is not None:
+            record = int(self._selection[record])
+        file = int(self._firsts.searchsorted(record, "right")) - 1
+        return self._parsed(index, self._files[file].read(record - int(self._firsts[file])))
 
     def __iter__(self) -> Iterator[Any]:
         for chunk in self._chunks():
@@ -162,14 +166,18 @@ class JsonlDataset(Selectable["JsonlDataset"]):
         `fn` runs in `workers` processes, by default one for each core, and may be a lambda or a closure.
         Raises `WorkerError`, with the record's file and line, if `fn` raises or its process dies.
         """
-        made = JsonlDataset(transforms.run_map(self, fn, workers, progress), cache_dir=self.cache_dir)
+        with closing(transforms.run_in_workers(self, fn, workers, progress, is_map=True)) as lines:
+            made = JsonlDataset(transforms.write_cached(self.cache_dir, lines), cache_dir=self.cache_dir)
         made._take_sources(self._sources_of_a_copy())
         return made
 
     @checked_kwargs()
     def filter(self, fn: Any, workers: int | None = None, *, progress: bool | None = None) -> "JsonlDataset":
         """Returns a view of the records for which `fn` is true. It runs and fails as for `map`, or may be a mask."""
-        return super().filter(transforms.run_filter(self, fn, workers, progress) if callable(fn) else fn)
+        if not callable(fn):
+            return super().filter(fn)
+        with closing(transforms.run_in_workers(self, fn, workers, progress, is_map=False)) as verdicts:
+            return super().filter(np.frombuffer(b"".join(verdicts), np.bool_))
 
     def _view(self, indices: Int64Array, remake: Remake) -> "JsonlDataset":
         if len(indices) and not -len(self) <= indices.min() <= indices.max() < len(self):
@@ -182,14 +190,6 @@ class JsonlDataset(Selectable["JsonlDataset"]):
 
     def _split_hashes(self, by: str, progress: bool | None) -> NDArray[np.uint64] | None:
         return None if by == "index" else record_hashes(self, len(self), by, progress)
-
-    def _locate(self, index: int) -> tuple[int, int]:
-        """Returns a record's file, and its number within that file."""
-        record = normalize_index(index, len(self), "record")
-        if self._selection is not None:
-            record = int(self._selection[record])
-        file = int(self._firsts.searchsorted(record, "right")) - 1
-        return file, record - int(self._firsts[file])
 
     def _parsed(self, index: int, line: bytes) -> Any:
         try:

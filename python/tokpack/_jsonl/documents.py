@@ -13,9 +13,8 @@ from .._tokenize.records import encoding_of
 from .._tokenize.running import run_job
 from .._tokenize.sources import Sources, remap_error_locations
 from .._tokenize.tokenizer import Tokenizer
-from .._util.keywords import checked_kwargs
 from .._util.progress import progress_bar
-from ..errors import ArgumentTypeError, MismatchError
+from ..errors import MismatchError
 
 # A job that begins just as another rank's ends is told to run again, and then finds the finished store.
 MAX_RETRIES = 3
@@ -55,12 +54,3 @@ class JsonlDocuments(TokenStore):
                     raise
         remake = functools.partial(JsonlDocuments, paths, cache_dir, tokenizer, dict(options), sources)
         super().__init__(_native.Documents.open_cache(root), (remake, ()), tokenizer=tokenizer)
-
-    @checked_kwargs()
-    def filter(self, mask: Any, reason: str | None = None) -> TokenStore:
-        """Returns a view of the documents where `mask` is true. Raises `TypeError` for a function."""
-        if callable(mask):
-            raise ArgumentTypeError(
-                "filter the records first: JsonlDataset(JsonlDataset(paths).filter(fn), tokenizer=...)"
-            )
-        return super().filter(mask, reason)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import _native
 from .._util.arguments import optional_integer
@@ -29,20 +28,6 @@ MAX_CHUNK_RECORDS = 50_000
 POLL_SECONDS = 0.1
 
 
-def run_map(records: "JsonlDataset", function: Function, workers: int | None, progress: bool | None) -> str:
-    """Writes what `function` makes of each record to a file, and returns its path."""
-    with contextlib.closing(_results(records, function, workers, progress, is_map=True)) as results:
-        return write_cached(records.cache_dir, results)
-
-
-def run_filter(
-    records: "JsonlDataset", function: Function, workers: int | None, progress: bool | None
-) -> NDArray[np.bool_]:
-    """Returns whether `function` is true of each record."""
-    with contextlib.closing(_results(records, function, workers, progress, is_map=False)) as results:
-        return np.frombuffer(b"".join(results), np.bool_)
-
-
 def write_cached(cache_dir: str, batches: Iterable[bytes]) -> str:
     """Writes JSONL under a name that follows from its contents, so that ranks that all do so share one file."""
     folder = Path(cache_dir, "maps")
@@ -58,10 +43,10 @@ def write_cached(cache_dir: str, batches: Iterable[bytes]) -> str:
     return str(path)
 
 
-def _results(
+def run_in_workers(
     records: "JsonlDataset", function: Function, workers: int | None, progress: bool | None, is_map: bool
 ) -> Any:
-    """Yields each chunk's output, in order."""
+    """Runs a `map` or `filter` function over chunks of records in worker processes, and yields the output in order."""
     import cloudpickle
     from loky import ProcessPoolExecutor
 

@@ -22,7 +22,6 @@ from ..options import MAX_LENGTH
 from ..results import LoaderState
 from .batch import Batch
 from .order import StageShape
-from .read_ahead import steps_ahead
 from .step import Step
 from .timeline import Timeline
 
@@ -221,7 +220,7 @@ class Feed:
         upcoming = itertools.count(timeline.step) if end is None else iter(range(timeline.step, end))
         requested: deque[tuple[range, range, int]] = deque()
         rank_tokens = max(stage.batch_size * stage.seq_len for stage in self.stages) // self.dp_world_size
-        ahead = steps_ahead(self.stores.values(), self.loader._prefetch, rank_tokens)
+        ahead = timeline.order.steps_ahead(self.loader._prefetch, rank_tokens)
         while True:
             for step in itertools.islice(upcoming, ahead + 1 - len(requested)):
                 positions, own, row_count = timeline.slice_at(step, self.dp_rank, self.dp_world_size)

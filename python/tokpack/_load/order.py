@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 # The rows of a run that has no end.
 ENDLESS = 2**63
+# From a bucket, a batch takes two round trips whatever its size, so many must overlap. A built token takes 24 bytes.
+TOKENS_AHEAD = 1 << 20
+MOST_STEPS_AHEAD = 64
 
 
 class StageShape(NamedTuple):
@@ -46,6 +49,12 @@ class Order(abc.ABC):
     def end_row(self) -> int:
         """The position after the last row."""
         return ENDLESS if self.epochs is None else self.epochs * self.epoch_rows
+
+    def steps_ahead(self, prefetch: int, rank_tokens: int) -> int:
+        """Returns how many batches of that size to prefetch, beyond the one that is taken next."""
+        if prefetch and any(store._native.is_remote for store in self.stores.values()):
+            return max(prefetch, min(TOKENS_AHEAD // rank_tokens, MOST_STEPS_AHEAD))
+        return prefetch
 
     def set_default_seed(self, seed: int) -> None:  # noqa: B027
         """Takes a trainer's seed, unless it has its own. A `Run` always has."""

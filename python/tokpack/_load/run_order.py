@@ -15,7 +15,6 @@ from ..errors import ArgumentError
 from ..results import LoaderState
 from . import run_state
 from .order import Order, StageShape
-from .read_ahead import steps_ahead
 from .run_state import Skip
 from .timeline import Timeline
 
@@ -34,7 +33,7 @@ class RunOrder(Order):
         self.max_documents = run._options["max_documents"] if run._options["separate_documents"] else 1
         self.repeats = {name: float(passes) for name, passes in run._passes.items()}
         self.stages = [StageShape(stage.first_step, stage.seq_len, stage.batch_size) for stage in run._stage_phases]
-        most_ahead = steps_ahead(self.stores.values(), prefetch, rank_tokens=1)
+        most_ahead = self.steps_ahead(prefetch, rank_tokens=1)
         self._memory = (most_ahead + 1 + STEPS_REMEMBERED) * max(stage.batch_size for stage in self.stages)
         self.start([])
 

@@ -26,20 +26,14 @@ class Step:
         ranks: int,
     ) -> None:
         self.ranks = ranks
+        self.source_names = list(stores)
+        # All sources agree in this.
+        self.preference_shape = next(iter(stores.values())).preference_shape
         self._stores = stores
         self._columns: dict[str, Column] = {}
         self._resolved = resolved
         self._rows = rows
         self._own_rows = own_rows
-
-    @cached_property
-    def source_names(self) -> list[str]:
-        return list(self._stores)
-
-    @cached_property
-    def preference_shape(self) -> str | None:
-        # All sources agree in this.
-        return next(iter(self._stores.values())).preference_shape
 
     @cached_property
     def _column_names(self) -> list[str]:

@@ -20,6 +20,7 @@ BYTES_PER_TOKEN = '<p class="facts">Bytes per token are those of a sample, in wh
 
 
 def write_report(store: TokenStore, path: Location, seq_lens: Sequence[int] | None) -> list[str]:
+    """Writes the HTML report on a store, and returns the warnings that it shows."""
     check_page(path)
     if not store.counts["tokens"]:
         raise StoreError("there are no tokens to report on", path=store.path, reason="no_documents")

@@ -125,6 +125,6 @@ class Source:
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
-        """What a state must agree in."""
+        """What a saved state records of this source, so that a resume on other data is refused."""
         has_trees = self._packing.get("share_prefix", False) and not self.store.has_pairs
         return self.store._native.identity(SAMPLED_DOCUMENTS, has_trees) | {"overflow": self._overflow}

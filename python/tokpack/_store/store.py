@@ -129,7 +129,8 @@ class TokenStore(Selectable["TokenStore"]):
         if self._remake is None:
             masks = list(map(self.loss_mask, range(len(self)))) if self.has_loss_masks else None
             groups = None if self.has_pairs else self.groups
-            return _from_pickled_tokens, (list(self), masks, self.eos_id, groups, self.has_pairs)
+            remake = functools.partial(TokenStore.from_tokens, loss_masks=masks, eos_id=self.eos_id, groups=groups)
+            return functools.partial(remake, pairs=self.has_pairs), (list(self),)
         # A view relies on its parents to notice a change.
         is_derived = bool(list(parents(self)))
         return pickled_flat(self, self._remake if is_derived else (_reopen, (*self._remake, self._identity)))
@@ -214,11 +215,11 @@ class TokenStore(Selectable["TokenStore"]):
                 path=self.path,
                 reason="unsupported",
             )
-        if (prefixes := self._native.prefixes) is None:
+        if (prefixes := self._native.megatron_prefixes) is None:
             raise StoreError(
                 "no Megatron files hold exactly these documents. Write some with save(path)", reason="unsupported"
             )
-        return prefixes
+        return [prefix for prefix, _, _ in prefixes]
 
     @property
     def has_loss_masks(self) -> bool:
@@ -498,10 +499,6 @@ class TokenStore(Selectable["TokenStore"]):
         if against_transformers:
             report["transformers"] = compare_with_transformers(self)
         return report
-
-
-def _from_pickled_tokens(sequences: Any, loss_masks: Any, eos_id: int | None, groups: Any, pairs: bool) -> TokenStore:
-    return TokenStore.from_tokens(sequences, loss_masks=loss_masks, eos_id=eos_id, groups=groups, pairs=pairs)
 
 
 def _reopen(make: Callable[..., TokenStore], arguments: tuple[Any, ...], identity: dict[str, Any]) -> TokenStore:

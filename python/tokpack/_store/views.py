@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .._util.arguments import random_seed
 from .._util.arrays import Int64Array, int64, permutation
 from .._util.keywords import checked_kwargs
-from ..errors import ArgumentError
+from ..errors import ArgumentError, ArgumentTypeError
 from . import splitting
 
 View = TypeVar("View", bound="Selectable[Any]")
@@ -140,6 +140,8 @@ def sampled(count: int, ratio: float, seed: int) -> Int64Array:
 
 def checked_mask(mask: Any, count: int) -> NDArray[np.bool_]:
     """Returns a copy of `count` booleans. A comparison with a null is masked, and counts as false."""
+    if callable(mask):
+        raise ArgumentTypeError("a function filters only records: JsonlDataset(JsonlDataset(paths).filter(fn), ...)")
     # A pandas Series would be read by position, whatever its index says.
     if not getattr(getattr(mask, "index", None), "is_monotonic_increasing", True):
         raise ArgumentError(

@@ -39,7 +39,6 @@ from .._util.restarting import RestartingGenerator
 from ..errors import ArgumentError, InputError, MismatchError, PlanError, TokenLossWarning
 from ..options import RecordOptions, RowOptions, StreamOptions, StrPath
 from ..results import Counts, StreamState
-from . import shares
 from .progress import Progress, flat_counts, nested_counts
 
 if TYPE_CHECKING:
@@ -254,7 +253,8 @@ class StreamingDataset:
     def _rows(self, progress: Progress) -> Generator[Item, None, None]:
         """Yields rows, and keeps `progress` just past the last one that it has handed over."""
         worker, workers = torch_worker() or (0, 1)
-        reader, readers = self._reader()
+        reader = self.dp_rank * workers + worker
+        readers = self.dp_world_size * workers
         # A DataLoader takes a row from each worker in turn.
         quota = None if self.num_samples is None else len(range(worker, self.num_samples, workers))
         encoder = self._unchanged_encoder()
@@ -308,7 +308,11 @@ class StreamingDataset:
             order = permutation(len(paths), self._seed, progress.epoch, progress.round)
             paths = [paths[file] for file in order]
         # The parts rotate, so that in tiny data every reader comes to some record.
-        own = shares.shares_of(paths, (reader + progress.round) % readers, readers)
+        part = (reader + progress.round) % readers
+        # Files are dealt out whole as far as they go round. Of each of the rest, every reader takes one part.
+        dealt = len(paths) // readers * readers
+        own = [(path, 0, 1) for path in paths[part:dealt:readers]]
+        own += [(path, (part + number) % readers, readers) for number, path in enumerate(paths[dealt:])]
         window = {
             "documents": max(self._buffer, self._packing["window"] or 0) or WINDOW_DOCUMENTS,
             "whole_rows": self._packing["strategy"] == "concat",
@@ -356,11 +360,6 @@ class StreamingDataset:
         if found := differences(self._recipe, encoder.recipe):
             raise MismatchError(f"since this dataset was made, {'; '.join(found)}. Make it again", reason="changed")
         return encoder
-
-    def _reader(self) -> tuple[int, int]:
-        """Returns this reader's number among all ranks' workers, and how many of those there are."""
-        worker, workers = torch_worker() or (0, 1)
-        return self.dp_rank * workers + worker, self.dp_world_size * workers
 
     def _reader_guards(self, guards: dict[str, Any] | None = None) -> dict[str, Any]:
         worker, workers = torch_worker() or (0, 1)

@@ -17,7 +17,8 @@ def expand(pattern: StrPath) -> list[str]:
     """Returns the path itself if it exists, and else what it matches as a glob, in sorted order."""
     if os.fspath(pattern) and os.path.lexists(absolute(pattern)):
         return [absolute(pattern)]
-    return sorted(map(absolute, glob.glob(os.path.expanduser(pattern), recursive=True)), key=_components)
+    matches = map(absolute, glob.glob(os.path.expanduser(pattern), recursive=True))
+    return sorted(matches, key=lambda path: path.split(os.sep))
 
 
 def is_store(folder: str) -> bool:
@@ -104,7 +105,3 @@ def _walk(path: str, output: str | None, ancestors: frozenset[str]) -> Iterator[
         ) from None
     for name in names:
         yield from _walk(os.path.join(path, name), output, ancestors | {real})
-
-
-def _components(path: str) -> list[str]:
-    return path.split(os.sep)

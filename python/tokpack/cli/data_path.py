@@ -17,15 +17,14 @@ TOO_MANY_PREFIXES = 32_767
 def data_path(store: "TokenStore", weight: float | None) -> list[str] | None:
     """Returns the prefixes, each after its share of `weight` if that is given."""
     # Megatron would train on prompts, and on the bad answers of preference data.
-    prefixes = None if store.has_loss_masks or store._native.preference_shape else store._native.prefixes
-    if not prefixes or weight is None:
-        return prefixes
+    shards = None if store.has_loss_masks or store._native.preference_shape else store._native.megatron_prefixes
+    if not shards or weight is None:
+        return None if shards is None else [prefix for prefix, _, _ in shards]
     if not 0 < weight < float("inf"):
         raise ArgumentError(f"--weight must be above 0, not {weight}")
-    tokens = [own for _, own in store._native.prefix_sizes]
-    all_tokens = sum(tokens)
+    all_tokens = sum(tokens for _, _, tokens in shards)
     words = []
-    for prefix, own in zip(prefixes, tokens, strict=True):
+    for prefix, _, own in shards:
         words += [f"{weight * own / all_tokens:.9g}", prefix]
     return words
 
@@ -41,7 +40,7 @@ def warnings(store: "TokenStore", path: str, weight: float | None) -> list[str]:
         ]
     if not data_path(store, None):
         return []
-    documents = [own for own, _ in store._native.prefix_sizes]
+    documents = [own for _, own, _ in store._native.megatron_prefixes or []]
     export = f"export it as one prefix: tokpack export {shlex.quote(path)} --format megatron --output PREFIX"
     found = []
     if min(documents) < FEWEST_DOCUMENTS:

@@ -101,6 +101,7 @@ def _describe_store(arguments: Namespace, path: str, job: dict[str, Any] | None)
             f"an append or overwrite is unfinished, with {job['units_done']:,} units done, which are not part of the "
             "store yet. The same tokenize command finishes it"
         )
+    shards = store._native.megatron_prefixes
     result = {
         "data_path": data_path,
         "warnings": warnings,
@@ -113,7 +114,7 @@ def _describe_store(arguments: Namespace, path: str, job: dict[str, Any] | None)
         "revisions": revisions,
         **facts,
         "recipe": summary.get("recipe"),
-        "prefixes": None if store.has_loss_masks else store._native.prefixes,
+        "prefixes": None if store.has_loss_masks or shards is None else store.prefixes,
         **({"skipped": skipped} if arguments.skipped else {}),
     }
     rows = [
@@ -125,7 +126,7 @@ def _describe_store(arguments: Namespace, path: str, job: dict[str, Any] | None)
         ("columns", ", ".join(store.columns) or None),
         ("revisions", "; ".join(f"{count:,}" for count in revisions) + " documents" if len(revisions) > 1 else None),
         *((name, None if value is None else str(value)) for name, value in facts.items()),
-        ("shards", len(store._native.prefixes or []) or None),
+        ("shards", len(shards or []) or None),
         ("Megatron", data_path and f"--data-path {shlex.join(data_path)}"),
         *(("warning", warning) for warning in warnings),
         *skipped_rows(skipped),

@@ -82,12 +82,13 @@ def run(arguments: Namespace) -> None:
     # Not `tokpack.open`, which imports NumPy.
     store = _native.Documents.open_store(locate(arguments.output), (False, "", 0)) if outcome["is_finished"] else None
     skipped = [] if store is None else store.skipped(MAX_SKIPPED_SHOWN)
+    shards = None if store is None or store.has_masks else store.megatron_prefixes
     result = {
         "output": arguments.output,
         "counts": outcome["counts"],
         "finished": store is not None,
         "fingerprint": None if store is None else store.known_fingerprint,
-        "prefixes": None if store is None or store.has_masks else store.prefixes,
+        "prefixes": None if shards is None else [prefix for prefix, _, _ in shards],
         "skipped": skipped,
         "seconds": seconds,
         **{name: done[name] for name in ("units_written", "units_reused")},

@@ -50,7 +50,7 @@ def load_tokenizer(name: str, needs_eod: bool) -> tuple[Any, Tokenizer]:
 
 
 def write_pairs(inputs: Any, prefixes: list[str], dtype: str, sequences: dict[str, Any], **options: Any) -> int:
-    """Returns the tokens of all keys. Pairs that this same call wrote before, from the same files, are kept."""
+    """Writes a `.bin` and `.idx` at each prefix, unless they are up to date, and returns how many tokens they hold."""
     marker = cache_folder() / "compat" / _native.fingerprint(os.fsencode(os.path.abspath(prefixes[0])))
     files = [f"{prefix}.{extension}" for prefix in prefixes for extension in ("bin", "idx")]
     settings = [

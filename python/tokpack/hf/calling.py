@@ -43,7 +43,7 @@ def has_shifted_labels(batch: Mapping[str, Any]) -> bool:
 def inputs_of_call(
     model: Any, batch: Mapping[str, Any], prepare: bool, check_separation: bool
 ) -> Iterator[dict[str, Any]]:
-    """Yields what to pass to the model, within this context. Raises `MismatchError` if it would get that wrong."""
+    """Yields a batch as the model's keyword arguments. Raises `MismatchError` if the model would mix documents."""
     if boolean("prepare", prepare):
         preparation.prepare(model)
     mask = sharing.mask_kind(batch)

@@ -76,9 +76,10 @@ def of_linear_head(head: Any, tail: LogitTransform, states: Any, ids: Any, is_su
             options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=tail.chunk_size(states.device)),
         )
     # In float16, gradients are in range only under the loss scale, which is not known before the backward pass.
+    summed, by_token = _functions()
     if is_summed and dtype != torch.float16 and torch.is_grad_enabled():
-        return _functions().summed(states, weight, bias, ids, tail)
-    losses = _functions().by_token(states, weight, bias, ids, tail)
+        return summed(states, weight, bias, ids, tail)
+    losses = by_token(states, weight, bias, ids, tail)
     return losses.sum() if is_summed else losses
 
 
@@ -119,13 +120,8 @@ def _losses_and_gradients(
     return torch.cat(losses), gradients
 
 
-class _Functions(NamedTuple):
-    summed: Callable[..., Any]
-    by_token: Callable[..., Any]
-
-
 @functools.cache
-def _functions() -> _Functions:
+def _functions() -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Returns the two autograd functions. They are defined here, so that this module imports without PyTorch."""
     function: Any = require("torch", "torch").autograd.Function
 
@@ -156,4 +152,4 @@ def _functions() -> _Functions:
             is_wanted = context.needs_input_grad[:3]
             return *_losses_and_gradients((states, weight, bias), ids, context.tail, factors, is_wanted)[1], None, None
 
-    return _Functions(Summed.apply, ByToken.apply)
+    return Summed.apply, ByToken.apply

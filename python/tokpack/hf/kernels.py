@@ -136,6 +136,7 @@ def _passes_trial(kernel: Kernel, module: Any, states: Any, options: dict[str, A
 
 
 def _error_in_trial(kernel: Kernel, module: Any, states: Any, options: dict[str, Any], own_function: Any) -> float:
+    """Returns how far a kernel's output and gradients are from the model's own attention, on random packed rows."""
     torch = require("torch", "torch")
     device = states[0].device
     dtype = computing_dtype(states[-1])

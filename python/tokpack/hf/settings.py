@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import Loader
 from ..adapters import Feed, StageShape
@@ -123,20 +123,8 @@ def last_step(args: Any, feed: Feed, trained_steps: int) -> int:
     return available
 
 
-class Totals(NamedTuple):
-    """A run's size, in the order in which transformers takes it."""
-
-    epochs: int
-    epoch_steps: int
-    epoch_rows: int
-    rows: int
-    batch_size: int
-    epoch_micro_batches: int
-    steps: int
-
-
-def totals(args: Any, feed: Feed, trained_steps: int) -> Totals:
-    """Returns the run's size. Each stage of a `Run` is an epoch. Each epoch is given its own size as it begins."""
+def totals(args: Any, feed: Feed, trained_steps: int) -> tuple[int, ...]:
+    """Returns the run's sizes, in the order in which transformers takes them. Each stage of a `Run` is an epoch."""
     steps = last_step(args, feed, trained_steps)
     size = feed.loader.global_batch_size
     if feed.loader.run is None:
@@ -149,7 +137,8 @@ def totals(args: Any, feed: Feed, trained_steps: int) -> Totals:
         trained = (range(each.start, min(each.stop, steps)) for each in stage_steps(feed))
         epoch_rows = rows = sum(len(each) * feed.stage_at(each.start).batch_size for each in trained)
         epochs, epoch_steps = len(feed.stages), max(steps, 1)
-    return Totals(epochs, epoch_steps, epoch_rows, rows, size, epoch_steps * args.gradient_accumulation_steps, steps)
+    epoch_micro_batches = epoch_steps * args.gradient_accumulation_steps
+    return epochs, epoch_steps, epoch_rows, rows, size, epoch_micro_batches, steps
 
 
 def open_epoch(feed: Feed, state: Any) -> int:

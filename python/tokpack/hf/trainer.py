@@ -182,7 +182,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: MicroBatches) -> tuple[int, ...]:
         """Returns the run's epochs, steps and rows, in the order in which transformers takes them."""
-        return tuple(settings.totals(args, dataloader.feed, self._trained_steps))
+        return settings.totals(args, dataloader.feed, self._trained_steps)
 
     def _init_training_state(self, *arguments: Any, **keywords: Any) -> Any:
         """Returns the epoch or stage that has the loader's next step. `_run_epoch` works out how much of it is done."""

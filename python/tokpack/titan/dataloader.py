@@ -122,6 +122,7 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
         return map(self._microbatch, self._microbatches)
 
     def _microbatch(self, batch: Batch) -> Any:
+        """Converts a batch to torchtitan's: flat tensors, with the labels shifted and the targets counted."""
         input_ids, labels, positions = batch.rows.arrays
         # torchtitan allows one segment of padding for each row.
         into_padding = np.arange(batch.rows.seq_len) - batch.rows.ends[:, None]

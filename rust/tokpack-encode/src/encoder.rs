@@ -143,6 +143,7 @@ impl Encoder<'_> {
         Ok(())
     }
 
+    /// Encodes a long text in slices, with the help of any encoder of the pool that is idle.
     fn encode_shared(&mut self, kernel: &Kernel, text: &str, ids: &mut Vec<u32>) -> Result<()> {
         let shares = slices(text, SHARE_BYTES, |text, from| kernel.splitter.safe_cut(text, from));
         let shares: Vec<(&str, OnceLock<Result<Vec<u32>>>)> = shares.map(|share| (share, OnceLock::new())).collect();

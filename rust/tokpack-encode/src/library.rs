@@ -39,6 +39,7 @@ enum Engine {
 }
 
 impl Library {
+    /// Loads a `tokenizer.json` into Hugging Face's current engine, or into the older one if that cannot read it.
     pub fn load(file: Value) -> Result<Self> {
         let legacy_json = file.to_string();
         let mut ids: HashMap<String, u32> = match &file["model"]["vocab"] {

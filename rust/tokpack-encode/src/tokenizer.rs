@@ -45,6 +45,7 @@ impl Tokenizer {
         Self::from_json(file, config, |_| Err(Error::new("the kernel is turned off")))
     }
 
+    /// Loads a `tokenizer.json` into the fast encoder, or into Hugging Face's library if `kernel` refuses it.
     fn from_json(file: FileBytes, config: &Config, kernel: fn(&Definition) -> Result<Kernel>) -> Result<Self> {
         let json = json_text((*file).as_ref())?;
         let mut definition = Definition::parse(json)?;

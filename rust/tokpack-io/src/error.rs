@@ -4,6 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::fmt::{self, Display};
 use std::io;
 
+use serde::Serialize;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Its message names the cause, the path and, where there is one, the fix.
@@ -45,10 +47,9 @@ pub enum ErrorKind {
 }
 
 /// The cause, under a name that programs can rely on. `tokpack.errors.Reason` says what each means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Reason {
-    /// A bad record, with the name under which `on_error="skip"` would count it.
-    Record(&'static str),
     NotFound,
     Unreadable,
     Damaged,
@@ -67,32 +68,9 @@ pub enum Reason {
     NothingToLearn,
     OsError,
     Interrupted,
-}
-
-impl Reason {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Record(name) => name,
-            Self::NotFound => "not_found",
-            Self::Unreadable => "unreadable",
-            Self::Damaged => "damaged",
-            Self::Unsupported => "unsupported",
-            Self::Unfinished => "unfinished",
-            Self::NewerFormat => "newer_format",
-            Self::Exists => "exists",
-            Self::Changed => "changed",
-            Self::OtherData => "other_data",
-            Self::OtherOptions => "other_options",
-            Self::OtherTokenizer => "other_tokenizer",
-            Self::NeedsOption => "needs_option",
-            Self::NoChatTemplate => "no_chat_template",
-            Self::NoDocuments => "no_documents",
-            Self::TooLong => "too_long",
-            Self::NothingToLearn => "nothing_to_learn",
-            Self::OsError => "os_error",
-            Self::Interrupted => "interrupted",
-        }
-    }
+    /// A bad record, with the name under which `on_error="skip"` would count it.
+    #[serde(untagged)]
+    Record(&'static str),
 }
 
 /// A record's file and its number there, from 1.
@@ -170,7 +148,6 @@ impl Error {
             PermissionDenied => ". Check the permissions",
             _ => "",
         };
-        let is_missing = cause.kind() == NotFound;
         let reason = match cause.kind() {
             NotFound => Reason::NotFound,
             StaleNetworkFileHandle => Reason::Changed,
@@ -179,7 +156,7 @@ impl Error {
         let text = format!("cannot {action} {}: {cause}{fix}", path.display());
         let mut error = Self::new(ErrorKind::Io, reason, text).about(path);
         // A missing object has no number from the operating system.
-        error.0.errno = cause.raw_os_error().or(is_missing.then_some(libc::ENOENT));
+        error.0.errno = cause.raw_os_error().or((reason == Reason::NotFound).then_some(libc::ENOENT));
         error
     }
 

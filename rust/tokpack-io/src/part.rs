@@ -24,6 +24,7 @@ pub struct Part {
 pub struct FileStamp {
     pub size: u64,
     mtime_ns: i64,
+    /// For a remote object, what stands for its ETag.
     pub ctime_ns: i64,
 }
 
@@ -35,11 +36,6 @@ impl FileStamp {
             mtime_ns: nanoseconds(metadata.mtime(), metadata.mtime_nsec()),
             ctime_ns: nanoseconds(metadata.ctime(), metadata.ctime_nsec()),
         }
-    }
-
-    /// For a remote object, what stands for its ETag.
-    pub fn version(self) -> i64 {
-        self.ctime_ns
     }
 
     pub fn read(location: &Location) -> Result<Self> {
@@ -67,7 +63,7 @@ impl Part {
 
     /// For a remote object, what stands for its ETag.
     pub fn version(&self) -> Option<i64> {
-        self.stamp.filter(|_| self.path.on_disk().is_none()).map(FileStamp::version)
+        self.stamp.filter(|_| self.path.on_disk().is_none()).map(|stamp| stamp.ctime_ns)
     }
 
     pub fn is_whole(&self) -> bool {

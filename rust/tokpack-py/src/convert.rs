@@ -33,7 +33,7 @@ pub fn exception(error: Error) -> PyErr {
         let fields = PyDict::new(py);
         fields.set_item("path", error.path())?;
         fields.set_item("line", error.line())?;
-        fields.set_item("reason", error.reason().name())?;
+        fields.set_item("reason", Plain(error.reason()))?;
         if error.kind() == ErrorKind::Io {
             fields.set_item("errno", error.errno())?;
         }

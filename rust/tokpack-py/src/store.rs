@@ -174,13 +174,8 @@ impl Documents {
     }
 
     #[getter]
-    fn prefixes(&self) -> Option<Vec<OsString>> {
-        self.inner.prefixes().map(|prefixes| prefixes.into_iter().map(location_text).collect())
-    }
-
-    #[getter]
-    fn prefix_sizes(&self) -> Vec<(u64, u64)> {
-        self.inner.prefix_sizes()
+    fn megatron_prefixes(&self) -> Option<Vec<(OsString, u64, u64)>> {
+        self.inner.megatron_prefixes()
     }
 
     #[getter]

@@ -12,6 +12,7 @@ pub(super) fn explain(failure: Failure, template: &Template, chat: &Conversation
     })
 }
 
+/// Names what makes the template fail on a chat, for the error message, by rendering ever smaller chats.
 fn find_cause(failure: &Failure, template: &Template, chat: &Conversation) -> Option<String> {
     let fails_alike = |chat: &Conversation| template.render(chat, &[]).err().as_ref() == Some(failure);
     let greeting = ["user", "assistant"].map(|role| Message::new(role, "Hello".into()));

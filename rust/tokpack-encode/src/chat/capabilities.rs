@@ -184,6 +184,7 @@ impl CapabilityDetector<'_> {
         self.render(&[says("user", OTHER), samples::calls(call)])
     }
 
+    /// Renders sample tool calls to find the forms that the template accepts for a call and its arguments.
     fn detect_calls(&mut self) {
         let call = |nested: bool, as_object: bool| {
             let arguments = if as_object { samples::arguments() } else { json!(format!("{{\"n\": {ARGUMENT}}}")) };
@@ -247,6 +248,7 @@ impl CapabilityDetector<'_> {
         self.render_with(&[vec![says("user", OTHER), reply], results].concat(), None)
     }
 
+    /// Renders sample tool results to find the ids, names, roles and contents that the template accepts.
     fn detect_results(&mut self) {
         let render = |id, name| self.render_result(id, name, Message::new("tool", BEFORE.into()));
         let with_id = render(Some(ID), None);

@@ -63,6 +63,7 @@ impl Check<'_, '_> {
         if pieces.flat_map(Fragment::places).any(overlaps) { Err("lies inside a reply's span") } else { Ok(()) }
     }
 
+    /// Checks that the span trained for reply `index` holds all of it and ends at a stop token, or says what is wrong.
     fn is_a_whole_reply(&mut self, index: usize, around: &Range<usize>, notes: &mut Notes) -> Result<(), &'static str> {
         let layout = self.layout;
         let extent = layout.extent(index);

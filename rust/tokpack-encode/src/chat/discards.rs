@@ -93,6 +93,7 @@ impl Discards {
         discards
     }
 
+    /// Records the reasoning, text and tool calls of reply `index` that the template left out.
     fn add_reply(
         &mut self,
         layout: &Layout,

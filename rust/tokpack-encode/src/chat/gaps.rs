@@ -64,6 +64,7 @@ pub(super) fn edge(layout: &Layout, index: usize, is_start: bool) -> Result<Opti
 }
 
 impl ReplyLocator<'_, '_> {
+    /// Finds reply `index` in the rendered text, between the messages before and after it.
     pub fn reply(&mut self, index: usize) -> Result<Range<usize>> {
         let layout = self.layout;
         let Some(before) = index.checked_sub(1) else {

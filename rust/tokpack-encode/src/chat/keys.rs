@@ -40,6 +40,7 @@ impl Object for Watched {
 }
 
 impl KeysRead {
+    /// Finds which keys of a message the template reads, by rendering sample chats that record each access.
     pub fn detect(template: &Template) -> Self {
         let read = Arc::new(Mutex::new(Self::default()));
         let (question, reply) = (says("user", OTHER), says("assistant", OTHER));

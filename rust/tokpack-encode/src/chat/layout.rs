@@ -62,6 +62,7 @@ impl<'a> Layout<'a> {
         Some(Self { text, ..layout })
     }
 
+    /// Renders the chat with marks around its texts, to find them in `text`. `None` if marks change the rendering.
     fn with_scope(template: &Template, chat: &'a Conversation, text: &str, stem: &str, scope: Scope) -> Option<Self> {
         let mut marker = Marker { stem, scope, reasoning_tags: &template.reasoning_tags, pieces: Vec::new() };
         let generation = [0, 1].map(|edge| (GENERATION_VARIABLES[edge], Value::from(format!("{stem}g{edge}z"))));

@@ -57,22 +57,18 @@ fn strip_end<'t>(parts: &[Part], text: &'t str, labels: &[String]) -> Option<&'t
     }
 }
 
-pub(super) fn trim_start(mut text: &str) -> &str {
-    loop {
-        text = text.trim_start_matches(is_space);
-        match QUOTED_SPACES.iter().find_map(|space| text.strip_prefix(space)) {
-            Some(rest) => text = rest,
-            None => return text,
-        }
+pub(super) fn trim_start(text: &str) -> &str {
+    let mut text = text.trim_start_matches(is_space);
+    while let Some(rest) = QUOTED_SPACES.iter().find_map(|space| text.strip_prefix(space)) {
+        text = rest.trim_start_matches(is_space);
     }
+    text
 }
 
-pub(super) fn trim_end(mut text: &str) -> &str {
-    loop {
-        text = text.trim_end_matches(is_space);
-        match QUOTED_SPACES.iter().find_map(|space| text.strip_suffix(space)) {
-            Some(rest) => text = rest,
-            None => return text,
-        }
+pub(super) fn trim_end(text: &str) -> &str {
+    let mut text = text.trim_end_matches(is_space);
+    while let Some(rest) = QUOTED_SPACES.iter().find_map(|space| text.strip_suffix(space)) {
+        text = rest.trim_end_matches(is_space);
     }
+    text
 }

@@ -134,6 +134,7 @@ impl Marker<'_> {
         }
     }
 
+    /// Puts marks around a reply's reasoning, text and tool calls, so that each can be found once it is rendered.
     fn mark_reply(&mut self, index: usize, reply: &mut Message) {
         // Keys with the same reasoning are one piece, since a template writes only one of them.
         let mut seen: Vec<(Value, Value)> = Vec::new();

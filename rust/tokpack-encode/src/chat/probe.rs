@@ -86,11 +86,13 @@ impl<'a> Prober<'a> {
         Self { template, setting, learned }
     }
 
+    /// Finds what the template writes between a message of `role` and the reply to it, from sample chats.
     pub fn opener(&mut self, role_before: &str) -> Option<Arc<ReplyPrefix>> {
         let learn = || self.setting.opener(role_before).map(Into::into);
         self.learned.openers.entry(role_before.into()).or_insert_with(learn).clone()
     }
 
+    /// Finds the ways in which the template ends a reply before `role_after`, each with its stop token.
     pub fn closers(&mut self, is_call: bool, role_after: Option<&str>) -> Arc<[ReplySuffix]> {
         let key = (is_call, role_after.map(Into::into));
         self.learned.closers.entry(key).or_insert_with(|| self.setting.closers(is_call, role_after).into()).clone()

@@ -62,6 +62,7 @@ pub(super) fn render(
     Ok(Rendered { text: layout.text, trained: spans, plain: Vec::new() })
 }
 
+/// Returns where the sought messages lie in the rendered text, sorted. It fails if two overlap.
 fn find(
     layout: &Layout,
     is_sought: &[bool],

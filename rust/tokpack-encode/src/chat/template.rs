@@ -50,6 +50,7 @@ impl fmt::Display for Failure {
 }
 
 impl Template {
+    /// Compiles a Jinja chat template with the settings and functions that transformers gives it.
     pub fn new(
         source: &str,
         variables: &serde_json::Map<String, serde_json::Value>,

@@ -19,6 +19,7 @@ struct Family {
     model: Model,
 }
 
+/// Builds the fast BPE encoder from a `tokenizer.json`, or says why that file needs the general library.
 pub(crate) fn kernel(definition: &Definition) -> Result<Kernel> {
     let model = &definition.model;
     let sections = definition.vocab.as_ref().zip(definition.merges.as_ref());

@@ -88,6 +88,7 @@ struct Resolver {
 }
 
 impl Resolver {
+    /// Looks up the ids of a batch of merge rules, and adds them to `list`. `None` if a token is unknown.
     fn resolve(
         &mut self,
         rules: &[Rule],

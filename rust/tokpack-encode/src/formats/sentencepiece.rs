@@ -70,6 +70,7 @@ struct NormalizerSpec {
     escape_whitespaces: Option<bool>,
 }
 
+/// Builds the encoder for a SentencePiece `.model` file of the BPE kind.
 pub(crate) fn load(bytes: &[u8], config: &Config) -> Result<Foreign> {
     let file = ModelFile::decode(bytes).ok().filter(|file| !file.pieces.is_empty());
     let file = file.ok_or(Error::new("it is not a SentencePiece model"))?;

@@ -87,13 +87,8 @@ impl Model {
         if vocabulary.id(b" ").is_none() {
             return Err(Error::new("it has no token for a space"));
         }
-        Ok(Self {
-            vocabulary,
-            seams,
-            merges,
-            alphabet: Alphabet::Characters { ids, unknown },
-            backend: Backend::best(),
-        })
+        let alphabet = Alphabet::Characters { ids, unknown };
+        Ok(Self { vocabulary, seams, merges, alphabet, backend: Backend::best() })
     }
 
     pub fn spelling(&self) -> Spelling {

@@ -48,6 +48,7 @@ impl PieceEncoder {
         }
     }
 
+    /// Appends the ids of the pieces between `bounds`: from the cache, else as one token, else by BPE merges.
     #[inline(always)]
     fn encode_round(&mut self, vectors: impl Vectors, model: &Model, text: &[u8], bounds: &[u32], ids: &mut Vec<u32>) {
         let Self { pieces, parts, cache, batch, probes, cut } = self;

@@ -81,6 +81,7 @@ impl Tokens {
         self.add(id, bytes)
     }
 
+    /// Builds the hash index from a token's bytes to its id.
     pub fn finish(self) -> Vocabulary {
         let Self { bytes, by_id, names } = self;
         let is_text = |token: &&Token| token.len > 0 && !names.contains_key(&token.id);

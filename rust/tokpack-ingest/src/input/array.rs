@@ -23,6 +23,7 @@ impl ArrayStream {
         Ok(Self { bytes, options, splitter: Splitter::default(), elements: 0, ended: false })
     }
 
+    /// Moves the next element of the JSON array into `block`, as one record.
     fn read_element(&mut self, block: &mut Block, lease: &Lease) -> Result<()> {
         let start = block.buffer.len();
         let max = start.saturating_add(self.options.max_record_bytes).saturating_add(1);

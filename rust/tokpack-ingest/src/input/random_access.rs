@@ -23,7 +23,7 @@ impl RandomAccessFile {
     pub fn open(path: &Location, stamp: FileStamp) -> io::Result<Self> {
         Ok(match path {
             Location::Disk(path) => Self::File(File::open(path)?.into()),
-            Location::Remote(url) => Self::Remote(ObjectReader::new(url, stamp.size, stamp.version()).into()),
+            Location::Remote(url) => Self::Remote(ObjectReader::new(url, stamp.size, stamp.ctime_ns).into()),
         })
     }
 

@@ -63,7 +63,7 @@ impl RecordError {
             Self::Preference => "preference_data",
             Self::BadTokens(_) => "bad_tokens",
             Self::BadColumn(_) => "bad_column",
-            Self::NeedsOption(_) => Reason::NeedsOption.name(),
+            Self::NeedsOption(_) => "needs_option",
         }
     }
 

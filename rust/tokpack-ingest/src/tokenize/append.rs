@@ -149,7 +149,7 @@ impl<'a> Append<'a> {
             let repeated = if is_same_input { documents } else { self.repeated_start(&added, earlier)? };
             let has_other_columns = !is_same_input && may_differ_in_columns && repeated == documents;
             if repeated > 0 && !has_other_columns {
-                folder.discard(&added.recipe)?;
+                Folder::collect_garbage(folder.root(), &added.recipe)?;
                 return self.outcome_of_a_repeat(repeated, documents);
             }
         }

@@ -8,6 +8,7 @@ use super::reuse::{InputHasher, ReceiptIndex, differences};
 use super::{Job, Outcome, Progress};
 
 impl Job {
+    /// Returns the finished store that is already there, after checking that it has these options and this input.
     pub(super) fn reuse_store(
         &self,
         mut manifest: Manifest,

@@ -230,6 +230,7 @@ impl Job {
         if store.recipe == *recipe && !has_other_date { store.units } else { Vec::new() }
     }
 
+    /// Tokenizes the input into shards, and then commits the manifest, unless this is one task of several.
     fn write(
         &self,
         input: &mut Input,

@@ -150,7 +150,7 @@ impl<'a> KnownFiles<'a> {
             let Part { start, end, .. } = unit.parts()[at];
             let digest = match digests.get(&(start, end)) {
                 Some(&digest) => digest,
-                None => self.digest(vec![Part { start, end, ..file.clone() }])?,
+                None => self.hasher.hash_files(&[Part { start, end, ..file.clone() }], u64::MAX)?.map(|all| all.input),
             };
             digests.insert((start, end), digest);
             if digest != Some(expected) {
@@ -158,13 +158,5 @@ impl<'a> KnownFiles<'a> {
             }
         }
         Ok(Some(true))
-    }
-
-    /// None for damaged input, which equals nothing that a store has.
-    fn digest(&self, parts: Vec<Part>) -> Result<Option<Digest>> {
-        match self.hasher.hash(&mut FileReader::new(parts, self.hasher.reading.clone()), u64::MAX) {
-            Err(error) if error.is_about_an_input_file() => Ok(None),
-            hashed => hashed.map(|hashed| Some(hashed.input)),
-        }
     }
 }

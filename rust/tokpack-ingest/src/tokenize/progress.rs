@@ -57,6 +57,7 @@ impl Progress {
         self.budget.close();
     }
 
+    /// Returns how long ago the job failed or was cancelled, if it was.
     pub fn stopped_for(&self) -> Option<Duration> {
         self.failure.lock().as_ref().map(|(_, since)| since.elapsed())
     }

@@ -31,6 +31,7 @@ impl Encoding {
     }
 }
 
+/// Adds to the recipe each option that changes the tokens, so that a rerun with another value is noticed.
 fn add_record_options(recipe: &mut Recipe, options: &RecordOptions, shape: &Shape) {
     let RecordOptions {
         // What these four come to depends on the shape that was found.

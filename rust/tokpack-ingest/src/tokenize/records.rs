@@ -172,6 +172,7 @@ impl Session<'_> {
         &self.scratch.noticed
     }
 
+    /// Tokenizes one record, passes each document of it to `keep`, and counts those that are dropped.
     #[inline]
     fn encode(&mut self, record: Record, counts: &mut Counts, mut keep: impl FnMut(EncodedDocument)) -> Encoded {
         let RecordEncoder { options, shape, .. } = self.records;

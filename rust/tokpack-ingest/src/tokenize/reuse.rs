@@ -1,7 +1,7 @@
 //! Finds the receipts that still stand for their units' input.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 
 use tokpack_io::{Digest, Location, Result};
@@ -60,6 +60,14 @@ impl InputHasher<'_> {
         Ok(hashed)
     }
 
+    /// Hashes parts of files. Returns None for damaged input, which equals nothing that a store has.
+    pub fn hash_files(&self, parts: &[Part], max_lines: u64) -> Result<Option<Hashed>> {
+        match self.hash(&mut FileReader::new(parts.into(), self.reading.clone()), max_lines) {
+            Err(error) if error.is_about_an_input_file() => Ok(None),
+            hashed => hashed.map(Some),
+        }
+    }
+
     /// Reads for as long as `take` returns true.
     fn for_each_block(&self, reader: &mut dyn Reader, mut take: impl FnMut(&Block) -> bool) -> Result<()> {
         let mut block = Block::default();
@@ -99,16 +107,10 @@ impl<'a> ReceiptIndex<'a> {
         let mut hashes = HashMap::new();
         for &unit in self.by_ranges.get(&ranges(parts)).into_iter().flatten().filter(|unit| unit.fits(limit)) {
             let hashed = match hashes.entry(unit.max_lines()) {
-                std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
-                std::collections::hash_map::Entry::Vacant(new) => {
-                    match hasher.hash(&mut FileReader::new(parts.into(), hasher.reading.clone()), unit.max_lines()) {
-                        // Encoding the unit will report the damage, with its line.
-                        Err(error) if error.is_about_an_input_file() => return Ok(None),
-                        hashed => new.insert(hashed?),
-                    }
-                }
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(hasher.hash_files(parts, unit.max_lines())?),
             };
-            if hashed.is_that_of(unit) {
+            if hashed.as_ref().is_some_and(|hashed| hashed.is_that_of(unit)) {
                 return Ok(Some(unit));
             }
         }

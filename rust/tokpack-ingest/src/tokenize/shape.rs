@@ -190,6 +190,7 @@ impl Shape {
         has_ids.then(|| Ok(Self::Tokens { field: field.clone(), has_masks: tokens::has_mask(&members) }))
     }
 
+    /// Tells from a record's fields whether it is text, a chat or a pair. `None` if it cannot, so the next decides.
     fn by_its_fields(record: Record, options: &RecordOptions) -> Option<Result<Self>> {
         let mut candidates = Self::candidates(options);
         let (Record::Line(bytes) | Record::Json(bytes), 2..) = (record, candidates.len()) else {

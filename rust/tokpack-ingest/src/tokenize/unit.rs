@@ -155,6 +155,7 @@ impl<'a> ShardAssembler<'a> {
         Ok(ready)
     }
 
+    /// Reserves room in the shard for an encoded block, and adds it to the receipt, or reports its bad record.
     fn reserve_slot(&mut self, work: &mut BlockWork) -> Result<Slot> {
         let part = work.block.part;
         let first_line = self.task.lines_before + self.receipt.lines[part];

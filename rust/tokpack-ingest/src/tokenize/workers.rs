@@ -113,6 +113,8 @@ impl<'a> Workers<'a> {
         Ok(shared.state.into_inner().receipts)
     }
 
+    /// The loop of one worker thread: reads a block of records, encodes it, and writes the blocks that are next in
+    /// order.
     fn encode_blocks<'r>(&self, shared: &Shared<'a, 'r>) -> Result<()> {
         let mut scratch = Scratch::default();
         let progress = self.progress;
@@ -178,17 +180,15 @@ impl<'a> Workers<'a> {
                 let index = task.index;
                 let writer = ShardWriter::new(self.folder, &self.layout())?;
                 let assembly = Arc::new(Mutex::new(ShardAssembler::new(task, writer)));
-                state.open.insert(
-                    index,
-                    OpenUnit {
-                        reader: Some(reader),
-                        has_ended: false,
-                        rest: None,
-                        next_block: 0,
-                        threads: 0,
-                        assembly,
-                    },
-                );
+                let unit = OpenUnit {
+                    reader: Some(reader),
+                    has_ended: false,
+                    rest: None,
+                    next_block: 0,
+                    threads: 0,
+                    assembly,
+                };
+                state.open.insert(index, unit);
             } else {
                 shared.for_workers.wait(&mut guard);
             }

@@ -46,6 +46,7 @@ impl UnitRunner<'_> {
         move |unit| unit.shards().iter().all(&is_sound)
     }
 
+    /// Tokenizes this task's units of input, reusing the shards that an earlier run finished, and returns the receipts.
     fn write_units(&self, units: &mut [Vec<Part>]) -> Result<Vec<Receipt>> {
         let &Self { workers, hasher, first_unit, .. } = self;
         let is_sound = self.is_sound();
@@ -82,11 +83,8 @@ impl UnitRunner<'_> {
                 if is_complete {
                     workers.progress.bytes.add(size(index));
                 } else {
-                    tasks.push(self.rest_of(
-                        Task::new(first_unit + index, units[index].clone(), limit),
-                        &shards,
-                        is_shared,
-                    ));
+                    let task = Task::new(first_unit + index, units[index].clone(), limit);
+                    tasks.push(self.rest_of(task, &shards, is_shared));
                 }
                 receipts.extend(shards.into_iter().map(|shard| (first_unit + index, shard)));
             }
@@ -112,6 +110,7 @@ impl UnitRunner<'_> {
         (task, Box::new(reader))
     }
 
+    /// Tokenizes a stream unit by unit, reusing the shards that an earlier run made of the same records.
     fn write_stream(&self, stream: &mut Stream) -> Result<Vec<Receipt>> {
         let &Self { workers, hasher, first_unit, .. } = self;
         let is_sound = self.is_sound();
@@ -139,12 +138,8 @@ impl UnitRunner<'_> {
                     let receipt = unit.first();
                     hasher.hash(stream, unit.max_lines())?;
                     workers.progress.units_reused.add(1);
-                    workers.folder.reuse(
-                        receipt,
-                        index,
-                        &[Part { end: receipt.parts[0].end, ..parts[0].clone() }],
-                        workers.dtype,
-                    )?
+                    let part = Part { end: receipt.parts[0].end, ..parts[0].clone() };
+                    workers.folder.reuse(receipt, index, &[part], workers.dtype)?
                 }
                 None => {
                     let task = Task { stream_noun: Some(stream.record_noun), ..Task::new(index, parts, limit) };

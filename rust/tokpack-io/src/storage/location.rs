@@ -79,7 +79,7 @@ impl Location {
     pub fn read_if_present(&self) -> Result<Option<Vec<u8>>> {
         let bytes = match self {
             Self::Disk(path) => fs::read(path),
-            Self::Remote(url) => remote::read(url),
+            Self::Remote(url) => remote::read_with_version(url).map(|(bytes, _)| bytes),
         };
         if_present(bytes).io_context("read", self)
     }

@@ -61,7 +61,7 @@ impl SeekableRun {
         Ok(())
     }
 
-    /// Goes some way towards a row, and returns whether it is there. A long way can so be interrupted.
+    /// Advances a bounded distance towards `row`, and returns whether it arrived, so that a long seek can be cancelled.
     pub fn seek_towards(&mut self, row: u64) -> Result<bool> {
         self.check(row)?;
         if self.buffered_rows().contains(&row) {

@@ -157,14 +157,9 @@ impl Cursor {
             (false, false) => Grouping::None,
         };
         let masks = self.records.shape.has_masks().then_some(masks);
-        window.documents = Documents::in_memory(
-            bytemuck::cast_slice(&ids).into(),
-            Dtype::Uint32,
-            offsets,
-            masks,
-            grouping,
-            self.vocabulary.clone(),
-        )?;
+        let bytes = bytemuck::cast_slice(&ids).into();
+        window.documents =
+            Documents::in_memory(bytes, Dtype::Uint32, offsets, masks, grouping, self.vocabulary.clone())?;
         Ok(window)
     }
 
@@ -183,13 +178,8 @@ impl Cursor {
         }
         let rest = Part { start: self.next.byte.unwrap_or(part.start).min(part.end), ..part.clone() };
         let to_skip = if self.next.byte.is_some() { 0 } else { self.next.line };
-        Ok(OpenShare {
-            part,
-            reader: FileReader::new(vec![rest], self.reading.clone()),
-            lines,
-            to_skip,
-            lines_before: OnceLock::new(),
-        })
+        let reader = FileReader::new(vec![rest], self.reading.clone());
+        Ok(OpenShare { part, reader, lines, to_skip, lines_before: OnceLock::new() })
     }
 
     /// Returns false at the end.

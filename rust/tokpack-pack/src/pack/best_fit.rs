@@ -22,6 +22,7 @@ struct Step {
     times: u32,
 }
 
+/// Packs a histogram of sizes by best-fit decreasing. Packs that are filled alike are handled as one group.
 pub(super) fn best_fit(histogram: &[(u32, u64)], bin: Bin) -> Vec<Pattern> {
     let mut open: Rooms<Group> = Rooms::new(bin.room);
     let mut unopened = Group { first: 0, count: u64::MAX, room: bin.room, slots: bin.slots, step: None };

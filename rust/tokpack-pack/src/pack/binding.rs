@@ -49,10 +49,6 @@ impl Binding {
         Self { trees: Some(fingerprint(bytemuck::cast_slice(branches))), ..Self::new(lengths, Some(documents), &[]) }
     }
 
-    pub(super) fn has_trees(&self) -> bool {
-        self.trees.is_some()
-    }
-
     pub(super) fn identity(&self) -> serde_json::Value {
         match &self.trees {
             None => serde_json::json!([self.lengths, self.untrained]),
@@ -103,7 +99,7 @@ impl Plan {
             };
             return refuse(format!("the totals agree, but the lengths differ, first at {stretch}"));
         }
-        if binding.has_trees() {
+        if binding.trees.is_some() {
             let found = Binding::of_trees(&[], documents, &Trees::of(documents, *options)?.branches);
             let fault = "the lengths agree, but the groups, their common starts or their loss masks differ";
             return if found.trees == binding.trees { Ok(()) } else { refuse(fault.into()) };

@@ -11,6 +11,7 @@ use super::pieces::{CHECK_EVERY, Cutter, WindowPiece};
 use super::{SHUFFLE_PACKS, SHUFFLE_PIECES, Strategy, best_fit, tight};
 use crate::random::RngKey;
 
+/// Packs a window of documents: chooses patterns of sizes, shuffles them, and fills them with the pieces.
 pub(super) fn pack_window(cutter: &Cutter, window: Range<usize>, number: u64, plan: &mut Builder) -> Result<()> {
     let options = cutter.options;
     let mut sorted = BySize::new(cutter, window.clone())?;

@@ -1,6 +1,6 @@
 //! Packs whole groups. Each tree is packed as if it were one document of its size, and then gives way to its branches.
 
-use tokpack_io::{Error, Reason, Result};
+use tokpack_io::{Error, Result};
 use tokpack_store::Documents;
 
 use super::builder::{Builder, Sink};
@@ -48,6 +48,7 @@ impl Options {
     }
 }
 
+/// Packs pairs or turns that must share a row: each tree of them is packed as one item, and then expanded.
 pub(super) fn pack(
     scratch: Option<SpillDir>,
     lengths: &[i64],
@@ -60,14 +61,7 @@ pub(super) fn pack(
 
     let arrays = packed_trees.arrays()?;
     if arrays.packs() == 0 && stats.tokens_in > 0 {
-        let message = format!(
-            "nothing is left to train on: {} documents are too long for seq_len {}, alone or as a pair, and {} have \
-             nothing to learn in it. Raise seq_len, or choose another overflow",
-            stats.documents_dropped - stats.documents_untrained,
-            options.seq_len,
-            stats.documents_untrained
-        );
-        return Err(Error::plan(Reason::NothingToLearn, message));
+        return Err(stats.nothing_to_learn(stats.documents_dropped - stats.documents_untrained, options.seq_len));
     }
     let mut builder = Builder::new(stats.documents - stats.documents_dropped, scratch)?;
     for pack in 0..arrays.packs() {

@@ -34,14 +34,13 @@ mod trees;
 mod usable;
 
 use serde::{Deserialize, Serialize};
-use tokpack_io::{Error, Location, Reason, Result, cancel};
+use tokpack_io::{Error, Location, Result, cancel};
 use tokpack_store::Documents;
 
 pub use self::binding::Binding;
 use self::builder::Builder;
 pub use self::import::{LengthPolicy, import};
-pub use self::overflow::is_cut;
-pub use self::overflow::{Overflow, Terminator};
+pub use self::overflow::{Overflow, Terminator, is_cut};
 pub use self::overlong::{Overlong, overlong};
 use self::pieces::{Cutter, PieceStart};
 use self::plan::PlanData;
@@ -50,8 +49,7 @@ pub use self::row::{IGNORED, Row, RowBuffers, RowFiller, RowOptions, Segment};
 pub use self::rows::RowBuilder;
 pub use self::spans::{PackedSpans, Span, Usage};
 use self::spool::{SpillDir, Spool};
-pub use self::trees::subtree_ends;
-pub use self::trees::{Member, Pair};
+pub use self::trees::{Member, Pair, subtree_ends};
 pub use self::usable::usable;
 
 /// Saved in plans. It changes whenever the same lengths and options would give another plan.
@@ -178,17 +176,8 @@ fn pack_in(
     let mut untrained = cutter.untrained.clone();
     let data = lay_out(&cutter, masked, scratch, &mut stats, &mut untrained)?;
     if data.arrays().packs() == 0 && !lengths.is_empty() && stats.tokens_in > 0 {
-        return Err(Error::plan(
-            Reason::NothingToLearn,
-            format!(
-                "nothing is left to train on: of {} documents, {} are longer than seq_len {} and {} have no trained token in it. \
-             Raise seq_len, or choose another overflow",
-                lengths.len(),
-                lengths.iter().filter(|&&length| length > i64::from(options.seq_len)).count(),
-                options.seq_len,
-                stats.documents_untrained
-            ),
-        ));
+        let too_long = lengths.iter().filter(|&&length| length > i64::from(options.seq_len)).count();
+        return Err(stats.nothing_to_learn(too_long as u64, options.seq_len));
     }
     Ok(Plan::new(data, options, Binding::new(lengths, documents, &untrained), stats))
 }

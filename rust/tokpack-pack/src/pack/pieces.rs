@@ -61,6 +61,7 @@ impl<'a> Cutter<'a> {
         Ok(cutter)
     }
 
+    /// Checks the lengths, and counts the tokens, the pieces, and the documents that `overflow` will affect.
     fn survey(&mut self, first: usize) -> Result<()> {
         let seq_len = u64::from(self.options.seq_len);
         let overflow = self.options.overflow;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 use memmap2::Mmap;
 use serde::{Deserialize, Serialize};
-use tokpack_io::{Error, Result, fingerprint};
+use tokpack_io::{Error, Reason, Result, fingerprint};
 
 use super::file::PlanFile;
 use super::histogram::{SizeCounter, lower_bound};
@@ -33,6 +33,18 @@ pub struct Stats {
     pub documents_untrained: u64,
     pub lower_bound: u64,
     pub efficiency: f64,
+}
+
+impl Stats {
+    /// The error for documents that leave no row to train on.
+    pub(super) fn nothing_to_learn(&self, too_long: u64, seq_len: u32) -> Error {
+        let text = format!(
+            "nothing is left to train on: of {} documents, {too_long} are too long for seq_len {seq_len} and {} have \
+             no trained token in it. Raise seq_len, or choose another overflow",
+            self.documents, self.documents_untrained
+        );
+        Error::plan(Reason::NothingToLearn, text)
+    }
 }
 
 fn is_zero(count: &u64) -> bool {

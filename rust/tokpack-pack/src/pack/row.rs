@@ -86,7 +86,7 @@ impl RowFiller {
         self.row(Arrays { offsets: &[0, 0], documents: &[], starts: &[], lengths: &[] }, 0)
     }
 
-    /// The two sides of a pair are cut to fit one row together, so either may end anywhere.
+    /// Whether a piece that ends at `end` was truncated. Documents that share a row may be cut before `seq_len`.
     #[inline]
     fn is_cut(&self, end: usize, length: usize) -> bool {
         if self.has_trees { end < length } else { is_cut(end, length, self.seq_len()) }

@@ -96,7 +96,7 @@ impl SharedFile {
         }
         if let Ok(found) = self.path.metadata().map(|file| FileIdentity::of(&file))
             && self.identity.is_changed_in_place(found)
-            && !(self.identity.has_size_of(found) && is_intact())
+            && !(self.identity.size == found.size && is_intact())
         {
             let text = format!(
                 "the plan {} was overwritten while it was in use. Load it again, and replace a plan by renaming, \

@@ -18,6 +18,7 @@ const MAX_PAIRS: usize = 2048;
 /// A pass keeps a table with an entry for every size.
 const MAX_ROOM: u32 = 1 << 22;
 
+/// Searches for a packing with fewer packs than best-fit's, within a fixed amount of work.
 pub(super) fn tight(histogram: &[(u32, u64)], bin: Bin) -> Vec<Pattern> {
     let pieces: u64 = histogram.iter().map(|entry| entry.1).sum();
     let best = best_fit(histogram, bin);

@@ -64,13 +64,8 @@ pub enum FileRole {
 impl Blob {
     pub fn memory(bytes: Vec<u8>) -> Self {
         let len = bytes.len() as u64;
-        Self {
-            path: Location::parse("<memory>"),
-            len,
-            backing: Backing::Memory(bytes),
-            holding: FileRole::Bulk,
-            identity: None,
-        }
+        let path = Location::parse("<memory>");
+        Self { path, len, backing: Backing::Memory(bytes), holding: FileRole::Bulk, identity: None }
     }
 
     /// A file that must be `len` bytes long.

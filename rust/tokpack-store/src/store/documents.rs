@@ -1,5 +1,7 @@
 //! The documents of some shards, or a selection from them.
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use tokpack_io::{Error, Location, Reason, Result, cancel, memory, parallel};
@@ -61,7 +63,8 @@ impl Documents {
         let masks = masks.map(|masks| Array::bare(Blob::memory(masks), Dtype::Uint8));
         let metadata = grouping.metadata(offsets.len() as u64 - 1)?;
         let bounds = Bounds::Offsets(offsets);
-        let shard = Shard { tokens, bounds, masks, origins: Origins::Unknown, metadata, content: None, prefix: None };
+        let shard =
+            Shard { tokens, bounds, masks, origins: Origins::Unknown, metadata, content: None, is_megatron: false };
         Ok(Self::new(vec![shard.into()], vocabulary))
     }
 
@@ -115,12 +118,8 @@ impl Documents {
 
     /// All the documents of the shards that a view draws on.
     pub fn without_selection(&self) -> Self {
-        self.with_selection(None)
-    }
-
-    fn with_selection(&self, selection: Option<Arc<Vec<u64>>>) -> Self {
         Self {
-            selection,
+            selection: None,
             further_turns: 0,
             fingerprint: OnceLock::new(),
             lengths_summary: OnceLock::new(),
@@ -160,18 +159,15 @@ impl Documents {
         self.selection.is_some()
     }
 
-    /// The Megatron prefixes that hold exactly these documents, if there are such. Megatron cannot map an empty file.
-    pub fn prefixes(&self) -> Option<Vec<&Location>> {
-        self.shards_with_tokens().map(|shard| shard.prefix.as_ref()).collect::<Option<_>>().filter(|_| !self.is_view())
-    }
-
-    /// The documents and the tokens of each of [`Self::prefixes`].
-    pub fn prefix_sizes(&self) -> Vec<(u64, u64)> {
-        self.shards_with_tokens().map(|shard| (shard.documents(), shard.tokens.count())).collect()
-    }
-
-    fn shards_with_tokens(&self) -> impl Iterator<Item = &Arc<Shard>> {
-        self.shards.iter().filter(|shard| shard.tokens.count() > 0)
+    /// The prefixes at which Megatron finds exactly these documents, if there are such, each with its numbers of
+    /// documents and of tokens. Megatron cannot map an empty file, so those are left out.
+    pub fn megatron_prefixes(&self) -> Option<Vec<(OsString, u64, u64)>> {
+        let describe = |shard: &Arc<Shard>| {
+            let prefix = Path::new(shard.tokens.blob.path()).with_extension("");
+            shard.is_megatron.then(|| (prefix.into(), shard.documents(), shard.tokens.count()))
+        };
+        let with_tokens = self.shards.iter().filter(|shard| shard.tokens.count() > 0);
+        with_tokens.map(describe).collect::<Option<_>>().filter(|_| !self.is_view())
     }
 
     pub fn lengths(&self) -> Result<Vec<i64>> {
@@ -216,26 +212,21 @@ impl Documents {
             _ if (-count..count).contains(&index) => Ok(self.stored_index(index.rem_euclid(count) as usize)),
             _ => Err(Error::argument(format!("there is no document {index} among {count}"))),
         });
-        Ok(self.with_selection(Some(Arc::new(selection.collect::<Result<_>>()?))))
+        Ok(Self { selection: Some(Arc::new(selection.collect::<Result<_>>()?)), ..self.without_selection() })
     }
 
     /// Joins the parts, one after another. Fails if their tokenizers differ, or only some are preference data.
     pub fn concat(parts: &[&Self]) -> Result<Self> {
-        fn agreed<T: Clone + PartialEq + std::fmt::Debug>(
+        fn agreed<T: PartialEq + std::fmt::Debug>(
             name: &str,
             values: impl Iterator<Item = Option<T>>,
         ) -> Result<Option<T>> {
             let mut values = values.flatten();
-            let first = values.next();
-            match values.find(|value| Some(value) != first.as_ref()).zip(first.clone()) {
-                Some((other, first)) => Err(Error::mismatch(
-                    Reason::OtherTokenizer,
-                    format!(
-                        "the stores differ in their {name}: {first:?} and {other:?}. Tokenize them with one tokenizer"
-                    ),
-                )),
-                None => Ok(first),
-            }
+            let Some(first) = values.next() else { return Ok(None) };
+            let Some(other) = values.find(|value| *value != first) else { return Ok(Some(first)) };
+            let text =
+                format!("the stores differ in their {name}: {first:?} and {other:?}. Tokenize them with one tokenizer");
+            Err(Error::mismatch(Reason::OtherTokenizer, text))
         }
         let kinds = || parts.iter().filter(|part| !part.shards.is_empty()).map(|part| part.feedback());
         if let Some(shape) = kinds().find_map(|kind| kind.shape())

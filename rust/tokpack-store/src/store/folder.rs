@@ -21,7 +21,7 @@ pub type TokenizerFiles = Vec<(String, FileBytes)>;
 
 pub struct Folder {
     root: Location,
-    job: Location,
+    pub(super) job: Location,
     overwrite: bool,
     pub date: i64,
 }
@@ -39,14 +39,10 @@ impl Folder {
         let has_job = !jobs(root)?.is_empty();
         match (Manifest::read(root), visible) {
             (Err(_), _) if overwrite && is_ours(root) => Ok(None),
-            (Ok(None), Some(other)) if !has_job && !is_ours(root) => Err(Error::store(
-                Reason::Exists,
-                format!(
-                    "{root} holds {:?} and is not a tokpack store, so it is left alone. Name a new or empty folder",
-                    other.name()
-                ),
-            )
-            .about(root)),
+            (Ok(None), Some(other)) if !has_job && !is_ours(root) => {
+                let what = format!("{root} holds {:?} and is not a tokpack store, so it is left alone", other.name());
+                Err(Error::store(Reason::Exists, format!("{what}. Name a new or empty folder")).about(root))
+            }
             (manifest, _) => manifest,
         }
     }
@@ -62,6 +58,7 @@ impl Folder {
         })
     }
 
+    /// Opens the job of this recipe, and takes over the finished shards of a compatible one, so that work resumes.
     fn start_or_join(
         root: &Location,
         recipe: &Recipe,
@@ -79,12 +76,8 @@ impl Folder {
                 date = earlier.date;
                 adopted.extend_from_slice(receipts);
             } else if !overwrite {
-                return Err(Self::mismatch(
-                    root,
-                    Reason::OtherOptions,
-                    "holds an unfinished job with other options",
-                    &recipe.differences(&earlier.recipe),
-                ));
+                let what = "holds an unfinished job with other options";
+                return Err(Self::mismatch(root, Reason::OtherOptions, what, &recipe.differences(&earlier.recipe)));
             }
         }
         job.make_folder()?;
@@ -128,11 +121,7 @@ impl Folder {
         &self.root
     }
 
-    pub(super) fn job_path(&self) -> &Location {
-        &self.job
-    }
-
-    /// Whether `error` came of another run taking this job, which a third run may since have begun anew.
+    /// Whether `error` only means that another run finished or replaced this job, so that a retry can succeed.
     pub fn is_superseded_error(&self, error: &Error) -> bool {
         match (error.kind(), error.reason()) {
             // `manifest_draft` found the job gone.
@@ -188,7 +177,7 @@ impl Folder {
         Ok(receipt)
     }
 
-    /// Writes one more file of a unit.
+    /// Writes one more file of the store.
     pub(super) fn publish_bytes(&self, path: &Location, bytes: &[u8]) -> Result<()> {
         path.parent().make_folder()?;
         AtomicFile::with(&self.job, |out| out.write_all(bytes))?.publish(path)?;
@@ -204,11 +193,10 @@ impl Folder {
         for (file, bytes) in files() {
             let path = folder.join(file);
             if path.read_if_present()?.as_deref() != Some(bytes) {
-                path.parent().make_folder()?;
-                AtomicFile::with(&self.job, |out| out.write_all(bytes))?.publish(&path)?;
+                self.publish_bytes(&path, bytes)?;
             }
         }
-        [&folder, &self.root.join(TOKENIZERS)].into_iter().try_for_each(Location::sync_folder)?;
+        self.root.join(TOKENIZERS).sync_folder()?;
         Ok(name)
     }
 
@@ -257,11 +245,6 @@ impl Folder {
         Ok(published.is_some_and(|found| found.fingerprint == manifest.fingerprint && found.recipe == manifest.recipe))
     }
 
-    /// Ends an append that adds nothing, and removes what it wrote.
-    pub fn discard(&self, recipe: &Recipe) -> Result<()> {
-        Self::collect_garbage(&self.root, recipe).map(drop)
-    }
-
     /// Ends a job whose result is of no use.
     pub fn abandon(&self) {
         let _ = self.job.remove();
@@ -274,17 +257,12 @@ impl Folder {
     }
 
     pub fn taken(&self) -> Error {
-        Self::mismatch(
-            &self.root,
-            Reason::Changed,
-            "was taken by another run",
-            &["it had other inputs or options, or removed the job".into()],
-        )
+        let cause = "it had other inputs or options, or removed the job".into();
+        Self::mismatch(&self.root, Reason::Changed, "was taken by another run", &[cause])
     }
 
-    /// For a finished store that is used again: clears up after a run that was killed as it ended, and records the new
-    /// paths and stamps of inputs that `have_moved`, and new `sources`. A job that began later is replacing the store,
-    /// and is left alone.
+    /// Updates a store that is reused: deletes what a killed run left, and records where the inputs are now. It leaves
+    /// alone a store that a later job is replacing.
     pub fn refresh(root: &Location, manifest: &Manifest, have_moved: bool, sources: Option<&Sources>) -> Result<()> {
         let written = |path: Location| path.modified();
         if jobs(root)?.into_iter().any(|job| written(job.join(JOB_FILE)) > written(root.join(MANIFEST))) {
@@ -308,7 +286,7 @@ impl Folder {
     }
 
     /// Removes a finished job's folder, and the files that the manifest does not name. Returns that manifest.
-    fn collect_garbage(root: &Location, recipe: &Recipe) -> Result<Option<Manifest>> {
+    pub fn collect_garbage(root: &Location, recipe: &Recipe) -> Result<Option<Manifest>> {
         let job = root.join(JOBS).join(&recipe.key());
         // A twin run may be adding drafts meanwhile. Whatever is left over goes with the next run.
         let _ = job.join(JOB_FILE).remove();

@@ -1,7 +1,6 @@
 //! Other tools' token files, opened in place. The caller says which files belong together.
 
 use std::io::Read;
-use std::path::Path;
 
 use serde::Deserialize;
 use tokpack_io::{Error, Location, Reason, Result, cancel, parallel};
@@ -63,6 +62,7 @@ pub fn open(files: &[TokenFile], vocabulary: Vocabulary, wanted: Boundaries, acc
     Ok(Documents::new(shards.into_iter().map(Into::into).collect(), vocabulary))
 }
 
+/// Opens another tool's token file as a shard, with boundaries from its index or from a scan for EOS.
 fn open_file(file: &TokenFile, vocabulary: &Vocabulary, wanted: Boundaries, access: &Access) -> Result<Shard> {
     let scan = matches!(wanted, Boundaries::Scan | Boundaries::File);
     let path = &file.tokens.0;
@@ -122,16 +122,8 @@ fn open_file(file: &TokenFile, vocabulary: &Vocabulary, wanted: Boundaries, acce
     });
     let is_megatron = !scan && boundaries.is_some_and(|(format, _)| *format == BoundaryFormat::Megatron);
     let masks = masks.transpose()?;
-    let prefix = is_megatron.then(|| Location::parse(Path::new(path).with_extension("")));
-    Ok(Shard {
-        tokens,
-        bounds,
-        masks,
-        origins: Origins::File(path.clone()),
-        metadata: Default::default(),
-        content: None,
-        prefix,
-    })
+    let origins = Origins::File(path.clone());
+    Ok(Shard { tokens, bounds, masks, origins, metadata: Default::default(), content: None, is_megatron })
 }
 
 /// The boundaries, the token at which they end, and the type of the ids if the file records it.

@@ -25,7 +25,8 @@ pub struct Identity {
 }
 
 impl Documents {
-    /// Reads up to `sample_size` documents, which are spread evenly, and the groups if `with_groups`.
+    /// Describes these documents for a saved state, so that a resume on other data is refused. It reads `sample_size`
+    /// of them, spread evenly, and the groups if `with_groups`.
     pub fn identity(&self, sample_size: usize, with_groups: bool) -> Result<Identity> {
         let content = self.known_fingerprint();
         let step = self.count() / sample_size.max(1) + 1;

@@ -62,6 +62,7 @@ pub struct Summary {
     pub offsets: Option<Vec<u64>>,
 }
 
+/// Checks a Megatron `.idx` file, and returns what it holds, or what is wrong with it.
 pub fn parse(bytes: &[u8]) -> std::result::Result<Summary, String> {
     let Some((header, body)) =
         bytes.split_first_chunk::<{ HEADER_BYTES as usize }>().filter(|_| bytes.starts_with(MAGIC))

@@ -175,12 +175,6 @@ impl Receipt {
         file.filter(|file| file.size > 0)
     }
 
-    /// The path of its Megatron pair, without the extensions.
-    pub(super) fn prefix(&self, root: &Location) -> Location {
-        let (folder, _) = FileKind::Tokens.folder_and_extension();
-        root.join(folder).join(&self.name)
-    }
-
     /// The size of that file, if the unit has one.
     pub(super) fn size(&self, kind: FileKind, dtype: Dtype) -> Option<u64> {
         let has_shard = self.counts.documents > 0;
@@ -295,6 +289,7 @@ impl Manifest {
         path.read_if_present()?.map(|bytes| Self::parse(&bytes, &path)).transpose()
     }
 
+    /// Parses a manifest, and refuses one that is another tool's, too new, or inconsistent.
     pub fn parse(bytes: &[u8], path: &Location) -> Result<Self> {
         #[derive(Default, Deserialize)]
         #[serde(default)]

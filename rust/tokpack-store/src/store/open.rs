@@ -84,7 +84,7 @@ pub(super) fn shard(
         origins: Origins::Runs { runs: blob(FileKind::Origins), parts },
         metadata: Metadata::default(),
         content: Some(unit.content),
-        prefix: Some(unit.prefix(root)),
+        is_megatron: true,
     }
 }
 

@@ -48,6 +48,7 @@ impl Origins {
         Ok(self.of(line.saturating_sub(1))?.unwrap_or((path, line)))
     }
 
+    /// Returns the input file and the line that a document of this shard came from.
     pub fn of(&self, document: u64) -> Result<Option<(&Location, u64)>> {
         let (runs, parts) = match self {
             Self::Unknown => return Ok(None),

@@ -13,7 +13,7 @@ use super::manifest::FileKind;
 /// What a file was when it was opened.
 #[derive(Clone, Copy)]
 pub struct FileIdentity {
-    size: u64,
+    pub size: u64,
     inode: u64,
     modified: (i64, i64),
 }
@@ -29,10 +29,6 @@ impl FileIdentity {
         self.size != now.size || self.inode != now.inode && self.modified != now.modified
     }
 
-    pub fn has_size_of(self, now: Self) -> bool {
-        self.size == now.size
-    }
-
     /// Whether `now` is this very file, and has been written to or touched. A mapping would see the new bytes.
     pub fn is_changed_in_place(self, now: Self) -> bool {
         self.inode == now.inode && (self.size, self.modified) != (now.size, now.modified)
@@ -44,7 +40,7 @@ pub(super) fn replaced_file(path: impl AsRef<OsStr>) -> Error {
     Error::mismatch(Reason::Changed, text).about(path)
 }
 
-/// Makes a failure to read a file say so, if another object or another store has taken its place.
+/// Rewrites a read error to say that the store was replaced, if that is why the file has changed or gone.
 pub(super) fn diagnose_replacement(error: Error) -> Error {
     if let (ErrorKind::Io, Reason::Changed, Some(path)) = (error.kind(), error.reason(), error.path()) {
         return replaced_file(path);

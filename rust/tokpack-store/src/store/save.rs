@@ -51,12 +51,8 @@ pub fn save(
     match Folder::inspect(root, overwrite)? {
         Some(finished) if !overwrite && is_same(&finished) => return Ok(()),
         Some(_) if !overwrite => {
-            return Err(Folder::mismatch(
-                root,
-                Reason::Exists,
-                "already holds a store",
-                &["it was made in another way".into()],
-            ));
+            let differences = ["it was made in another way".into()];
+            return Err(Folder::mismatch(root, Reason::Exists, "already holds a store", &differences));
         }
         _ => {}
     }

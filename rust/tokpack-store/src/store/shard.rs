@@ -67,8 +67,8 @@ pub struct Shard {
     pub(super) metadata: Metadata,
     /// The checksum in the shard's receipt. Other tools' files have none.
     pub(super) content: Option<Digest>,
-    /// Where Megatron can read the shard as it is.
-    pub(super) prefix: Option<Location>,
+    /// Whether Megatron can read the shard as it is.
+    pub(super) is_megatron: bool,
 }
 
 impl Shard {
@@ -175,18 +175,8 @@ pub struct Contents {
 }
 
 impl Contents {
-    /// Ids outside 0 to 2^31 - 1 all become `u32::MAX`.
+    /// Reads a document's ids and mask. Ids outside 0 to 2^31 - 1 all become `u32::MAX`.
     pub fn load(&mut self, document: &Document) -> Result<()> {
-        self.load_ids(document)?;
-        let mask = document.mask(0..document.length())?;
-        self.has_mask = mask.is_some();
-        self.mask.clear();
-        self.mask.extend(mask.as_deref().unwrap_or_default().iter().map(|&trained| u8::from(trained != 0)));
-        Ok(())
-    }
-
-    #[inline]
-    fn load_ids(&mut self, document: &Document) -> Result<()> {
         let tokens = &document.shard.tokens;
         self.ids.clear();
         // The two types of a store need no detour through 64 bits.
@@ -206,6 +196,10 @@ impl Contents {
                 self.ids.extend(self.wide.iter().map(narrow));
             }
         }
+        let mask = document.mask(0..document.length())?;
+        self.has_mask = mask.is_some();
+        self.mask.clear();
+        self.mask.extend(mask.as_deref().unwrap_or_default().iter().map(|&trained| u8::from(trained != 0)));
         Ok(())
     }
 

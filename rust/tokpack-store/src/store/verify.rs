@@ -128,6 +128,7 @@ impl Receipt {
     }
 }
 
+/// Adds to `cost` what a trainer would cut, fuse or lose if it found this shard's documents by their EOS.
 fn compare_with_scan(
     shard: &Shard,
     lengths: &[i64],

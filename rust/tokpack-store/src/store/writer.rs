@@ -110,7 +110,7 @@ impl Slot {
 impl ShardWriter {
     pub fn new(folder: &Folder, layout: &ShardLayout) -> Result<Self> {
         let &ShardLayout { dtype, has_masks, has_groups, columns } = layout;
-        let draft = || AtomicFile::new(folder.job_path());
+        let draft = || AtomicFile::new(&folder.job);
         Ok(Self {
             dtype,
             drafts: Arc::new(Drafts { tokens: draft()?, masks: has_masks.then(draft).transpose()? }),
@@ -171,7 +171,7 @@ impl ShardWriter {
         receipt.columns = columns_receipt;
         receipt.name = receipt.name_for(index, self.dtype);
 
-        let job = folder.job_path();
+        let job = &folder.job;
         let has = |kind| receipt.size(kind, self.dtype).is_some();
         let side =
             |kind, bytes: &[u8]| has(kind).then(|| AtomicFile::with(job, |out| out.write_all(bytes))).transpose();

@@ -8,6 +8,7 @@ use crate::chat::template::Template;
 use crate::chat::values::{entry, pairs, text_part};
 use crate::chat::{Message, Notes, Reasoning, python};
 
+/// Converts a message's content to the form that the template reads: a string, a list of parts, or JSON text.
 pub(super) fn adapt(
     message: &mut Message,
     template: &Template,

@@ -40,6 +40,7 @@ pub(in crate::chat) fn dumps(value: &Value, layout: &Layout) -> Result<String> {
 }
 
 impl Layout {
+    /// Writes `value` as Python's `json.dumps` would.
     fn write(&self, out: &mut String, value: &Value, depth: usize) -> Result<()> {
         check_size(out, depth)?;
         let (brackets, mut entries): (_, Vec<(Option<Value>, Value)>) =

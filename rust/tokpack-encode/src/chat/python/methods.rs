@@ -14,6 +14,7 @@ pub(super) fn strip(text: &str, method: &str, characters: Option<&str>) -> Value
     }
 }
 
+/// Calls a method of Python's strings or lists for a template, where minijinja lacks it or differs from Python.
 pub(super) fn call(state: &mut State, value: &Value, name: &str, arguments: &[Value]) -> Result<Value> {
     let one = || from_args::<(&str,)>(arguments).map(|(argument,)| argument);
     let triple = |parts: [&str; 3]| Value::from(Tuple::from(parts.map(Value::from).to_vec()));

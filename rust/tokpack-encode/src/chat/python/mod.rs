@@ -68,6 +68,7 @@ fn check_size(out: &str, depth: usize) -> Result<()> {
     }
 }
 
+/// Writes `value` as Python's `repr` would.
 fn write_repr(out: &mut String, value: &Value, depth: usize) -> Result<()> {
     check_size(out, depth)?;
     let separator = |index| if index == 0 { "" } else { ", " };
@@ -90,12 +91,10 @@ fn write_repr(out: &mut String, value: &Value, depth: usize) -> Result<()> {
                 *out += separator(index);
                 write_repr(out, &item, depth + 1)?;
             }
-            *out += if !value.is_tuple() {
-                "]"
-            } else if value.len() == Some(1) {
-                ",)"
-            } else {
-                ")"
+            *out += match (value.is_tuple(), value.len()) {
+                (false, _) => "]",
+                (true, Some(1)) => ",)",
+                (true, _) => ")",
             };
         }
         (ValueKind::Undefined, ..) => *out += "Undefined",

@@ -25,6 +25,7 @@ const ANSWER_KEYS: [&str; 4] = ["assistant", "gpt", "bot", "output"];
 /// axolotl's flags for stretches of a message.
 const DETAIL_KEYS: [&str; 2] = ["train_detail", "training_detail"];
 
+/// Reads a list of messages in any supported layout, and gives all of them OpenAI's roles and tool calls.
 pub(super) fn read(given: Value, field: &str, notes: &mut Notes) -> Result<Vec<Message>> {
     let mut messages: Vec<Message> = Vec::new();
     for (item, number) in list(given, &format!("the field {field:?}"))?.zip(1..) {

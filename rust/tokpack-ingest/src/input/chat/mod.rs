@@ -133,7 +133,7 @@ impl Row {
         self.get(name).filter(|value| value.as_str() != Some(""))
     }
 
-    /// A column that only says whether a chat was chosen holds none.
+    /// Whether `chosen` or `rejected` holds an answer, and is not just a flag or empty.
     fn has_preference_answers(&self) -> bool {
         let mut answers = PREFERENCE_FIELDS.iter().filter_map(|name| self.get(name));
         answers.any(|answer| answer.len().is_some_and(|length| length > 0))

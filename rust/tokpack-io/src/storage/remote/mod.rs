@@ -71,10 +71,6 @@ pub fn stat_input(url: &Url) -> io::Result<Object> {
     listed.map_or_else(|| head(url), Ok)
 }
 
-pub fn read(url: &Url) -> io::Result<Vec<u8>> {
-    read_with_version(url).map(|(bytes, _)| bytes)
-}
-
 /// An object's bytes, and the version that an upload must name to replace just those.
 pub fn read_with_version(url: &Url) -> io::Result<(Vec<u8>, UpdateVersion)> {
     let connection = Connection::of(url)?;

@@ -64,6 +64,7 @@ impl ObjectReader {
         range.start..self.expected.size.min(range.end + SPARE_BYTES)
     }
 
+    /// Fills `out` from the object, using bytes that were prefetched or kept from earlier reads where it can.
     pub fn read_exact_at(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
         let end = offset.checked_add(out.len() as u64).filter(|&end| end <= self.expected.size);
         let range = offset..end.ok_or(io::ErrorKind::UnexpectedEof)?;

@@ -52,7 +52,8 @@ pub(super) struct Whitespace {
 }
 
 impl Whitespace {
-    /// `taken` is what the punctuation before it has taken, and `before_visible` the bytes that `(?!\S)` fails after.
+    /// Sets the bits of `starts` at which a piece of whitespace begins. `taken` is what the punctuation before it has
+    /// taken, and `before_visible` the bytes that `(?!\S)` fails after.
     #[inline(always)]
     pub fn mark_starts<Own>(
         &mut self,
@@ -92,6 +93,7 @@ impl Numbers {
         Self { in_threes, after_number: After::default() }
     }
 
+    /// Sets the bits of `starts` at which a piece of digits begins: at each digit, or at every third.
     #[inline(always)]
     pub fn mark_starts<Own>(&mut self, masks: &[Masks<Own>], starts: &mut [u64], block: usize) {
         let here = &masks[block];
