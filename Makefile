@@ -9,6 +9,10 @@ export RUSTC_WORKSPACE_WRAPPER := $(abspath .ci/emit-mir)
 # uv installs no bytecode. If Python may not keep any, each process of a test compiles PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
+# A process for each core, with one thread of PyTorch each, since more would only wait for each other.
+ON_ALL_CORES := --numprocesses auto --dist worksteal
+test test-interop: export OMP_NUM_THREADS := 1
+
 .PHONY: demo test quick test-interop test-large lint docs wheel fuzz
 
 demo: install-dev
@@ -17,7 +21,7 @@ demo: install-dev
 
 test: install-dev
 	cargo test --release --locked --workspace -- --quiet
-	$(DEV)/pytest -q
+	$(DEV)/pytest $(ON_ALL_CORES) -q
 
 # Links the working tree into the environment, until the next target installs a wheel there.
 quick:
@@ -26,7 +30,7 @@ quick:
 	$(DEV)/pytest -q --exitfirst --failed-first $(ARGS)
 
 test-interop: install-trainers install-olmo .envs/seaweedfs/bin/weed
-	.envs/trainers/bin/python -m pytest -q tests/interop --ignore tests/interop/test_olmo.py
+	.envs/trainers/bin/python -m pytest $(ON_ALL_CORES) -q tests/interop --ignore tests/interop/test_olmo.py
 	.envs/olmo/bin/python -m pytest -q tests/interop/test_olmo.py
 
 # Their environments take 12 GB together, so `.ci/run` leaves these out. Run them after a change to an adapter.
