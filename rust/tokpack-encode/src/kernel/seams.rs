@@ -79,6 +79,7 @@ impl<const BITS: u32> Filter<BITS> {
         self.0[bit / 64] |= 1 << (bit % 64);
     }
 
+    /// Whether some BPE merge may join these two neighbouring characters, so that text must not be cut between them.
     #[inline(always)]
     fn has(&self, before: u32, after: u32) -> bool {
         let bit = Self::bit(before, after);

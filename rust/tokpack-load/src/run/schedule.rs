@@ -75,7 +75,7 @@ pub struct Schedule {
 impl Schedule {
     pub fn new(sources: Arc<[Source]>, phases: Vec<Phase>) -> Result<Self> {
         let is_sound = |phase: &Phase| {
-            let has_units = |(&weight, source): (&u64, &Source)| weight == 0 || source.unit_count() > 0;
+            let has_units = |(&weight, source): (&u64, &Source)| weight == 0 || source.unit_count > 0;
             let all_weights: u128 = phase.weights.iter().map(|&weight| u128::from(weight)).sum();
             phase.weights.len() == sources.len()
                 && (1..1 << 63).contains(&all_weights)
@@ -115,7 +115,7 @@ impl Schedule {
     pub fn add_checkpoint(&self, position: Position) -> Result<()> {
         let is_in_range = |(cursor, source): (&Cursor, &Source)| {
             let WindowId { first, earlier, .. } = &cursor.place;
-            *first <= source.unit_count() && earlier.iter().all(|&(seq_len, _)| seq_len > 0)
+            *first <= source.unit_count && earlier.iter().all(|&(seq_len, _)| seq_len > 0)
         };
         let rows: u128 = position.cursors.iter().map(|cursor| u128::from(cursor.rows)).sum();
         if position.cursors.len() != self.sources.len()

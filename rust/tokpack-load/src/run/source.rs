@@ -43,7 +43,8 @@ pub struct Source {
     settings: SourceSettings,
     key: RngKey,
     units: Units,
-    unit_count: u64,
+    /// How many things a pass shuffles: documents, or the pairs or groups that must stay together.
+    pub(super) unit_count: u64,
 }
 
 /// Names a window.
@@ -97,10 +98,6 @@ impl Source {
         };
         let key = RngKey::new(seed, &[settings.stream]);
         Ok(Self { documents, settings, key, units, unit_count: unit_count as u64 })
-    }
-
-    pub(super) fn unit_count(&self) -> u64 {
-        self.unit_count
     }
 
     pub(super) fn is_remote(&self) -> bool {

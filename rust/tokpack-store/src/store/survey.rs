@@ -38,6 +38,7 @@ impl Finding {
         }
     }
 
+    /// Adds what another thread found of the same fault: its number of documents, and its first if that is earlier.
     fn join(&mut self, other: Self) {
         self.documents += other.documents;
         self.first = self.first.into_iter().chain(other.first).min();
