@@ -9,8 +9,8 @@ export RUSTC_WORKSPACE_WRAPPER := $(abspath .ci/emit-mir)
 # uv installs no bytecode. If Python may not keep any, each process of a test compiles PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-# A process for each core, with one thread of PyTorch each, since more would only wait for each other.
-ON_ALL_CORES := --numprocesses auto --dist worksteal
+# A process for each core, and one more, since many tests wait for servers. More threads of PyTorch would gain nothing.
+ON_ALL_CORES := --numprocesses $(shell expr $$(nproc) + 1) --dist worksteal
 test test-interop: export OMP_NUM_THREADS := 1
 
 .PHONY: demo test quick test-interop test-large lint docs wheel fuzz
@@ -38,7 +38,7 @@ test-large: install-titan install-training install-oldest
 	.envs/titan/bin/python -m pytest -q tests/large/test_titan.py
 	.envs/uv/bin/uv pip install --quiet --python .envs/titan/bin/python --no-deps --target .envs/titan-0.5 torchtitan==0.5.0
 	PYTHONPATH=$(abspath .envs/titan-0.5) .envs/titan/bin/python -m pytest -q tests/large/test_titan.py
-	.envs/training/bin/python -m pytest -q tests/large/test_deepspeed.py tests/large/test_liger.py
+	.envs/training/bin/python -m pytest -q $(addprefix tests/large/test_,deepspeed.py liger.py slow_link.py)
 	LD_LIBRARY_PATH=$(abspath .envs/oldest/lib) .envs/oldest/bin/python -m pytest -q tests/stores/test_export.py tests/stores/test_report.py \
 		$(addprefix tests/interop/test_,prepare.py loss.py hf_trainer.py lightning.py)
 
@@ -50,7 +50,7 @@ lint: install-dev
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
 	$(DEV)/mypy
-	$(DEV)/python -m mypy.stubtest tokpack._native --mypy-config-file pyproject.toml
+	$(DEV)/python -m mypy.stubtest tokpack._native --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist
 	$(DEV)/lint-imports --no-cache
 	$(DEV)/python .ci/check_mir.py
 

@@ -2,17 +2,18 @@
 #![no_main]
 
 use std::path::Path;
+use std::process::Command;
 use std::sync::LazyLock;
 
 use tokpack_io::Location;
 use tokpack_store::{self as store, Manifest};
 
-/// A folder with the shards of the store that the seed manifest describes.
+/// A folder with the files of the stores that the seed manifests describe.
 static ROOT: LazyLock<tempfile::TempDir> = LazyLock::new(|| {
     let root = tempfile::tempdir().unwrap();
-    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/data/format-1/text");
-    for folder in ["tokens", "origins", "skipped", "tokenizer"] {
-        std::os::unix::fs::symlink(Path::new(fixture).join(folder), root.path().join(folder)).unwrap();
+    for store in ["text", "checksums/store"] {
+        let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/data/format-1").join(store).join(".");
+        assert!(Command::new("cp").arg("-r").arg(files).arg(root.path()).status().unwrap().success());
     }
     root
 });
@@ -23,6 +24,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let root = Location::from(ROOT.path());
         let documents = store::open(&root, store::Access::on_disk(false), false).unwrap();
         let _ = (documents.lengths(), store::verify(&documents, Some(4)), documents.skipped(9));
+        let _ = (documents.tokenizer_files(), documents.check_older_shards());
         let _ = (0..documents.count().min(9)).try_for_each(|index| documents.get(index)?.origin().map(drop));
     }
 });

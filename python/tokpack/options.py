@@ -74,6 +74,9 @@ class JobOptions(TypedDict, total=False):
         ),
     ]
     append: Annotated[bool, Option(False, "Adds the inputs that the store does not have yet, after its documents")]
+    repair: Annotated[
+        bool, Option(False, "Reads the whole store, and makes only its damaged shards again. It changes no document")
+    ]
     max_tokens: Annotated[
         TokenCount | None, Option(None, "Stops with the record that reaches this many tokens", minimum=1, unit="tokens")
     ]

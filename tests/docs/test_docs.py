@@ -50,7 +50,7 @@ def test_no_block_is_left_out(page):
 def test_ci_runs_the_make_commands_of_the_readme():
     [block] = [block for page in PAGES for block in manual.blocks_of(page) if block.environment == "make"]
     targets = [re.fullmatch(r"make (\S+) *(#.*)?", line)[1] for line in block.code.splitlines()]
-    run = re.search(r"^make --assume-old=wheel (lint .*?) \|\|", (ROOT / ".ci/run").read_text(), re.MULTILINE)
+    run = re.search(r"^make (lint .*)", (ROOT / ".ci/run").read_text(), re.MULTILINE)
     assert "test" in targets and set(targets) <= set(run[1].split())
 
 

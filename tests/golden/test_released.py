@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import released
+import released_checksums
 import released_growing
 import released_pairs
 import released_shards
 import tokpack
-from common import documents, tree, write
+from common import documents, flip, tree, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokpack.TokenLossWarning")
 CHAT_JOBS = [name for name in released.JOBS if name.endswith("chat")]
@@ -168,3 +169,14 @@ def test_released_shards_and_sources_open_whole_and_a_half_done_file_is_finished
     store = released_shards.tokenize(samples / "text.jsonl.zst", samples / "half-done", on_error="skip")
     assert done and done.items() < inodes(store.path).items()
     assert released_shards.described(store) == expected["finished"]
+
+
+def test_a_released_store_with_checksums_opens_whole_and_its_damage_is_found_and_repaired(tmp_path):
+    samples = shutil.copytree(Path(__file__).parents[1] / "data/format-1/checksums", tmp_path / "checksums")
+    expected = json.loads((samples / "expected.json").read_text())
+    store = tokpack.open(samples / "store")
+    assert store.verify()["documents"] == len(store) and released_checksums.described(store) == expected
+    flip(min(store.path.glob("masks/*")), 0)
+    with pytest.raises(tokpack.StoreError, match="do not have their checksums"):
+        tokpack.open(store.path).loss_mask(0)
+    assert released_checksums.described(released_checksums.tokenize(store.path, repair=True)) == expected

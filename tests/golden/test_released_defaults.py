@@ -42,7 +42,7 @@ def rest_after(source, saved):
 @pytest.mark.parametrize("name", jobs.JOBS)
 def test_a_store_opens_whole_and_is_reused_with_one_notice(name):
     files = {path: content for path, content in tree(name).items() if path != "manifest.json"}
-    with pytest.warns(UserWarning, match="keeps the rules and defaults.*overwrite=True") as caught:
+    with pytest.warns(UserWarning, match="keeps the rules and defaults.*into a new folder") as caught:
         store = jobs.tokenize(name)
     assert len(caught) == 1
     assert {"fingerprint": store.fingerprint, "counts": store.counts} == EXPECTED["stores"][name]

@@ -38,6 +38,8 @@ def s3_variables(port):
         "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
+        # A request for the machine's role must stay on this machine too.
+        "AWS_METADATA_ENDPOINT": f"http://127.0.0.1:{port}",
     }
 
 
@@ -108,7 +110,8 @@ class Proxy(http.server.ThreadingHTTPServer):
 
     Attributes:
         before_reply: It is called with each request, and may hold it back or change it.
-        refusal: It may return a status and headers, which are then the reply.
+        refusal: It may return a status, headers and a body, which are then the reply.
+        edit_reply: It gets each request with the body of its reply, and returns a body, or None to hang up instead.
         requests: The method and the path of each.
     """
 
@@ -119,6 +122,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.target, self.share_spoiled, self.random = port, share_spoiled, random.Random(0)
         self.refused = self.cut = self.fetched = 0
         self.before_reply = self.refusal = lambda request: None
+        self.edit_reply = lambda request, body: body
         self.requests = []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -141,7 +145,10 @@ class ProxyHandler(http.server.BaseHTTPRequestHandler):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", proxy.target)) as connection:
             connection.request(self.command, self.path, body, dict(self.headers))
             reply = connection.getresponse()
-            content = reply.read()
+            content = proxy.edit_reply(self, reply.read())
+        if content is None:
+            self.close_connection = True
+            return None
         self.send_response_only(reply.status)
         for name, value in reply.getheaders():
             if name.lower() not in ("content-length", "transfer-encoding"):
@@ -157,12 +164,14 @@ class ProxyHandler(http.server.BaseHTTPRequestHandler):
         proxy.fetched += len(content)
         self.wfile.write(content)
 
-    def refuse(self, status, headers):
+    def refuse(self, status, headers, body=b""):
         self.server.refused += 1
         self.send_response(status)
-        for name, value in {"Content-Length": "0", **headers}.items():
+        for name, value in {"Content-Length": str(len(body)), **headers}.items():
             self.send_header(name, value)
         self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 

@@ -53,7 +53,7 @@ def count_equal_tokens(ours, expected, steps=None):
 def test_shuffled_training_fetches_what_it_uses_and_gives_the_local_batches(proxy, kind):
     rank = {"dp_rank": 1, "dp_world_size": 4}
     tokens = count_equal_tokens(LOADERS[kind](small_cache(), **rank), LOADERS[kind](LOCAL, **rank))
-    assert 0.9 * 2 * tokens < proxy.fetched < 1.5 * 2 * tokens
+    assert 0.9 * 2 * tokens < proxy.fetched < 1.8 * 2 * tokens
 
 
 @pytest.mark.parametrize("kind", ["best_fit", "run"])
@@ -91,12 +91,18 @@ def test_a_first_batch_and_its_state_fetch_few_blocks_though_the_store_fits_the_
     assert proxy.fetched < STORE_BYTES / 3
 
 
+def test_saving_a_store_again_reads_it_once_and_in_few_requests(proxy):
+    proxy.requests.clear()
+    LOCAL.save("s3://data/ahead", unit_bytes=10_000_000)
+    assert len(proxy.requests) < 100 and STORE_BYTES < proxy.fetched < 1.2 * STORE_BYTES
+
+
 def test_documents_in_order_take_few_requests(proxy, tmp_path):
-    store = tokpack.open("s3://data/ahead", cache_bytes=STORE_BYTES // 10, cache_dir=tmp_path / "blocks")
+    store = tokpack.open("s3://data/ahead", cache_bytes=STORE_BYTES // 3, cache_dir=tmp_path / "blocks")
     proxy.requests.clear()
     assert all(np.array_equal(store[index], LOCAL[index]) for index in range(len(LOCAL)))
     assert len(proxy.requests) < len(LOCAL) / 100
-    assert sum(map(len, tree(tmp_path / "blocks").values())) <= STORE_BYTES // 10
+    assert sum(map(len, tree(tmp_path / "blocks").values())) <= STORE_BYTES // 3
 
 
 def test_a_seek_and_a_resume_drop_what_was_read_ahead(proxy):

@@ -4,6 +4,7 @@ import datetime
 import gzip
 import json
 import pickle
+import random
 import tempfile
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tokpack
-from common import jsonl, run_cli, tree, write
+from common import flip, jsonl, run_cli, tree, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokpack import Loader, PackedDataset, TokenStore
@@ -207,20 +208,21 @@ def test_mistakes_are_named(store, tokenize):
         TokenStore.concat([store, tokenize([{"text": "a", "id": "x"}], keep=["id"])]).column("id")
 
 
-def test_all_files_have_one_schema_and_reading_a_column_reads_nothing_else(store):
+def test_all_files_have_one_schema(store):
     files = sorted(store.path.glob("columns/*.parquet"))
     assert len(files) > 3 and len({pq.read_schema(file) for file in files}) == 1
+
+
+def test_reading_a_column_reads_nothing_else(tokenize):
+    records = [{"text": "a", "id": id, "url": random.Random(id).randbytes(100).hex()} for id in range(50)]
+    store = tokenize(records, keep=["id", "url"])
     for file in store.path.glob("tokens/*"):
         file.unlink()
-    for file in files:
-        content = bytearray(file.read_bytes())
-        url = pq.read_metadata(file).row_group(0).column(1)
-        content[url.data_page_offset : url.data_page_offset + url.total_compressed_size] = [
-            255
-        ] * url.total_compressed_size
-        file.write_bytes(content)
+    [file] = store.column_files
+    url = pq.read_metadata(file).row_group(0).column(1)
+    flip(file, 8 * (url.data_page_offset + url.total_compressed_size // 2))
     reopened = tokpack.open(store.path)
-    assert reopened.column("id").tolist() == expected(RECORDS, "id")
+    assert reopened.column("id").tolist() == expected(records, "id")
     for read in (lambda: reopened.column("url"), reopened.verify):
         with pytest.raises(tokpack.StoreError, match=r"parquet is damaged"):
             read()

@@ -27,6 +27,20 @@ except tokpack.MismatchError as error:
 """
 
 
+READING = """
+import shutil, sys, time, tokpack
+path, file, other = sys.argv[1:]
+store = tokpack.open(path)
+last = store[-1]
+shutil.copyfile(other, file)
+time.sleep(0.05)
+try:
+    print((store[-1] == last).all())
+except tokpack.MismatchError as error:
+    print(error)
+"""
+
+
 def rename_over(path):
     """As `sed -i` does."""
     write(path.with_name("new"), path.read_bytes().replace(b"cat", b"dog")).replace(path)
@@ -95,6 +109,24 @@ def test_a_plan_that_is_copied_over_is_an_error_or_without_mapping_no_matter(tmp
     command = [sys.executable, "-c", TRAINING, store.path, tmp_path / "a.plan", tmp_path / "b.plan", str(mmap)]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert "a.plan was overwritten while it was in use" in output if mmap else output == "True\n"
+
+
+@pytest.mark.parametrize("kind", ["store", "megatron"])
+@pytest.mark.parametrize("extension", [".bin", ".idx"])
+@pytest.mark.parametrize("other", ["shorter", "as long", "the same"])
+def test_a_token_file_that_is_copied_over_is_an_error_unless_it_is_the_same(tmp_path, kind, extension, other):
+    own = random_store(2000)
+    others = {"shorter": own.select([0]), "as long": own.select(np.arange(2000)[::-1]), "the same": own}
+    others[other].export(tmp_path / "other", "megatron")
+    if kind == "store":
+        path, [prefix] = tmp_path / "store", own.save(tmp_path / "store").prefixes
+    else:
+        path = prefix = tmp_path / "pair"
+        own.export(path, "megatron")
+    # A process of its own, since the fault was a SIGBUS.
+    command = [sys.executable, "-c", READING, path, f"{prefix}{extension}", tmp_path / f"other{extension}"]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert output == "True\n" if other == "the same" else f"{prefix}{extension} was overwritten while" in output
 
 
 def test_a_plan_that_is_saved_over_stays_as_it_was_loaded(tmp_path):

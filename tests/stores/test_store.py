@@ -69,8 +69,9 @@ def test_wrong_tokens_are_refused(sequences, options, error):
 
 
 def test_an_id_that_does_not_fit_is_never_wrapped(tmp_path):
+    np.save(tmp_path / "ids.npy", np.array([1, 0, 2**32 + 1, 0]))
     with pytest.raises(tokpack.StoreError, match="document 1 has an id outside"):
-        TokenStore.from_tokens([[1], [2**32 + 1]]).save(tmp_path / "saved")
+        tokpack.open(tmp_path / "ids.npy", eos_id=0).save(tmp_path / "saved")
 
 
 def test_views(store, tmp_path):

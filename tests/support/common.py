@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -64,6 +65,27 @@ def documents(store):
 def tree(folder):
     """Every file's bytes, by its path inside the folder."""
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def flip(path, bit):
+    """Changes one bit of a file, in place."""
+    with open(path, "r+b") as file:
+        file.seek(bit // 8)
+        byte = file.read(1)[0]
+        file.seek(bit // 8)
+        file.write(bytes([byte ^ 1 << bit % 8]))
+
+
+def without_checksums(root):
+    """Makes a store what a release without checksums wrote, and returns its manifest."""
+    manifest = json.loads((root / "manifest.json").read_text())
+    del manifest["checksum"]
+    for part in (manifest, *manifest["units"], *(unit.get("columns", {}) for unit in manifest["units"])):
+        for key in ("checksums", "first_inputs", "tokenizer_files"):
+            part.pop(key, None)
+    (root / "manifest.json").write_text(json.dumps(manifest))
+    shutil.rmtree(root / "checksums")
+    return manifest
 
 
 def run_cli(*arguments, status=0, **options):

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import released
 import tokpack
-from common import TOKPACK, documents, run_cli, tree, write
+from common import TOKPACK, documents, jsonl, run_cli, tree, without_checksums, write
 from small_chats import PLAIN
 from tokpack import Loader, PackedDataset
 
@@ -112,8 +112,64 @@ def test_deleted_touched_moved_and_renamed_inputs_are_not_added_again(first, app
     write(data / "a.jsonl", records("a"))
     assert append([data, elsewhere]).column("id").tolist()[46:] == ids("a")
     shutil.copy(data / "a.jsonl", data / "copy.jsonl")
-    with pytest.warns(UserWarning, match="copies of old ones"):
-        assert len(append(data)) == 126
+    with pytest.warns(UserWarning, match=r"not added again: \S+copy.jsonl equals \S+a.jsonl"):
+        assert len(append(data)) == 86
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_a_rotated_log_is_known_by_its_records(append, tmp_path, has_checksums):
+    log = write(tmp_path / "logs/log.jsonl", records("log"))
+    store = append(log)
+    if not has_checksums:
+        without_checksums(store.path)
+    log.unlink()
+    zipped = write(tmp_path / "logs/monday.jsonl.gz", gzip.compress(jsonl(records("log"))))
+    assert append(zipped).column("id").tolist() == ids("log")
+    for name, pack in (("grown.jsonl", bytes), ("grown.jsonl.gz", gzip.compress)):
+        grown = write(tmp_path / name, pack(jsonl(records("log", 50))))
+        with pytest.raises(
+            tokpack.MismatchError, match=r"all the records of \S+log.jsonl, which are 40, and then more"
+        ):
+            append(grown)
+    rest = write(tmp_path / "rest.jsonl", records("log", 50)[40:])
+    assert append([zipped, rest]).column("id").tolist() == [record["id"] for record in records("log", 50)]
+
+
+@pytest.mark.filterwarnings("ignore:.*copies of others")
+def test_a_file_that_comes_twice_in_one_append_is_added_once(append, tmp_path):
+    for name in "ab":
+        path = write(tmp_path / f"{name}.jsonl", records(name))
+        copy = write(tmp_path / f"copy-of-{name}.jsonl.gz", gzip.compress(path.read_bytes()))
+        alike = write(tmp_path / f"like-{name}.jsonl", records(name, 1) + records(name.upper()))
+        store = append([path, path, copy, alike])
+    assert store.column("id").tolist() == [*ids("a"), "a-0", *ids("A"), *ids("b"), "b-0", *ids("B")]
+
+
+def test_an_append_of_no_records_adds_nothing(first, append, tmp_path):
+    before = tree(first.path)
+    for empty in (write(tmp_path / "empty.jsonl", b""), write(tmp_path / "blank.jsonl", b"\n\n"), []):
+        assert tree(append(empty).path) == before
+
+
+def test_an_overwrite_that_was_stopped_does_not_stand_in_the_way_of_an_append(first, append, data, tokenize):
+    tokenize(data, first.path, overwrite=True, eos=False, task=(0, 2), **OPTIONS)
+    assert list(first.path.glob("unfinished/*/0*.json"))
+    store = append(write(data.parent / "z.jsonl", records("z")))
+    assert store.column("id").tolist() == first.column("id").tolist() + ids("z")
+
+
+def test_no_advice_replaces_a_store_with_appends(first, append, data, tokenize):
+    with pytest.raises(tokpack.MismatchError, match="to replace its 46 documents, pass overwrite=True"):
+        tokenize(data, first.path)
+    append(records("later"))
+    refused_calls = [
+        lambda: tokenize(data, first.path),
+        lambda: tokenize(data, first.path, **OPTIONS),
+        lambda: tokenize(records("other")).save(first.path),
+    ]
+    for call in refused_calls:
+        with pytest.raises(tokpack.MismatchError, match=r"another folder$"):
+            call()
 
 
 def test_a_compressed_input_is_not_added_again_and_a_grown_one_is_refused_after_a_move(first, append, data):
@@ -163,7 +219,7 @@ def test_racing_appends_are_each_stored_or_refused(first, tokenize, tmp_path, la
 
 
 def test_small_files_without_hashes_of_their_own_are_known_only_in_their_place(first, append, data):
-    manifest = json.loads((first.path / "manifest.json").read_text())
+    manifest = without_checksums(first.path)
     assert [unit.pop("part_inputs") for unit in manifest["units"] if "part_inputs" in unit]
     (first.path / "manifest.json").write_text(json.dumps(manifest))
     assert len(append(data)) == 46

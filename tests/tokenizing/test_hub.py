@@ -30,6 +30,8 @@ def files_at(commit):
 class Hub(BaseHTTPRequestHandler):
     def answer(self):
         self.server.requests.append(self.path)
+        if self.server.is_busy:
+            return 429, {}, b""
         path = self.path.partition("?")[0].removeprefix("/api/models")
         name, verb, revision, file = re.fullmatch(r"/(org/\w+)(?:/(\w+)/(\w+))?(?:/(.*))?", path).groups()
         if (commit := REFS[name].get(revision or "main")) is None:
@@ -65,6 +67,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.requests = []
+        server.is_busy = False
         server.environment = os.environ | {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "hf"),
@@ -109,6 +112,43 @@ def test_a_partial_cache_is_completed_once_the_hub_answers(hub, job):
     said = job("org/model", status=1, HF_HUB_OFFLINE="1")
     assert "may lack its special tokens" in said and "names no EOS" in said
     assert job("org/model").decode(0) == "the<|im_end|>"
+
+
+def test_a_busy_hub_is_an_error_where_the_cache_may_lack_the_chat_template(hub, job):
+    fetch = "import huggingface_hub; huggingface_hub.snapshot_download('org/model', allow_patterns='*.json')"
+    subprocess.run([sys.executable, "-c", fetch], env=hub.environment, check=True)
+    hub.is_busy = True
+    said = job("org/model", status=1)
+    assert "Hub is busy" in said and "429" in said and "Run again later" in said
+    hub.is_busy = False
+    job("org/model")
+    hub.is_busy = True
+    assert job("org/model").decode(0) == "the<|im_end|>"
+
+
+def test_the_older_variable_for_the_cache_is_followed_offline(hub, job, tmp_path):
+    del hub.environment["HF_HUB_CACHE"]
+    elsewhere = {"HUGGINGFACE_HUB_CACHE": str(tmp_path / "elsewhere")}
+    assert job("org/model", **elsewhere).fingerprint == job("org/model", HF_HUB_OFFLINE="1", **elsewhere).fingerprint
+
+
+def test_a_data_set_whose_configs_only_the_hub_knows_is_refused_offline(hub, tmp_path, byte_tokenizer):
+    folder = write(tmp_path / "texts/train.jsonl", ["a", "b"]).parent
+    environment = hub.environment | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "datasets")}
+    load = f"import datasets; datasets.load_dataset({str(folder)!r})"
+    subprocess.run([sys.executable, "-c", load], env=environment, check=True)
+    # A data set from the Hub is cached in the same way, under its owner's name.
+    (tmp_path / "datasets/texts").rename(tmp_path / "datasets/org___texts")
+    command = "tokenize", "--hf-dataset", "org/texts", "-t", byte_tokenizer, "-o", tmp_path / "out"
+    assert b"configs of org/texts are not known" in run_cli(*command, status=1, env=environment).stderr
+    run_cli(*command, "--hf-config", "default", env=environment)
+    assert len(tokpack.open(tmp_path / "out")) == 2
+
+
+def test_a_streamed_draw_says_that_it_is_no_fair_sample(tmp_path, tokenize):
+    folder = write(tmp_path / "texts/train.jsonl", [f"text {number}" for number in range(50)]).parent
+    with pytest.warns(UserWarning, match="no fair sample"):
+        assert len(tokenize(tokpack.HubDataset(str(folder), streaming=True, max_records=5))) == 5
 
 
 def test_a_repository_without_a_tokenizer(job):

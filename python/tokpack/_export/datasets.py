@@ -10,10 +10,13 @@ from .._store.pairs import bad_answers
 from .._store.store import TokenStore
 from .._util.arguments import require
 from .._util.atomic import atomic_write
-from .._util.storage import on_disk
+from .._util.storage import destination, on_disk
 from ..errors import ArgumentError
 from ..options import StrPath
 from . import arrow
+from .places import for_a_file
+
+ARROW_MAGIC = b"\xff" * 4
 
 
 def of_rows(dataset: PackedDataset, path: StrPath | None) -> Any:
@@ -24,6 +27,7 @@ def of_rows(dataset: PackedDataset, path: StrPath | None) -> Any:
             f"these rows are for SFTTrainer, which would train on {bad}. "
             "Use a Loader with tokpack.hf.Trainer, or store.to_hf() for a table that tells them apart"
         )
+    dataset.documents._native.check_older_shards()
     table = _dataset(arrow.packed_batches(dataset), path)
     # Only now is the library that it extends known to be there.
     from .packed_table import PackedTable
@@ -34,6 +38,7 @@ def of_rows(dataset: PackedDataset, path: StrPath | None) -> Any:
 def of_store(store: TokenStore, path: StrPath | None) -> Any:
     if not len(store):
         raise ArgumentError("there are no documents")
+    store._native.check_older_shards()
     return _dataset(arrow.pair_batches(store) if store.has_pairs else arrow.document_batches(store), path)
 
 
@@ -44,7 +49,8 @@ def _dataset(batches: Iterator[Any], path: StrPath | None) -> Any:
         held = list(batches)
         # Left to find a fingerprint itself, `datasets` pickles the table, and holds five times its size meanwhile.
         return datasets.Dataset(pyarrow.Table.from_batches(held), fingerprint=_fingerprint(held))
-    file = on_disk("an Arrow file", path)
+    file = on_disk("an Arrow file", destination("an Arrow file", path))
+    for_a_file(file, overwrite=True, magic=ARROW_MAGIC)
     first = next(batches)
     with atomic_write(file) as draft, pyarrow.ipc.new_stream(str(draft), first.schema) as writer:
         for batch in itertools.chain([first], batches):

@@ -3,7 +3,6 @@
 import gzip
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -20,15 +19,15 @@ from .._util.arrays import Int64Array, dtype_of
 from .._util.atomic import atomic_write, draft_folder
 from .._util.definitions import definitions, resolve_options
 from .._util.notices import warn
-from .._util.storage import Location, Url, locate, names_in, size_of
+from .._util.storage import Location, Url, locate
 from ..errors import ArgumentError, ArgumentTypeError, StoreError, TokenLossWarning
 from ..options import ExportFormat, FillOptions, PackOptions, WriteOptions
-from . import arrow
+from . import arrow, places
+from .places import Place
 
 MegatronType = Literal["uint8", "int8", "uint16", "int16", "int32", "int64"]
 OlmoType = Literal["uint8", "uint16", "uint32", "uint64"]
 DatatroveType = Literal["uint16", "uint32"]
-EXPORTED_FILE = re.compile(r"(token_ids|labels_mask)_part_\d+\.(npy|csv\.gz)|\d+_unshuffled\.ds(\.\w+)?|tokenizer")
 LINES_AT_ONCE = 50_000
 
 Options = Mapping[str, Any]
@@ -37,7 +36,7 @@ Options = Mapping[str, Any]
 class Writer(NamedTuple):
     """A format's function, and the options that it takes."""
 
-    write: Callable[[TokenStore, Location, Options], list[Location]]
+    write: Callable[[TokenStore, Place, Options], list[Location]]
     takes: tuple[str, ...]
     writes_a_folder: bool = False
 
@@ -50,9 +49,12 @@ def export(store: TokenStore, path: Location, format: str, overwrite: bool, opti
     _refuse_preferences(store, format, options)
     if not store.counts["tokens"]:
         raise StoreError("there are no tokens to export", path=store.path, reason="no_documents")
-    for target in _pair(path) if format == "megatron" else [path]:
-        _check_free(target, overwrite, writer.writes_a_folder)
-    return [str(file) for file in writer.write(store, path, options)]
+    if writer.writes_a_folder:
+        place = places.for_a_folder(path, overwrite, store._tokenizer_files())
+    else:
+        place = places.for_a_pair(path, overwrite) if format == "megatron" else places.for_a_file(path, overwrite)
+    store._native.check_older_shards()
+    return [str(file) for file in writer.write(store, place, options)]
 
 
 def _refuse_preferences(store: TokenStore, format: str, options: Options) -> None:
@@ -71,30 +73,6 @@ def _refuse_preferences(store: TokenStore, format: str, options: Options) -> Non
         raise ArgumentError(f"the format {format} has no place for the mask that share_prefix needs. Leave it out")
 
 
-def _check_free(path: Location, overwrite: bool, is_folder: bool) -> None:
-    names = names_in(path)
-    if names is None and size_of(path) is None:
-        return
-    is_export = (names is not None) == is_folder
-    if is_export and names is not None:
-        is_export = all(EXPORTED_FILE.fullmatch(name) or name == _native.UNFINISHED_MARK for name in names)
-        # An export that was cut off in a bucket is of no use to anyone.
-        if not names or (is_export and _native.UNFINISHED_MARK in names):
-            return
-    if not is_export:
-        raise StoreError(
-            f"{path} exists and is not such an export, so it is left alone. Name another path",
-            path=path,
-            reason="exists",
-        )
-    if not overwrite:
-        raise StoreError(f"{path} exists. Pass overwrite=True (--overwrite) to replace it", path=path, reason="exists")
-
-
-def _pair(prefix: Location) -> list[Location]:
-    return [locate(f"{prefix}.bin"), locate(f"{prefix}.idx")]
-
-
 def _dtype(store: TokenStore, options: Options, allowed: Any, usual: Callable[[int], str]) -> str:
     """Returns the type of the ids. `usual` gives the one that the reader expects for a vocabulary of some size."""
     if options.get("dtype") is not None:
@@ -102,17 +80,18 @@ def _dtype(store: TokenStore, options: Options, allowed: Any, usual: Callable[[i
     return usual(store.vocab_size or store.verify()["highest_id"] + 1)
 
 
-def write_pair(store: TokenStore, prefix: Location, dtype: str, marks: Int64Array | None = None) -> list[Location]:
+def write_pair(store: TokenStore, place: Place, dtype: str, marks: Int64Array | None = None) -> list[Location]:
     """Writes Megatron's two files. `marks` groups the store's documents, as sequences, into Megatron's documents."""
-    tokens, index = _pair(prefix)
+    tokens, index = places.megatron_pair(place.path)
     with draft_folder(tokens) as folder:
         _native.write_index(folder.index_draft, dtype, store.lengths, marks)
         _native.write_tokens(store._native, dtype, folder.draft, None)
-        folder.publish(tokens, index)
+        folder.publish(tokens, index, place.replaces)
     return [tokens, index]
 
 
-def _megatron(store: TokenStore, prefix: Location, options: Options) -> list[Location]:
+def _megatron(store: TokenStore, place: Place, options: Options) -> list[Location]:
+    prefix = place.path
     if not resolve_options(WriteOptions, options)["drop_masks"] and (prompts := count_prompts(store)):
         raise ArgumentError(
             f"Megatron's files hold no loss masks, so the prompts of {prompts:,} documents would be trained too. "
@@ -125,7 +104,7 @@ def _megatron(store: TokenStore, prefix: Location, options: Options) -> list[Loc
             path=prefix / "cache",
             reason="exists",
         )
-    return write_pair(store, prefix, _dtype(store, options, MegatronType, _native.dtype_for_vocabulary))
+    return write_pair(store, place, _dtype(store, options, MegatronType, _native.dtype_for_vocabulary))
 
 
 def _parts(store: TokenStore, dtype: str, options: Options) -> Iterator[TokenStore]:
@@ -136,18 +115,16 @@ def _parts(store: TokenStore, dtype: str, options: Options) -> Iterator[TokenSto
         yield store.select(kept[chunk])
 
 
-def _write_folder(store: TokenStore, path: Location, write: Callable[[Path], None]) -> list[Location]:
-    with atomic_write(path) as draft:
+def _write_folder(store: TokenStore, place: Place, write: Callable[[Path], None]) -> list[Location]:
+    with atomic_write(*place) as draft:
         draft.mkdir()
         write(draft)
-        for name, content in store._tokenizer_files().items():
-            (draft / "tokenizer" / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / "tokenizer" / name).write_bytes(content)
+        places.write_tokenizer(draft, store._tokenizer_files())
         names = sorted(os.listdir(draft))
-    return [locate(f"{path}/{name}") for name in names]
+    return [locate(f"{place.path}/{name}") for name in names]
 
 
-def _olmo(store: TokenStore, path: Location, options: Options) -> list[Location]:
+def _olmo(store: TokenStore, place: Place, options: Options) -> list[Location]:
     dtype = _dtype(store, options, OlmoType, lambda size: np.min_scalar_type(size - 1).name)
 
     def write(folder: Path) -> None:
@@ -156,7 +133,7 @@ def _olmo(store: TokenStore, path: Location, options: Options) -> list[Location]
             _native.write_tokens(part._native, dtype, folder / f"token_ids_part_{number:04}.npy", masks)
             _write_spans(folder / f"token_ids_part_{number:04}.csv.gz", part.lengths)
 
-    return _write_folder(store, path, write)
+    return _write_folder(store, place, write)
 
 
 def _write_spans(path: Path, lengths: Int64Array) -> None:
@@ -169,18 +146,18 @@ def _write_spans(path: Path, lengths: Int64Array) -> None:
             compressed.write("".join(f"{start},{end}\n" for start, end in spans).encode())
 
 
-def _datatrove(store: TokenStore, path: Location, options: Options) -> list[Location]:
+def _datatrove(store: TokenStore, place: Place, options: Options) -> list[Location]:
     """Writes datatrove's `.ds` files, each with its index and metadata, as nanotron reads them."""
     dtype = _dtype(store, options, DatatroveType, lambda size: "uint16" if size <= 65_536 else "uint32")
     if options.get("tokenizer_name") is None and not store._tokenizer_files():
         raise ArgumentError(
             "nanotron loads the tokenizer that the files name, and these documents have none. Pass tokenizer_name"
         )
-    if options.get("tokenizer_name") is None and isinstance(path, Url):
+    if options.get("tokenizer_name") is None and isinstance(place.path, Url):
         raise ArgumentError(
             "nanotron loads the tokenizer that the files name, and cannot load one from a bucket. Pass tokenizer_name"
         )
-    tokenizer_name = unicode_text("tokenizer_name", str(options.get("tokenizer_name") or f"{path}/tokenizer"))
+    tokenizer_name = unicode_text("tokenizer_name", str(options.get("tokenizer_name") or f"{place.path}/tokenizer"))
     if store.has_loss_masks:
         warn("the loss masks go into .ds.loss files, which nanotron does not read", TokenLossWarning)
 
@@ -193,34 +170,34 @@ def _datatrove(store: TokenStore, path: Location, options: Options) -> list[Loca
             metadata = f"{tokenizer_name}|{np.dtype(dtype).itemsize}\n{ends[-1]}\n{ends[-1] / 1e6:.2f} MT"
             Path(f"{file}.metadata").write_text(metadata)
 
-    return _write_folder(store, path, write)
+    return _write_folder(store, place, write)
 
 
-def _write_parquet(path: Location, batches: Iterator[Any]) -> list[Location]:
+def _write_parquet(place: Place, batches: Iterator[Any]) -> list[Location]:
     first = next(batches, None)
     if first is None:
         raise StoreError("no row has anything to train on", reason="nothing_to_learn")
     parquet = require("pyarrow.parquet", "hf")
-    with atomic_write(path) as draft, parquet.ParquetWriter(draft, first.schema, compression="zstd") as writer:
+    with atomic_write(*place) as draft, parquet.ParquetWriter(draft, first.schema, compression="zstd") as writer:
         for batch in itertools.chain([first], batches):
             writer.write_batch(batch)
-    return [path]
+    return [place.path]
 
 
-def _parquet(store: TokenStore, path: Location, options: Options) -> list[Location]:
+def _parquet(store: TokenStore, place: Place, options: Options) -> list[Location]:
     packing = dict(options)
     seq_len = packing.pop("seq_len", None)
     if seq_len is not None:
-        return _write_parquet(path, arrow.packed_batches(PackedDataset(store, seq_len, **packing), with_columns=True))
+        return _write_parquet(place, arrow.packed_batches(PackedDataset(store, seq_len, **packing), with_columns=True))
     if packing:
         raise ArgumentError(f"{', '.join(packing)} would have no effect without seq_len")
-    return _write_parquet(path, arrow.document_batches(store))
+    return _write_parquet(place, arrow.document_batches(store))
 
 
-def _bridge(store: TokenStore, path: Location, options: Options) -> list[Location]:
+def _bridge(store: TokenStore, place: Place, options: Options) -> list[Location]:
     if options.get("seq_len") is None or "align" in options:
         raise ArgumentError("the format bridge needs seq_len (--seq-len), and takes no align")
-    return _write_parquet(path, arrow.bridge_batches(store, options["seq_len"], options))
+    return _write_parquet(place, arrow.bridge_batches(store, options["seq_len"], options))
 
 
 WRITERS = {

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from .._tokenize.running import run_job
 from .._tokenize.sources import Sources, remap_error_locations
 from .._tokenize.tokenizer import Tokenizer
 from .._util.progress import progress_bar
-from ..errors import MismatchError
+from ..errors import MismatchError, StoreError
 
 # A job that begins just as another rank's ends is told to run again, and then finds the finished store.
 MAX_RETRIES = 3
@@ -52,5 +53,9 @@ class JsonlDocuments(TokenStore):
             except MismatchError as error:
                 if error.reason != "changed" or not retries_left:
                     raise
+            except StoreError as error:
+                if error.reason != "damaged" or not retries_left:
+                    raise
+                shutil.rmtree(root, ignore_errors=True)
         remake = functools.partial(JsonlDocuments, paths, cache_dir, tokenizer, dict(options), sources)
         super().__init__(_native.Documents.open_cache(root), (remake, ()), tokenizer=tokenizer)

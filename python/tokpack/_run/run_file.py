@@ -173,6 +173,10 @@ class _Reader:
             return self._loader.construct_object(node)
         except ValueError as error:
             self._refuse(node, str(error))
+        except (LookupError, AttributeError):
+            self._refuse(
+                node, f"{node.value!r} does not fit its tag !!{node.tag.rpartition(':')[2]}. Leave the tag out"
+            )
 
     def _number(self, node: yaml.Node) -> Any:
         value = self._value(node)

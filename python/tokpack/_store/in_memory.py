@@ -24,6 +24,8 @@ def documents_in_memory(
     ids = integers("sequences", flat)
     if ids.dtype.kind == "i" and ids.size and ids.min() < 0:
         raise ArgumentError(f"sequences hold the negative id {ids.min()}. For untrained tokens, pass loss_masks")
+    if ids.dtype.itemsize > 2 and ids.size and ids.max() > MAX_LENGTH:
+        raise ArgumentError(f"sequences hold the id {ids.max()}, and ids go up to 2^31 - 1. Check their dtype")
     masks = None if loss_masks is None else _mask_bytes(loss_masks, bounds, is_flat=offsets is not None)
     vocabulary = {"eos_id": optional_integer("eos_id", eos_id, maximum=MAX_LENGTH)}
     if boolean("pairs", pairs) and groups is not None:

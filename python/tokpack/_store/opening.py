@@ -63,7 +63,7 @@ def open_without_notices(path: StrPath | Iterable[StrPath], options: Mapping[str
     try:
         with progress_bar("opening"):
             return _open_found([member for each in paths for member in _find_one_split(each)], settings, {})
-    except FileError as error:
+    except (FileError, InputError) as error:
         raise StoreError(str(error), path=error.path, reason=error.reason) from error
     except OSError as error:
         reason: Reason = "not_found" if isinstance(error, FileNotFoundError) else "os_error"

@@ -13,7 +13,8 @@ def warn_of_older_chats(store: "TokenStore") -> None:
     if store._native.has_older_chats:
         warn(
             f"the rules for chats have changed since {store.path or 'some of this data'} was made, so it may train "
-            "quoted stop tokens or empty reasoning. It is used as it is. To apply today's, tokenize with overwrite=True"
+            "quoted stop tokens or empty reasoning. It is used as it is. "
+            "To apply today's, tokenize all of its input into a new folder"
         )
 
 

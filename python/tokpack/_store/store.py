@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._tokenize.tokenizer import Tokenizer
-from .._tokenize.tokenizer_files import read_folder
 from .._util.arguments import boolean, integer, normalize_index, optional_integer
 from .._util.arrays import Int64Array
 from .._util.counts import byte_count
@@ -19,7 +18,7 @@ from .._util.definitions import default
 from .._util.keywords import checked_kwargs
 from .._util.notices import warn
 from .._util.progress import progress_bar
-from .._util.storage import Location, Url, destination, locate
+from .._util.storage import Location, destination, locate
 from ..errors import ArgumentTypeError, MismatchError, StoreError
 from ..options import MAX_LENGTH, ByteCount, ExportFormat, ExportOptions, JobOptions, StrPath
 from ..results import Counts, Verification
@@ -89,7 +88,7 @@ class TokenStore(Selectable["TokenStore"]):
         `loss_masks` has the same form, and is true where a token is trained. `pairs=True` takes the sequences two
         by two, as chosen and rejected. Else `groups` may have the offsets of those that can share a prefix.
 
-        Raises `ValueError` for a negative id, or for masks or offsets that do not fit the ids.
+        Raises `ValueError` for an id outside 0 to 2^31 - 1, or for masks or offsets that do not fit the ids.
         """
         return TokenStore(documents_in_memory(sequences, offsets, loss_masks, eos_id, groups, pairs), None)
 
@@ -272,10 +271,7 @@ class TokenStore(Selectable["TokenStore"]):
     def _tokenizer_files(self) -> dict[str, bytes]:
         if self._loaded_tokenizer:
             return self._loaded_tokenizer.files
-        if self.tokenizer_path is None:
-            return {}
-        folder = locate(self.tokenizer_path)
-        return folder.read_folder() if isinstance(folder, Url) else read_folder(folder)
+        return dict(self._native.tokenizer_files())
 
     def _decode_runs(self, ids: Int64Array, mask: NDArray[np.bool_]) -> list[tuple[bool, str]]:
         """Each run of trained or untrained tokens as text or, with no tokenizer, as numbers."""
@@ -397,8 +393,13 @@ class TokenStore(Selectable["TokenStore"]):
     ) -> "TokenStore":
         """Writes these documents as a store, with shards of about `unit_bytes` of tokens, and returns it opened.
 
-        Raises `MismatchError` if `path` holds another store and `overwrite` is false, `StoreError` if it holds
-        something else or there are no documents, and `FileError` if it cannot be written.
+        If that very store is there, it is read, and only its damaged shards are written again.
+
+        Raises:
+            MismatchError: `path` holds another store and `overwrite` is false. Or these documents are from the store
+                at `path`, which has changed since they were opened.
+            StoreError: `path` holds something else, or there are no documents, or they are damaged.
+            FileError: `path` cannot be written.
         """
         from .opening import open
 
@@ -426,11 +427,11 @@ class TokenStore(Selectable["TokenStore"]):
         """Writes these documents in another tool's format, whole or not at all, and returns the files.
 
         Args:
-            path: A prefix for `"megatron"`, a folder for `"olmo"` and `"datatrove"`, a file for the other two.
-                It may be an `s3://` or `gs://` URL.
-            format: Those three, `"parquet"`, or `"bridge"` for Megatron-Bridge's packed Parquet.
+            path: A path, or an `s3://` or `gs://` URL.
+            format: `"megatron"` takes the path as a prefix. `"olmo"` and `"datatrove"` write a folder. `"parquet"`
+                writes one file, and so does `"bridge"`, which is Megatron-Bridge's packed Parquet.
             overwrite: Replace an earlier export.
-            **options: Those of packing go with `seq_len`.
+            **options: The format's own. With `seq_len`, the documents are packed, by the options of `pack`.
 
         Raises:
             StoreError: `path` is taken, or there is nothing to export.
@@ -479,7 +480,7 @@ class TokenStore(Selectable["TokenStore"]):
         against_transformers: bool = False,
         progress: bool | None = None,
     ) -> Verification:
-        """Reads every file that these documents are in, and returns what it found.
+        """Reads every stored byte of the files that these documents are in, past any cache, and returns what it found.
 
         Args:
             seq_len: The result's `scan` says what a trainer that searches for EOS would get wrong. With `seq_len`,
@@ -488,7 +489,7 @@ class TokenStore(Selectable["TokenStore"]):
             against_transformers: Also encodes a sample of the source records with `AutoTokenizer`.
 
         Raises:
-            StoreError: A file is damaged.
+            StoreError: Files are damaged or missing. It names each, and the call that makes them again.
             MismatchError: `AutoTokenizer` gives other ids.
         """
         warn_of_older_chats(self)

@@ -10,7 +10,7 @@ import numpy as np
 from .. import _native
 from .._tokenize.files import is_store
 from .._tokenize.folders import DATA_FILE, STORE_FILE
-from .._util.storage import Location, Url, locate, size_of
+from .._util.storage import Location, first_bytes, locate, size_of
 from ..errors import ArgumentError, StoreError
 from ..options import StrPath
 
@@ -118,7 +118,7 @@ def _refuse_shard_with_masks(prefix: str) -> None:
 
 def _header(file: Location) -> tuple[int, str | None]:
     """Returns the size of a file's header, and the type that the header records."""
-    head = _first_bytes(file)
+    head = first_bytes(file, LONGEST_HEADER)
     if head.startswith(np.lib.format.MAGIC_PREFIX):
         return _numpy_header(file, head)
     magic, _, count = np.frombuffer(head[:12].ljust(12), "<u4").tolist()
@@ -126,13 +126,6 @@ def _header(file: Location) -> tuple[int, str | None]:
     if dtype and size_of(file) == LLM_C_HEADER_BYTES + count * np.dtype(dtype).itemsize:
         return LLM_C_HEADER_BYTES, dtype
     return 0, None
-
-
-def _first_bytes(file: Location) -> bytes:
-    if isinstance(file, Url):
-        return _native.first_bytes(file, LONGEST_HEADER) or b""
-    with open(file, "rb") as opened:
-        return opened.read(LONGEST_HEADER)
 
 
 def _numpy_header(file: Location, head: bytes) -> tuple[int, str]:

@@ -33,7 +33,7 @@ def is_store(folder: str) -> bool:
 
 
 def find_data_files(
-    paths: StrPath | Iterable[StrPath], output: str | None = None, takes_held_out: bool = False
+    paths: StrPath | Iterable[StrPath], output: str | None = None, takes_held_out: bool = False, once: bool = False
 ) -> list[str]:
     """Returns the files that are named, whatever their extension, and the data files of each folder or glob."""
     found: list[str] = []
@@ -53,6 +53,8 @@ def find_data_files(
         if len(data) > 1 and not takes_held_out:
             refuse_held_out_files(data, given)
         found += data
+    if once:
+        return list(dict.fromkeys(found))
     _warn_of_repeats(found)
     return found
 
@@ -72,6 +74,12 @@ def _files_of(path: StrPath, output: str | None) -> tuple[list[str], bool]:
     def is_input(match: str) -> bool:
         return output is None or match == str(location) or not match.startswith(output + os.sep)
 
+    if output is not None and (str(location) + os.sep).startswith(output + os.sep) and not os.path.isfile(location):
+        raise InputError(
+            f"{location} is within the output {output}, where no input is looked for. Name another output",
+            path=location,
+            reason="unsupported",
+        )
     if isinstance(location, Url):
         found, is_one = location.objects()
         return list(filter(is_input, found)), is_one

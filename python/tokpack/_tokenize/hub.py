@@ -13,6 +13,7 @@ from .._util.storage import cache_folder, cache_home
 from ..errors import TokenizerError
 
 TIMEOUT_SECONDS = 10
+DECISIVE_FILES = ("tokenizer_config.json", "chat_template.jinja")
 
 
 def tokenizer_folder(name: str, revision: str | None, main_files: Sequence[str], side_files: Sequence[str]) -> Path:
@@ -31,7 +32,14 @@ def tokenizer_folder(name: str, revision: str | None, main_files: Sequence[str],
     except Exception as error:  # The client raises its own errors, its HTTP library's and ValueError.
         if not cached or not any((cached / file).exists() for file in main_files):
             raise _unavailable(name, revision, error) from error
-        if not (cached / "tokenizer_config.json").exists():
+        if not _is_known_to_be_whole(cached):
+            if _is_busy(error):
+                raise TokenizerError(
+                    f"the Hugging Face Hub is busy ({_cause(error)}), and the cached copy of {name} may lack its "
+                    "special tokens and chat template. Run again later",
+                    path=name,
+                    reason="unreadable",
+                ) from error
             log(f"the Hub does not answer, and the cached copy of {name} may lack its special tokens and chat template")
         # It is not remembered, since the cache may hold only some of the files.
         return cached
@@ -52,12 +60,28 @@ def tokenizer_folder(name: str, revision: str | None, main_files: Sequence[str],
 
 def _cached_snapshot(name: str, revision: str | None) -> Path | None:
     home = os.environ.get("HF_HOME") or cache_home() / "huggingface"
-    cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
+    named = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
+    cache = Path(named or Path(home, "hub")).expanduser()
     repository = cache / ("models--" + name.replace("/", "--"))
     commit = revision or "main"
     with contextlib.suppress(OSError, ValueError):
         commit = (repository / "refs" / commit).read_text()
     return repository / "snapshots" / commit if commit.isalnum() else None
+
+
+def _is_known_to_be_whole(snapshot: Path) -> bool:
+    """Whether the cache has each file that decides special tokens and chats, or knows that the commit has none."""
+    absent = snapshot.parent.parent / ".no_exist" / snapshot.name
+    return all((snapshot / name).exists() or (absent / name).exists() for name in DECISIVE_FILES)
+
+
+def _is_busy(error: Exception) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", 0)
+    return status == 429 or status >= 500
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _listing(snapshot: Path, request: str) -> Path:
@@ -85,11 +109,11 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
 
 
 def _unavailable(name: str, revision: str | None, error: Exception) -> TokenizerError:
-    cause = str(error).strip().partition("\n")[0]
+    cure = "Run again later" if _is_busy(error) else "Check the name; for a gated model, run `hf auth login`"
     at_revision = f" at the revision {revision!r}" if revision else ""
     return TokenizerError(
         f"the tokenizer {name!r} is not a file or folder, and cannot be fetched from the Hugging Face Hub{at_revision} "
-        f"({cause}). Check the name; for a gated model, run `hf auth login`",
+        f"({_cause(error)}). {cure}",
         path=name,
         reason="not_found",
     )

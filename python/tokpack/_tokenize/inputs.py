@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from .. import _native
+from .._util.storage import Url, locate
 from ..errors import ArgumentError, ArgumentTypeError, InputError
 from .files import find_data_files
 from .sources import Sources
@@ -27,8 +28,11 @@ class JobInput(NamedTuple):
     sources: Sources | None = None
 
 
-def resolve_inputs(inputs: Any, output: str) -> JobInput:
-    """Returns what a job is to read. Nothing within its `output` is taken for input."""
+def resolve_inputs(inputs: Any, output: str, once: bool = False) -> JobInput:
+    """Returns what a job is to read. Nothing within its `output` is taken for input.
+
+    With `once`, a file counts once, however often it is named.
+    """
     # A JsonlDataset knows how it is best read.
     if hasattr(inputs, "_job_input"):
         inputs = inputs._job_input()
@@ -38,11 +42,11 @@ def resolve_inputs(inputs: Any, output: str) -> JobInput:
         name = inputs.name if isinstance(inputs, HubDataset) else "<dataset>"
         return JobInput("fed", [name], tables)
     if _is_path(inputs):
-        return _from_paths([inputs], output)
+        return _from_paths([inputs], output, once)
     if isinstance(inputs, list | tuple | set) and any(map(_is_path, inputs)):
         if not all(map(_is_path, inputs)):
             raise ArgumentTypeError("inputs must be all paths or all records")
-        return _from_paths(sorted(inputs) if isinstance(inputs, set) else list(inputs), output)
+        return _from_paths(sorted(inputs) if isinstance(inputs, set) else list(inputs), output, once)
     if isinstance(inputs, Mapping | bytes) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")):
         raise ArgumentTypeError(
             f"inputs must be paths, a dataset or an iterable of records, not {type(inputs).__name__}"
@@ -55,7 +59,7 @@ def resolve_inputs(inputs: Any, output: str) -> JobInput:
                 f'a string is always a path, and {str(first[0])[:60]!r} is none. For text, yield {{"text": ...}}'
             )
         # Such as Path.glob, whose order is the file system's.
-        return _from_paths(sorted(map(os.fspath, [*first, *records])), output)
+        return _from_paths(sorted(map(os.fspath, [*first, *records])), output, once)
     return JobInput("fed", [RECORDS_NAME], _lines(itertools.chain(first, records)))
 
 
@@ -63,10 +67,10 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _from_paths(paths: list[Any], output: str) -> JobInput:
-    pipes = [path for path in map(os.fspath, paths) if _is_pipe(path)]
+def _from_paths(paths: list[Any], output: str, once: bool) -> JobInput:
+    pipes = [os.fspath(path) for path in paths if not isinstance(locate(path), Url) and _is_pipe(os.fspath(path))]
     if not pipes:
-        return JobInput("files", find_data_files(paths, output))
+        return JobInput("files", find_data_files(paths, output, once=once))
     if len(paths) > 1:
         raise ArgumentError(f"the pipe {pipes[0]} cannot be one of several inputs. Join them into one stream")
     return JobInput("pipe", pipes)

@@ -14,6 +14,8 @@ from ..errors import ArgumentError, ArgumentTypeError
 from ..options import MAX_LENGTH, ChatOptions, ReadOptions
 from .tokenizer import Tokenizer
 
+MAX_PATH_PARTS = 100
+
 
 def tokenizer_for(source: object, revision: str | None, options: Mapping[str, Any]) -> Tokenizer | None:
     """Loads the tokenizer. Only records that are already tokenized may go without one."""
@@ -54,6 +56,8 @@ def encoding_of(
     records["chat_options_given"] = _chat_options_given(chat)
 
     records["keep"] = _kept_fields(options.get("keep"))
+    if any(path.count(".") >= MAX_PATH_PARTS for path in [records["field"] or "", *records["keep"]]):
+        raise ArgumentError(f"field and keep reach at most {MAX_PATH_PARTS} objects deep. Flatten the records")
 
     eos = records["eos"]
     date = chat.pop("date")

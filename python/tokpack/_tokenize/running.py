@@ -42,8 +42,11 @@ def run_job(
     if job_options["append"] and (job_options["overwrite"] or job_options["max_tokens"] is not None):
         raise ArgumentError("append adds all of the new input to a store, so it goes with no overwrite or max_tokens")
 
+    if job_options["repair"] and (job_options["overwrite"] or task is not None or is_on_ray):
+        raise ArgumentError("repair changes no document and runs here, so it goes with no overwrite, task or executor")
+
     root = destination("output", output)
-    job_input = resolve_inputs(inputs, str(root))
+    job_input = resolve_inputs(inputs, str(root), job_options["append"] or job_options["repair"])
     if task is not None:
         job_options["task"] = _checked_task(task)
     can_be_shared = job_input.kind == "files" and job_options["max_tokens"] is None
@@ -65,7 +68,7 @@ def run_job(
     if result["keeps_older_rules"]:
         warn(
             f"{root} keeps the rules and defaults that it was made with, which have since changed for quoted control "
-            "strings and for chats. overwrite=True (--overwrite) applies today's"
+            "strings and for chats. To apply today's, tokenize all of its input into a new folder"
         )
     else:
         warn_of_dropped_data(result["counts"], result["examples"])

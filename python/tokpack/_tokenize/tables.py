@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ class HubDataset(NamedTuple):
 
     Without `config` or `split`, all of them are read, one after another. A test or validation split beside others is
     refused, and several configs get a warning. `max_records` takes that many records from all of them together, drawn
-    by `seed`. When streaming, the draw is a buffered shuffle, and the splits take turns.
+    by `seed`. When streaming, the draw sees only the first rows of a few files, and a warning says so.
 
     It only describes the data. `tokenize` loads it, and raises `InputError` if it cannot.
     """
@@ -77,8 +78,8 @@ def _hub_tables(hub: HubDataset) -> Iterator[Any]:
     seed = random_seed(hub.seed)
     splits: list[Any] = []
     split_names: list[str] = []
+    configs = [hub.config] if hub.config else _config_names(hub.name)
     with reading_dataset(hub.name):
-        configs = [hub.config] if hub.config else datasets.get_dataset_config_names(hub.name)
         for config in configs:
             loaded = datasets.load_dataset(hub.name, config, split=hub.split, streaming=hub.streaming)
             splits += [loaded] if hub.split else loaded.values()
@@ -90,9 +91,33 @@ def _hub_tables(hub: HubDataset) -> Iterator[Any]:
         if limit is None:
             yield from itertools.chain.from_iterable(map(split_tables, splits))
         elif hub.streaming:
+            warn(
+                f"when streaming, max_records draws from the first rows of a few files of {hub.name}, which is no fair "
+                "sample of it. For one, leave streaming out"
+            )
             yield from _take_turns(splits, limit, seed)
         else:
             yield from _draw(splits, limit, seed)
+
+
+def _config_names(name: str) -> list[str]:
+    """Returns all configs of a data set. Raises `InputError` if only the Hub could tell, and does not."""
+    with reading_dataset(name):
+        configs: list[str] = require("datasets", "hf").get_dataset_config_names(name)
+    # Without the Hub, `datasets` answers from its cache, and then always with this one name.
+    if configs == ["default"] and not os.path.exists(name):
+        from huggingface_hub import dataset_info
+
+        try:
+            dataset_info(name)
+        except Exception as error:  # The client raises its own errors, and its HTTP library's.
+            raise InputError(
+                f"the Hub does not answer, so the configs of {name} are not known, and some could be left out. "
+                'Name one, as in config="default" (--hf-config default)',
+                path=name,
+                reason="needs_option",
+            ) from error
+    return configs
 
 
 @contextlib.contextmanager

@@ -27,8 +27,11 @@ def draft_folder(target: Location) -> Iterator[_native.StagingDir]:
 
 
 @contextlib.contextmanager
-def atomic_write(target: Location) -> Iterator[Path]:
-    """Gives a hidden path at which to write a file or a folder. It replaces `target` if all goes well."""
+def atomic_write(target: Location, replaces: bool = True) -> Iterator[Path]:
+    """Gives a hidden path at which to write a file or a folder. It becomes `target` if all goes well.
+
+    Unless it `replaces` what is there by then, that raises `StoreError`.
+    """
     with draft_folder(target) as folder:
         yield folder.draft
-        folder.publish(target)
+        folder.publish(target, None, replaces)

@@ -3,18 +3,30 @@
 import fnmatch
 import os
 import re
+import sys
 from pathlib import Path
 
 from .. import _native
-from ..errors import ArgumentError
+from ..errors import ArgumentError, StoreError
 from ..options import StrPath
 from .arguments import unicode_text
 
-URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+]*)://(?P<host>[^/]*)(?P<key>.*)", re.DOTALL)
+URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+]*)://(?P<host>[^/]*)(?P<key>.*)", re.DOTALL | re.IGNORECASE)
+# `pathlib` drops one of a URL's two slashes.
+URL_AS_A_PATH = re.compile(r"(s3|gs|https?):/(?!/)", re.IGNORECASE)
+URL_WITHIN_A_PATH = re.compile(r".*?/(s3|gs):(?=/)", re.DOTALL | re.IGNORECASE)
+# A shard's file or prefix, or a tokenizer's folder, as a store names them.
+WITHIN_A_STORE = re.compile(
+    r"(?P<store>.*)/((tokens|masks|origins|skipped|columns|groups|checksums)/\d{6,}-[0-9a-f]{16}(\.\w+)?"
+    r"|tokenizer/[0-9a-f]{16}(/.*)?)",
+    re.DOTALL,
+)
 HOST = re.compile(r"([^:@]*|\[[\w:]*\])(:\d+)?")
 GLOB = re.compile(r"[*?[]")
 BUCKET_SCHEMES = ("s3", "gs")
 WEB_SCHEMES = ("https", "http")
+
+_native.set_profile_command([sys.executable or "python3", str(Path(__file__).with_name("aws_profile.py"))])
 
 
 class Url(str):
@@ -46,10 +58,6 @@ class Url(str):
             return matches, False
         return [str(self)], True
 
-    def read_folder(self) -> dict[str, bytes]:
-        """Returns the contents of the objects under it, by their relative paths."""
-        return {os.path.relpath(each, self): _native.read_object(each) for each in _native.list_objects(self)}
-
 
 class ObjectUrl(Url):
     """A URL that is known to name one object, and no prefix."""
@@ -60,13 +68,20 @@ Location = Path | Url
 
 def locate(path: StrPath) -> Location:
     """Returns a URL as a `Url`, and anything else as an absolute `Path`."""
-    parts = URL.match(path) if isinstance(path, str) else None
+    # Asked for its path, an object of `cloudpathlib` would download itself.
+    text = str(path) if isinstance(path, os.PathLike) and URL.match(str(path)) else os.fspath(path)
+    if scheme := URL_AS_A_PATH.match(text):
+        text = f"{scheme[0]}/{text[scheme.end() :]}"
+    parts = URL.match(text)
     if parts is None:
-        return Path(absolute(path))
+        if (folder := URL_WITHIN_A_PATH.match(text)) and not os.path.isdir(folder[0]):
+            raise ArgumentError(f"{text} looks like a URL that was made into a path. Pass the URL itself, as a string")
+        return Path(absolute(text))
+    name = parts["scheme"].lower()
     # The messages leave the URL out, in case it holds a secret.
-    if parts["scheme"] not in BUCKET_SCHEMES + WEB_SCHEMES:
-        raise ArgumentError(f"URLs that begin with {parts['scheme']}:// are not read. Use s3://, gs:// or https://")
-    url = Url(parts.string.rstrip("/"))
+    if name not in BUCKET_SCHEMES + WEB_SCHEMES:
+        raise ArgumentError(f"URLs that begin with {name}:// are not read. Use s3://, gs:// or https://")
+    url = Url(name + text[len(name) :].rstrip("/"))
     if not HOST.fullmatch(parts["host"]) or (url.is_on_the_web and "?" in url):
         raise ArgumentError(
             "a URL with a password or a query would end up in the store. Pass credentials in the environment"
@@ -88,6 +103,13 @@ def destination(name: str, path: StrPath) -> Location:
     location = locate(path)
     if isinstance(location, Url) and location.is_on_the_web:
         raise ArgumentError(f"{name} cannot be an https:// URL. Use s3:// or gs://")
+    within = WITHIN_A_STORE.fullmatch(location if isinstance(location, Url) else os.path.realpath(location))
+    if within and size_of(locate(f"{within['store']}/manifest.json")) is not None:
+        raise StoreError(
+            f"{location} is a part of the store {within['store']}, so it is left alone. Name a path outside of that",
+            path=location,
+            reason="exists",
+        )
     return location
 
 
@@ -96,6 +118,14 @@ def size_of(file: Location) -> int | None:
     if isinstance(file, Url):
         return _native.object_size(file)
     return file.stat().st_size if file.exists() and not file.is_dir() else None
+
+
+def first_bytes(file: Location, count: int) -> bytes:
+    """Returns up to that many bytes from the start of a file or an object."""
+    if isinstance(file, Url):
+        return _native.first_bytes(file, count) or b""
+    with open(file, "rb") as opened:
+        return opened.read(count)
 
 
 def names_in(folder: Location) -> list[str] | None:

@@ -13,6 +13,11 @@ def visible(text: str) -> str:
     return INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def one_line(text: str) -> str:
+    """Like `visible`, for a name or a message, in which a line break could pass for more of tokpack's output."""
+    return visible(text).replace("\n", "\\n")
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Returns the end of a message that offers the closest known word, or nothing if none is close."""
     import difflib
@@ -23,7 +28,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def aligned(table: Sequence[Sequence[str]], left: Container[int] = ()) -> str:
     """Returns the cells in columns. Those whose numbers are in `left` hold words, and the others figures."""
-    shown = [[visible(cell) for cell in row] for row in table]
+    shown = [[one_line(cell) for cell in row] for row in table]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
 
     def line(row: list[str]) -> str:

@@ -11,7 +11,7 @@ from typing import NoReturn
 from .. import _native
 from .._util.notices import log
 from ..errors import ArgumentError, ArgumentIndexError, ArgumentTypeError, TokpackError
-from .output import printable
+from .output import printable, printable_line
 
 BAD_DATA = 1
 BAD_ARGUMENTS = 2
@@ -62,11 +62,11 @@ def _report(error: BaseException, show_traceback: bool) -> int:
 
         print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
     if isinstance(error, ARGUMENT_ERRORS + OTHER_EXPECTED_ERRORS):
-        print(f"tokpack: error: {printable(str(error))}", file=sys.stderr)
+        print(f"tokpack: error: {printable_line(str(error))}", file=sys.stderr)
         return BAD_ARGUMENTS if isinstance(error, ARGUMENT_ERRORS) else BAD_DATA
     details = "the traceback above" if show_traceback else "what the same command prints with --traceback"
     print(
-        f"tokpack: internal error: {type(error).__name__}: {printable(str(error))}\n"
+        f"tokpack: internal error: {type(error).__name__}: {printable_line(str(error))}\n"
         f"This is a bug in tokpack {_native.VERSION}. Please report it, with {details}",
         file=sys.stderr,
     )
@@ -78,4 +78,4 @@ def _terminate(*_: object) -> NoReturn:
 
 
 def _log_warning(message: Warning | str, *_: object, **__: object) -> None:
-    log(f"warning: {printable(str(message))}")
+    log(f"warning: {printable_line(str(message))}")

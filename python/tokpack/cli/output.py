@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from .._util.text import visible
+from .._util.text import one_line, visible
 
 Row = tuple[str, Any]
 
@@ -16,20 +16,29 @@ def printable(text: str) -> str:
     return visible(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
+def printable_line(text: str) -> str:
+    return printable(one_line(text))
+
+
+def as_json(value: Any) -> str:
+    """Returns a result as strict JSON, with null for NaN and the infinities, which it lacks."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+
+
 def report(arguments: Namespace, result: Mapping[str, Any], rows: Iterable[Row]) -> None:
     if arguments.json:
-        print(json.dumps(result))
+        print(as_json(result))
     elif not arguments.quiet:
-        shown = [(label.replace("_", " "), value) for label, value in rows if value is not None]
+        shown = [(printable_line(label.replace("_", " ")), value) for label, value in rows if value is not None]
         width = max(len(label) for label, _ in shown)
         for label, value in shown:
             text = f"{value:,}" if isinstance(value, int) else str(value)
-            print(f"{label:<{width}}  {printable(text)}".rstrip())
+            print(f"{label:<{width}}  {printable_line(text)}".rstrip())
 
 
 def report_table(arguments: Namespace, result: Mapping[str, Any], table: str) -> None:
     if arguments.json:
-        print(json.dumps(result))
+        print(as_json(result))
     elif not arguments.quiet:
         print(printable(table))
 

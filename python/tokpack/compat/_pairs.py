@@ -12,6 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from .. import _native
+from .._export.places import Place
 from .._export.writers import write_pair
 from .._store import opening
 from .._store.store import TokenStore
@@ -86,7 +87,8 @@ def write_pairs(inputs: Any, prefixes: list[str], dtype: str, sequences: dict[st
     documents, keys = np.divmod(is_end.cumsum() - is_end, len(prefixes))
     for key, prefix in enumerate(prefixes):
         own = np.flatnonzero((keys == key) & ~is_end)
-        write_pair(store.select(own), Path(prefix), dtype, documents[own].searchsorted(np.arange(documents[-1] + 2)))
+        marks = documents[own].searchsorted(np.arange(documents[-1] + 2))
+        write_pair(store.select(own), Place(Path(prefix), replaces=True), dtype, marks)
         # The originals write over a prefix whatever lies beside it.
         if Path(prefix, "cache").exists():
             warn(f"Megatron would reuse the indices in {Path(prefix, 'cache')} for the new tokens. Delete them")

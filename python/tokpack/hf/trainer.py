@@ -234,7 +234,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
         return not is_sharded and checkpoints.load_converted_weights(model, Path(checkpoint))
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        """Trains one micro-batch, after checking that the wrapped model keeps packed documents from seeing each other."""
+        """Trains one micro-batch, after checking that packed documents cannot see each other in the wrapped model."""
         self._check_separation(model, self._training_batches)
         return super().training_step(model, inputs, num_items_in_batch)
 

@@ -7,7 +7,7 @@ const PRIME: u64 = (1 << 61) - 1;
 const BASES: [u64; 2] = [0x0B7E_1516_28AE_D2A6, 0x043F_6A88_85A3_08D3];
 
 /// Two polynomials modulo 2^61 - 1, whose coefficients are the halves of each item's hash.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Digest {
     items: u64,

@@ -23,6 +23,8 @@ struct Details {
     /// The file and the line, as they stand before the text in the message.
     heading: Option<String>,
     text: String,
+    /// What the user can do, where a caller may know better.
+    cure: Option<String>,
 }
 
 /// Which exception Python raises.
@@ -90,7 +92,7 @@ impl RecordPosition {
 impl Error {
     fn new(kind: ErrorKind, reason: Reason, text: impl Display) -> Self {
         let text = text.to_string();
-        Self(Box::new(Details { kind, reason, path: None, line: None, errno: None, heading: None, text }))
+        Self(Box::new(Details { kind, reason, path: None, line: None, errno: None, heading: None, text, cure: None }))
     }
 
     pub fn argument(text: impl Display) -> Self {
@@ -128,8 +130,9 @@ impl Error {
 
     /// A file of a store that does not hold what it should.
     pub fn damaged(path: impl AsRef<OsStr>, fault: impl Display) -> Self {
-        let text = format!("{} is damaged: {fault}. Copy it again, or write it anew", path.as_ref().display());
-        Self::store(Reason::Damaged, text).about(path)
+        let text = format!("{} is damaged: {fault}", path.as_ref().display());
+        let cure = "Copy it again. For a store, `tokpack verify` says how to make it again";
+        Self::store(Reason::Damaged, text).about(path).with_cure(cure)
     }
 
     pub fn newer_format(kind: ErrorKind, path: impl AsRef<OsStr>, found: u64, known: u64) -> Self {
@@ -142,22 +145,39 @@ impl Error {
 
     fn io(action: &str, path: &OsStr, cause: &io::Error) -> Self {
         use io::ErrorKind::{NotFound, PermissionDenied, QuotaExceeded, StaleNetworkFileHandle, StorageFull};
-        let fix = match cause.kind() {
-            StorageFull | QuotaExceeded => ". Free some space and run the same command again",
-            NotFound => ". Check the path",
-            PermissionDenied => ". Check the permissions",
-            _ => "",
+        let cure = match cause.kind() {
+            StorageFull | QuotaExceeded => Some("Free some space and run the same command again"),
+            NotFound => Some("Check the path"),
+            PermissionDenied => Some("Check the permissions"),
+            _ => None,
         };
         let reason = match cause.kind() {
             NotFound => Reason::NotFound,
             StaleNetworkFileHandle => Reason::Changed,
             _ => Reason::OsError,
         };
-        let text = format!("cannot {action} {}: {cause}{fix}", path.display());
+        let text = format!("cannot {action} {}: {cause}", path.display());
         let mut error = Self::new(ErrorKind::Io, reason, text).about(path);
+        error.0.cure = cure.map(Into::into);
         // A missing object has no number from the operating system.
         error.0.errno = cause.raw_os_error().or((reason == Reason::NotFound).then_some(libc::ENOENT));
         error
+    }
+
+    /// Ends the message with what the user can do, in place of any such advice that it had.
+    pub fn with_cure(mut self, cure: impl Display) -> Self {
+        self.0.cure = Some(cure.to_string());
+        self
+    }
+
+    /// What went wrong, without the cure.
+    pub fn cause(&self) -> &str {
+        &self.0.text
+    }
+
+    /// Whether a file of a store is missing, or does not hold what it should.
+    pub fn is_damage(&self) -> bool {
+        matches!((self.kind(), self.reason()), (ErrorKind::Store, Reason::Damaged) | (ErrorKind::Io, Reason::NotFound))
     }
 
     /// Records the path, which the text already names.
@@ -211,7 +231,8 @@ impl Display for Error {
         if let Some(heading) = &self.0.heading {
             write!(out, "{heading}: ")?;
         }
-        out.write_str(&self.0.text)
+        out.write_str(&self.0.text)?;
+        self.0.cure.as_ref().map_or(Ok(()), |cure| write!(out, ". {cure}"))
     }
 }
 

@@ -9,6 +9,7 @@ compile_error!("tokpack maps little-endian files straight into memory");
 
 mod allocator;
 pub mod cancel;
+pub mod checksums;
 mod digest;
 mod error;
 pub mod fork;

@@ -66,6 +66,11 @@ impl Part {
         self.stamp.filter(|_| self.path.on_disk().is_none()).map(|stamp| stamp.ctime_ns)
     }
 
+    /// Whether a change would show in its stamp. A web server may give neither an ETag nor a date.
+    pub fn has_telling_stamp(&self) -> bool {
+        self.version() != Some(remote::NO_VERSION)
+    }
+
     pub fn is_whole(&self) -> bool {
         self.start == 0 && self.stamp.is_none_or(|stamp| stamp.size == self.end)
     }

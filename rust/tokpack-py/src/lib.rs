@@ -26,7 +26,7 @@ mod _native {
         pack::{Plan, check_for_groups, overlong, usable},
         rows::{RowBuilder, subtree_ends},
         run::{Schedule, SeekableRun},
-        storage::{StagingDir, first_bytes, list_names, list_objects, object_size, read_object},
+        storage::{StagingDir, first_bytes, list_names, list_objects, object_size, read_object, set_profile_command},
         store::{Documents, dtype_for_vocabulary, has_begun, scan_boundaries, unfinished},
         stream::{Cursor, Encoder},
         tokenize::{Job, index_lines},

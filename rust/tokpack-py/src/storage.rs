@@ -24,6 +24,11 @@ pub fn read_object(py: Python, url: &str) -> PyResult<Vec<u8>> {
     cancellable(py, || Location::parse(url).read())
 }
 
+#[pyfunction]
+pub fn set_profile_command(command: Vec<OsString>) {
+    remote::set_profile_command(command);
+}
+
 /// The names of the files and folders directly in a folder or under a URL.
 #[pyfunction]
 pub fn list_names(py: Python, folder: PathBuf) -> PyResult<Vec<String>> {
@@ -33,7 +38,7 @@ pub fn list_names(py: Python, folder: PathBuf) -> PyResult<Vec<String>> {
 /// None if there is no such object.
 #[pyfunction]
 pub fn object_size(py: Python, url: &str) -> PyResult<Option<u64>> {
-    cancellable(py, || Location::parse(url).size())
+    cancellable(py, || Location::parse(url).probe())
 }
 
 /// Up to `count` bytes from the start of an object, or None if there is none.
@@ -60,12 +65,12 @@ impl StagingDir {
         Ok(Self { draft: folder.draft(), index_draft: folder.index_draft(), folder: Some(folder).into() })
     }
 
-    #[pyo3(signature = (target, index = None))]
-    fn publish(&self, py: Python, target: PathBuf, index: Option<PathBuf>) -> PyResult<()> {
+    #[pyo3(signature = (target, index = None, replaces = true))]
+    fn publish(&self, py: Python, target: PathBuf, index: Option<PathBuf>, replaces: bool) -> PyResult<()> {
         cancellable(py, || {
             let folder = self.folder.lock();
             let folder = folder.as_ref().ok_or_else(|| Error::argument("the draft's folder is closed"))?;
-            folder.publish(&Location::parse(target), index.map(Location::parse).as_ref())
+            folder.publish(&Location::parse(target), index.map(Location::parse).as_ref(), replaces)
         })
     }
 

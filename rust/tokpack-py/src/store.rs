@@ -217,7 +217,15 @@ impl Documents {
 
     #[getter]
     fn tokenizer_path(&self) -> Option<OsString> {
-        self.inner.tokenizer_path.as_ref().map(location_text)
+        self.inner.tokenizer_path().as_ref().map(location_text)
+    }
+
+    fn tokenizer_files(&self, py: Python) -> PyResult<Vec<(String, Vec<u8>)>> {
+        cancellable(py, || self.inner.tokenizer_files())
+    }
+
+    fn check_older_shards(&self, py: Python) -> PyResult<()> {
+        cancellable(py, || self.inner.check_older_shards())
     }
 
     /// Some of the manifest of a whole store, or nothing for any other documents.
@@ -313,10 +321,11 @@ pub fn unfinished(py: Python, root: PathBuf) -> PyResult<Plain<Option<store::Unf
     cancellable(py, || store::unfinished(&Location::parse(root))).map(Plain)
 }
 
-/// Whether an unfinished job in `root` has work that a job with other options would have to discard.
+/// Whether `root` has no store yet, but the work of a job, which one with other options would have to discard.
 #[pyfunction]
 pub fn has_begun(py: Python, root: PathBuf) -> PyResult<bool> {
-    cancellable(py, || store::recipe_of_unfinished_job(&Location::parse(root))).map(|recipe| recipe.is_some())
+    let root = Location::parse(root);
+    cancellable(py, || Ok(store::recipe_of_unfinished_job(&root)?.is_some() && Manifest::read(&root)?.is_none()))
 }
 
 /// The type in which a store, and Megatron, keep the ids of a vocabulary of that size.

@@ -39,7 +39,7 @@ impl Encoder {
             let parts = plan_units(&paths, u64::MAX)?.concat();
             let versions = parts.iter().map(|part| (part.end, part.version())).collect();
             let mut preview = Preview::Files(parts);
-            let shape = encoding.detect_shape(&mut preview)?;
+            let shape = encoding.detect_shape(&mut preview, None)?;
             encoding.preflight(&mut preview, &shape, 0)?;
             let recipe = encoding.recipe(&shape);
             let vocabulary = encoding.settings.vocabulary.clone();

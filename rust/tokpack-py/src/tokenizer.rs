@@ -146,7 +146,7 @@ impl Encoding {
     fn cache_key(&self, py: Python, paths: Vec<PathBuf>) -> PyResult<String> {
         cancellable(py, || {
             let files = paths.into_iter().map(|path| Part::whole(&Location::parse(path)));
-            let shape = self.0.detect_shape(&mut Preview::Files(files.collect::<Result<_, _>>()?))?;
+            let shape = self.0.detect_shape(&mut Preview::Files(files.collect::<Result<_, _>>()?), None)?;
             let mut recipe = self.0.recipe(&shape);
             recipe.extend([("vocabulary", serde_json::json!(self.0.settings.vocabulary))]);
             Ok(recipe.key())

@@ -7,13 +7,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use arrow_array::RecordBatch;
+use arrow_ipc::reader::StreamReader;
 use arrow_schema::{ArrowError, DataType, Schema};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::file::metadata::ParquetMetaDataReader;
 use tokpack_io::{Error, Location, Reason, Result};
 
 use super::decode_ahead::{Batches, DecodeAhead};
 use super::file::unreadable;
+use super::gzip::skip_zeros;
 use super::parquet_file::ParquetFile;
 use super::random_access::RandomAccessFile;
 use super::table_rows::{TableCursor, is_among, is_wanted};
@@ -32,7 +35,8 @@ pub(super) fn parquet(
     is_shared: bool,
 ) -> Result<Box<dyn Reader>> {
     let file = ParquetFile::new(file, size);
-    let open = || ParquetRecordBatchReaderBuilder::try_new(file.clone());
+    let open =
+        || footer_of(&file).map(|footer| ParquetRecordBatchReaderBuilder::new_with_metadata(file.clone(), footer));
     let builder = guarded(path, || open().map_err(|error| with_cause(&file, error.into())))?;
     let columns = builder.parquet_schema().columns();
     let wanted: Vec<usize> =
@@ -68,6 +72,17 @@ pub(super) fn parquet(
         counter.fetch_add(size.saturating_mul(done) / rows, Ordering::Relaxed);
     });
     Ok(Box::new(Table { decodes_ahead, ..Table::new(Box::new(batches), path, progress, options) }))
+}
+
+/// Reads a file's metadata. Some writers give 0 as the offset of a dictionary page that is not there.
+fn footer_of(file: &ParquetFile) -> parquet::errors::Result<ArrowReaderMetadata> {
+    let mut metadata = ParquetMetaDataReader::new().parse_and_finish(file)?.into_builder();
+    let mut groups = metadata.take_row_groups();
+    let columns = groups.iter_mut().flat_map(|group| group.columns_mut());
+    for column in columns.filter(|column| column.dictionary_page_offset() == Some(0)) {
+        *column = column.clone().into_builder().set_dictionary_page_offset(None).build()?;
+    }
+    ArrowReaderMetadata::try_new(metadata.set_row_groups(groups).build().into(), ArrowReaderOptions::new())
 }
 
 /// The file's metadata with its column of text as views into the pages, which spares two copies of each text.
@@ -112,18 +127,33 @@ pub(super) fn arrow_stream(
     progress: Arc<AtomicU64>,
     options: Arc<ReadOptions>,
 ) -> Result<Box<dyn Reader>> {
-    /// The library takes the end of the bytes for the end of the stream; only the end marker is that.
-    struct UntilMarker(Box<dyn BufRead + Send>);
-    impl Read for UntilMarker {
-        fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
-            match self.0.read(buffer)? {
-                0 if !buffer.is_empty() => Err(std::io::Error::other("it ends before its end marker")),
-                count => Ok(count),
-            }
+    let open = |bytes| StreamReader::try_new(UntilMarker(bytes), None);
+    let mut stream = guarded(path, || open(bytes))?;
+    // A file may have several streams, one after another, as `cat` gives.
+    let mut next_batch = move || loop {
+        if let Some(batch) = stream.next().transpose()? {
+            return Ok(Some(batch));
+        }
+        let mut rest = std::mem::replace(&mut stream.get_mut().0, Box::new(std::io::empty()));
+        if !skip_zeros(&mut rest)? {
+            return Ok(None);
+        }
+        stream = open(rest)?;
+    };
+    let batches = std::iter::from_fn(move || next_batch().transpose());
+    Ok(Box::new(Table::new(checked(batches, path), path, progress, options)))
+}
+
+/// The library takes the end of the bytes for the end of the stream; only the end marker is that.
+struct UntilMarker(Box<dyn BufRead + Send>);
+
+impl Read for UntilMarker {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        match self.0.read(buffer)? {
+            0 if !buffer.is_empty() => Err(std::io::Error::other("it ends before its end marker")),
+            count => Ok(count),
         }
     }
-    let batches = guarded(path, || arrow_ipc::reader::StreamReader::try_new(UntilMarker(bytes), None))?;
-    Ok(Box::new(Table::new(checked(batches, path), path, progress, options)))
 }
 
 /// The library's batches, with tokpack's errors.

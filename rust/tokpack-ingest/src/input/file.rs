@@ -12,6 +12,7 @@ use zstd::zstd_safe;
 
 use super::array::ArrayStream;
 use super::block::{BYTE_ORDER_MARK, EntryKind};
+use super::gzip::GzipMembers;
 use super::lines::{LineRange, LineStream};
 use super::random_access::RandomAccessFile;
 use super::{Block, FileStamp, Lease, Part, ReadOptions, Reader, columnar, json};
@@ -49,7 +50,7 @@ impl Bytes {
         let failed = |error| unreadable(path, error);
         let (magic, raw) = peek(Counted(source, consumed.clone())).map_err(failed)?;
         let (inner, compressed): (Box<dyn Read + Send>, _) = match magic[..] {
-            [0x1F, 0x8B, ..] => (Box::new(flate2::read::MultiGzDecoder::new(raw)), true),
+            [0x1F, 0x8B, ..] => (Box::new(GzipMembers::new(BufReader::with_capacity(BUFFER_BYTES, raw))), true),
             [0x28, 0xB5, 0x2F, 0xFD, ..] | [0x50..=0x5F, 0x2A, 0x4D, 0x18, ..] => {
                 let mut decoder = zstd::Decoder::new(raw).map_err(failed)?;
                 decoder.window_log_max(ZSTD_WINDOW_LOG).map_err(failed)?;

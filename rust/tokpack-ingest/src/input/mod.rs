@@ -9,6 +9,7 @@ pub mod chat;
 mod columnar;
 mod decode_ahead;
 mod file;
+mod gzip;
 pub mod json;
 mod lines;
 mod parquet_file;

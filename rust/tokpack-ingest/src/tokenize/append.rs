@@ -1,24 +1,32 @@
 //! Adds new input to a finished store. Its units stay as they are, and a new manifest lists further ones after them.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use tokpack_io::{Digest, Error, Location, Reason, Result, parallel};
 use tokpack_store::{Access, ColumnType, Folder, Manifest, Receipt, Recipe, documents_of, unify_types};
 
-use super::known_files::{KnownFiles, Verdict};
-use super::reuse::InputHasher;
+use super::known_files::{KnownFiles, Verdict, notice_of_copies, remove_copies};
 use super::{Job, Outcome, Progress, Shape};
-use crate::input::Part;
+use crate::input::{FileStamp, Part};
 
 pub(super) struct Append<'a> {
     job: &'a Job,
     pub base: Manifest,
     /// The shape of the store's records.
-    shape: Shape,
+    pub shape: Shape,
     /// Whether `base` has newer stamps than the manifest on disk.
     has_new_stamps: bool,
     warnings: Vec<String>,
+}
+
+/// A file's name without the extension of a compression.
+fn plain_name(path: &Location) -> &str {
+    let name = path.name();
+    [".gz", ".zst", ".zstd"].iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(name)
+}
+
+fn is_there(path: &Location) -> bool {
+    path.size().is_ok_and(|size| size.is_some())
 }
 
 impl<'a> Append<'a> {
@@ -46,44 +54,44 @@ impl<'a> Append<'a> {
         Ok(Self { job, base, shape, has_new_stamps: false, warnings: Vec::new() })
     }
 
-    /// The store's recipe after an append under `own`. They may differ only in what would have stopped the other.
+    /// The store's recipe after an append under `own`.
     pub fn recipe(&self, own: &Recipe) -> Result<Recipe> {
-        let base = &self.base.recipe;
+        Self::shared_recipe(&self.base.recipe, own).map_err(|differences| {
+            let fix = "Append with the store's own options, or name another folder";
+            let what = "was made with other options";
+            Folder::mismatch_with_fix(&self.job.output, Reason::OtherOptions, what, &differences, fix)
+        })
+    }
+
+    /// Returns the wider of two recipes that differ only in what would have stopped the other, or else their differences.
+    pub fn shared_recipe(base: &Recipe, own: &Recipe) -> std::result::Result<Recipe, Vec<String>> {
         let own = own.with_values_of(base, &["unit_bytes", Recipe::KEEP_TYPES]);
         if base.accepts_units_of(&own) {
-            return Ok(base.clone());
+            Ok(base.clone())
+        } else if own.accepts_units_of(base) {
+            Ok(own)
+        } else {
+            Err(own.differences(base))
         }
-        if own.accepts_units_of(base) {
-            return Ok(own);
-        }
-        let fix = "Append with the store's own options, or name another folder";
-        let what = "was made with other options";
-        Err(Folder::mismatch_with_fix(&self.job.output, Reason::OtherOptions, what, &own.differences(base), fix))
     }
 
     /// The type that each column has in the store or, where it has only nulls, in `first_new`.
     pub fn column_types(&self, first_new: &[ColumnType]) -> Vec<ColumnType> {
-        let type_of = |(column, &new): (usize, &ColumnType)| {
-            let own = self.base.units.iter().filter_map(|unit| Some(unit.columns.as_ref()?.types[column]));
-            let all = own.reduce(|earlier, own| earlier.joined(own).unwrap_or(earlier));
-            all.filter(|&all| all != ColumnType::Null).unwrap_or(new)
-        };
-        first_new.iter().enumerate().map(type_of).collect()
+        let or_new = |(own, &new)| if own == ColumnType::Null { new } else { own };
+        self.base.column_types().into_iter().zip(first_new).map(or_new).collect()
     }
 
-    /// Those of `paths` that the store does not have. Fails if it has one with other contents.
+    /// Those of `paths` whose records the store does not have. Fails if it has some of a file's.
     pub fn new_files(&mut self, paths: &[Location], progress: &Progress) -> Result<Vec<Location>> {
-        let options = &self.job.encoding.settings.records;
         // With other options the old files would hash differently, and be blamed for it.
         self.recipe(&self.job.recipe(&self.shape, &[]))?;
-        let reading = Arc::new(options.reading(std::slice::from_ref(&self.shape), self.job.options.unit_bytes));
-        let hasher = InputHasher { options, reading, budget: &progress.budget };
-        let known = KnownFiles::new(&self.base.units, &hasher);
-        let threads = self.job.options.threads.max(paths.first().map_or(1, Location::concurrency));
+        let hasher = self.job.hasher(std::slice::from_ref(&self.shape), progress);
+        let known = KnownFiles::new(&self.base.units);
+        let threads = self.job.threads_to_read(paths);
         let judged = parallel::try_map(paths.iter(), threads, |path| {
             progress.check()?;
             let file = Part::whole(path)?;
-            known.judge(&file).map(|verdict| (file, verdict))
+            known.judge(&file, &hasher).map(|verdict| (file, verdict))
         })?;
 
         let mut new = Vec::new();
@@ -95,10 +103,10 @@ impl<'a> Append<'a> {
                 Verdict::Known => drop(stamps.insert(file.path, file.stamp)),
                 Verdict::Changed(how) => changes.push(how),
                 Verdict::New => new.push(file.path),
-                Verdict::CopyOf(original) => {
+                Verdict::CopyOf(original) if plain_name(original) != plain_name(&file.path) && is_there(original) => {
                     copies.push(format!("{} equals {original}", file.path));
-                    new.push(file.path);
                 }
+                Verdict::CopyOf(_) | Verdict::Empty => {}
             }
         }
         if !changes.is_empty() {
@@ -107,27 +115,33 @@ impl<'a> Append<'a> {
             let what = "cannot take a file that it has in another form";
             return Err(Folder::mismatch_with_fix(&self.job.output, Reason::Changed, what, &changes, fix));
         }
-        if let Some(first) = copies.first() {
-            let count = copies.len();
-            self.warnings
-                .push(format!("{count} of the new files are copies of old ones, and are added again: {first}"));
-        }
+        copies.extend(remove_copies(&mut new, &hasher, threads, progress)?);
+        self.warnings.extend(notice_of_copies(&copies));
         // With their new stamps, files that were only touched are not read by the next append.
         for part in self.base.units.iter_mut().flat_map(|unit| &mut unit.parts) {
-            let stamp = stamps.get(&part.path).copied().unwrap_or(part.stamp);
+            // A file that was compressed again has another size, which its parts would not fit.
+            let size = |stamp: Option<FileStamp>| stamp.map(|stamp| stamp.size);
+            let stamp = stamps.get(&part.path).copied().filter(|&new| size(new) == size(part.stamp));
+            let stamp = stamp.unwrap_or(part.stamp);
             self.has_new_stamps |= std::mem::replace(&mut part.stamp, stamp) != stamp;
         }
         Ok(new)
     }
 
     pub fn nothing_to_add(&self, progress: &Progress) -> Result<Outcome> {
-        self.base.check_files(&self.job.output)?;
+        self.job.check_files(&self.base)?;
         // Tasks may run side by side, and leave the manifest to the call that finishes.
         if self.job.options.task.is_none() {
             Folder::refresh(&self.job.output, &self.base, self.has_new_stamps, None)?;
         }
         progress.units_reused.add(self.base.units.len() as u64);
-        Ok(Outcome::of(&self.base))
+        Ok(self.outcome_of(&self.base))
+    }
+
+    fn outcome_of(&self, manifest: &Manifest) -> Outcome {
+        let mut outcome = Outcome::of(manifest);
+        outcome.warnings.extend_from_slice(&self.warnings);
+        outcome
     }
 
     /// Publishes the store with the units of `added` after its own.
@@ -156,10 +170,8 @@ impl<'a> Append<'a> {
 
         let mut manifest = self.base.with_appended(added.recipe.clone(), added.units.clone());
         unify_types(&mut manifest, self.base.units.len(), folder)?;
-        let mut outcome = Outcome::of(&manifest);
-        outcome.warnings.extend_from_slice(&self.warnings);
         folder.finish_over(&self.base, &manifest)?;
-        Ok(outcome)
+        Ok(self.outcome_of(&manifest))
     }
 
     /// How many documents `earlier` has, if `added` begins with all of them, as a data set that has grown would. Else 0.

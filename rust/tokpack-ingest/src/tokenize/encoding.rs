@@ -54,8 +54,9 @@ impl Encoding {
         encoding
     }
 
-    /// Returns the shape of the first record that shows one, and checks the options against it.
-    pub fn detect_shape(&self, preview: &mut Preview) -> Result<Shape> {
+    /// Returns the shape of the first record that shows one, and checks the options against it. If none does, it is
+    /// `expected`, or else the usual one.
+    pub fn detect_shape(&self, preview: &mut Preview, expected: Option<&Shape>) -> Result<Shape> {
         let options = &self.settings.records;
         let mut found = None;
         let mut misses = 0;
@@ -77,7 +78,7 @@ impl Encoding {
         match found {
             Some(Ok(shape)) => options.check(&shape, self.settings.vocabulary.eos_id).map(|()| shape),
             Some(Err((id, error))) => Err(error.at_record(preview.position_of(id)?)),
-            None => Ok(Shape::assumed(options)),
+            None => Ok(expected.cloned().unwrap_or_else(|| Shape::assumed(options))),
         }
     }
 }

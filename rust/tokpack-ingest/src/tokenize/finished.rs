@@ -24,9 +24,10 @@ impl Job {
         }
         if manifest.recipe != recipe {
             let found = recipe.differences(&manifest.recipe);
-            return Err(Folder::mismatch(&self.output, Reason::OtherOptions, "was made with other options", &found));
+            let what = "was made with other options";
+            return Err(Folder::mismatch(&self.output, &manifest, Reason::OtherOptions, what, &found));
         }
-        manifest.check_files(&self.output)?;
+        self.check_files(&manifest)?;
         let is_capped = self.options.max_tokens.is_some_and(|max| manifest.counts.tokens >= max);
         let mut has_moved = false;
         match input {
@@ -38,7 +39,7 @@ impl Job {
                     if manifest.recipe.has_older_rules() {
                         found += ", or has further fields, by which the store's records are no longer recognised";
                     }
-                    return Err(self.other_input("was made from other input", &[found]));
+                    return Err(self.other_input(&manifest, "was made from other input", &[found]));
                 }
             }
             Input::Units(units) => {
@@ -52,7 +53,7 @@ impl Job {
                 let changed: Vec<_> = (0..same.len()).filter(|&unit| !same[unit]).collect();
                 if !changed.is_empty() || units.len() != done.len() {
                     let found = differences(units, &manifest.units, &changed);
-                    return Err(self.other_input("was made from other inputs", &found));
+                    return Err(self.other_input(&manifest, "was made from other inputs", &found));
                 }
                 let of_each_shard = units.iter().zip(done).flat_map(|(parts, unit)| vec![parts; unit.shards().len()]);
                 for (parts, receipt) in Vec::from_iter(of_each_shard).into_iter().zip(&mut manifest.units) {
@@ -66,8 +67,15 @@ impl Job {
         Ok(Outcome::of(&manifest))
     }
 
-    fn other_input(&self, what: &str, differences: &[String]) -> Error {
-        let fix = "Pass append=True (--append) to add new input to it, or overwrite=True (--overwrite) to replace it";
-        Folder::mismatch_with_fix(&self.output, Reason::OtherData, what, differences, fix)
+    /// Fails unless each file of a finished store is there, at its size.
+    pub(super) fn check_files(&self, store: &Manifest) -> Result<()> {
+        let with_cure =
+            |error: Error| if error.is_damage() { error.with_cure(store.cure(&self.output)) } else { error };
+        store.check_files(&self.output).map_err(with_cure)
+    }
+
+    fn other_input(&self, store: &Manifest, what: &str, differences: &[String]) -> Error {
+        let fix = format!("Pass append=True (--append) to add new input to it, or name {}", Folder::other_place(store));
+        Folder::mismatch_with_fix(&self.output, Reason::OtherData, what, differences, &fix)
     }
 }

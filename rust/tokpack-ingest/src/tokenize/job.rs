@@ -12,6 +12,7 @@ use tokpack_store::{
 
 use super::append::Append;
 use super::keep::infer_column_types;
+use super::known_files::{notice_of_copies, remove_copies};
 use super::reuse::InputHasher;
 use super::workers::Workers;
 use super::writing::UnitRunner;
@@ -33,6 +34,7 @@ pub struct JobOptions {
     pub threads: usize,
     pub overwrite: bool,
     pub append: bool,
+    pub repair: bool,
     pub max_tokens: Option<u64>,
     pub unit_bytes: u64,
     /// Do only share `.0` of `.1`, and leave the store unfinished. Of 0 shares, only plan.
@@ -131,29 +133,37 @@ impl Job {
 
     /// Does the job in a folder that may hold a `finished` store.
     fn run_over(&self, mut finished: Option<Manifest>, source: JobInput, progress: &Progress) -> Result<Outcome> {
+        if self.options.repair {
+            return self.repair(finished, source, progress);
+        }
         let JobOptions { unit_bytes, overwrite, .. } = &self.options;
         let options = &self.encoding.settings.records;
         let mut append = finished.take_if(|_| self.options.append).map(|base| Append::new(self, base)).transpose()?;
-        let reading = |shapes: &[Shape]| Arc::new(options.reading(shapes, *unit_bytes));
-        let undecided = reading(&Shape::candidates(options));
+        let undecided = self.hasher(&Shape::candidates(options), progress);
+        let mut copies = Vec::new();
         let mut input = match source {
             JobInput::Files(_) if let Some(units) = &self.options.units => Input::Units(units.clone()),
-            JobInput::Files(paths) => match &mut append {
+            JobInput::Files(mut paths) => match &mut append {
+                None if self.options.append => {
+                    let threads = self.threads_to_read(&paths);
+                    copies = remove_copies(&mut paths, &undecided, threads, progress)?;
+                    Input::Units(plan_units(&paths, *unit_bytes)?)
+                }
                 None => Input::Units(plan_units(&paths, *unit_bytes)?),
                 Some(append) => match &append.new_files(&paths, progress)?[..] {
                     [] => return append.nothing_to_add(progress),
                     new => Input::Units(plan_units(new, *unit_bytes)?),
                 },
             },
-            JobInput::Pipe(path) => Input::Stream(Stream::open(&path, undecided)?),
-            JobInput::Fed(feed, name) => Input::Stream(Stream::fed(feed, name, undecided)),
+            JobInput::Pipe(path) => Input::Stream(Stream::open(&path, undecided.reading)?),
+            JobInput::Fed(feed, name) => Input::Stream(Stream::fed(feed, name, undecided.reading)),
         };
         let mut preview = match &mut input {
             Input::Units(units) => Preview::Files(units.concat()),
             Input::Stream(stream) => Preview::Stream(stream, &progress.budget),
         };
-        let shape = self.encoding.detect_shape(&mut preview)?;
-        let mut column_types = infer_column_types(&mut preview, options, &shape);
+        let shape = self.encoding.detect_shape(&mut preview, append.as_ref().map(|append| &append.shape))?;
+        let mut column_types = infer_column_types(&mut preview, &self.encoding, &shape);
         let mut recipe = self.recipe(&shape, &column_types);
         let mut date = self.encoding.date();
         if let Some(append) = &append {
@@ -161,7 +171,7 @@ impl Job {
             column_types = append.column_types(&column_types);
             date = append.base.date.unwrap_or(date);
         }
-        let hasher = InputHasher { options, reading: reading(std::slice::from_ref(&shape)), budget: &progress.budget };
+        let hasher = self.hasher(std::slice::from_ref(&shape), progress);
         if let Some(manifest) = finished.take_if(|_| !overwrite) {
             return self.reuse_store(manifest, &recipe, &mut input, &hasher, progress);
         }
@@ -170,7 +180,8 @@ impl Job {
         self.encoding.preflight(&mut preview, &shape, earlier_records)?;
 
         let units = if let Input::Units(units) = &input { &units[..] } else { &[] };
-        let folder = Folder::begin(&self.output, &recipe, units, *overwrite, date)?;
+        // An overwrite that was stopped has left the store as it was, and must not stand in the way of an append.
+        let folder = Folder::begin(&self.output, &recipe, units, *overwrite || append.is_some(), date)?;
         let mut records = RecordEncoder::new(&self.encoding, shape, folder.date, self.options.threads)?;
         records.column_types = column_types;
         let workers = Workers {
@@ -204,15 +215,33 @@ impl Job {
                     }
                 }
             }
-            outcome => outcome,
+            outcome => outcome.map(|mut outcome| {
+                outcome.warnings.extend(notice_of_copies(&copies));
+                outcome
+            }),
         }
+    }
+
+    /// Returns what hashes input of one of these shapes, as the job reads it.
+    pub(super) fn hasher<'a>(&'a self, shapes: &[Shape], progress: &'a Progress) -> InputHasher<'a> {
+        let options = &self.encoding.settings.records;
+        InputHasher {
+            options,
+            reading: options.reading(shapes, self.options.unit_bytes).into(),
+            budget: &progress.budget,
+        }
+    }
+
+    /// How many of these files to look into at once.
+    pub(super) fn threads_to_read(&self, paths: &[Location]) -> usize {
+        self.options.threads.max(paths.first().map_or(1, Location::concurrency))
     }
 
     pub(super) fn recipe(&self, shape: &Shape, column_types: &[ColumnType]) -> Recipe {
         let mut recipe = self.encoding.recipe(shape);
         // The types of the columns' first values decide which records are bad.
         recipe.extend((!column_types.is_empty()).then(|| (Recipe::KEEP_TYPES, serde_json::json!(column_types))));
-        let JobOptions { unit_bytes, max_tokens, threads: _, overwrite: _, append: _, task: _, units: _ } =
+        let JobOptions { unit_bytes, max_tokens, threads: _, overwrite: _, append: _, repair: _, task: _, units: _ } =
             self.options;
         recipe.extend([("unit_bytes", unit_bytes.into()), ("max_tokens", max_tokens.into())]);
         // Unlike chats, text may be added to what has older rules.
@@ -243,7 +272,7 @@ impl Job {
         let finishes = self.options.task.is_none();
         let copies_tokenizer = finishes && append.is_none() && self.encoding.tokenizer.is_some();
         let copy_tokenizer = || copies_tokenizer.then(|| folder.write_tokenizer(&self.encoding.tokenizer_files));
-        let (tokenizer_folder, receipts) = parallel::join(copy_tokenizer, || writing.receipts(input));
+        let (tokenizer_copy, receipts) = parallel::join(copy_tokenizer, || writing.receipts(input));
         let mut manifest =
             Manifest::new(recipe.clone(), workers.dtype, self.encoding.settings.vocabulary.clone(), receipts?);
         if !finishes {
@@ -255,7 +284,10 @@ impl Job {
         }
         if manifest.counts.documents == 0 {
             folder.abandon();
-            return Err(workers.records.no_documents(&manifest.counts));
+            return match append {
+                Some(append) if manifest.counts.records == 0 => append.nothing_to_add(workers.progress),
+                _ => Err(workers.records.no_documents(&manifest.counts)),
+            };
         }
         workers.progress.check()?;
         assign_sources(&mut manifest, self.sources.as_ref(), folder)?;
@@ -264,7 +296,7 @@ impl Job {
         }
         manifest.date = workers.records.shape.is_chat().then_some(folder.date);
         manifest.engine = self.encoding.tokenizer.as_ref().map(|tokenizer| tokenizer.engine_name());
-        manifest.tokenizer_folder = tokenizer_folder.transpose()?;
+        manifest.set_tokenizer(tokenizer_copy.transpose()?);
         unify_types(&mut manifest, 0, folder)?;
         folder.finish(&manifest)?;
         Ok(Outcome::of(&manifest))

@@ -1,9 +1,9 @@
 //! Takes the fields that `keep` names from each record, and holds each column to the type of its first value.
 
-use tokpack_store::{ColumnType, Values};
+use tokpack_store::{ColumnType, Counts, Scalar, Values};
 
 use super::records::Encoded;
-use super::{RecordOptions, Shape};
+use super::{Encoding, RecordEncoder, RecordOptions, Scratch, Shape};
 use crate::input::{Preview, Record, RecordError, json};
 
 /// How far a job looks ahead for each column's first value. Every task of an array reads this much at most.
@@ -29,8 +29,9 @@ impl KeptRow {
     }
 }
 
-/// Returns the type of each column's first value, or null where none comes soon.
-pub(super) fn infer_column_types(preview: &mut Preview, options: &RecordOptions, shape: &Shape) -> Vec<ColumnType> {
+/// Returns the type of each column's first value among the documents, or null where none comes soon.
+pub(super) fn infer_column_types(preview: &mut Preview, encoding: &Encoding, shape: &Shape) -> Vec<ColumnType> {
+    let options = &encoding.settings.records;
     let reading = options.reading(std::slice::from_ref(shape), 1 << 16);
     let options = options.for_shape(shape);
     let mut types = vec![ColumnType::Null; options.keep.len()];
@@ -38,12 +39,22 @@ pub(super) fn infer_column_types(preview: &mut Preview, options: &RecordOptions,
     if !types.contains(&ColumnType::Null) {
         return types;
     }
+    // The job itself says why there is no encoder.
+    let Ok(encoder) = RecordEncoder::new(encoding, shape.clone(), encoding.date(), 1) else { return types };
+    let mut scratch = Scratch::default();
+    let mut gives_a_document = |record: Record| {
+        let mut counts = Counts::default();
+        encoder.session(&mut scratch).encode_record(record, &mut counts, |_| {}).is_ok() && counts.documents > 0
+    };
     let mut row = KeptRow::default();
     let mut bytes_read = 0;
     preview.scan(reading, |_, record| {
         bytes_read += record.bytes().len() + 1;
+        let is_new = |(kind, value): (&ColumnType, Scalar)| *kind == ColumnType::Null && value.kind() != *kind;
         if let Record::Line(bytes) | Record::Json(bytes) = record
             && row.read(str::from_utf8(bytes).ok(), &options, &types).is_ok()
+            && types.iter().zip(row.values.iter()).any(is_new)
+            && gives_a_document(record)
         {
             for (kind, value) in types.iter_mut().zip(row.values.iter()) {
                 *kind = if *kind == ColumnType::Null { value.kind() } else { *kind };

@@ -1,19 +1,23 @@
-//! Tells the files that a store has already from new ones, by their paths or else by their contents.
+//! Tells the files that a store has already from new ones, by their records, whatever their names and compression.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{HashMap, HashSet};
 
-use tokpack_io::{Digest, Location, Result};
+use tokpack_io::{Digest, Location, Part, Result, parallel};
 use tokpack_store::{Receipt, UnitReceipts};
 
+use super::Progress;
 use super::reuse::InputHasher;
-use crate::input::{FileReader, FileStamp, Part};
+use crate::input::{FileReader, FileStamp};
 
 pub(super) enum Verdict<'a> {
     New,
-    /// It is new, but has the contents of this file of the store's, which is still there.
-    CopyOf(&'a Location),
+    /// It has no lines.
+    Empty,
+    /// The store has this very file, unchanged.
     Known,
-    /// The store has a file of this path with other contents. It says how they differ.
+    /// It has the records of this file of the store's.
+    CopyOf(&'a Location),
+    /// The store has some of it, or may have. It says what is known.
     Changed(String),
 }
 
@@ -21,142 +25,148 @@ pub(super) enum Verdict<'a> {
 struct KnownFile<'a> {
     path: &'a Location,
     stamp: FileStamp,
-    /// Each unit that read some of it, and which of that unit's parts that was.
-    parts: Vec<(UnitReceipts<'a>, usize)>,
+    /// The digests of all its lines and of its first. An older store may lack either.
+    digest: Option<Digest>,
+    first_line: Option<Digest>,
 }
 
-impl KnownFile<'_> {
-    /// The digest of all its lines, if that is known and it has any.
-    fn digest(&self) -> Option<Digest> {
-        // A file that was among the inputs twice starts again.
-        let once = self.parts.chunk_by(|_, &(unit, at)| unit.parts()[at].start > 0).next()?;
-        once.iter().map(|&(unit, at)| unit.input_of(at)).collect::<Option<Digest>>().filter(|digest| digest.items() > 0)
-    }
-}
-
-/// A file's name without the extension of a compression.
-fn plain_name(path: &Location) -> &str {
-    let name = path.name();
-    [".gz", ".zst", ".zstd"].iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(name)
-}
-
+#[derive(Default)]
 pub(super) struct KnownFiles<'a> {
-    files: Vec<KnownFile<'a>>,
-    by_path: HashMap<&'a Location, usize>,
-    by_size: HashMap<u64, Vec<usize>>,
-    by_plain_name: HashMap<&'a str, Vec<usize>>,
-    hasher: &'a InputHasher<'a>,
+    by_path: HashMap<&'a Location, KnownFile<'a>>,
+    by_digest: HashMap<Digest, &'a Location>,
+    /// The files with no digest, by their sizes.
+    unhashed: HashMap<u64, &'a Location>,
+    first_lines: HashSet<Option<Digest>>,
+    most_lines: u64,
+}
+
+/// Lists the files that the units were read from. A file that was cut into several units comes once.
+fn files_of(units: &[Receipt]) -> Vec<KnownFile<'_>> {
+    let mut files: Vec<KnownFile> = Vec::new();
+    for unit in UnitReceipts::all_of(units) {
+        for (at, part) in unit.parts().iter().enumerate() {
+            let Some(stamp) = part.stamp else { continue };
+            let digest = unit.input_of(at);
+            match files.last_mut().filter(|_| part.start > 0) {
+                Some(file) => file.digest = [file.digest, digest].into_iter().collect(),
+                None => {
+                    let first_line = unit.first().first_inputs.get(at).copied();
+                    files.push(KnownFile { path: &part.path, stamp, digest, first_line });
+                }
+            }
+        }
+    }
+    files.retain(|file| file.digest.is_none_or(|digest| digest.items() > 0) && file.stamp.size > 0);
+    files
 }
 
 impl<'a> KnownFiles<'a> {
-    pub fn new(units: &'a [Receipt], hasher: &'a InputHasher<'a>) -> Self {
-        let mut known = Self {
-            files: Vec::new(),
-            by_path: HashMap::new(),
-            by_size: HashMap::new(),
-            by_plain_name: HashMap::new(),
-            hasher,
-        };
-        for unit in UnitReceipts::all_of(units) {
-            for (at, part) in unit.parts().iter().enumerate() {
-                let Some(stamp) = part.stamp else { continue };
-                let number = *known.by_path.entry(&part.path).or_insert(known.files.len());
-                if number == known.files.len() {
-                    known.files.push(KnownFile { path: &part.path, stamp, parts: Vec::new() });
-                    known.by_size.entry(stamp.size).or_default().push(number);
-                    known.by_plain_name.entry(plain_name(&part.path)).or_default().push(number);
-                }
-                known.files[number].parts.push((unit, at));
+    pub fn new(units: &'a [Receipt]) -> Self {
+        let mut known = Self::default();
+        for file in files_of(units) {
+            if let Some(digest) = file.digest {
+                known.by_digest.insert(digest, file.path);
+                known.first_lines.insert(file.first_line);
+                known.most_lines = known.most_lines.max(digest.items());
+            } else {
+                known.unhashed.insert(file.stamp.size, file.path);
             }
+            known.by_path.insert(file.path, file);
         }
         known
     }
 
-    /// `file` is a whole file as it is now. It is read only if the store has one of its size or name, with another stamp.
-    pub fn judge(&self, file: &Part) -> Result<Verdict<'a>> {
+    /// Judges a whole file as it is now. Unless it begins as an old one does, only its first line is read.
+    pub fn judge(&self, file: &Part, hasher: &InputHasher) -> Result<Verdict<'a>> {
         let path = &file.path;
-        let mut digests = HashMap::new();
-        if let Some(known) = self.by_path.get(path).map(|&number| &self.files[number]) {
-            let changed = |how| Ok(Verdict::Changed(how));
-            if known.stamp.size != file.end {
-                return changed(format!("{path} had {} bytes and now has {}", known.stamp.size, file.end));
-            }
-            if file.stamp == Some(known.stamp) {
-                return Ok(Verdict::Known);
-            }
-            return match self.has_contents_of(known, file, &mut digests)? {
-                Some(true) => Ok(Verdict::Known),
-                Some(false) => changed(format!("the contents of {path} have changed")),
-                None => changed(format!("{path} has been touched, and the store has no hash of it to compare with")),
-            };
+        let namesake = self.by_path.get(path);
+        if namesake.is_some_and(|known| file.stamp == Some(known.stamp) && file.has_telling_stamp()) {
+            return Ok(Verdict::Known);
         }
-
-        let mut verdict = Verdict::New;
-        let of_its_size = self.by_size.get(&file.end).filter(|_| file.end > 0);
-        for known in of_its_size.into_iter().flatten().map(|&number| &self.files[number]) {
-            let has_its_name = known.path.name() == path.name();
-            match self.has_contents_of(known, file, &mut digests)? {
-                Some(true) if has_its_name || known.path.size()?.is_none() => return Ok(Verdict::Known),
-                Some(true) => verdict = Verdict::CopyOf(known.path),
-                None => {
-                    let how = format!(
-                        "{path} may be {} moved, and the store has no hash of that to compare with",
-                        known.path
-                    );
-                    verdict = Verdict::Changed(how);
-                }
-                Some(false) => {}
+        let (read, longest_start) = self.longest_known_start(file, hasher)?;
+        Ok(match (longest_start, namesake) {
+            (Some(_), Some(known)) if known.digest == read => Verdict::Known,
+            (Some((old, start)), _) if Some(start) == read => Verdict::CopyOf(old),
+            (Some((old, start)), _) => Verdict::Changed(format!(
+                "{path} has all the records of {old}, which are {}, and then more",
+                start.items()
+            )),
+            (None, Some(known)) if known.stamp.size != file.end => {
+                Verdict::Changed(format!("{path} had {} bytes and now has {}", known.stamp.size, file.end))
             }
-        }
-        Ok(self.judge_by_name(file)?.unwrap_or(verdict))
+            (None, Some(KnownFile { digest: Some(_), .. })) => {
+                Verdict::Changed(format!("the contents of {path} have changed"))
+            }
+            (None, Some(_)) => {
+                Verdict::Changed(format!("{path} has been touched, and the store has no hash of it to compare with"))
+            }
+            (None, None) if let Some(old) = self.unhashed.get(&file.end) => Verdict::Changed(format!(
+                "{path} may be {old} moved, and the store has no hash of that to compare with"
+            )),
+            (None, None) if read.is_some_and(|read| read.items() == 0) => Verdict::Empty,
+            (None, None) => Verdict::New,
+        })
     }
 
-    /// Looks for the lines of each old file of that name, in a file that may since have been compressed, or have grown.
-    fn judge_by_name(&self, file: &Part) -> Result<Option<Verdict<'a>>> {
-        let namesakes = self.by_plain_name.get(plain_name(&file.path)).into_iter().flatten();
-        let namesakes = namesakes.map(|&number| &self.files[number]);
-        let mut by_length: BTreeMap<u64, Vec<_>> = BTreeMap::new();
-        for (digest, path) in namesakes.filter_map(|known| Some((known.digest()?, known.path))) {
-            by_length.entry(digest.items()).or_default().push((digest, path));
-        }
-        let Some(&longest) = by_length.keys().next_back() else { return Ok(None) };
-
-        // The longest old file that it begins with, and that one's number of lines.
-        let mut start = None;
-        let mut reader = FileReader::new(vec![file.clone()], self.hasher.reading.clone());
-        let read = self.hasher.each_prefix(&mut reader, longest + 1, |digest| {
-            let equal = by_length.get(&digest.items()).into_iter().flatten().find(|(known, _)| *known == digest);
-            start = equal.map(|&(_, path)| (path, digest.items())).or(start);
-        });
-        let lines = match read {
-            Err(error) if error.is_about_an_input_file() => return Ok(None),
-            read => read?,
-        };
-        Ok(start.map(|(old, old_lines)| match old_lines == lines {
-            true => Verdict::Known,
-            false => Verdict::Changed(format!("{} has all the records of {old}, and then more", file.path)),
-        }))
-    }
-
-    /// None if that cannot be told. `digests` keeps those of the ranges of `file` that have been read.
-    fn has_contents_of(
+    /// Returns the digest of the lines that were read, and the longest old file that they begin with.
+    #[allow(clippy::type_complexity)]
+    fn longest_known_start(
         &self,
-        known: &KnownFile<'a>,
         file: &Part,
-        digests: &mut HashMap<(u64, u64), Option<Digest>>,
-    ) -> Result<Option<bool>> {
-        for &(unit, at) in &known.parts {
-            let Some(expected) = unit.input_of(at) else { return Ok(None) };
-            let Part { start, end, .. } = unit.parts()[at];
-            let digest = match digests.get(&(start, end)) {
-                Some(&digest) => digest,
-                None => self.hasher.hash_files(&[Part { start, end, ..file.clone() }], u64::MAX)?.map(|all| all.input),
-            };
-            digests.insert((start, end), digest);
-            if digest != Some(expected) {
-                return Ok(Some(false));
+        hasher: &InputHasher,
+    ) -> Result<(Option<Digest>, Option<(&'a Location, Digest)>)> {
+        let mut start = None;
+        let mut reader = FileReader::new(vec![file.clone()], hasher.reading.clone());
+        let read = hasher.each_prefix(&mut reader, |digest| {
+            start = self.by_digest.get(&digest).map(|&path| (path, digest)).or(start);
+            let may_be_known = || [Some(digest), None].iter().any(|line| self.first_lines.contains(line));
+            digest.items() <= self.most_lines && (digest.items() > 1 || may_be_known())
+        });
+        match read {
+            // Encoding the file will report the damage, with its line.
+            Err(error) if error.is_about_an_input_file() => Ok((None, start)),
+            read => Ok((Some(read?), start)),
+        }
+    }
+}
+
+/// Leaves out each file that has the records of an earlier one among them, and returns what it left out.
+pub(super) fn remove_copies(
+    paths: &mut Vec<Location>,
+    hasher: &InputHasher,
+    threads: usize,
+    progress: &Progress,
+) -> Result<Vec<String>> {
+    if paths.len() < 2 {
+        return Ok(Vec::new());
+    }
+    let digest = |path: &Location, lines| {
+        progress.check()?;
+        let hashed = hasher.hash_files(&[Part::whole(path)?], lines)?;
+        Ok(hashed.map(|hashed| hashed.input).filter(|digest| digest.items() > 0))
+    };
+    let first_lines: Vec<_> = parallel::try_map(paths.iter(), threads, |path| digest(path, 1))?;
+    let mut alike = HashMap::<_, usize>::new();
+    first_lines.iter().for_each(|line| *alike.entry(line).or_default() += 1);
+    let whole = |(path, line)| if alike[line] > 1 { digest(path, u64::MAX) } else { Result::Ok(None) };
+    let digests = parallel::try_map(paths.iter().zip(&first_lines), threads, whole)?;
+
+    let mut originals = HashMap::new();
+    let mut copies = Vec::new();
+    for (path, digest) in std::mem::take(paths).into_iter().zip(digests) {
+        match digest.and_then(|digest| originals.get(&digest)) {
+            Some(original) => copies.push(format!("{path} equals {original}")),
+            None => {
+                originals.extend(digest.map(|digest| (digest, path.clone())));
+                paths.push(path);
             }
         }
-        Ok(Some(true))
     }
+    Ok(copies)
+}
+
+/// The notice for files that an append passes over, since it has their records from another file.
+pub(super) fn notice_of_copies(copies: &[String]) -> Option<String> {
+    let first = copies.first()?;
+    Some(format!("{} of the files are copies of others, and are not added again: {first}", copies.len()))
 }

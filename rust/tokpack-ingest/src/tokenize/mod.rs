@@ -1,7 +1,8 @@
 //! Records to a store.
 //!
-//! `job` plans the units, with `finished` and `append` where there is a store already, and `writing` decides which
-//! need doing. `workers` shares their blocks among threads, `records`, `texts`, `chats` and `keep` turn a block into documents,
+//! `job` plans the units, with `finished`, `append` and `repair` where there is a store already, and `writing`
+//! decides which need doing.
+//! `workers` shares their blocks among threads, `records`, `texts`, `chats` and `keep` turn a block into documents,
 //! and `unit` puts the results back in order and writes them. Before that, `preflight` refuses records that leave an
 //! option open.
 
@@ -19,6 +20,7 @@ mod preflight;
 mod progress;
 mod recipe;
 mod records;
+mod repair;
 mod reuse;
 mod sample;
 mod shape;

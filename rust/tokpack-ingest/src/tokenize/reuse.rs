@@ -41,17 +41,16 @@ impl InputHasher<'_> {
         hashed.input.items() < max_lines
     }
 
-    /// Shows `take` the digest so far after each line, for up to `max_lines`. Returns how many there were.
-    pub fn each_prefix(&self, reader: &mut dyn Reader, max_lines: u64, mut take: impl FnMut(Digest)) -> Result<u64> {
+    /// Shows `take` the digest so far after each line, for as long as it returns true. Returns the last digest.
+    pub fn each_prefix(&self, reader: &mut dyn Reader, mut take: impl FnMut(Digest) -> bool) -> Result<Digest> {
         let mut digest = Digest::default();
         self.for_each_block(reader, |block| {
-            for record in block.records().take((max_lines - digest.items()) as usize) {
+            block.records().all(|record| {
                 self.options.hash_record(record, &mut digest);
-                take(digest);
-            }
-            digest.items() < max_lines
+                take(digest)
+            })
         })?;
-        Ok(digest.items())
+        Ok(digest)
     }
 
     pub fn hash(&self, reader: &mut dyn Reader, max_lines: u64) -> Result<Hashed> {
@@ -101,7 +100,8 @@ impl<'a> ReceiptIndex<'a> {
 
     /// Reads the input only if its stamps have changed and some receipt has its sizes.
     pub fn find(&self, parts: &[Part], limit: Option<u64>, hasher: &InputHasher) -> Result<Option<UnitReceipts<'a>>> {
-        if let Some(&unit) = self.by_parts.get(parts).filter(|unit| unit.fits(limit)) {
+        let by_stamps = self.by_parts.get(parts).filter(|_| parts.iter().all(Part::has_telling_stamp));
+        if let Some(&unit) = by_stamps.filter(|unit| unit.fits(limit)) {
             return Ok(Some(unit));
         }
         let mut hashes = HashMap::new();
@@ -140,8 +140,11 @@ pub(super) fn differences(units: &[Vec<Part>], receipts: &[Receipt], changed: &[
     );
     if found.is_empty() {
         let unchanged: std::collections::HashSet<_> = receipts.iter().flat_map(|receipt| &receipt.parts).collect();
-        let edited =
-            changed.iter().filter_map(|&unit| units.get(unit)).flatten().filter(|part| !unchanged.contains(part));
+        let edited = changed
+            .iter()
+            .filter_map(|&unit| units.get(unit))
+            .flatten()
+            .filter(|part| !unchanged.contains(part) || !part.has_telling_stamp());
         found.extend(edited.map(|part| format!("the contents of {} have changed", part.path)));
         found.dedup();
     }

@@ -19,7 +19,7 @@ fn tokenize(folder: &Path, lines: &str, on_error: &str, threads: usize) -> Resul
     });
     let settings = serde_json::from_value(json!({"records": records, "vocabulary": {}, "now": 0})).unwrap();
     let encoding = Encoding { tokenizer: None, tokenizer_files: Vec::new(), settings };
-    let options = json!({"threads": threads, "overwrite": false, "append": false, "unit_bytes": 300});
+    let options = json!({"threads": threads, "overwrite": false, "append": false, "repair": false, "unit_bytes": 300});
     let job =
         Job::new(Location::from(&*folder.join("out")), encoding.into(), serde_json::from_value(options).unwrap(), None);
 

@@ -18,6 +18,8 @@ pub(super) struct BlockWork {
     pub counts: Counts,
     /// Of every line or row, so it also counts them.
     input: Digest,
+    /// Of the first of those.
+    first_input: Digest,
     skipped: Vec<(u64, &'static str)>,
     /// By their lines within the block.
     examples: Examples<u64>,
@@ -58,6 +60,9 @@ impl BlockWork {
                 self.examples.add(name, line);
             }
             records.options.hash_record(record, &mut self.input);
+            if line == 0 {
+                self.first_input = self.input;
+            }
         }
     }
 }
@@ -114,7 +119,8 @@ impl<'a> ShardAssembler<'a> {
     pub fn new(task: Task, writer: ShardWriter) -> Self {
         let parts = task.parts.len();
         let part_inputs = if parts > 1 { vec![Digest::default(); parts] } else { Vec::new() };
-        let receipt = Receipt { lines: vec![0; parts], part_inputs, ..Receipt::default() };
+        let first_inputs = if task.stream_noun.is_none() { vec![Digest::default(); parts] } else { Vec::new() };
+        let receipt = Receipt { lines: vec![0; parts], part_inputs, first_inputs, ..Receipt::default() };
         Self { task, writer, receipt, waiting: BTreeMap::new(), next: 0, has_next_shard: false }
     }
 
@@ -173,6 +179,12 @@ impl<'a> ShardAssembler<'a> {
                 return Err(error.at_record(self.task.position_of(part, next_line + 1)?));
             }
             return Err(error);
+        }
+        if let Some(first) = self.receipt.first_inputs.get_mut(part)
+            && first.items() == 0
+            && work.input.items() > 0
+        {
+            *first = work.first_input;
         }
         self.receipt.lines[part] += work.input.items();
         self.receipt.input.append(work.input);

@@ -38,12 +38,18 @@ impl UnitRunner<'_> {
     }
 
     /// Returns a test that a unit's files may be kept. A store is often replaced because it is damaged, so its are read.
-    fn is_sound(&self) -> impl Fn(&UnitReceipts) -> bool {
+    /// So are older shards, which are about to get their checksums.
+    fn is_sound(&self) -> impl Fn(UnitReceipts) -> Result<bool> {
         let replaced: HashSet<&str> = self.replaced.iter().map(|receipt| &*receipt.name).collect();
-        let is_sound = move |receipt: &Receipt| {
-            !replaced.contains(&*receipt.name) || receipt.is_intact(self.workers.folder.root(), self.workers.dtype)
-        };
-        move |unit| unit.shards().iter().all(&is_sound)
+        move |unit| {
+            for receipt in unit.shards() {
+                let is_in_doubt = replaced.contains(&*receipt.name) || receipt.lacks_checksums();
+                if is_in_doubt && !receipt.is_intact(self.workers.folder.root(), self.workers.dtype)? {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        }
     }
 
     /// Tokenizes this task's units of input, reusing the shards that an earlier run finished, and returns the receipts.
@@ -66,7 +72,10 @@ impl UnitRunner<'_> {
         // What is left of a token limit is known only once the units before are done.
         for together in mine.chunks(if limit.is_some() { 1 } else { usize::MAX }) {
             let kept = parallel::try_map(together.iter(), workers.threads, |&index| {
-                let done = earlier.find(&units[index], limit, hasher)?.filter(&is_sound);
+                let done = match earlier.find(&units[index], limit, hasher)? {
+                    Some(unit) if is_sound(unit)? => Some(unit),
+                    _ => None,
+                };
                 let shards = done.map_or(&[][..], UnitReceipts::shards).iter();
                 let reuse = |shard| workers.folder.reuse(shard, first_unit + index, &units[index], workers.dtype);
                 Ok::<_, Error>((
@@ -100,7 +109,7 @@ impl UnitRunner<'_> {
     }
 
     /// What is left to do of a unit after those of its shards, and the reader for that.
-    fn rest_of(&self, whole: Task, done: &[Receipt], is_shared: bool) -> (Task, Reading<'static>) {
+    pub fn rest_of(&self, whole: Task, done: &[Receipt], is_shared: bool) -> (Task, Reading<'static>) {
         let task = done.iter().fold(whole, |task, shard| task.after(shard));
         let mut file = FileReader::new(task.parts.clone(), self.hasher.reading.clone());
         file.is_shared = is_shared;
@@ -133,7 +142,8 @@ impl UnitRunner<'_> {
                 hashed.is_that_of(unit)
             };
             let candidates = UnitReceipts::all_of(&earlier).filter(starts_here).filter(|unit| unit.fits(limit));
-            let receipt = match candidates.filter(is_unchanged).find(&is_sound) {
+            let if_sound = |unit| is_sound(unit).map(|is_sound| is_sound.then_some(unit)).transpose();
+            let receipt = match candidates.filter(is_unchanged).find_map(if_sound).transpose()? {
                 Some(unit) => {
                     let receipt = unit.first();
                     hasher.hash(stream, unit.max_lines())?;

@@ -1,10 +1,11 @@
 //! Files that appear whole or not at all: they are written under a hidden name, synced, and then renamed.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use object_store::PutMode;
 use tempfile::TempPath;
@@ -18,6 +19,8 @@ pub(super) const PREFIX: &str = ".draft-";
 const WRITEBACK_BYTES: u64 = 4 << 20;
 /// Each sync has a cost of its own, however little it has to do.
 const SYNC_EVERY: u64 = 16 << 20;
+/// A rival's renames take a moment. A lock that lasts longer is some other program's.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A file under a temporary name, which is removed unless it is published.
 pub struct AtomicFile {
@@ -78,7 +81,7 @@ impl AtomicFile {
     /// Like [`Self::publish`], but returns false, and changes nothing, if the name is taken.
     pub fn commit_if_absent(mut self, target: &Location) -> Result<bool> {
         let published = match target {
-            Location::Disk(path) => self.sync().and_then(|()| Ok(self.path.persist_noclobber(path)?)),
+            Location::Disk(path) => self.sync().and_then(|()| rename_if_absent(self.path, path)),
             Location::Remote(url) => remote::upload(&self.file, url, PutMode::Create),
         };
         unless_taken(published).io_context("write", target)
@@ -107,6 +110,27 @@ impl AtomicFile {
         };
         unless_taken(published).io_context("write", target)
     }
+}
+
+/// Renames a draft, or fails with `AlreadyExists`.
+fn rename_if_absent(draft: TempPath, target: &Path) -> io::Result<()> {
+    let Err(refused) = draft.persist_noclobber(target) else { return Ok(()) };
+    // That takes `RENAME_NOREPLACE` or a hard link from another folder, and BeeGFS and many FUSE mounts have neither.
+    if !matches!(refused.error.raw_os_error(), Some(libc::EXDEV | libc::EPERM | libc::ENOSYS | libc::EOPNOTSUPP)) {
+        return Err(refused.error);
+    }
+    let _turn = lock_folder(folder_of(target));
+    if target.try_exists()? { Err(io::ErrorKind::AlreadyExists.into()) } else { Ok(refused.path.persist(target)?) }
+}
+
+/// Keeps two runs from mixing their renames in one folder, as far as the file system has locks.
+pub(super) fn lock_folder(folder: &Path) -> Option<File> {
+    let file = File::open(folder).ok()?;
+    let start = Instant::now();
+    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < LOCK_TIMEOUT {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Some(file)
 }
 
 /// Whether a file was published, where another run may have come first.

@@ -93,6 +93,18 @@ impl Location {
         if_present(size).io_context("read", self)
     }
 
+    /// Like [`Self::size`], for a file that need not be there. It also works without the right to list a bucket.
+    pub fn probe(&self) -> Result<Option<u64>> {
+        let Self::Remote(url) = self else { return self.size() };
+        Ok(remote::probe(url).io_context("read", self)?.map(|object| object.size))
+    }
+
+    /// Whether both name one file or folder, also by way of links.
+    pub fn is_same_place(&self, other: &Self) -> bool {
+        let resolved = |location: &Self| location.on_disk().and_then(|path| path.canonicalize().ok());
+        self == other || resolved(self).is_some_and(|own| Some(own) == resolved(other))
+    }
+
     pub fn modified(&self) -> Option<SystemTime> {
         match self {
             Self::Disk(path) => path.metadata().ok()?.modified().ok(),

@@ -1,17 +1,19 @@
 //! Files and folders that other code writes by their path, and that appear whole or not at all.
 
-use std::fs::{self, File, TryLockError};
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::ErrorKind::AlreadyExists;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use object_store::PutMode;
 use tempfile::TempDir;
 
-use super::atomic_file::PREFIX;
+use super::atomic_file::{PREFIX, lock_folder};
 use super::remote::{self, Url};
 use super::{AtomicFile, Location, folder_of};
 use crate::error::IoContext;
-use crate::{Result, cancel};
+use crate::{Error, Reason, Result, cancel};
 
 /// A folder in a bucket has this object while its files are uploaded.
 pub const UNFINISHED_MARK: &str = ".unfinished";
@@ -19,8 +21,6 @@ pub const UNFINISHED_MARK: &str = ".unfinished";
 const LOCK: &str = "lock";
 /// Locks may not reach across machines, so another machine's draft must also be this old to count as abandoned.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
-/// A rival's renames take a moment. A lock that lasts longer is some other program's.
-const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A hidden folder for a draft. It is removed when this is dropped or, after a kill, by the next one beside it.
 pub struct StagingDir {
@@ -59,13 +59,19 @@ impl StagingDir {
     }
 
     /// Moves the draft to `target`, and its index to `index`. An old index never stands beside the new draft.
-    pub fn publish(&self, target: &Location, index: Option<&Location>) -> Result<()> {
+    ///
+    /// Unless it `replaces` what is there, it fails if the place is taken.
+    pub fn publish(&self, target: &Location, index: Option<&Location>, replaces: bool) -> Result<()> {
         match target {
-            Location::Disk(path) => self.rename(path, index.and_then(Location::on_disk)),
-            Location::Remote(url) if self.draft().is_dir() => upload_folder(&self.draft(), url),
+            Location::Disk(path) => self.rename(path, index.and_then(Location::on_disk), replaces),
+            Location::Remote(url) if self.draft().is_dir() => upload_folder(&self.draft(), url, replaces),
             Location::Remote(url) => {
-                index.map_or(Ok(()), Location::remove)?;
-                upload_tree(&self.draft(), url)?;
+                if replaces {
+                    index.map_or(Ok(()), Location::remove)?;
+                    upload_tree(&self.draft(), url)?;
+                } else {
+                    upload_new(&self.draft(), url)?;
+                }
                 match index {
                     Some(Location::Remote(index)) => upload_tree(&self.index_draft(), index),
                     _ => Ok(()),
@@ -75,7 +81,7 @@ impl StagingDir {
     }
 
     /// What the draft replaces goes only once that is on disk.
-    fn rename(&self, target: &Path, index: Option<&Path>) -> Result<()> {
+    fn rename(&self, target: &Path, index: Option<&Path>, replaces: bool) -> Result<()> {
         let draft = self.draft();
         sync_tree(&draft)?;
         index.map_or(Ok(()), |_| sync_tree(&self.index_draft()))?;
@@ -83,7 +89,11 @@ impl StagingDir {
 
         // A rename replaces a file, but not a folder.
         let in_the_way = index.or(draft.is_dir().then_some(target));
-        let _turn = in_the_way.map(|_| lock_folder(folder_of(target)));
+        let _turn = (in_the_way.is_some() || !replaces).then(|| lock_folder(folder_of(target)));
+        let is_empty_folder = || target.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+        if !replaces && target.exists() && !is_empty_folder() {
+            return Err(taken(target));
+        }
         let old = in_the_way.filter(|old| old.exists());
         let set_aside = self.folder.path().join("old");
         if let Some(old) = old {
@@ -101,14 +111,10 @@ impl StagingDir {
     }
 }
 
-/// Keeps two runs from mixing their renames in one folder, as far as the file system has locks.
-fn lock_folder(folder: &Path) -> Option<File> {
-    let file = File::open(folder).ok()?;
-    let start = Instant::now();
-    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < LOCK_TIMEOUT {
-        std::thread::sleep(Duration::from_millis(2));
-    }
-    Some(file)
+/// The error for a draft whose place was free as its run began.
+fn taken(target: impl AsRef<OsStr>) -> Error {
+    let text = format!("another run has written {} meanwhile, so it is left alone", target.as_ref().display());
+    Error::store(Reason::Exists, text).about(target).with_cure("Name another path")
 }
 
 /// Removes the drafts in `folder` whose owners were killed. Those of this machine begin with `own_prefix`.
@@ -148,14 +154,33 @@ fn sync_tree(path: &Path) -> Result<()> {
 }
 
 /// A bucket cannot rename, so a mark tells readers that the folder is not whole yet.
-fn upload_folder(draft: &Path, url: &Url) -> Result<()> {
+fn upload_folder(draft: &Path, url: &Url, replaces: bool) -> Result<()> {
     let target = Location::Remote(url.clone());
     let mark = target.join(UNFINISHED_MARK);
-    AtomicFile::with(&target, |out| out.write_all(b"tokpack has not finished writing this folder\n"))?
-        .publish(&mark)?;
-    target.list()?.iter().filter(|old| **old != mark).try_for_each(Location::remove)?;
+    // The number tells this run's mark from a rival's.
+    let text = format!("tokpack has not finished writing this folder, in run {}\n", fastrand::u64(..));
+    let mark_draft = AtomicFile::with(&target, |out| out.write_all(text.as_bytes()))?;
+    if replaces {
+        mark_draft.publish(&mark)?;
+    } else if !mark_draft.commit_if_absent(&mark)? {
+        return Err(taken(url));
+    }
+    let mut old = target.list()?;
+    old.retain(|old| *old != mark);
+    if !replaces && !old.is_empty() {
+        return mark.remove().and(Err(taken(url)));
+    }
+    old.iter().try_for_each(Location::remove)?;
     upload_tree(draft, url)?;
     mark.remove()
+}
+
+/// Uploads a file, unless there is such an object.
+fn upload_new(path: &Path, url: &Url) -> Result<()> {
+    match File::open(path).and_then(|file| remote::upload_if_absent(&file, url)) {
+        Err(error) if error.kind() == AlreadyExists => Err(taken(url)),
+        uploaded => uploaded.io_context("write", url),
+    }
 }
 
 fn upload_tree(path: &Path, url: &Url) -> Result<()> {

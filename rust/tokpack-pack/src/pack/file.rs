@@ -1,14 +1,15 @@
 //! The plan file: a preamble, a JSON header, the four arrays and their checksums. `docs/format.md` specifies it.
 
 use std::io::{self, Write};
+use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memmap2::{Mmap, MmapMut};
 use tokpack_io::{Error, ErrorKind, IoContext, Location, Reason, Result, cancel};
+use tokpack_store::{Change, Mapping};
 use twox_hash::XxHash3_64;
 
 use super::plan::{Arrays, PlanData};
-use super::saving::SharedFile;
 use super::{Header, Plan};
 
 pub(super) const MAGIC: &[u8; 8] = b"TOKPLAN\0";
@@ -20,14 +21,29 @@ const BLOCK_PACKS: usize = 16;
 /// A larger file is not checked on loading, but block by block as its packs are read.
 pub(super) const EAGER_BYTES: usize = 256 << 20;
 
+pub(super) enum PlanBytes {
+    Private(Mmap),
+    /// A file that others can write to.
+    Shared(Mapping),
+}
+
+impl Deref for PlanBytes {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Private(map) => map,
+            Self::Shared(mapping) => mapping.bytes(),
+        }
+    }
+}
+
 pub(super) struct PlanFile {
-    map: Mmap,
+    map: PlanBytes,
     path: Location,
-    shared: Option<SharedFile>,
     /// The byte at which the arrays begin.
     start: usize,
-    /// Of the bytes before that.
-    header_hash: u64,
     packs: u64,
     pieces: u64,
     is_checked: AtomicBool,
@@ -44,10 +60,10 @@ impl Plan {
         let path = &Location::parse("<bytes>");
         let mut map = MmapMut::map_anon(bytes.len()).io_context("map", path)?;
         map.copy_from_slice(bytes);
-        Self::mapped(map.make_read_only().io_context("map", path)?, path, None)
+        Self::mapped(PlanBytes::Private(map.make_read_only().io_context("map", path)?), path)
     }
 
-    pub(super) fn mapped(map: Mmap, path: &Location, shared: Option<SharedFile>) -> Result<Self> {
+    pub(super) fn mapped(map: PlanBytes, path: &Location) -> Result<Self> {
         let (header, start) = read_header(&map, path)?;
         let packs = header.stats.packs;
         let pieces = header.pieces;
@@ -56,9 +72,7 @@ impl Plan {
         if arrays.offsets[0] != 0 || arrays.offsets[arrays.packs()] as u64 != pieces {
             return Err(damaged(path, "its offsets do not go from 0 to the number of pieces"));
         }
-        let header_hash = XxHash3_64::oneshot(&map[..start]);
-        let file =
-            PlanFile { map, header_hash, path: path.clone(), shared, start, packs, pieces, is_checked: false.into() };
+        let file = PlanFile { map, path: path.clone(), start, packs, pieces, is_checked: false.into() };
         if file.map.len() <= EAGER_BYTES {
             file.check_all(&header)?;
         }
@@ -126,9 +140,12 @@ impl PlanFile {
 
     #[inline]
     fn check_unchanged(&self) -> Result<()> {
-        // The header has the plan's fingerprint.
-        let is_intact = || XxHash3_64::oneshot(&self.map[..self.start]) == self.header_hash;
-        self.shared.as_ref().map_or(Ok(()), |file| file.check(is_intact))
+        if !matches!(&self.map, PlanBytes::Shared(mapping) if mapping.look() == Change::Overwritten) {
+            return Ok(());
+        }
+        let text = format!("the plan {} was overwritten while it was in use", self.path);
+        let cure = "Load it again, and replace a plan by renaming, as PackPlan.save and mv do";
+        Err(Error::mismatch(Reason::Changed, text).about(&self.path).with_cure(cure))
     }
 
     fn check_block(&self, header: &Header, number: usize) -> Result<()> {

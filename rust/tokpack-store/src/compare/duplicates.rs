@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tokpack_io::memory::{self, ScratchArray};
-use tokpack_io::{Error, Result, cancel, hash_document, parallel, seed_of_mask};
+use tokpack_io::{Error, Reason, Result, cancel, hash_document, parallel, seed_of_mask};
 use twox_hash::XxHash3_128;
 
 use crate::store::read_ahead::Need;
@@ -59,11 +59,11 @@ impl Items {
     }
 
     /// Sets each of `results` from its item's hash and index.
-    /// A group has the sum of its documents' hashes, so that their order makes no difference.
+    /// A group has the sum of its documents' hashes. `hash` also gets a document's place in its group.
     fn fill<T: Send>(
         &self,
         results: &mut [T],
-        hash: impl Fn(&mut Hasher, &Document) -> Result<u128> + Sync,
+        hash: impl Fn(&mut Hasher, &Document, usize) -> Result<u128> + Sync,
         result: impl Fn(u128, usize) -> T + Sync,
     ) -> Result<()> {
         cancel::begin_pass(self.documents.count());
@@ -73,9 +73,9 @@ impl Items {
             let mut scan = self.documents.scan(indices, Need::IdsAndMask);
             for (item, own) in items.zip(results) {
                 let mut sum = 0u128;
-                for index in self.documents_of(item) {
+                for (place, index) in self.documents_of(item).enumerate() {
                     let document = scan.get(index)?;
-                    sum = sum.wrapping_add(hash(&mut hasher, &document)?);
+                    sum = sum.wrapping_add(hash(&mut hasher, &document, place)?);
                 }
                 *own = result(sum, item);
             }
@@ -106,7 +106,12 @@ impl Hasher {
         self.contents.load(document)?;
         let ids = &self.contents.ids;
         let seed = seed_of_mask(self.contents.mask());
-        if ids.iter().fold(0, |bits, id| bits | id) > u16::MAX.into() {
+        let bits = ids.iter().fold(0, |bits, id| bits | id);
+        if bits > i32::MAX as u32 {
+            let text = "a document has an id outside 0 to 2^31 - 1, and cannot be compared. Check the dtype";
+            return Err(Error::store(Reason::Unsupported, text));
+        }
+        if bits > u16::MAX.into() {
             // With another seed, since these bytes could also be read as 16-bit ids.
             return Ok(XxHash3_128::oneshot_with_seed(!seed, bytemuck::cast_slice(ids)));
         }
@@ -125,7 +130,7 @@ pub fn content_hashes(documents: &Documents) -> Result<Vec<u64>> {
     }
     let items = Items::of(documents)?;
     let mut hashes = memory::zeroed(items.count())?;
-    items.fill(&mut hashes, Hasher::ids, |hash, _| hash as u64)?;
+    items.fill(&mut hashes, |hasher, document, _| hasher.ids(document), |hash, _| hash as u64)?;
     Ok(items.for_each_document(hashes))
 }
 
@@ -138,7 +143,12 @@ pub fn duplicates(documents: &Documents, max_in_memory: usize) -> Result<Vec<boo
     let mut is_duplicate = memory::zeroed(items.count())?;
     let mut scratch = ScratchArray::new(items.count(), items.count() > max_in_memory)?;
     let entries: &mut [u128] = scratch.items();
-    items.fill(entries, Hasher::ids_and_mask, |hash, item| hash & !INDEX_MASK | item as u128)?;
+    // The order of a chat's turns makes no difference, but a pair with its sides swapped says the opposite.
+    let has_pairs = documents.has_pairs();
+    let hash = |hasher: &mut Hasher, document: &Document, place: usize| {
+        Ok(hasher.ids_and_mask(document)?.rotate_left(if has_pairs { place as u32 } else { 0 }))
+    };
+    items.fill(entries, hash, |hash, item| hash & !INDEX_MASK | item as u128)?;
     sort_hashes(entries)?;
     for pair in entries.windows(2).filter(|pair| pair[0] >> INDEX_BITS == pair[1] >> INDEX_BITS) {
         is_duplicate[(pair[1] & INDEX_MASK) as usize] = true;

@@ -1,6 +1,8 @@
 //! One shard's columns, as a Parquet file with a row for each document.
 
+use std::borrow::Cow;
 use std::io::{self, BufReader, Read};
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
@@ -9,13 +11,14 @@ use arrow_array::types::{Float64Type, Int64Type};
 use arrow_array::{Array, ArrayRef, BooleanArray, Float64Array, Int64Array, LargeStringArray, RecordBatch};
 use arrow_schema::DataType;
 use bytes::Bytes;
+use parking_lot::Mutex;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::Compression;
-use parquet::errors::ParquetError;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::reader::{ChunkReader, Length};
 use serde::{Deserialize, Serialize};
+use tokpack_io::checksums::{self, BlockSums};
 use tokpack_io::{Error, Location, Result, parallel};
 
 use super::blob::Blob;
@@ -36,11 +39,27 @@ pub struct ColumnsReceipt {
     pub types: Vec<ColumnType>,
     /// The types that it holds them in, which are those of the whole store.
     pub stored_as: Vec<ColumnType>,
+    /// The file with the checksums of its blocks, so that one column can be read alone. An older store has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checksums: Option<SideFile>,
+}
+
+impl ColumnsReceipt {
+    pub(super) fn is_consistent(&self) -> bool {
+        self.checksums.as_ref().is_none_or(|sums| sums.size == checksums::size(self.file.size))
+    }
+}
+
+/// The bytes of a file of columns, and of its checksums.
+#[derive(Default)]
+pub struct ColumnBytes {
+    pub values: Vec<u8>,
+    pub checksums: Vec<u8>,
 }
 
 /// Returns a table as the bytes of a file whose columns have the types `stored_as`.
-pub fn write_columns(table: &Table, stored_as: &[ColumnType]) -> Result<(Vec<u8>, ColumnsReceipt)> {
-    let batch = |rows: std::ops::Range<usize>| {
+pub fn write_columns(table: &Table, stored_as: &[ColumnType]) -> Result<(ColumnBytes, ColumnsReceipt)> {
+    let batch = |rows: Range<usize>| {
         let columns = table.names.iter().zip(stored_as).enumerate().map(|(column, (name, &kind))| {
             (name, array_of(rows.clone().map(|row| table.get(row, column).as_in(kind)), kind), true)
         });
@@ -62,8 +81,13 @@ pub fn write_columns(table: &Table, stored_as: &[ColumnType]) -> Result<(Vec<u8>
         writer.into_inner()
     };
     let bytes = write().map_err(|error| Error::argument(format!("the kept fields cannot be stored: {error}")))?;
-    let receipt =
-        ColumnsReceipt { file: SideFile::of(&bytes), types: table.types.clone(), stored_as: stored_as.into() };
+    let bytes = ColumnBytes { checksums: BlockSums::of(&bytes), values: bytes };
+    let receipt = ColumnsReceipt {
+        file: SideFile::of(&bytes.values),
+        types: table.types.clone(),
+        stored_as: stored_as.into(),
+        checksums: Some(SideFile::of(&bytes.checksums)),
+    };
     Ok((bytes, receipt))
 }
 
@@ -102,16 +126,15 @@ impl ColumnFile {
     /// The values of one column in one group of [`GROUP_ROWS`] rows. It reads no other column.
     pub(super) fn read(&self, column: usize, group: usize) -> Result<Values> {
         let rows = GROUP_ROWS.min(self.rows - group * GROUP_ROWS);
+        let chunks = Chunks { blob: self.blob.clone(), at: 0, failure: Arc::default() };
+        let failure = chunks.failure.clone();
         // The library can panic on a damaged file.
-        let values = catch_unwind(AssertUnwindSafe(|| self.decode(column, group)));
+        let values = catch_unwind(AssertUnwindSafe(|| self.decode(chunks, column, group)));
         match values {
             Ok(Ok(values)) if values.count() == rows && values.iter().all(|value| self.is_of(column, value)) => {
                 Ok(values)
             }
-            Ok(Err(ParquetError::External(error))) if error.is::<Error>() => {
-                Err(*error.downcast().expect("its type was just checked"))
-            }
-            Ok(Err(error)) => Err(Error::damaged(self.blob.path(), error)),
+            Ok(Err(error)) => Err(failure.lock().take().unwrap_or_else(|| Error::damaged(self.blob.path(), error))),
             _ => Err(Error::damaged(self.blob.path(), "it does not have the values that the manifest describes")),
         }
     }
@@ -120,8 +143,7 @@ impl ColumnFile {
         self.types[column].joined(value.kind()) == Some(self.types[column])
     }
 
-    fn decode(&self, column: usize, group: usize) -> parquet::errors::Result<Values> {
-        let chunks = Chunks { blob: self.blob.clone(), at: 0 };
+    fn decode(&self, chunks: Chunks, column: usize, group: usize) -> parquet::errors::Result<Values> {
         let footer = match self.footer.get() {
             Some(footer) => footer,
             None => {
@@ -168,9 +190,18 @@ fn scalar_at(array: &dyn Array, row: usize) -> Scalar<'_> {
 }
 
 /// A blob, as the Parquet library reads one.
+#[derive(Clone)]
 struct Chunks {
     blob: Arc<Blob>,
     at: u64,
+    /// The library keeps only the text of a failed read, which would then pass for damage to this file.
+    failure: Arc<Mutex<Option<Error>>>,
+}
+
+impl Chunks {
+    fn read_range(&self, range: Range<u64>) -> io::Result<Cow<'_, [u8]>> {
+        self.blob.read(range).map_err(|error| io::Error::other(self.failure.lock().insert(error).clone()))
+    }
 }
 
 impl Length for Chunks {
@@ -183,21 +214,21 @@ impl ChunkReader for Chunks {
     type T = BufReader<Self>;
 
     fn get_read(&self, at: u64) -> parquet::errors::Result<Self::T> {
-        Ok(BufReader::with_capacity(HEADER_BYTES, Self { blob: self.blob.clone(), at }))
+        Ok(BufReader::with_capacity(HEADER_BYTES, Self { at, ..self.clone() }))
     }
 
     fn get_bytes(&self, at: u64, length: usize) -> parquet::errors::Result<Bytes> {
-        let bytes = self.blob.read(at..at.saturating_add(length as u64));
-        Ok(bytes.map_err(|error| ParquetError::External(error.into()))?.into_owned().into())
+        Ok(self.read_range(at..at.saturating_add(length as u64))?.into_owned().into())
     }
 }
 
 impl Read for Chunks {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let end = self.blob.size().min(self.at.saturating_add(buffer.len() as u64));
-        let bytes = self.blob.read(self.at..end).map_err(io::Error::other)?;
-        buffer[..bytes.len()].copy_from_slice(&bytes);
+        let bytes = self.read_range(self.at..end)?;
+        let count = bytes.len();
+        buffer[..count].copy_from_slice(&bytes);
         self.at = end;
-        Ok(bytes.len())
+        Ok(count)
     }
 }

@@ -130,7 +130,8 @@ pub fn unify_types(manifest: &mut Manifest, first_new: usize, folder: &Folder) -
         let Some(file) = &shard.metadata.columns else { return Ok(()) };
         let (bytes, receipt) = write_columns(&file.table()?, &types)?;
         unit.columns = Some(receipt);
-        folder.publish_bytes(&unit.path(folder.root(), FileKind::Columns), &bytes)
+        folder.publish_bytes(&unit.path(folder.root(), FileKind::ColumnChecksums), &bytes.checksums)?;
+        folder.publish_bytes(&unit.path(folder.root(), FileKind::Columns), &bytes.values)
     })
     .map(drop)
 }

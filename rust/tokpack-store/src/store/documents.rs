@@ -28,7 +28,6 @@ pub struct Documents {
     pub(super) further_turns: u64,
     pub provenance: Arc<Provenance>,
     pub vocabulary: Vocabulary,
-    pub tokenizer_path: Option<Location>,
 }
 
 impl Documents {
@@ -63,8 +62,7 @@ impl Documents {
         let masks = masks.map(|masks| Array::bare(Blob::memory(masks), Dtype::Uint8));
         let metadata = grouping.metadata(offsets.len() as u64 - 1)?;
         let bounds = Bounds::Offsets(offsets);
-        let shard =
-            Shard { tokens, bounds, masks, origins: Origins::Unknown, metadata, content: None, is_megatron: false };
+        let shard = Shard { metadata, ..Shard::new(tokens, bounds, masks, Origins::Unknown) };
         Ok(Self::new(vec![shard.into()], vocabulary))
     }
 
@@ -87,6 +85,12 @@ impl Documents {
         }
         let (shard, number) = self.locate(index);
         self.shards[shard].document(number)
+    }
+
+    /// Returns the file and the line that a document came from, without reading its bounds.
+    pub fn origin(&self, index: usize) -> Result<Option<(&Location, u64)>> {
+        let (shard, number) = self.locate(index);
+        Document { shard: &self.shards[shard], number, span: 0..0 }.origin()
     }
 
     /// The lengths of scattered documents, whose indices must be in range.
@@ -250,7 +254,6 @@ impl Documents {
         let mut whole = Self::new(parts.iter().flat_map(|part| part.shards.clone()).collect(), vocabulary);
         whole.provenance = Provenance::joined(parts).into();
         whole.further_turns = parts.iter().map(|part| part.further_turns).sum();
-        whole.tokenizer_path = parts.iter().find_map(|part| part.tokenizer_path.clone());
         let eos_ids: Arc<[_]> =
             parts.iter().flat_map(|part| (0..part.shards.len()).map(|number| part.eos_of_shard(number))).collect();
         if eos_ids.iter().flatten().any(|&eos_id| Some(eos_id) != whole.vocabulary.eos_id) {

@@ -7,17 +7,12 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use tokpack_encode::FileBytes;
-use tokpack_io::{AtomicFile, Error, ErrorKind, Location, Part, Reason, Result, fingerprint, parallel};
+use tokpack_io::{AtomicFile, Error, ErrorKind, Location, Part, Reason, Result, parallel};
 
 use super::jobs::{JOB_FILE, JOBS, JobFile, jobs, read_job, read_receipts, receipt_paths, remove_job};
-use super::manifest::{FileKind, MANIFEST, VERSION, is_hex};
-use super::{Dtype, Manifest, Receipt, Recipe, Sources, assign_sources};
-
-const TOKENIZERS: &str = "tokenizer";
-
-/// The tokenizer's files, by their paths inside its folder.
-pub type TokenizerFiles = Vec<(String, FileBytes)>;
+use super::manifest::{FileKind, MANIFEST, SideFile, VERSION, is_hex};
+use super::tokenizer_copy::TOKENIZERS;
+use super::{Access, Blob, Dtype, Manifest, Receipt, Recipe, Sources, assign_sources, open, sealed};
 
 pub struct Folder {
     root: Location,
@@ -38,7 +33,7 @@ impl Folder {
         let visible = root.list()?.into_iter().find(|path| !path.name().starts_with('.') && path.name() != JOBS);
         let has_job = !jobs(root)?.is_empty();
         match (Manifest::read(root), visible) {
-            (Err(_), _) if overwrite && is_ours(root) => Ok(None),
+            (Err(error), _) if overwrite && error.kind() == ErrorKind::Store && is_ours(root) => Ok(None),
             (Ok(None), Some(other)) if !has_job && !is_ours(root) => {
                 let what = format!("{root} holds {:?} and is not a tokpack store, so it is left alone", other.name());
                 Err(Error::store(Reason::Exists, format!("{what}. Name a new or empty folder")).about(root))
@@ -47,8 +42,14 @@ impl Folder {
         }
     }
 
-    /// Starts a job, or joins the unfinished one with that recipe and takes its date.
+    /// Starts a job, or joins the unfinished one with that recipe and takes its date. With `overwrite` it ends any
+    /// other job, and [`Self::finish`] replaces a store.
     pub fn begin(root: &Location, recipe: &Recipe, units: &[Vec<Part>], overwrite: bool, date: i64) -> Result<Self> {
+        if let Some(link) = own_folders(root).find(is_link) {
+            let text = format!("{link} is a link, and writing there could delete the files of another store");
+            let cure = "Name another folder, or copy the store without links (cp -rL)";
+            return Err(Error::store(Reason::Exists, text).about(link).with_cure(cure));
+        }
         Self::start_or_join(root, recipe, units, overwrite, date).map_err(|error| {
             if !is_concurrent_write_error(&error, root) {
                 return error;
@@ -77,7 +78,9 @@ impl Folder {
                 adopted.extend_from_slice(receipts);
             } else if !overwrite {
                 let what = "holds an unfinished job with other options";
-                return Err(Self::mismatch(root, Reason::OtherOptions, what, &recipe.differences(&earlier.recipe)));
+                let fix = "Pass overwrite=True (--overwrite) to replace it, or name another folder";
+                let differences = recipe.differences(&earlier.recipe);
+                return Err(Self::mismatch_with_fix(root, Reason::OtherOptions, what, &differences, fix));
             }
         }
         job.make_folder()?;
@@ -103,9 +106,18 @@ impl Folder {
         Ok(Self { root: root.clone(), job, overwrite, date })
     }
 
-    pub fn mismatch(root: &Location, reason: Reason, what: &str, differences: &[String]) -> Error {
-        let fix = "Pass overwrite=True (--overwrite) to replace it, or name another folder";
-        Self::mismatch_with_fix(root, reason, what, differences, fix)
+    /// The error for a call that is not the one that made `store`. Its cure loses nothing that it does not name.
+    pub fn mismatch(root: &Location, store: &Manifest, reason: Reason, what: &str, differences: &[String]) -> Error {
+        Self::mismatch_with_fix(root, reason, what, differences, &format!("Name {}", Self::other_place(store)))
+    }
+
+    /// Ends the advice for a call that `store` is in the way of. No one call makes a store with appends again.
+    pub fn other_place(store: &Manifest) -> String {
+        let documents = store.counts.documents;
+        match store.appends[..] {
+            [] => format!("another folder or, to replace its {documents} documents, pass overwrite=True (--overwrite)"),
+            _ => "another folder".into(),
+        }
     }
 
     pub fn mismatch_with_fix(root: &Location, reason: Reason, what: &str, differences: &[String], fix: &str) -> Error {
@@ -156,12 +168,13 @@ impl Folder {
     pub(super) fn publish_receipt(&self, index: usize, receipt: &Receipt) -> Result<()> {
         let shard = receipt.shard.map(|place| format!("{:08}-", place.number)).unwrap_or_default();
         let path = self.job.join(&format!("{index:06}-{shard}{}.json", &receipt.input.fingerprint()[..16]));
-        AtomicFile::with(&self.job, |out| Ok(serde_json::to_writer(out, receipt)?))?.publish(&path)
+        AtomicFile::with(&self.job, |out| out.write_all(&sealed::to_json(receipt)))?.publish(&path)
     }
 
     /// Makes a finished unit the one at `index`, read from `parts`. Its old names stay until the sweep.
+    /// If it lacks checksums, it must have been found intact.
     pub fn reuse(&self, earlier: &Receipt, index: usize, parts: &[Part], dtype: Dtype) -> Result<Receipt> {
-        let receipt = Receipt { name: earlier.name_for(index, dtype), parts: parts.into(), ..earlier.clone() };
+        let mut receipt = Receipt { name: earlier.name_for(index, dtype), parts: parts.into(), ..earlier.clone() };
         for kind in FileKind::ALL
             .into_iter()
             .filter(|&kind| receipt.name != earlier.name && receipt.size(kind, dtype).is_some())
@@ -171,10 +184,28 @@ impl Folder {
             from.duplicate(&to, &self.job)?;
             to.parent().sync_folder()?;
         }
+        self.add_checksums(&mut receipt, dtype)?;
         if receipt != *earlier {
             self.publish_receipt(index, &receipt)?;
         }
         Ok(receipt)
+    }
+
+    /// Writes the checksums of an older shard's blocks. It must have been found intact.
+    pub fn add_checksums(&self, receipt: &mut Receipt, dtype: Dtype) -> Result<()> {
+        if !receipt.lacks_checksums() {
+            return Ok(());
+        }
+        let shard = open::shard(&self.root, receipt, Vec::new(), dtype, &Access::default());
+        let sums = shard.blobs().map(Blob::block_sums).collect::<Result<Vec<_>>>()?.concat();
+        receipt.checksums = Some(SideFile::of(&sums));
+        self.publish_bytes(&receipt.path(&self.root, FileKind::Checksums), &sums)?;
+
+        let file = open::side_file(&self.root, receipt, FileKind::Columns, &Access::default());
+        let Some(columns) = &mut receipt.columns else { return Ok(()) };
+        let sums = file.block_sums()?;
+        columns.checksums = Some(SideFile::of(&sums));
+        self.publish_bytes(&receipt.path(&self.root, FileKind::ColumnChecksums), &sums)
     }
 
     /// Writes one more file of the store.
@@ -184,30 +215,16 @@ impl Folder {
         path.parent().sync_folder()
     }
 
-    /// Returns the name of the folder that the files are in.
-    pub fn write_tokenizer(&self, tokenizer: &TokenizerFiles) -> Result<String> {
-        let files = || tokenizer.iter().map(|(name, bytes)| (name, (**bytes).as_ref()));
-        let listing: String = files().map(|(name, bytes)| format!("{name} {}\n", fingerprint(bytes))).collect();
-        let name = fingerprint(listing.as_bytes())[..16].to_string();
-        let folder = tokenizer_path(&self.root, &name);
-        for (file, bytes) in files() {
-            let path = folder.join(file);
-            if path.read_if_present()?.as_deref() != Some(bytes) {
-                self.publish_bytes(&path, bytes)?;
-            }
-        }
-        self.root.join(TOKENIZERS).sync_folder()?;
-        Ok(name)
-    }
-
     /// Publishes the manifest, which finishes the store.
     pub fn finish(&self, manifest: &Manifest) -> Result<()> {
         let draft = self.manifest_draft(manifest)?;
         let path = self.root.join(MANIFEST);
         if self.overwrite {
             draft.publish(&path)?;
-        } else {
-            draft.commit_if_absent(&path)?;
+        } else if !draft.commit_if_absent(&path)? && path.size()?.is_none() {
+            // The job's receipts stay, so that its work is not lost.
+            let text = format!("the server refuses to write {path}, though it has no such object");
+            return Err(Error::store(Reason::Unfinished, text).about(path).with_cure("Run the same command again"));
         }
         if self.clean_up_and_confirm(manifest)? { Ok(()) } else { Err(self.taken()) }
     }
@@ -219,7 +236,7 @@ impl Folder {
         let draft = self.manifest_draft(manifest)?;
         let path = self.root.join(MANIFEST);
         let is_base = |bytes: &[u8]| Manifest::parse(bytes, &path).is_ok_and(|found| found.is_same_store(base));
-        // An upload whose reply was lost is tried again, and then fails for having succeeded.
+        // A twin of this run may have published the same.
         let is_published = draft.commit_if_unchanged(&path, is_base)?
             || Manifest::read(&self.root)?.is_some_and(|found| found.is_same_store(manifest));
         if is_published && self.clean_up_and_confirm(manifest)? { Ok(()) } else { Err(self.append_conflict()) }
@@ -232,10 +249,7 @@ impl Folder {
         if self.was_superseded() {
             return Err(Error::store(Reason::Changed, "the job is gone").about(&self.job));
         }
-        AtomicFile::with(&self.job, |out| {
-            serde_json::to_writer(&mut *out, manifest)?;
-            out.write_all(b"\n")
-        })
+        AtomicFile::with(&self.job, |out| out.write_all(&sealed::to_json(manifest)))
     }
 
     /// Ends the job, and returns whether the store then has the documents and the recipe of `manifest`.
@@ -258,7 +272,13 @@ impl Folder {
 
     pub fn taken(&self) -> Error {
         let cause = "it had other inputs or options, or removed the job".into();
-        Self::mismatch(&self.root, Reason::Changed, "was taken by another run", &[cause])
+        Self::mismatch_with_fix(
+            &self.root,
+            Reason::Changed,
+            "was taken by another run",
+            &[cause],
+            "Name another folder",
+        )
     }
 
     /// Updates a store that is reused: deletes what a killed run left, and records where the inputs are now. It leaves
@@ -287,6 +307,9 @@ impl Folder {
 
     /// Removes a finished job's folder, and the files that the manifest does not name. Returns that manifest.
     pub fn collect_garbage(root: &Location, recipe: &Recipe) -> Result<Option<Manifest>> {
+        if is_link(&root.join(JOBS)) {
+            return Manifest::read(root);
+        }
         let job = root.join(JOBS).join(&recipe.key());
         // A twin run may be adding drafts meanwhile. Whatever is left over goes with the next run.
         let _ = job.join(JOB_FILE).remove();
@@ -298,7 +321,7 @@ impl Folder {
         if no_job_is_left {
             let named = |unit| FileKind::ALL.map(|kind| Receipt::path(unit, root, kind));
             let mut kept: HashSet<_> = manifest.units.iter().flat_map(named).collect();
-            kept.extend(manifest.tokenizer_folder.iter().map(|name| tokenizer_path(root, name)));
+            kept.extend(manifest.tokenizer_path(root));
             for path in ours.iter().filter(|path| !kept.contains(*path)) {
                 let _ = path.remove();
                 path.parent().remove_folder_if_empty();
@@ -321,20 +344,28 @@ fn is_concurrent_write_error(error: &Error, root: &Location) -> bool {
     is_a_clash && path.starts_with(root) && root.is_dir()
 }
 
-pub(super) fn tokenizer_path(root: &Location, name: &str) -> Location {
-    root.join(TOKENIZERS).join(name)
-}
-
 pub(super) fn has_unit_name(path: &Location) -> bool {
     path.name().split_once('.').is_some_and(|(stem, _)| Receipt::is_name(stem))
 }
 
-/// The files and tokenizer folders in `root` that have tokpack's names.
+/// The folders in `root` that a store's files go in.
+fn own_folders(root: &Location) -> impl Iterator<Item = Location> {
+    let of_units = FileKind::ALL.map(|kind| kind.folder_and_extension().0);
+    of_units.into_iter().chain([TOKENIZERS, JOBS]).map(|name| root.join(name))
+}
+
+/// Whether it is a link, behind which another store may keep its files.
+fn is_link(folder: &Location) -> bool {
+    folder.on_disk().is_some_and(Path::is_symlink)
+}
+
+/// The files and tokenizer folders in `root` that have tokpack's names, apart from those behind a link.
 fn our_files(root: &Location) -> Result<Vec<Location>> {
-    let mut paths: Vec<_> = root.join(TOKENIZERS).list()?.into_iter().filter(|path| is_hex(path.name(), 16)).collect();
+    let list = |name| if is_link(&root.join(name)) { Ok(Vec::new()) } else { root.join(name).list() };
+    let mut paths: Vec<_> = list(TOKENIZERS)?.into_iter().filter(|path| is_hex(path.name(), 16)).collect();
     for (folder, extension) in FileKind::ALL.map(FileKind::folder_and_extension) {
         let is_ours = |path: &Location| has_unit_name(path) && path.name().ends_with(&format!(".{extension}"));
-        paths.extend(root.join(folder).list()?.into_iter().filter(is_ours));
+        paths.extend(list(folder)?.into_iter().filter(is_ours));
     }
     Ok(paths)
 }

@@ -5,9 +5,10 @@ use std::io::Read;
 use serde::Deserialize;
 use tokpack_io::{Error, Location, Reason, Result, cancel, parallel};
 
-use super::blob::{Access, Blob, FileRole};
+use super::blob::Blob;
 use super::index::{self, Index};
 use super::origins::Origins;
+use super::raw_file::{Access, FileRole};
 use super::scan::scan_bytes;
 use super::shard::{Array, Bounds, Shard};
 use super::{Documents, Dtype, Vocabulary, raw_checks};
@@ -123,7 +124,7 @@ fn open_file(file: &TokenFile, vocabulary: &Vocabulary, wanted: Boundaries, acce
     let is_megatron = !scan && boundaries.is_some_and(|(format, _)| *format == BoundaryFormat::Megatron);
     let masks = masks.transpose()?;
     let origins = Origins::File(path.clone());
-    Ok(Shard { tokens, bounds, masks, origins, metadata: Default::default(), content: None, is_megatron })
+    Ok(Shard { is_megatron, ..Shard::new(tokens, bounds, masks, origins) })
 }
 
 /// The boundaries, the token at which they end, and the type of the ids if the file records it.

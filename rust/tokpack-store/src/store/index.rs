@@ -161,9 +161,10 @@ impl Index {
         HEADER_BYTES + 4 * self.documents + 8 * document
     }
 
-    /// Each document's length, if the index is mapped. [`Self::span`] checks it when the document is read.
-    pub fn lengths_at_hand(&self) -> Option<&[[u8; 4]]> {
-        self.blob.at_hand()?.get(HEADER_BYTES as usize..)?.as_chunks().0.get(..self.documents as usize)
+    /// Returns where a document's length is, if it is mapped and known to be sound.
+    #[inline]
+    pub fn length_at_hand(&self, document: u64) -> Option<&[u8; 4]> {
+        self.blob.at_hand(self.place_of_length(document)..self.place_of_length(document + 1))?.first_chunk()
     }
 
     pub fn lengths(&self, lengths: &mut [i64]) -> Result<()> {

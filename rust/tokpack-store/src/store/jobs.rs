@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use tokpack_io::{Error, ErrorKind, Location, Part, Result, parallel};
 
 use super::manifest::{MANIFEST, VERSION, is_hex};
+use super::sealed::{Seal, seal_of};
 use super::{Receipt, Recipe, UnitReceipts};
 
 pub(super) const JOBS: &str = "unfinished";
@@ -93,13 +94,20 @@ pub(super) fn receipt_paths(job: &Location) -> Result<Vec<Location>> {
 pub(super) fn read_receipts(job: &Location, is_wanted: impl Fn(usize) -> bool) -> Result<Vec<Receipt>> {
     let mut paths = receipt_paths(job)?;
     paths.retain(|path| path.name().split('-').next().and_then(|index| index.parse().ok()).is_some_and(&is_wanted));
-    let read = |path: &Location| Ok(path.read_if_present()?.and_then(|bytes| serde_json::from_slice(&bytes).ok()));
+    let read = |path: &Location| Ok(path.read_if_present()?.and_then(|bytes| parse_receipt(&bytes)));
     let receipts: Result<Vec<Option<Receipt>>> = parallel::try_map(paths.iter(), job.concurrency(), read);
-    let mut receipts: Vec<_> = receipts?.into_iter().flatten().filter(Receipt::is_consistent).collect();
+    let mut receipts: Vec<_> = receipts?.into_iter().flatten().collect();
     // The shards of one version of a file become neighbours. A file that is an input twice needs them only once.
     receipts.sort_by(|one, other| one.place_in_input().cmp(&other.place_in_input()));
     receipts.dedup_by(|next, before| next.shard.is_some() && next.place_in_input() == before.place_in_input());
     Ok(receipts)
+}
+
+fn parse_receipt(bytes: &[u8]) -> Option<Receipt> {
+    let receipt: Receipt = serde_json::from_slice(bytes).ok()?;
+    let seal = seal_of(bytes);
+    let is_sound = seal == Seal::Intact || seal == Seal::Absent && receipt.checksums.is_none();
+    (is_sound && receipt.is_consistent(None)).then_some(receipt)
 }
 
 /// Ends another run's job. That run may add drafts until it finds its folder gone, and must not take this one with it.

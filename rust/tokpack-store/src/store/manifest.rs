@@ -1,16 +1,22 @@
 //! The JSON that describes a store. `docs/format.md` specifies it.
 
+use std::fmt::Display;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokpack_io::{Digest, Error, ErrorKind, Location, Part, Reason, Result, fingerprint};
+use tokpack_io::{Digest, Error, ErrorKind, Location, Part, Reason, Result, checksums, fingerprint};
 
+use super::raw_file::wrong_size;
+use super::sealed::{Seal, seal_of};
 use super::sources::SourcesReceipt;
 use super::{ColumnsReceipt, Dtype, Recipe, ShardPlace, UnitReceipts};
+use crate::columns::ColumnType;
 use crate::counts::{Counts, Examples};
 
 const FORMAT: &str = "tokpack-store";
 pub(super) const VERSION: u64 = 1;
 pub(super) const MANIFEST: &str = "manifest.json";
+pub(super) const CURE_FOR_A_MANIFEST: &str = "Copy it again, or make the store anew in another folder";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -22,6 +28,9 @@ pub struct Manifest {
     pub vocabulary: Vocabulary,
     /// The name of the folder in `tokenizer/`.
     pub tokenizer_folder: Option<String>,
+    /// The files in that folder. An older store does not list them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tokenizer_files: Vec<(String, SideFile)>,
     pub recipe: Recipe,
     /// The engine of the run that finished the store. It is no part of the recipe.
     pub engine: Option<String>,
@@ -79,6 +88,12 @@ pub struct Receipt {
     pub sources: Option<SourcesReceipt>,
     #[serde(default, skip_serializing_if = "Examples::is_empty")]
     pub examples: Examples<(usize, u64)>,
+    /// The file with the checksums of the blocks of its tokens, index and masks. An older store has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checksums: Option<SideFile>,
+    /// The digest of the first line read from each part, by which an append tells that a file is new.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub first_inputs: Vec<Digest>,
 }
 
 /// A small file of a unit. An empty one is not written.
@@ -105,10 +120,12 @@ pub(super) enum FileKind {
     Columns,
     Groups,
     Sources,
+    Checksums,
+    ColumnChecksums,
 }
 
 impl FileKind {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::Tokens,
         Self::Index,
         Self::Masks,
@@ -117,9 +134,13 @@ impl FileKind {
         Self::Columns,
         Self::Groups,
         Self::Sources,
+        Self::Checksums,
+        Self::ColumnChecksums,
     ];
+    /// The blocks of these have checksums, which a shard keeps in this order.
+    pub const IN_BLOCKS: [Self; 3] = [Self::Tokens, Self::Index, Self::Masks];
     /// These are named by their own contents, so that the others' names do not depend on them.
-    const NAMED_APART: [Self; 3] = [Self::Columns, Self::Groups, Self::Sources];
+    const NAMED_APART: [Self; 4] = [Self::Columns, Self::ColumnChecksums, Self::Groups, Self::Sources];
 
     pub fn folder_and_extension(self) -> (&'static str, &'static str) {
         match self {
@@ -131,6 +152,8 @@ impl FileKind {
             Self::Columns => ("columns", "parquet"),
             Self::Groups => ("groups", "u64"),
             Self::Sources => ("origins", "sources"),
+            Self::Checksums => ("checksums", "u32"),
+            Self::ColumnChecksums => ("checksums", "columns"),
         }
     }
 }
@@ -171,6 +194,8 @@ impl Receipt {
             FileKind::Columns => self.columns.as_ref().map(|columns| &columns.file),
             FileKind::Groups => self.groups.as_ref(),
             FileKind::Sources => self.sources.as_ref().map(|sources| &sources.file),
+            FileKind::Checksums => self.checksums.as_ref(),
+            FileKind::ColumnChecksums => self.columns.as_ref()?.checksums.as_ref(),
         };
         file.filter(|file| file.size > 0)
     }
@@ -186,23 +211,35 @@ impl Receipt {
         }
     }
 
-    /// Fails unless each of the unit's files is there, at its size.
-    pub fn check_files(&self, root: &Location, dtype: Dtype) -> Result<()> {
-        for kind in FileKind::ALL {
-            let (Some(size), path) = (self.size(kind, dtype), self.path(root, kind)) else { continue };
-            match path.size()? {
-                Some(found) if found == size => {}
-                Some(found) => return Err(Error::damaged(&path, format!("it has {found} bytes instead of {size}"))),
-                None => return Err(Error::damaged(root, format!("{path} is missing"))),
-            }
-        }
-        Ok(())
+    /// Returns the bytes that the checksums of these files take.
+    pub(super) fn size_of_checksums(&self, kinds: impl Iterator<Item = FileKind>, dtype: Dtype) -> u64 {
+        kinds.filter_map(|kind| self.size(kind, dtype)).map(checksums::size).sum()
     }
 
-    pub(super) fn is_consistent(&self) -> bool {
+    /// Whether it has a shard from before blocks had checksums.
+    pub fn lacks_checksums(&self) -> bool {
+        self.checksums.is_none() && self.counts.documents > 0
+    }
+
+    /// The number of its unit, which begins the names of its files.
+    pub fn unit_number(&self) -> usize {
+        self.name.split_once('-').and_then(|(number, _)| number.parse().ok()).unwrap_or(0)
+    }
+
+    /// Fails unless each of the unit's files is there, at its size.
+    pub fn check_files(&self, root: &Location, dtype: Dtype) -> Result<()> {
+        let mut files = FileKind::ALL.into_iter().filter_map(|kind| Some((kind, self.size(kind, dtype)?)));
+        files.try_for_each(|(kind, size)| check_size(&self.path(root, kind), size))
+    }
+
+    pub(super) fn is_consistent(&self, dtype: Option<Dtype>) -> bool {
         // The bound keeps every byte offset within 64 bits.
         let plausible = self.counts.documents.max(self.counts.tokens) < 1 << 48;
+        let fits =
+            |(file, dtype): (&SideFile, _)| file.size == self.size_of_checksums(FileKind::IN_BLOCKS.into_iter(), dtype);
         plausible
+            && self.checksums.as_ref().zip(dtype).is_none_or(fits)
+            && self.columns.as_ref().is_none_or(ColumnsReceipt::is_consistent)
             && Self::is_name(&self.name)
             && self.lines.len() == self.parts.len()
             && self.content.items() == self.counts.documents
@@ -210,6 +247,14 @@ impl Receipt {
                 .iter()
                 .filter_map(|&kind| self.side_file(kind))
                 .all(|file| is_hex(&file.checksum, 32))
+    }
+}
+
+fn check_size(path: &Location, size: u64) -> Result<()> {
+    match path.size()? {
+        Some(found) if found == size => Ok(()),
+        Some(found) => Err(wrong_size(path, found, size)),
+        None => Err(Error::damaged(path, "it is missing")),
     }
 }
 
@@ -228,6 +273,7 @@ impl Manifest {
             dtype,
             vocabulary,
             tokenizer_folder: None,
+            tokenizer_files: Vec::new(),
             recipe,
             engine: None,
             date: None,
@@ -239,6 +285,15 @@ impl Manifest {
     /// The names of the columns, which the recipe has.
     pub fn column_names(&self) -> Vec<String> {
         serde_json::from_value(self.recipe.get(Recipe::KEEP).clone()).unwrap_or_default()
+    }
+
+    /// The type that holds all values of each column.
+    pub fn column_types(&self) -> Vec<ColumnType> {
+        let type_of = |column: usize| {
+            let own = self.units.iter().filter_map(|unit| unit.columns.as_ref()?.types.get(column));
+            own.fold(ColumnType::Null, |earlier, &own| earlier.joined(own).unwrap_or(earlier))
+        };
+        (0..self.column_names().len()).map(type_of).collect()
     }
 
     /// Whether both have the same recipe, files and appends. The paths and stamps of their inputs may differ.
@@ -272,6 +327,7 @@ impl Manifest {
     fn with_units(&self, units: Vec<Receipt>, appends: Vec<usize>) -> Self {
         Self {
             tokenizer_folder: self.tokenizer_folder.clone(),
+            tokenizer_files: self.tokenizer_files.clone(),
             engine: self.engine.clone(),
             date: self.date,
             appends,
@@ -279,9 +335,13 @@ impl Manifest {
         }
     }
 
+    /// Fails unless each of the store's files is there, at its size.
     pub fn check_files(&self, root: &Location) -> Result<()> {
-        tokpack_io::parallel::try_map(self.units.iter(), root.concurrency(), |unit| unit.check_files(root, self.dtype))
-            .map(drop)
+        tokpack_io::parallel::try_map(self.units.iter(), root.concurrency(), |unit| {
+            unit.check_files(root, self.dtype)
+        })?;
+        let Some(folder) = self.tokenizer_path(root) else { return Ok(()) };
+        self.tokenizer_files.iter().try_for_each(|(name, file)| check_size(&folder.join(name), file.size))
     }
 
     pub fn read(root: &Location) -> Result<Option<Self>> {
@@ -297,25 +357,31 @@ impl Manifest {
             format: Value,
             version: Value,
         }
+        let damaged = |fault: &dyn Display| Error::damaged(path, fault).with_cure(CURE_FOR_A_MANIFEST);
         let parsed = serde_json::from_slice::<Self>(bytes);
         let head = match &parsed {
             Ok(manifest) => Head { format: manifest.format.as_str().into(), version: manifest.version.into() },
-            Err(error) => serde_json::from_slice(bytes).map_err(|_| Error::damaged(path, error))?,
+            Err(error) => serde_json::from_slice(bytes).map_err(|_| damaged(error))?,
         };
-        if head.format != FORMAT {
+        let seal = seal_of(bytes);
+        if head.format != FORMAT && seal == Seal::Absent {
             let text = format!("{path} was not written by tokpack. Name another folder");
             return Err(Error::store(Reason::Unsupported, text).about(path));
         }
         if let Some(found) = head.version.as_u64().filter(|&found| found > VERSION) {
             return Err(Error::newer_format(ErrorKind::Store, path, found, VERSION));
         }
-        let manifest = parsed.map_err(|error| Error::damaged(path, error))?;
-        if let Some(unit) = manifest.units.iter().position(|unit| !unit.is_consistent()) {
-            return Err(Error::damaged(path, format!("unit {unit} contradicts itself")));
+        let manifest = parsed.map_err(|error| damaged(&error))?;
+        let needs_seal = manifest.units.iter().any(|unit| unit.checksums.is_some());
+        if seal == Seal::Broken || seal == Seal::Absent && needs_seal {
+            return Err(damaged(&"its bytes do not have its checksum, as after an edit"));
+        }
+        if let Some(unit) = manifest.units.iter().position(|unit| !unit.is_consistent(Some(manifest.dtype))) {
+            return Err(damaged(&format!("unit {unit} contradicts itself")));
         }
         let whole_units = UnitReceipts::all_of(&manifest.units).filter(|unit| unit.is_complete());
         if whole_units.map(|unit| unit.shards().len()).sum::<usize>() != manifest.units.len() {
-            return Err(Error::damaged(path, "one of its units lacks a shard"));
+            return Err(damaged(&"one of its units lacks a shard"));
         }
         let columns = manifest.column_names().len();
         let has_other_columns = |unit: &Receipt| {
@@ -323,20 +389,23 @@ impl Manifest {
             unit.counts.documents > 0 && own != columns
         };
         if manifest.units.iter().any(has_other_columns) {
-            return Err(Error::damaged(path, "its units do not all have its columns"));
+            return Err(damaged(&"its units do not all have its columns"));
         }
         if !manifest.appends.iter().chain([&manifest.units.len()]).is_sorted() {
-            return Err(Error::damaged(path, "its appends are not among its units"));
+            return Err(damaged(&"its appends are not among its units"));
         }
         let (counts, fingerprint) = totals(&manifest.units);
         if counts != manifest.counts
             || fingerprint != manifest.fingerprint
             || counts.tokens.max(counts.documents) >= 1 << 60
         {
-            return Err(Error::damaged(path, "its totals are not those of its units"));
+            return Err(damaged(&"its totals are not those of its units"));
         }
-        if manifest.tokenizer_folder.as_ref().is_some_and(|name| !is_hex(name, 16)) {
-            return Err(Error::damaged(path, "its tokenizer folder is not inside the store"));
+        let leads_out = |name: &str| name.split('/').any(|part| matches!(part, "" | "." | ".."));
+        if manifest.tokenizer_folder.as_ref().is_some_and(|name| !is_hex(name, 16))
+            || manifest.tokenizer_files.iter().any(|(name, _)| leads_out(name))
+        {
+            return Err(damaged(&"its tokenizer folder is not inside the store"));
         }
         Ok(manifest)
     }

@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use tokpack_io::{Error, Location, Reason, Result};
 
-use super::blob::{Access, Blob, FileRole};
-use super::folder::tokenizer_path;
+use super::blob::Blob;
 use super::index::Index;
 use super::manifest::{FileKind, SideFile};
 use super::origins::Origins;
+use super::raw_file::{Access, FileRole, RawFile};
 use super::replaced::diagnose_replacement;
 use super::shard::{Array, Bounds, Metadata, Shard};
 use super::{ColumnFile, Documents, Dtype, Groups, Manifest, Receipt, Store, unfinished};
+use crate::counts::Counts;
 
 /// Opens the store in `root`. `is_cache` marks a `JsonlDataset`'s.
 pub fn open(root: &Location, access: Access, is_cache: bool) -> Result<Documents> {
@@ -25,10 +26,11 @@ pub fn open(root: &Location, access: Access, is_cache: bool) -> Result<Documents
                 );
             }
         };
-        let message = format!("{root} {state}. Run the same tokenize command again to finish it");
+        let message = format!("{root} {state}. Run the same command again to finish it");
         return Err(Error::store(Reason::Unfinished, message).about(root));
     };
-    Ok(documents_of(root, &manifest, &access).of_store(Store { root: root.clone(), manifest, is_cache }))
+    let documents = documents_of(root, &manifest, &access);
+    Ok(documents.of_store(Store { root: root.clone(), opened_as: manifest.fingerprint.clone(), manifest, is_cache }))
 }
 
 pub fn documents_of(root: &Location, manifest: &Manifest, access: &Access) -> Documents {
@@ -38,9 +40,15 @@ pub fn documents_of(root: &Location, manifest: &Manifest, access: &Access) -> Do
         if unit.counts.documents == 0 {
             continue;
         }
-        let blob = |kind| blob_of(root, unit, kind, manifest.dtype, access);
+        let blob = |kind| side_file(root, unit, kind, access);
         let columns = unit.columns.as_ref().map(|columns| {
-            ColumnFile::new(blob(FileKind::Columns), names.clone(), columns.types.clone(), unit.counts.documents)
+            let file =
+                RawFile::expected(unit.path(root, FileKind::Columns), columns.file.size, FileRole::Lookups, access);
+            let blob = match columns.checksums {
+                Some(_) => Blob::in_blocks(file, Some((blob(FileKind::ColumnChecksums).into(), 0))),
+                None => blob(FileKind::Columns),
+            };
+            ColumnFile::new(blob, names.clone(), columns.types.clone(), unit.counts.documents)
         });
         let groups = match unit.groups {
             Some(_) => Groups::Stored(blob(FileKind::Groups)),
@@ -51,22 +59,19 @@ pub fn documents_of(root: &Location, manifest: &Manifest, access: &Access) -> Do
         let metadata = Metadata { columns, groups, feedback: manifest.recipe.feedback(), sources };
         shards.push(Shard { metadata, ..shard(root, unit, parts, manifest.dtype, access) }.into());
     }
-    let mut documents = Documents::new(shards, manifest.vocabulary.clone());
-    documents.tokenizer_path = manifest.tokenizer_folder.as_ref().map(|name| tokenizer_path(root, name));
-    documents
+    Documents::new(shards, manifest.vocabulary.clone())
 }
 
-fn blob_of(root: &Location, unit: &Receipt, kind: FileKind, dtype: Dtype, access: &Access) -> Blob {
-    let holding = if matches!(kind, FileKind::Tokens | FileKind::Masks) { FileRole::Bulk } else { FileRole::Lookups };
-    Blob::expected(unit.path(root, kind), unit.size(kind, dtype).unwrap_or(0), holding, access)
+pub(super) fn side_file(root: &Location, unit: &Receipt, kind: FileKind, access: &Access) -> Blob {
+    Blob::side_file(unit.path(root, kind), unit.side_file(kind).unwrap_or(&SideFile::default()), access)
 }
 
 fn sources_of(root: &Location, unit: &Receipt, access: &Access) -> Origins {
     let Some(sources) = &unit.sources else { return Origins::Unknown };
-    let runs = Blob::expected(unit.path(root, FileKind::Sources), sources.file.size, FileRole::Lookups, access);
-    Origins::of_sources(runs, &sources.files)
+    Origins::of_sources(side_file(root, unit, FileKind::Sources, access), &sources.files)
 }
 
+/// Opens a unit's tokens, index, masks and origins. `parts` has each input's path and first line.
 pub(super) fn shard(
     root: &Location,
     unit: &Receipt,
@@ -74,18 +79,20 @@ pub(super) fn shard(
     dtype: Dtype,
     access: &Access,
 ) -> Shard {
-    let blob = |kind| blob_of(root, unit, kind, dtype, access);
-    let documents = unit.counts.documents;
-    let tokens = unit.counts.tokens;
-    Shard {
-        tokens: Array::bare(blob(FileKind::Tokens), dtype),
-        bounds: Bounds::Index(Index { blob: blob(FileKind::Index), dtype, documents, tokens }),
-        masks: unit.has_masks.then(|| Array::bare(blob(FileKind::Masks), Dtype::Uint8)),
-        origins: Origins::Runs { runs: blob(FileKind::Origins), parts },
-        metadata: Metadata::default(),
-        content: Some(unit.content),
-        is_megatron: true,
-    }
+    let sums = unit.checksums.as_ref().map(|_| Arc::new(side_file(root, unit, FileKind::Checksums, access)));
+    let blob = |kind, role| {
+        let file = RawFile::expected(unit.path(root, kind), unit.size(kind, dtype).unwrap_or(0), role, access);
+        let start = unit.size_of_checksums(FileKind::IN_BLOCKS.into_iter().take_while(|&other| other != kind), dtype);
+        Blob::in_blocks(file, sums.clone().map(|sums| (sums, start)))
+    };
+    let Counts { documents, tokens, .. } = unit.counts;
+    let shard = Shard::new(
+        Array::bare(blob(FileKind::Tokens, FileRole::Bulk), dtype),
+        Bounds::Index(Index { blob: blob(FileKind::Index, FileRole::Lookups), dtype, documents, tokens }),
+        unit.has_masks.then(|| Array::bare(blob(FileKind::Masks, FileRole::Bulk), Dtype::Uint8)),
+        Origins::Runs { runs: side_file(root, unit, FileKind::Origins, access), parts },
+    );
+    Shard { content: Some(unit.content), is_megatron: true, ..shard }
 }
 
 /// For each unit, its parts' paths and the numbers of their first lines.

@@ -19,6 +19,8 @@ const LOSS_SAMPLE: usize = 4;
 pub struct Store {
     pub root: Location,
     pub manifest: Manifest,
+    /// The fingerprint of the whole store as it was opened. `manifest` may be that of an earlier revision.
+    pub opened_as: String,
     /// It is a `JsonlDataset`'s cache, which a later release would tokenize anew.
     pub is_cache: bool,
 }
@@ -111,9 +113,13 @@ impl Documents {
         };
         let manifest = store.manifest.revision(appends);
         let shards = manifest.units.iter().filter(|unit| unit.counts.documents > 0).count();
-        let mut documents = Self::new(self.shards[..shards].into(), self.vocabulary.clone());
-        documents.tokenizer_path = self.tokenizer_path.clone();
-        Ok(documents.of_store(Store { root: store.root.clone(), manifest, is_cache: store.is_cache }))
+        let documents = Self::new(self.shards[..shards].into(), self.vocabulary.clone());
+        Ok(documents.of_store(Store {
+            root: store.root.clone(),
+            manifest,
+            opened_as: store.opened_as.clone(),
+            ..*store
+        }))
     }
 
     /// A view of the documents that are kept, whose accounts have the others as dropped for `reason`.

@@ -12,26 +12,22 @@ use super::manifest::FileKind;
 
 /// What a file was when it was opened.
 #[derive(Clone, Copy)]
-pub struct FileIdentity {
+pub(super) struct FileIdentity {
     pub size: u64,
-    inode: u64,
-    modified: (i64, i64),
+    pub inode: u64,
+    pub modified_ns: u64,
 }
 
 impl FileIdentity {
     pub fn of(file: &Metadata) -> Self {
-        Self { size: file.len(), inode: file.ino(), modified: (file.mtime(), file.mtime_nsec()) }
+        let modified_ns = file.mtime().wrapping_mul(1_000_000_000).wrapping_add(file.mtime_nsec()) as u64;
+        Self { size: file.len(), inode: file.ino(), modified_ns }
     }
 
     /// Whether `now` is another file under the same name. `touch` changes only the time, and some network file systems
     /// only the inode, so neither counts alone.
     pub fn is_replaced_by(self, now: Self) -> bool {
-        self.size != now.size || self.inode != now.inode && self.modified != now.modified
-    }
-
-    /// Whether `now` is this very file, and has been written to or touched. A mapping would see the new bytes.
-    pub fn is_changed_in_place(self, now: Self) -> bool {
-        self.inode == now.inode && (self.size, self.modified) != (now.size, now.modified)
+        self.size != now.size || self.inode != now.inode && self.modified_ns != now.modified_ns
     }
 }
 
@@ -43,7 +39,9 @@ pub(super) fn replaced_file(path: impl AsRef<OsStr>) -> Error {
 /// Rewrites a read error to say that the store was replaced, if that is why the file has changed or gone.
 pub(super) fn diagnose_replacement(error: Error) -> Error {
     if let (ErrorKind::Io, Reason::Changed, Some(path)) = (error.kind(), error.reason(), error.path()) {
-        return replaced_file(path);
+        // A store's file is named by its contents, so no run replaces it with one of another size.
+        let is_of_a_store = has_unit_name(&Location::parse(path));
+        return if is_of_a_store { Error::damaged(path, "it does not have its size") } else { replaced_file(path) };
     }
     let is_missing = (error.kind(), error.reason()) == (ErrorKind::Io, Reason::NotFound);
     let Some(path) = error.path().map(Location::parse).filter(|path| is_missing && has_unit_name(path)) else {

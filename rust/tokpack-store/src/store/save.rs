@@ -6,12 +6,15 @@ use std::ops::Range;
 use serde_json::json;
 use tokpack_io::{Digest, Error, Location, Part, Reason, Result, cancel, fingerprint, parallel};
 
+use super::manifest::FileKind;
 use super::migrate::is_earlier_save;
+use super::open::side_file;
+use super::origins::Origins;
 use super::read_ahead::Need;
 use super::shard::Contents;
 use super::{
-    DocumentBatch, Documents, Dtype, Folder, History, Manifest, Receipt, Recipe, ShardLayout, ShardWriter,
-    SkippedRecord, TokenizerFiles, Vocabulary, unify_types,
+    Access, DocumentBatch, Documents, Dtype, Folder, History, Manifest, Receipt, Recipe, ShardLayout, ShardWriter,
+    SkippedRecord, TokenizerFiles, Vocabulary, first_lines, unify_types,
 };
 use crate::counts::Counts;
 
@@ -19,7 +22,8 @@ const BATCH_BYTES: usize = 4 << 20;
 const GROUPS: &str = "groups";
 const NO_PART: u64 = u64::MAX;
 
-/// Writes `documents` to `root` in shards of about `unit_bytes`. A store there that is the same is left as it is.
+/// Writes `documents` to `root` in shards of about `unit_bytes`. If that store is there already, only
+/// its damaged files are written again.
 pub fn save(
     documents: &Documents,
     root: &Location,
@@ -31,6 +35,10 @@ pub fn save(
         let text = format!("there are no documents to save, so {root} is left as it is. Check the filters");
         return Err(Error::store(Reason::NoDocuments, text).about(root));
     }
+    let finished = Folder::inspect(root, overwrite)?;
+    let own_store =
+        finished.as_ref().filter(|_| overwrite).map_or(Ok(None), |found| own_store(documents, root, found))?;
+    documents.check_older_shards()?;
     let vocabulary = documents.vocabulary.clone();
     cancel::begin_pass(documents.count());
     let highest = documents.visit(|highest: &mut (u32, usize), index, _, contents| {
@@ -48,21 +56,24 @@ pub fn save(
     let recipe = recipe(documents, groups.as_deref(), unit_bytes)?;
     let counts = documents.counts()?;
     let is_same = |finished: &Manifest| finished.recipe == recipe || is_earlier_save(finished, &recipe, &counts);
-    match Folder::inspect(root, overwrite)? {
-        Some(finished) if !overwrite && is_same(&finished) => return Ok(()),
-        Some(_) if !overwrite => {
-            let differences = ["it was made in another way".into()];
-            return Err(Folder::mismatch(root, Reason::Exists, "already holds a store", &differences));
+    let units = cut(&documents.lengths()?, unit_bytes / dtype.width(), documents.has_pairs())?;
+    let mut kept = Vec::new();
+    if let Some(finished) = finished.as_ref().filter(|_| !overwrite) {
+        kept = sound_units(documents, root, finished, is_same(finished))?;
+        if kept.iter().all(Option::is_some) && finished.verify_tokenizer(root).is_ok() {
+            return Ok(());
         }
-        _ => {}
+        kept.retain(|_| finished.recipe == recipe);
     }
     let skipped = documents.skipped(usize::MAX)?;
-    let folder = Folder::begin(root, &recipe, &[], overwrite, 0)?;
-    let units = cut(&documents.lengths()?, unit_bytes / dtype.width(), documents.has_pairs())?;
+    let folder = Folder::begin(root, &recipe, &[], overwrite || finished.is_some(), 0)?;
     let layout = ShardLayout { dtype, has_masks: documents.has_masks(), has_groups: groups.is_some(), columns: &names };
     cancel::begin_pass(documents.count());
     let mut receipts =
         parallel::try_map(units.into_iter().enumerate(), parallel::available_threads(), |(index, range)| {
+            if let Some(Some(receipt)) = kept.get(index) {
+                return kept_unit(receipt, dtype, &folder);
+            }
             let indices: Vec<i64> = range.clone().map(|index| index as i64).collect();
             let groups = groups.as_ref().map_or(&[][..], |groups| &groups[range.clone()]);
             let skipped = if index == 0 { &skipped[..] } else { &[] };
@@ -71,9 +82,65 @@ pub fn save(
     carry_over(&counts, &mut receipts);
     let mut manifest = Manifest::new(recipe, dtype, vocabulary, receipts);
     unify_types(&mut manifest, 0, &folder)?;
-    manifest.tokenizer_folder = (!tokenizer.is_empty()).then(|| folder.write_tokenizer(tokenizer)).transpose()?;
+    manifest.set_tokenizer((!tokenizer.is_empty()).then(|| folder.write_tokenizer(tokenizer)).transpose()?);
     cancel::check()?;
-    folder.finish(&manifest)
+    match finished.as_ref().filter(|_| !overwrite).or(own_store) {
+        Some(seen) => folder.finish_over(seen, &manifest),
+        None => folder.finish(&manifest),
+    }
+}
+
+/// Returns `found` if the documents are from that very store. It fails if that has changed since they were opened.
+fn own_store<'a>(documents: &Documents, root: &Location, found: &'a Manifest) -> Result<Option<&'a Manifest>> {
+    let opened: Vec<_> = documents.provenance.stores.iter().filter(|store| store.root.is_same_place(root)).collect();
+    if !opened.is_empty() && opened.iter().all(|store| store.opened_as != found.fingerprint) {
+        let text =
+            format!("{root} has changed since these documents were opened, and what it has gained would be lost");
+        let cure = "Open it again and repeat the selection, or name another folder";
+        return Err(Error::mismatch(Reason::Changed, text).about(root).with_cure(cure));
+    }
+    Ok((!opened.is_empty()).then_some(found))
+}
+
+/// Returns the receipts of a store that has these documents, with None for each that is damaged. It fails if they came
+/// from elsewhere, or the store is another.
+fn sound_units<'a>(
+    documents: &Documents,
+    root: &Location,
+    finished: &'a Manifest,
+    is_same: bool,
+) -> Result<Vec<Option<&'a Receipt>>> {
+    let refuse = |difference: &str| {
+        Err(Folder::mismatch(root, finished, Reason::Exists, "already holds a store", &[difference.into()]))
+    };
+    if !is_same {
+        return refuse("it was made in another way");
+    }
+    let mut units = Vec::new();
+    let mut indices = 0..0;
+    for (unit, parts) in finished.units.iter().zip(first_lines(finished)) {
+        indices = indices.end..indices.end + unit.counts.documents as usize;
+        let is_intact = unit.is_intact(root, finished.dtype)?;
+        if is_intact {
+            let runs = side_file(root, unit, FileKind::Origins, &Access::on_disk(true)).downloaded()?;
+            let origins = Origins::Runs { runs, parts };
+            for (index, number) in indices.clone().zip(0..) {
+                if origins.of(number)? != documents.origin(index)? {
+                    return refuse("its documents are equal, but came from other files or lines");
+                }
+            }
+        }
+        units.push(is_intact.then_some(unit));
+    }
+    Ok(units)
+}
+
+/// Returns the receipt of a unit that stays, as [`write_unit`] would give it.
+fn kept_unit(receipt: &Receipt, dtype: Dtype, folder: &Folder) -> Result<Receipt> {
+    let Counts { documents, tokens, .. } = receipt.counts;
+    let counts = Counts { records: documents, documents, tokens, ..Counts::default() };
+    let mut kept = Receipt { counts, ..receipt.clone() };
+    folder.add_checksums(&mut kept, dtype).map(|()| kept)
 }
 
 /// Makes the units' counts add up to `accounts`. The first unit takes the records that were left out.

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 
 use tokpack_io::remote::RangeRequests;
 use tokpack_io::{Digest, Error, Location, Reason, Result};
@@ -67,11 +68,41 @@ pub struct Shard {
     pub(super) metadata: Metadata,
     /// The checksum in the shard's receipt. Other tools' files have none.
     pub(super) content: Option<Digest>,
+    /// Whether a pass over all of it has found that checksum.
+    pub(super) has_its_content: AtomicBool,
     /// Whether Megatron can read the shard as it is.
     pub(super) is_megatron: bool,
 }
 
 impl Shard {
+    /// A shard with no checksums and no metadata, which Megatron cannot read.
+    pub(super) fn new(tokens: Array, bounds: Bounds, masks: Option<Array>, origins: Origins) -> Self {
+        let (metadata, has_its_content) = Default::default();
+        Self { tokens, bounds, masks, origins, metadata, content: None, has_its_content, is_megatron: false }
+    }
+
+    /// Returns its tokens, bounds and masks as they are stored now, and not as a mapping or a cache has them.
+    pub(super) fn as_stored(&self) -> Result<Self> {
+        let array = |array: &Array| Ok::<_, Error>(Array { blob: array.blob.downloaded()?, ..*array });
+        let bounds = match &self.bounds {
+            Bounds::Index(index) => Bounds::Index(Index { blob: index.blob.downloaded()?, ..*index }),
+            Bounds::Offsets(offsets) => Bounds::Offsets(offsets.clone()),
+        };
+        let masks = self.masks.as_ref().map(array).transpose()?;
+        Ok(Self { content: self.content, ..Self::new(array(&self.tokens)?, bounds, masks, Origins::Unknown) })
+    }
+
+    /// Its tokens, index and masks, in the order of their checksums.
+    pub(super) fn blobs(&self) -> impl Iterator<Item = &Blob> {
+        let index = if let Bounds::Index(index) = &self.bounds { Some(&index.blob) } else { None };
+        [Some(&self.tokens.blob), index, self.masks.as_ref().map(|masks| &masks.blob)].into_iter().flatten()
+    }
+
+    /// Whether it is of a store from before blocks had checksums.
+    pub(super) fn has_only_a_digest(&self) -> bool {
+        self.content.is_some() && !self.tokens.blob.has_checksums()
+    }
+
     pub(super) fn documents(&self) -> u64 {
         match &self.bounds {
             Bounds::Index(index) => index.documents,
@@ -95,7 +126,7 @@ impl Shard {
     #[inline]
     pub(super) fn length_at_hand(&self, number: u64) -> Option<&[u8; 4]> {
         match &self.bounds {
-            Bounds::Index(index) => index.lengths_at_hand()?.get(number as usize),
+            Bounds::Index(index) => index.length_at_hand(number),
             _ => None,
         }
     }
@@ -136,9 +167,13 @@ impl<'a> Document<'a> {
     #[inline(always)]
     pub fn read(&self, start: usize, ids: &mut [i64]) -> Result<()> {
         let tokens = &self.shard.tokens;
-        let range = self.within(start..start + ids.len())?;
-        tokens.dtype.widen(&tokens.bytes(range)?, ids);
-        Ok(())
+        let range = tokens.bytes_of(self.within(start..start + ids.len())?);
+        // Inlined, it gets the vector instructions that its caller was compiled for.
+        tokens.blob.read_with(
+            range,
+            #[inline(always)]
+            |bytes| tokens.dtype.widen(bytes, ids),
+        )
     }
 
     /// A byte for each token, which is not zero where the token is trained. None means that all are.

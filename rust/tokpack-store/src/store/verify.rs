@@ -1,15 +1,21 @@
-//! Reads every byte of some documents' files, and compares their boundaries with what a scan for EOS finds.
+//! Reads every stored byte of some documents' files, and says which are damaged and how to make them again.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
-use tokpack_encode::Format;
-use tokpack_io::{Digest, Error, Location, Result, cancel, fingerprint, parallel};
+use serde_json::json;
+use tokpack_io::{Digest, Error, Location, Reason, Result, cancel, parallel};
 
-use super::folder::tokenizer_path;
-use super::foreign::scan_array;
-use super::manifest::FileKind;
-use super::open::read_checked;
+use super::manifest::{CURE_FOR_A_MANIFEST, FileKind, MANIFEST};
+use super::replaced::diagnose_replacement;
+use super::scan_cost::{ScanCost, compare_with_scan};
 use super::shard::{Bounds, Shard};
-use super::{Access, Documents, Dtype, Receipt, Store, Vocabulary};
+use super::{Access, Documents, Dtype, Manifest, Receipt, Store, Vocabulary, open};
+
+/// A copy checks an older shard whole if it takes at least one in this many of its documents.
+const SHARE_WORTH_A_CHECK: u64 = 100;
 
 #[derive(Default, Serialize)]
 pub struct Verification {
@@ -22,163 +28,182 @@ pub struct Verification {
     pub scan: Option<ScanCost>,
 }
 
-/// What a trainer would get wrong if it searched each file for EOS.
-#[derive(Default, Serialize)]
-pub struct ScanCost {
-    /// Documents at whose end the scan finds no boundary.
-    pub documents_unterminated: u64,
-    /// Documents inside which it finds one.
-    pub documents_cut: u64,
-    /// Documents that it joins to the one before, and their tokens.
-    pub documents_fused: u64,
-    pub tokens_fused: u64,
-    /// What follows a file's last boundary. With a `seq_len`, also what is lost when each document
-    /// that the scan finds is cut to it, and would have been kept on the stored boundaries.
-    pub documents_lost: u64,
-    pub tokens_lost: u64,
-    /// The first few unterminated documents.
-    pub examples: Vec<u64>,
-}
-
 /// Checks every file of the stores and shards that these documents draw on, and counts what a scan for EOS would lose.
 pub fn verify(documents: &Documents, seq_len: Option<u64>) -> Result<Verification> {
     let vocabulary = &documents.vocabulary;
     let mut report = Verification { scan: vocabulary.eos_id.map(|_| ScanCost::default()), ..Verification::default() };
+    let mut checks = Vec::new();
     for store in &documents.provenance.stores {
-        store.verify_side_files()?;
+        let Store { root, manifest, .. } = &**store;
+        store.verify_manifest()?;
+        checks.push(damage_in(manifest.verify_tokenizer(root))?);
+        let check_unit = |unit: &Receipt| unit.check_side_files(root).map(damage_in).collect::<Result<Vec<_>>>();
+        checks.extend(parallel::try_map(manifest.units.iter(), root.concurrency(), check_unit)?.concat());
     }
     cancel::begin_pass(documents.without_selection().count());
     for shard in &documents.shards {
-        cancel::check()?;
-        if let Bounds::Index(index) = &shard.bounds {
-            index.check()?;
-        }
-        let path = shard.tokens.blob.path();
-        let alone = Documents::new(vec![shard.clone()], vocabulary.clone());
-        let chunks = alone.visit(|(digest, highest): &mut (Digest, (u32, usize)), index, _, contents| {
-            digest.push_document(&contents.ids, contents.mask());
-            let id = contents.ids.iter().copied().max().unwrap_or(0);
-            *highest = if id > highest.0 { (id, index) } else { *highest };
-        })?;
-        let (highest, at) = chunks.iter().map(|(_, highest)| *highest).max().unwrap_or_default();
-        if shard.content.is_some_and(|expected| expected != chunks.iter().map(|(digest, _)| *digest).collect()) {
-            let files = if shard.masks.is_some() { "its tokens, or their masks, do" } else { "its tokens do" };
-            return Err(Error::damaged(path, format!("{files} not have the checksum in the manifest")));
-        }
-        match vocabulary.size {
-            _ if highest == u32::MAX => {
-                return Err(Error::damaged(path, format!("its document {at} has an id outside 0 to 2^31 - 1")));
-            }
-            Some(size) if highest >= size => {
-                let text = format!("its document {at} has the id {highest}, beyond the vocabulary of {size}");
-                return Err(Error::damaged(path, text));
-            }
-            _ => {}
-        }
-        let lengths = alone.lengths()?;
-        if let Some(cost) = &mut report.scan {
-            compare_with_scan(shard, &lengths, vocabulary, seq_len.unwrap_or(u64::MAX), report.documents, cost)?;
-        }
-        report.documents += shard.documents();
-        report.tokens += lengths.iter().sum::<i64>() as u64;
-        report.highest_id = report.highest_id.max(highest);
-        report.checksums += u64::from(shard.content.is_some());
+        checks.push(damage_in(report.add(shard, vocabulary, seq_len.unwrap_or(u64::MAX)))?);
     }
-    Ok(report)
+    let mut paths = HashSet::new();
+    let is_new = |error: &Error| paths.insert(error.path().map(ToOwned::to_owned));
+    let damage: Vec<_> = checks.into_iter().flatten().filter(is_new).collect();
+    if damage.is_empty() { Ok(report) } else { Err(damage_report(&damage, &documents.provenance.stores)) }
 }
 
-/// The folder has one main file, of any of the formats.
-fn verify_tokenizer(folder: &Location, expected: &str) -> Result<()> {
-    for path in Format::ALL.map(|format| folder.join(format.file_name())) {
-        match path.read_if_present()? {
-            Some(file) if fingerprint(&file) == expected => return Ok(()),
-            Some(_) => return Err(Error::damaged(&path, "its checksum is not the one in the manifest")),
-            None => {}
-        }
+/// Returns the damage that a check has found, if any. It fails if the check could not be made.
+fn damage_in(checked: Result<()>) -> Result<Option<Error>> {
+    match checked {
+        Err(error) if error.is_damage() => Ok(Some(error)),
+        checked => checked.map(|()| None),
     }
-    Err(Error::damaged(folder, "the tokenizer's main file is missing"))
+}
+
+/// Joins the errors about several files into one, with the cure for each store that they are in.
+fn damage_report(damage: &[Error], stores: &[Arc<Store>]) -> Error {
+    let causes: Vec<_> = damage.iter().map(Error::cause).collect();
+    let is_within = |root: &Location, error: &Error| {
+        error.path().is_some_and(|path| std::path::Path::new(path).starts_with(root.as_ref()))
+    };
+    let damaged = stores.iter().filter(|store| damage.iter().any(|error| is_within(&store.root, error)));
+    let mut cures: Vec<_> = damaged.map(|store| store.cure()).collect();
+    cures.dedup();
+    let cure = if cures.is_empty() { "Copy them again".into() } else { cures.join(". ") };
+    Error::store(Reason::Damaged, causes.join("; ")).about(damage[0].path().unwrap_or_default()).with_cure(cure)
+}
+
+impl Verification {
+    /// Checks a shard's stored bytes, and adds it to the report.
+    fn add(&mut self, shard: &Shard, vocabulary: &Vocabulary, seq_len: u64) -> Result<()> {
+        // Nothing else would ever show that such a block was cached before its object was repaired.
+        shard.blobs().filter(|_| shard.has_only_a_digest()).for_each(|blob| blob.evict(&(0..blob.size())));
+        let stored = Documents::new(vec![shard.as_stored()?.into()], vocabulary.clone());
+        let shard = &stored.shards[0];
+        let (highest, at) = check_contents(&stored)?;
+        let path = shard.tokens.blob.path();
+        if highest == u32::MAX {
+            return Err(Error::damaged(path, format!("its document {at} has an id outside 0 to 2^31 - 1")));
+        }
+        if let Some(size) = vocabulary.size.filter(|&size| highest >= size) {
+            let text = format!("its document {at} has the id {highest}, beyond the vocabulary of {size}");
+            return Err(Error::damaged(path, text));
+        }
+        let lengths = stored.lengths()?;
+        if let Some(cost) = &mut self.scan {
+            compare_with_scan(shard, &lengths, vocabulary, seq_len, self.documents, cost)?;
+        }
+        self.documents += shard.documents();
+        self.tokens += lengths.iter().sum::<i64>() as u64;
+        self.highest_id = self.highest_id.max(highest);
+        self.checksums += u64::from(shard.content.is_some());
+        Ok(())
+    }
+}
+
+/// Reads all of one shard's documents, and compares their digest. Returns the highest id, and a document that has it.
+fn check_contents(alone: &Documents) -> Result<(u32, usize)> {
+    cancel::check()?;
+    let shard = &alone.shards[0];
+    if let Bounds::Index(index) = &shard.bounds {
+        index.check()?;
+    }
+    let chunks = alone.visit(|(digest, highest): &mut (Digest, (u32, usize)), index, _, contents| {
+        digest.push_document(&contents.ids, contents.mask());
+        let id = contents.ids.iter().copied().max().unwrap_or(0);
+        *highest = if id > highest.0 { (id, index) } else { *highest };
+    })?;
+    if shard.content.is_some_and(|expected| expected != chunks.iter().map(|(digest, _)| *digest).collect()) {
+        let masks = shard.masks.as_ref().map(|masks| format!(", or their masks in {},", masks.blob.path()));
+        let fault = format!("its tokens{} do not have the checksum in the manifest", masks.unwrap_or_default());
+        return Err(Error::damaged(shard.tokens.blob.path(), fault));
+    }
+    Ok(chunks.iter().map(|(_, highest)| *highest).max().unwrap_or_default())
+}
+
+impl Shard {
+    /// Fails unless its stored bytes have their digest, and any checksums.
+    fn check_stored(&self) -> Result<()> {
+        check_contents(&Documents::new(vec![self.as_stored()?.into()], Vocabulary::default())).map(drop)
+    }
+}
+
+impl Documents {
+    /// Checks the digests of the older shards that these documents are in, so that a copy does not hide their damage.
+    pub fn check_older_shards(&self) -> Result<()> {
+        if !self.shards.iter().any(|shard| shard.has_only_a_digest()) {
+            return Ok(());
+        }
+        let mut taken = vec![0; self.shards.len()];
+        (0..self.count()).for_each(|index| taken[self.locate(index).0] += 1);
+        cancel::begin_pass(0);
+        for (shard, taken) in self.shards.iter().zip(taken) {
+            let is_worth_it = taken * SHARE_WORTH_A_CHECK >= shard.documents();
+            if shard.has_only_a_digest() && is_worth_it && !shard.has_its_content.load(Relaxed) {
+                shard.check_stored()?;
+                shard.has_its_content.store(true, Relaxed);
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Store {
-    /// Checks the files that hold no tokens.
-    fn verify_side_files(&self) -> Result<()> {
-        let Self { root, manifest, .. } = self;
-        let verify = |unit: &Receipt| cancel::check().and_then(|()| unit.verify_side_files(root));
-        parallel::try_map(manifest.units.iter(), root.concurrency(), verify)?;
-        match manifest.tokenizer_folder.as_ref().zip(manifest.vocabulary.tokenizer.as_ref()) {
-            Some((name, expected)) => verify_tokenizer(&tokenizer_path(root, name), expected),
-            None => Ok(()),
+    /// Reads the manifest again. An older one has no checksum, but its recipe repeats what matters most.
+    fn verify_manifest(&self) -> Result<()> {
+        let path = self.root.join(MANIFEST);
+        let damaged = |fault: &str| Error::damaged(&path, fault).with_cure(CURE_FOR_A_MANIFEST);
+        let Manifest { recipe, vocabulary, .. } =
+            Manifest::read(&self.root)?.ok_or_else(|| damaged("it is missing"))?;
+        let vocabulary = json!(vocabulary);
+        for name in ["size", "eos_id", "bos_id", "pad_id", "tokenizer"] {
+            let repeated = [recipe.get(name), &recipe.get("vocabulary")[name]];
+            if repeated.into_iter().any(|value| !value.is_null() && *value != vocabulary[name]) {
+                return Err(damaged(&format!("its vocabulary and its recipe differ in {name}")));
+            }
         }
+        Ok(())
+    }
+
+    /// Names the call that makes its damaged files again, and changes nothing else.
+    fn cure(&self) -> String {
+        let root = &self.root;
+        if self.is_cache {
+            format!("Delete {root}, which is a cache and is then made again")
+        } else {
+            self.manifest.cure(root)
+        }
+    }
+}
+
+impl Manifest {
+    /// Names the call that makes the store's damaged files again, and changes nothing else.
+    pub fn cure(&self, root: &Location) -> String {
+        let call = match self.recipe.get("shape").is_null() {
+            true => "the same save again",
+            false => "its tokenize call again with repair=True (--repair)",
+        };
+        format!("To make only the damaged files of {root} again, run {call}")
     }
 }
 
 impl Receipt {
-    fn verify_side_files(&self, root: &Location) -> Result<()> {
-        let mut files = FileKind::ALL.into_iter().filter_map(|kind| Some((kind, self.side_file(kind)?)));
-        files.try_for_each(|(kind, file)| read_checked(&self.path(root, kind), file).map(drop))
+    /// Checks each of the unit's files that holds no tokens.
+    fn check_side_files(&self, root: &Location) -> impl Iterator<Item = Result<()>> {
+        let kinds = FileKind::ALL.into_iter().filter(|&kind| self.side_file(kind).is_some());
+        kinds.map(|kind| {
+            open::side_file(root, self, kind, &Access::default()).check_whole().map_err(diagnose_replacement)
+        })
     }
 
-    /// Whether all of the unit's files have their checksums. It reads every byte.
-    pub fn is_intact(&self, root: &Location, dtype: Dtype) -> bool {
-        let verify_tokens = || {
-            let shard = super::open::shard(root, self, Vec::new(), dtype, &Access::on_disk(true));
-            verify(&Documents::new(vec![shard.into()], Vocabulary::default()), None)
+    /// Whether all of the unit's files have their checksums. It reads every byte, and fails if it cannot.
+    pub fn is_intact(&self, root: &Location, dtype: Dtype) -> Result<bool> {
+        let check_shard = || match self.counts.documents {
+            0 => Ok(()),
+            _ => open::shard(root, self, Vec::new(), dtype, &Access::on_disk(true)).check_stored(),
         };
-        self.verify_side_files(root).is_ok() && (self.counts.documents == 0 || verify_tokens().is_ok())
-    }
-}
-
-/// Adds to `cost` what a trainer would cut, fuse or lose if it found this shard's documents by their EOS.
-fn compare_with_scan(
-    shard: &Shard,
-    lengths: &[i64],
-    vocabulary: &Vocabulary,
-    seq_len: u64,
-    first: u64,
-    cost: &mut ScanCost,
-) -> Result<()> {
-    const MAX_EXAMPLES: usize = 20;
-    let tokens = &shard.tokens;
-    let mut last = [-1];
-    let mut found = scan_array(tokens, vocabulary)?;
-    if let Some(at) = tokens.count().checked_sub(1) {
-        tokens.dtype.widen(&tokens.bytes(at..at + 1)?, &mut last);
-        // Trainers drop an unterminated tail.
-        found.truncate(found.len() - usize::from(Some(last[0]) != vocabulary.eos_id.map(i64::from)));
-    }
-    // The scanned document that the current token is in.
-    let mut current = 0;
-    let mut span = 0..0;
-    for (&length, number) in lengths.iter().zip(0..) {
-        span = span.end..span.end + length as u64;
-        if span.is_empty() {
-            continue;
+        match self.check_side_files(root).collect::<Result<()>>().and_then(|()| check_shard()) {
+            // A file of an unfinished job is missing from the store that the job replaces, too.
+            Err(error) if error.is_damage() || error.reason() == Reason::Changed => Ok(false),
+            checked => checked.map(|()| true),
         }
-        let is_fused = found[current] < span.start;
-        let kept_end = span.end.min(span.start.saturating_add(seq_len));
-        let mut kept = 0;
-        let mut inner_ends = 0;
-        while let Some(&end) = found.get(current + 1) {
-            let survives =
-                found[current].max(span.start)..end.min(found[current].saturating_add(seq_len)).min(kept_end);
-            kept += survives.end.saturating_sub(survives.start);
-            inner_ends += u64::from(end < span.end);
-            current += usize::from(end <= span.end);
-            if end >= span.end {
-                break;
-            }
-        }
-        if found[current] != span.end {
-            cost.documents_unterminated += 1;
-            if cost.examples.len() < MAX_EXAMPLES {
-                cost.examples.push(first + number);
-            }
-        }
-        cost.documents_cut += u64::from(inner_ends > 0);
-        cost.documents_fused += u64::from(is_fused);
-        cost.tokens_fused += if is_fused { span.end - span.start } else { 0 };
-        cost.documents_lost += u64::from(kept == 0);
-        cost.tokens_lost += kept_end - span.start - kept;
     }
-    Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use tokpack_io::checksums::BlockSums;
 use tokpack_io::{AtomicFile, Digest, Location, Result};
 
 use super::manifest::{FileKind, SideFile};
@@ -77,6 +78,8 @@ pub struct ShardWriter {
     dtype: Dtype,
     drafts: Arc<Drafts>,
     token_bytes: u64,
+    token_sums: BlockSums,
+    mask_sums: BlockSums,
     lengths: Vec<i32>,
     origins: Runs,
     content: Digest,
@@ -115,6 +118,8 @@ impl ShardWriter {
             dtype,
             drafts: Arc::new(Drafts { tokens: draft()?, masks: has_masks.then(draft).transpose()? }),
             token_bytes: 0,
+            token_sums: BlockSums::default(),
+            mask_sums: BlockSums::default(),
             lengths: Vec::new(),
             origins: Runs::default(),
             content: Digest::default(),
@@ -145,6 +150,8 @@ impl ShardWriter {
         }
         self.lengths.extend_from_slice(&batch.lengths);
         self.content.append(batch.content);
+        self.token_sums.add(&batch.tokens);
+        self.mask_sums.add(&batch.masks);
         let token_byte = self.token_bytes;
         self.token_bytes += batch.tokens.len() as u64;
         Ok(Slot { drafts: self.drafts.clone(), token_byte, mask_byte: token_byte / self.dtype.width() })
@@ -168,23 +175,32 @@ impl ShardWriter {
         receipt.groups = self.groups.is_some().then(|| SideFile::of(groups));
         let columns = (self.table.rows() > 0).then(|| write_columns(&self.table, &self.table.types)).transpose()?;
         let (columns, columns_receipt) = columns.unzip();
+        let columns = columns.unwrap_or_default();
         receipt.columns = columns_receipt;
         receipt.name = receipt.name_for(index, self.dtype);
+        let mut index_bytes = Vec::new();
+        index::write(&mut index_bytes, self.dtype, &self.lengths, None).expect("a store's types are Megatron's");
+        let mut sums = self.token_sums.finish();
+        sums.extend(BlockSums::of(&index_bytes));
+        if receipt.has_masks {
+            sums.extend(self.mask_sums.finish());
+        }
+        receipt.checksums = (receipt.counts.documents > 0).then(|| SideFile::of(&sums));
 
         let job = &folder.job;
         let has = |kind| receipt.size(kind, self.dtype).is_some();
         let side =
             |kind, bytes: &[u8]| has(kind).then(|| AtomicFile::with(job, |out| out.write_all(bytes))).transpose();
-        let index_file = has(FileKind::Index)
-            .then(|| AtomicFile::with(job, |out| index::write(out, self.dtype, &self.lengths, None)));
         let written = [
             (FileKind::Origins, side(FileKind::Origins, origins)?),
             (FileKind::Skipped, side(FileKind::Skipped, &self.skipped)?),
-            (FileKind::Columns, side(FileKind::Columns, &columns.unwrap_or_default())?),
+            (FileKind::Columns, side(FileKind::Columns, &columns.values)?),
             (FileKind::Groups, side(FileKind::Groups, groups)?),
+            (FileKind::Checksums, side(FileKind::Checksums, &sums)?),
+            (FileKind::ColumnChecksums, side(FileKind::ColumnChecksums, &columns.checksums)?),
             (FileKind::Masks, drafts.masks),
             (FileKind::Tokens, Some(drafts.tokens)),
-            (FileKind::Index, index_file.transpose()?),
+            (FileKind::Index, side(FileKind::Index, &index_bytes)?),
         ];
         let mut folders = Vec::new();
         for (kind, draft) in written {

@@ -33,8 +33,8 @@ pub struct CachedObject {
 
 #[derive(Default)]
 struct RecentReads {
-    /// Two, since an index is read in two places by turns.
-    ranges: [Range<u64>; 2],
+    /// Four, since a shard's checksums are read in that many places by turns.
+    ranges: [Range<u64>; 4],
     in_order: u64,
     /// The numbers of the blocks in which a small read was fetched alone.
     touched_blocks: HashSet<u64>,
@@ -43,9 +43,10 @@ struct RecentReads {
 impl RecentReads {
     /// Returns whether the reads, with this one, go through the object in order.
     fn note(&mut self, range: &Range<u64>) -> bool {
-        let follows = self.ranges.iter().any(|earlier| earlier.start < range.start && range.start <= earlier.end);
+        let follows = self.ranges.iter().any(|earlier| earlier.start <= range.start && range.start <= earlier.end);
         self.in_order = if follows { self.in_order + 1 } else { 0 };
-        self.ranges = [self.ranges[1].clone(), range.clone()];
+        self.ranges.rotate_right(1);
+        self.ranges[0] = range.clone();
         self.in_order >= READS_IN_ORDER
     }
 }
@@ -63,6 +64,8 @@ enum CachePolicy {
 
 impl CachedObject {
     pub fn new(url: Url, expected: Expected, cache: Arc<BlockCache>, is_bulk: bool) -> Self {
+        // Nothing would show that such an object has changed.
+        let cache = if expected.version == Some(super::NO_VERSION) { Arc::default() } else { cache };
         cache.expect(&url, expected.size);
         Self { url, expected, cache, is_bulk, recent: Mutex::default() }
     }
@@ -75,6 +78,16 @@ impl CachedObject {
         super::prefetch::held_bytes(self, &range).map_or_else(|| self.start(range, &mut None)?.wait(), Ok)
     }
 
+    /// Returns the same object, to be read from its server alone.
+    pub fn uncached(&self) -> Self {
+        Self::new(self.url.clone(), self.expected, Arc::default(), self.is_bulk)
+    }
+
+    /// Drops the cached blocks that hold some of a range.
+    pub fn evict(&self, range: Range<u64>) {
+        cut_at(range, BLOCK_BYTES).for_each(|part| self.cache.evict(&self.block_at(part.start)));
+    }
+
     pub fn url(&self) -> &Url {
         &self.url
     }
@@ -85,7 +98,7 @@ impl CachedObject {
         range: Range<u64>,
         connection: &mut Option<Arc<Connection>>,
     ) -> io::Result<PendingBytes> {
-        let mut keeping = self.cache_policy_for(&range);
+        let mut keeping = if self.cache.has_slots() { self.cache_policy_for(&range) } else { CachePolicy::Nothing };
         if keeping != CachePolicy::Nothing
             && let Some(bytes) = self.cached(&range)
         {

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::io;
 use std::sync::Arc;
 
-use object_store::aws::AmazonS3Builder;
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Setting};
 use object_store::client::{HttpClient, HttpConnector};
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::http::HttpBuilder;
@@ -16,10 +16,9 @@ use parking_lot::Mutex;
 
 use super::Url;
 use super::network::Network;
-use super::retry::{Connector, RetryPolicy, permanent_error};
-
-pub(super) const ADVICE: &str = "Check the URL, the endpoint and the credentials. \
-    For a public bucket, set AWS_SKIP_SIGNATURE=true or GOOGLE_SKIP_SIGNATURE=true";
+use super::profile::with_profile;
+use super::refusal::{Refusal, failure};
+use super::retry::{Connector, RetryPolicy};
 
 /// The library is left only what it alone can retry, such as a reply that is cut off, from where it was cut.
 const LIBRARY_RETRIES: usize = 3;
@@ -126,10 +125,13 @@ fn connect(scheme: &str, origin: &str) -> object_store::Result<Client> {
         let store = Arc::new(store);
         Client::Bucket(store.clone(), store)
     }
+    let host = origin.split_once("://").map_or(origin, |(_, host)| host);
     match scheme {
         "s3" => {
             // Plain HTTP is only ever used where the endpoint variable asks for it.
-            let builder = AmazonS3Builder::from_env().with_allow_http(true).with_url(origin);
+            let builder = with_profile(AmazonS3Builder::from_env())?.with_allow_http(true).with_url(origin);
+            // Not every server, and not every role, can delete many objects in one request.
+            let builder = with_endpoint(builder, host)?.with_disable_bulk_delete(true);
             builder.with_retry(library_retries()).with_http_connector(Connector).build().map(bucket)
         }
         "gs" => {
@@ -140,6 +142,23 @@ fn connect(scheme: &str, origin: &str) -> object_store::Result<Client> {
     }
 }
 
+/// Checks a custom endpoint. In the virtual-hosted style, the library expects the bucket's name to be in it already.
+fn with_endpoint(builder: AmazonS3Builder, bucket: &str) -> object_store::Result<AmazonS3Builder> {
+    let setting = |name| builder.get_config_value(&name);
+    let Some(endpoint) = setting(Setting::S3Endpoint).or(setting(Setting::Endpoint)) else { return Ok(builder) };
+    let is_address = endpoint.parse::<http::Uri>().is_ok_and(|uri| uri.host().is_some_and(|host| !host.is_empty()));
+    let Some((scheme @ ("http" | "https"), host)) = endpoint.split_once("://").filter(|_| is_address) else {
+        let text = "the endpoint is no URL. Set AWS_ENDPOINT_URL to one that begins with https:// or http://";
+        return Err(object_store::Error::Generic { store: "S3", source: Refusal::new(text).into() });
+    };
+    let is_true = |value: String| matches!(&*value.to_lowercase(), "1" | "true" | "on" | "yes" | "y");
+    if setting(Setting::VirtualHostedStyleRequest).is_some_and(is_true) && !host.starts_with(&format!("{bucket}.")) {
+        let address = format!("{scheme}://{bucket}.{}", host.trim_end_matches('/'));
+        return Ok(builder.with_config(Setting::S3Endpoint, address));
+    }
+    Ok(builder)
+}
+
 /// Gives the library a client that is connected already.
 #[derive(Debug)]
 struct Existing(HttpClient);
@@ -147,18 +166,5 @@ struct Existing(HttpClient);
 impl HttpConnector for Existing {
     fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
         Ok(self.0.clone())
-    }
-}
-
-/// A server's reply can quote the request, with its session token, so only the reply's code is kept.
-fn failure(error: object_store::Error) -> io::Error {
-    use object_store::Error::*;
-    let text = error.to_string();
-    let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<')).map_or("", |(code, _)| code);
-    let cause = format!("{} {code}", text.split(['<', '{', '\n']).next().unwrap_or_default().trim_end());
-    match error {
-        NotFound { .. } => io::Error::new(io::ErrorKind::NotFound, "there is no such object"),
-        AlreadyExists { .. } | Precondition { .. } => io::ErrorKind::AlreadyExists.into(),
-        _ => permanent_error(format!("{}. {ADVICE}", cause.trim_end())),
     }
 }

@@ -1,7 +1,8 @@
 //! Object storage, as blocking calls on URLs.
 //!
-//! A `client` sends requests over the process's `network`, and `retry` backs off after failures. Inputs are read through
-//! `reader` and `chunks`. A store's files are `cached` objects, and `prefetch` fetches many of their ranges at once.
+//! A `client` sends requests over the process's `network`. `retry` backs off after failures, and `refusal` explains those
+//! that stay. Inputs are read through `reader` and `chunks`.
+//! A store's files are `cached` objects, and `prefetch` fetches many of their ranges at once.
 
 mod cache;
 mod cached;
@@ -9,8 +10,10 @@ mod chunks;
 mod client;
 mod network;
 mod prefetch;
+mod profile;
 mod ranges;
 mod reader;
+mod refusal;
 mod retry;
 mod upload;
 mod url;
@@ -28,14 +31,19 @@ pub use self::cached::CachedObject;
 pub use self::chunks::ChunkedObject;
 use self::client::Connection;
 pub use self::prefetch::{FetchedRanges, PendingRanges, PinnedRanges, RangeRequests};
+pub use self::profile::set_profile_command;
 pub use self::ranges::Expected;
 pub use self::reader::{ObjectReader, SPARE_BYTES};
+use self::refusal::Refusal;
 pub use self::retry::take_notice;
-pub use self::upload::upload;
+pub use self::upload::{upload, upload_if_absent};
 pub use self::url::Url;
 
 /// Requests that one process has open at once, where it has many small ones to make.
 pub const CONCURRENCY: usize = 32;
+
+/// The version of an object for which its server gives neither an ETag nor a date.
+pub const NO_VERSION: i64 = 0;
 
 /// What the last listing of inputs found, so that planning needs no request for each object.
 static LISTED: LazyLock<Mutex<HashMap<Url, Object>>> = LazyLock::new(Mutex::default);
@@ -63,6 +71,22 @@ impl From<&ObjectMeta> for Object {
 pub fn head(url: &Url) -> io::Result<Object> {
     let connection = Connection::of(url)?;
     connection.run(|| connection.store.head(&connection.key)).map(|meta| Object::from(&meta))
+}
+
+/// Looks whether there is such an object. To a role that may not list the bucket, a missing one is forbidden.
+pub fn probe(url: &Url) -> io::Result<Option<Object>> {
+    let is_denied = |error: &io::Error| {
+        error.get_ref().and_then(|cause| Refusal::behind(cause)).is_some_and(|refusal| refusal.is_denied)
+    };
+    match head(url) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        // The reply to a HEAD has no body, so only a listing tells a missing right from a wrong key.
+        Err(error) if is_denied(&error) && !url.is_on_the_web() => match list_names(url) {
+            Err(of_listing) if is_denied(&of_listing) => Ok(None),
+            listed => listed.and(Err(error)),
+        },
+        found => found.map(Some),
+    }
 }
 
 /// Like [`head`], but takes the object from the last listing if it is there, once.
@@ -111,12 +135,13 @@ pub fn list_inputs(url: &Url) -> io::Result<Vec<Url>> {
 
 /// Removes the object at `url`, and all under it.
 pub fn remove(url: &Url) -> io::Result<()> {
-    let connection = Connection::of(url)?;
-    let Connection { store, key, .. } = &connection;
+    let connection = &Connection::of(url)?;
+    let Connection { store, key, .. } = connection;
     let mut keys: Vec<_> = connection.run(|| store.list(Some(key)).map_ok(|meta| meta.location).try_collect())?;
     if keys.is_empty() {
         keys.push(key.clone());
     }
-    let delete = || store.delete_stream(futures_util::stream::iter(keys.clone()).map(Ok).boxed());
-    connection.run(|| delete().try_collect::<Vec<_>>()).map(drop)
+    let delete = |key| async move { connection.send(|| store.delete(key)).await };
+    let deleted = futures_util::stream::iter(&keys).map(delete).buffer_unordered(CONCURRENCY);
+    connection.network.wait_for(deleted.try_collect())?
 }

@@ -5,11 +5,14 @@ use std::error::Error;
 use std::io;
 use std::time::{Duration, Instant};
 
+use futures_util::TryStreamExt;
 use object_store::ClientOptions;
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService, ReqwestConnector,
 };
 use parking_lot::Mutex;
+
+use super::refusal::{ADVICE, Asked, Refusal, element};
 
 const VARIABLE: &str = "TOKPACK_PATIENCE_SECONDS";
 const DEFAULT: Duration = Duration::from_secs(600);
@@ -20,8 +23,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(8);
 
 /// A server that says nothing for this long has stalled.
 pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(10);
-/// The most that any one request may take.
-pub(super) const TIMEOUT: Duration = Duration::from_secs(120);
+/// The longest wait for a server that is at work. A reply that keeps coming may take any time.
+const TIMEOUT: Duration = Duration::from_secs(120);
 /// An upload is answered only at its end, so it gets a second more for this many bytes.
 const SLOWEST_UPLOAD: usize = 150_000;
 
@@ -106,6 +109,9 @@ impl TransientError {
     }
 
     fn behind(error: &object_store::Error) -> Option<Self> {
+        if Refusal::behind(error).is_some() {
+            return None;
+        }
         let own = causes(error).find_map(|cause| cause.downcast_ref::<Self>());
         // Any other failure of the transport has come while a reply was being read.
         let cut_reply = || causes(error).find(|cause| cause.is::<HttpError>());
@@ -116,7 +122,7 @@ impl TransientError {
         let seconds = waited.as_secs_f64();
         permanent_error(match self.has_answered {
             true => format!("it has failed for {seconds:.0} s: {self}. Run again, or raise {VARIABLE}"),
-            false => format!("{} does not answer: {self}. {}", self.host, super::client::ADVICE),
+            false => format!("{} does not answer: {self}. {ADVICE}", self.host),
         })
     }
 }
@@ -127,7 +133,7 @@ impl From<TransientError> for object_store::Error {
     }
 }
 
-fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+pub(super) fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     std::iter::successors(Some(error), |&error| error.source())
 }
 
@@ -135,13 +141,14 @@ fn root_cause(error: &(dyn Error + 'static)) -> String {
     causes(error).last().unwrap_or(error).to_string()
 }
 
-/// Makes clients that report each [`TransientError`], which the library would retry only briefly and without `Retry-After`.
+/// Makes clients that report each [`Refusal`], and each [`TransientError`], which the library would retry only briefly
+/// and without `Retry-After`.
 #[derive(Debug)]
 pub(super) struct Connector;
 
 impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        let options = options.clone().with_timeout(TIMEOUT);
+        let options = options.clone().with_timeout_disabled();
         Ok(HttpClient::new(Reporting(ReqwestConnector::default().connect(&options)?)))
     }
 }
@@ -154,13 +161,25 @@ impl HttpService for Reporting {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let host = request.uri().authority().map(ToString::to_string).unwrap_or_default();
         let limit = time_to_answer(&request);
+        let asked = Asked::of(&request);
+        let is_download = request.method() == "GET" && !asked.is_listing;
         let (cause, retry_after) = match tokio::time::timeout(limit, self.0.execute(request)).await {
             Ok(Ok(reply)) => {
                 ANSWERED.lock().insert(host.clone());
-                if !matches!(reply.status().as_u16(), 408 | 429 | 500 | 502 | 503 | 504) {
+                let status = reply.status();
+                if status.is_success() && is_download {
                     return Ok(reply);
                 }
-                (reply.status().to_string(), retry_after(&reply).unwrap_or_default())
+                let (reply, body) = with_body(reply).await?;
+                if !may_pass(status.as_u16(), &body) {
+                    let refusal = match status.is_success() {
+                        true => Refusal::of_listing(&body),
+                        false => Refusal::of(&asked, &reply, &body),
+                    };
+                    return refusal.map_or(Ok(reply), |refusal| Err(HttpError::new(HttpErrorKind::Unknown, refusal)));
+                }
+                let code = element(&body, "Code").unwrap_or_default();
+                (format!("{status} {code}").trim_end().into(), retry_after(&reply).unwrap_or_default())
             }
             Ok(Err(error)) => (root_cause(&error), Duration::ZERO),
             Err(_) => (format!("no reply within {} s", limit.as_secs()), Duration::ZERO),
@@ -169,6 +188,32 @@ impl HttpService for Reporting {
         // The library does not retry errors of this kind.
         Err(HttpError::new(HttpErrorKind::Unknown, TransientError { cause, host, has_answered, retry_after }))
     }
+}
+
+/// Whether a request that got this reply can succeed later.
+fn may_pass(status: u16, body: &str) -> bool {
+    match status {
+        // S3 gives a 409 while another write to the key is under way, and a 400 if an upload stood still.
+        408 | 409 | 429 => true,
+        400 => matches!(element(body, "Code"), Some("RequestTimeout" | "IncompleteBody")),
+        // A copy, and the joining of parts, can fail after the status has been sent.
+        200 => body.contains("<Error>") && matches!(element(body, "Code"), Some("InternalError" | "SlowDown")),
+        501 | 505 | 507 => false,
+        _ => status >= 500,
+    }
+}
+
+/// Reads a reply that holds no object, and returns it with its text.
+async fn with_body(reply: HttpResponse) -> Result<(HttpResponse, String), HttpError> {
+    let (head, body) = reply.into_parts();
+    let mut chunks = body.bytes_stream();
+    let mut bytes = Vec::new();
+    let stalled = |elapsed| HttpError::new(HttpErrorKind::Timeout, elapsed);
+    while let Some(chunk) = tokio::time::timeout(TIMEOUT, chunks.try_next()).await.map_err(stalled)?? {
+        bytes.extend_from_slice(&chunk);
+    }
+    let text = String::from_utf8_lossy(&bytes).into_owned();
+    Ok((HttpResponse::from_parts(head, bytes.into()), text))
 }
 
 fn time_to_answer(request: &HttpRequest) -> Duration {

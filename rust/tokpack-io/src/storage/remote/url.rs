@@ -22,6 +22,10 @@ impl Url {
         (scheme, host, key)
     }
 
+    pub(super) fn is_on_the_web(&self) -> bool {
+        self.0.starts_with("http")
+    }
+
     /// Another key in the same bucket.
     pub(super) fn with_key(&self, key: &str) -> Self {
         let (scheme, host, _) = self.parts();
