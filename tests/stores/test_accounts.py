@@ -87,3 +87,24 @@ def test_a_run_of_shared_prefixes_refuses_a_state_of_other_groups():
     loader([0, 2, 4]).load_state_dict(saved.state_dict())
     with pytest.raises(tokpack.MismatchError, match="groups"):
         loader([0, 1, 4]).load_state_dict(saved.state_dict())
+
+
+def test_a_revision_and_the_documents_after_it_count_each_loss_once(make, tokenize, tmp_path):
+    more = write(tmp_path / "more.jsonl", jsonl(["more", ""]))
+    grown = tokenize(more, make("a.jsonl").path, on_error="skip", append=True)
+    joined = TokenStore.concat([grown.revisions[0], grown.select([40])])
+    assert joined.counts["dropped"] == grown.counts["dropped"] == {"empty": 3, "invalid_json": 1}
+    assert len(joined.skipped()) == 1
+
+
+def test_equal_files_have_a_loss_each(tokenize, tmp_path):
+    stores = [tokenize(write(tmp_path / name, jsonl(["text", ""]))) for name in ("a.jsonl", "b.jsonl")]
+    assert TokenStore.concat(stores).counts["dropped"] == {"empty": 2}
+
+
+def test_a_view_of_split_turns_counts_chats_as_records(tokenize):
+    turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
+    store = tokenize([{"messages": turns * 3}] * 4, chat_template=PLAIN, split_turns=True)
+    halves = store.split([0.5, 0.5], by="index")
+    assert [(half.counts["records"], half.counts["documents"]) for half in halves] == [(2, 6), (2, 6)]
+    assert TokenStore.concat(halves).counts["records"] == 4

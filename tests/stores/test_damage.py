@@ -292,3 +292,14 @@ def test_a_cache_that_has_lost_a_file_is_made_again(tmp_path, byte_tokenizer):
     [shard] = (tmp_path / "cache").rglob("*.bin")
     shard.unlink()
     assert tokpack.JsonlDataset(path, **options).decode(5) == expected
+
+
+def test_a_repair_finds_moved_files_of_one_name_and_size(tokenize, tmp_path):
+    for day in "12":
+        (tmp_path / "old" / day).mkdir(parents=True)
+        write(tmp_path / "old" / day / "part.jsonl", jsonl([f"day {day}"]))
+    store = tokenize(tmp_path / "old")
+    before = documents(store)
+    tokens = next(Path(store.path).glob("tokens/*.bin"))
+    tokens.write_bytes(tokens.read_bytes()[::-1])
+    assert documents(tokenize((tmp_path / "old").rename(tmp_path / "new"), store.path, repair=True)) == before

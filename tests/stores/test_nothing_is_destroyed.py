@@ -6,6 +6,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import tokpack
@@ -170,3 +171,38 @@ def test_ids_that_no_store_can_hold_are_refused_and_never_taken_for_equal(tmp_pa
     np.save(tmp_path / "ids.npy", np.array([2**31, 0, 2**31 + 1, 0], np.uint32))
     with pytest.raises(tokpack.StoreError, match="cannot be compared"):
         tokpack.open(tmp_path / "ids.npy", eos_id=0).duplicates()
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_a_store_that_has_lost_its_manifest_keeps_its_shards(store, tokenize, tmp_path, append):
+    tokenize([{"text": "appended"}], store.path, keep=["id"], append=True)
+    Path(store.path, "manifest.json").unlink()
+    with pytest.raises(tokpack.StoreError, match=r"manifest.json is damaged: it is missing"):
+        tokenize(tmp_path / "a.jsonl", store.path, keep=["id"], append=append)
+    assert len(tokpack.open(Path(store.path, "tokens"))) == 31
+
+
+def test_reusing_a_store_under_an_older_manifest_deletes_no_shard(store, tokenize, tmp_path):
+    manifest = Path(store.path, "manifest.json")
+    older = manifest.read_bytes()
+    tokenize([{"text": "appended"}], store.path, keep=["id"], append=True)
+    newer = manifest.read_bytes()
+    manifest.write_bytes(older)
+    tokenize(tmp_path / "a.jsonl", store.path, keep=["id"])
+    manifest.write_bytes(newer)
+    assert tokpack.open(store.path).verify()["documents"] == 31
+
+
+def test_an_export_replaces_neither_a_table_of_text_nor_a_bin_with_no_index(store, tmp_path):
+    table = datasets.Dataset.from_dict({"text": TEXTS})
+    table.to_parquet(tmp_path / "text.parquet")
+    table.save_to_disk(tmp_path / "table")
+    (tmp_path / "weights.bin").write_bytes(b"weights")
+    before = tree(tmp_path)
+    with pytest.raises(tokpack.StoreError, match="left alone"):
+        store.export(tmp_path / "text.parquet", format="parquet", overwrite=True)
+    with pytest.raises(tokpack.StoreError, match="left alone"):
+        store.to_hf(next((tmp_path / "table").glob("*.arrow")))
+    with pytest.raises(tokpack.StoreError, match="left alone"):
+        store.export(tmp_path / "weights", format="megatron", overwrite=True)
+    assert tree(tmp_path) == before

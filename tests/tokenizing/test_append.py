@@ -128,7 +128,7 @@ def test_a_rotated_log_is_known_by_its_records(append, tmp_path, has_checksums):
     for name, pack in (("grown.jsonl", bytes), ("grown.jsonl.gz", gzip.compress)):
         grown = write(tmp_path / name, pack(jsonl(records("log", 50))))
         with pytest.raises(
-            tokpack.MismatchError, match=r"all the records of \S+log.jsonl, which are 40, and then more"
+            tokpack.MismatchError, match=r"all the records of \S+log.jsonl in its first 40 lines or rows, and then"
         ):
             append(grown)
     rest = write(tmp_path / "rest.jsonl", records("log", 50)[40:])
@@ -362,3 +362,18 @@ def test_overwrite_keeps_only_the_units_whose_input_options_and_checksums_hold(t
     assert overwrite() == (2, 3)
     assert tree(store.path) == tree(tokenize(paths, **OPTIONS).path)
     assert overwrite("--no-eos") == (5, 0)
+
+
+def test_a_file_that_was_saved_again_with_other_line_ends_is_not_added_twice(tokenize, tmp_path):
+    store = tokenize(write(tmp_path / "a.jsonl", b'{"text":"a"}\n{"text":"b"}\n'))
+    again = write(tmp_path / "b.jsonl", b'\xef\xbb\xbf{"text": "a"}\r\n\r\n{"text": "b"}\r\n')
+    with pytest.warns(UserWarning, match="exactly these records already"):
+        assert len(tokenize(again, store.path, append=True)) == 2
+
+
+def test_a_file_and_its_grown_copy_are_not_added_together(tokenize, tmp_path):
+    store = tokenize(write(tmp_path / "a.jsonl", jsonl(["a"])))
+    short, grown = write(tmp_path / "b.jsonl", jsonl(["b", "c"])), write(tmp_path / "c.jsonl", jsonl(["b", "c", "d"]))
+    with pytest.raises(tokpack.MismatchError, match=r"c.jsonl has all the records of \S+b.jsonl.* the shorter file"):
+        tokenize([short, grown], store.path, append=True)
+    assert len(tokenize(grown, store.path, append=True)) == 4

@@ -14,9 +14,7 @@ from .._util.storage import destination, on_disk
 from ..errors import ArgumentError
 from ..options import StrPath
 from . import arrow
-from .places import for_a_file
-
-ARROW_MAGIC = b"\xff" * 4
+from .places import ARROW_MAGIC, for_a_file
 
 
 def of_rows(dataset: PackedDataset, path: StrPath | None) -> Any:

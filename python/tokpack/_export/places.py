@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import _native
+from .._util.arguments import require
 from .._util.storage import Location, Url, first_bytes, locate, names_in, size_of
 from ..errors import StoreError
 
@@ -15,6 +16,8 @@ TOKENIZER_FOLDER = "tokenizer"
 TOKENIZER_MARK = ".exported"
 MEGATRON_MAGIC = b"MMIDIDX"
 PARQUET_MAGIC = b"PAR1"
+ARROW_MAGIC = b"\xff" * 4
+ID_COLUMNS = {"input_ids", "chosen_ids"}
 
 
 class Place(NamedTuple):
@@ -31,16 +34,23 @@ def megatron_pair(prefix: Location) -> list[Location]:
 
 def for_a_pair(prefix: Location, overwrite: bool) -> Place:
     """Raises `StoreError` unless Megatron's two files may be written at that prefix."""
-    for file, magic in zip(megatron_pair(prefix), [b"", MEGATRON_MAGIC], strict=True):
-        for_a_file(file, overwrite, magic)
+    tokens, index = megatron_pair(prefix)
+    # Only its index tells a file of tokens from any other .bin.
+    if size_of(tokens) is not None and size_of(index) is None:
+        message = f"{tokens} has no .idx beside it, so it is left alone. Name another path, or delete it"
+        raise StoreError(message, path=tokens, reason="exists")
+    for_a_file(tokens, overwrite, b"")
+    for_a_file(index, overwrite, MEGATRON_MAGIC)
     return Place(prefix, overwrite)
 
 
 def for_a_file(path: Location, overwrite: bool, magic: bytes = PARQUET_MAGIC) -> Place:
-    """Raises `StoreError` unless the path is free, or has a file that begins with `magic` and is to be replaced."""
+    """Raises `StoreError` unless the path is free, or has an export that begins with `magic` and is to be replaced."""
     is_folder = names_in(path) is not None
     if is_folder or size_of(path) is not None:
         if is_folder or not magic.startswith(first_bytes(path, len(magic))):
+            raise _not_an_export(path)
+        if magic in (PARQUET_MAGIC, ARROW_MAGIC) and _is_a_table_without_ids(path, magic):
             raise _not_an_export(path)
         _require_overwrite(path, overwrite)
     return Place(path, overwrite)
@@ -75,6 +85,21 @@ def write_tokenizer(folder: Path, files: dict[str, bytes]) -> None:
     for name, content in marked.items():
         (folder / TOKENIZER_FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / TOKENIZER_FOLDER / name).write_bytes(content)
+
+
+def _is_a_table_without_ids(path: Location, magic: bytes) -> bool:
+    """Whether a file on a disk is a table of something else, such as the text that was tokenized."""
+    if isinstance(path, Url):
+        return False
+    pyarrow = require("pyarrow", "hf")
+    try:
+        if magic == PARQUET_MAGIC:
+            schema = require("pyarrow.parquet", "hf").read_schema(path)
+        else:
+            schema = pyarrow.ipc.open_stream(str(path)).schema
+    except pyarrow.ArrowInvalid:
+        return False
+    return ID_COLUMNS.isdisjoint(schema.names)
 
 
 def _is_only_a_copy(folder: Location, new_files: dict[str, bytes]) -> bool:

@@ -123,7 +123,12 @@ class Feed:
             self._timeline.order.epochs = 1
 
     def state_at(self, step: int) -> LoaderState:
-        """Returns the state from just before a step, for a trainer that has taken batches which it has not trained."""
+        """Returns the state from just before a step, for a trainer that has taken batches which it has not trained.
+
+        For a step that has not been fetched yet, it is the present state.
+        """
+        if step < 0:
+            raise ArgumentError(f"step must be 0 or more, not {step}")
         timeline = self._timeline.copy()
         timeline.seek(min(step, timeline.step))
         return timeline.order.state(timeline)

@@ -43,13 +43,13 @@ class StateFormat(NamedTuple):
                 reason="unsupported",
             )
         version = state.get("version")
-        if version in range(1, self.version):
+        if version in range(1, self.version) and "checksum" not in state:
             return migrate.fields_of(state, (*self.numbers, *self.nested))
-        if version != self.version:
+        if isinstance(version, int) and version > self.version:
             raise MismatchError(
                 f"the state has format version {version}, not {self.version}. Upgrade tokpack", reason="newer_format"
             )
-        if state.get("checksum") != self._checksum(state):
+        if version != self.version or state.get("checksum") != self._checksum(state):
             raise MismatchError(
                 f"the state is damaged, or was edited. Load an earlier checkpoint. {self.advice}", reason="damaged"
             )

@@ -51,7 +51,9 @@ def _listed_under(url: Url) -> list[Url]:
     members = [each for each in found if "/**" in url or each.count("/") <= url.count("/") + 1]
     if not members and (objects or GLOB.search(url)):
         raise StoreError(
-            f"{url} holds no store and no .bin, .npy or .ds token files. Check the URL", path=url, reason="not_found"
+            f"{url} holds no store's manifest.json and no .bin, .npy or .ds token files. Check the URL",
+            path=url,
+            reason="not_found",
         )
     return members
 

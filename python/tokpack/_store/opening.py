@@ -134,7 +134,7 @@ def _find(path: StrPath) -> list[Location]:
     found = dict.fromkeys(member for match in matches for member in token_files.members(match))
     if not found:
         raise StoreError(
-            f"{os.fspath(path)} holds no store and no .bin, .npy or .ds token files. Check the path",
+            f"{os.fspath(path)} holds no store's manifest.json and no .bin, .npy or .ds token files. Check the path",
             path=location,
             reason="not_found",
         )

@@ -150,9 +150,14 @@ impl<'a> Append<'a> {
             |units: &[Receipt]| units.iter().flat_map(|unit| &unit.parts).all(|part| part.stamp.is_none());
         let input = |units: &[Receipt]| units.iter().map(|unit| unit.input).collect::<Digest>();
         // A stream has no name to be known by, so it is compared only once it has been read.
+        // So are files whose bytes differ from the old ones, as after a change of line ends or of format.
+        let content = |units: &[Receipt]| units.iter().map(|unit| unit.content).collect::<Digest>();
         let mut comparable: Vec<_> =
             (0..=self.base.appends.len()).map(|number| self.base.units_of_revision(number)).collect();
-        comparable.retain(|units| is_a_stream(&added.units) || is_a_stream(&self.base.units[units.clone()]));
+        comparable.retain(|units| {
+            let earlier = &self.base.units[units.clone()];
+            is_a_stream(&added.units) || is_a_stream(earlier) || content(earlier) == content(&added.units)
+        });
         let (added_input, documents) = (input(&added.units), added.counts.documents);
         // Equal documents with other kept values are other records. Older rules hashed the input otherwise.
         let may_differ_in_columns =

@@ -5,7 +5,7 @@ use tokpack_store::{Folder, Manifest, Recipe, UnitReceipts};
 
 use super::job::Input;
 use super::reuse::{InputHasher, ReceiptIndex, differences};
-use super::{Job, Outcome, Progress};
+use super::{Job, Outcome, Progress, Shape};
 
 impl Job {
     /// Returns the finished store that is already there, after checking that it has these options and this input.
@@ -21,6 +21,11 @@ impl Job {
         let mut recipe = recipe.with_values_of(&manifest.recipe, &[Recipe::KEEP_TYPES]);
         if manifest.recipe.has_older_rules() {
             recipe = recipe.with_values_of(&manifest.recipe, &[Recipe::CHAT_RULES]);
+        }
+        if Shape::in_recipe(&manifest.recipe).is_none() {
+            let found = ["it was saved from other documents".into()];
+            let what = "was not made by tokenize";
+            return Err(Folder::mismatch(&self.output, &manifest, Reason::OtherOptions, what, &found));
         }
         if manifest.recipe != recipe {
             let found = recipe.differences(&manifest.recipe);

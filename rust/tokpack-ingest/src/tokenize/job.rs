@@ -134,7 +134,10 @@ impl Job {
     /// Does the job in a folder that may hold a `finished` store.
     fn run_over(&self, mut finished: Option<Manifest>, source: JobInput, progress: &Progress) -> Result<Outcome> {
         if self.options.repair {
-            return self.repair(finished, source, progress);
+            let mut outcome = self.repair(finished, source, progress)?;
+            let notice = "a repair appends nothing. To add new input, run the call again without repair";
+            outcome.warnings.extend(self.options.append.then(|| notice.into()));
+            return Ok(outcome);
         }
         let JobOptions { unit_bytes, overwrite, .. } = &self.options;
         let options = &self.encoding.settings.records;

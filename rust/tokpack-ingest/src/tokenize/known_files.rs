@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tokpack_io::{Digest, Location, Part, Result, parallel};
+use tokpack_io::{Digest, Error, Location, Part, Reason, Result, parallel};
 use tokpack_store::{Receipt, UnitReceipts};
 
 use super::Progress;
@@ -87,10 +87,7 @@ impl<'a> KnownFiles<'a> {
         Ok(match (longest_start, namesake) {
             (Some(_), Some(known)) if known.digest == read => Verdict::Known,
             (Some((old, start)), _) if Some(start) == read => Verdict::CopyOf(old),
-            (Some((old, start)), _) => Verdict::Changed(format!(
-                "{path} has all the records of {old}, which are {}, and then more",
-                start.items()
-            )),
+            (Some((old, start)), _) => Verdict::Changed(describe_growth(path, old, start)),
             (None, Some(known)) if known.stamp.size != file.end => {
                 Verdict::Changed(format!("{path} had {} bytes and now has {}", known.stamp.size, file.end))
             }
@@ -130,7 +127,13 @@ impl<'a> KnownFiles<'a> {
     }
 }
 
-/// Leaves out each file that has the records of an earlier one among them, and returns what it left out.
+/// It counts lines, blank ones too, since the user will cut the file by that number.
+fn describe_growth(grown: &Location, old: &Location, start: Digest) -> String {
+    format!("{grown} has all the records of {old} in its first {} lines or rows, and then more", start.items())
+}
+
+/// Leaves out each file that has the records of an earlier one among them, and returns what it left out. Fails if one
+/// is the start of another.
 pub(super) fn remove_copies(
     paths: &mut Vec<Location>,
     hasher: &InputHasher,
@@ -162,6 +165,17 @@ pub(super) fn remove_copies(
             }
         }
     }
+    parallel::try_map(originals.iter(), threads, |(whole, path)| {
+        let mut start = None;
+        let mut reader = FileReader::new(vec![Part::whole(path)?], hasher.reading.clone());
+        hasher.each_prefix(&mut reader, |digest| {
+            start = originals.get_key_value(&digest).filter(|_| digest != *whole);
+            start.is_none()
+        })?;
+        let Some((&start, shorter)) = start else { return Ok(()) };
+        let error = Error::mismatch(Reason::OtherData, describe_growth(path, shorter, start));
+        Err(error.about(path).with_cure("Leave out the shorter file"))
+    })?;
     Ok(copies)
 }
 

@@ -3,7 +3,9 @@
 //! A shard is taken only if it has the old one's input and contents. So a repair changes no document, whatever the
 //! call is given, and plans and states stay valid.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::path::Path;
 
 use tokpack_io::{Error, Location, Part, Reason, Result, parallel};
 use tokpack_store::{Folder, Manifest, Receipt, Recipe, TokenizerCopy, UnitReceipts, assign_sources, unify_types};
@@ -104,7 +106,8 @@ impl Job {
             }
         }
         if !lost.is_empty() {
-            let fix = "Pass the input that they were made from, as it was then, or copy their files from elsewhere";
+            let fix = "Pass the input that they were made from, as it was then and with the unit_bytes and on_error of that call, \
+                       or copy their files from elsewhere";
             let what = "has damaged shards that this input does not give";
             return Err(Folder::mismatch_with_fix(&self.output, Reason::OtherData, what, &lost, fix));
         }
@@ -148,9 +151,16 @@ fn remake_files(store: &Manifest, intact: &[bool], given: &[Location], runner: &
 /// Returns the part in a file of its size: at its old path, or among the given files of its name.
 fn found_again(part: &Part, given: &[Location]) -> Option<Part> {
     let size = part.stamp?.size;
-    let namesakes = given.iter().filter(|path| path.name() == part.path.name());
+    let mut namesakes: Vec<_> = given.iter().filter(|path| path.name() == part.path.name()).collect();
+    // A folder that has moved keeps the folders within it, as in `date=1/part.jsonl`.
+    namesakes.sort_by_key(|path| Reverse(length_of_common_ending(path, &part.path)));
     let mut files = std::iter::once(&part.path).chain(namesakes).filter_map(|path| Part::whole(path).ok());
     files.find(|file| file.end == size).map(|file| Part { start: part.start, end: part.end, ..file })
+}
+
+fn length_of_common_ending(one: &Location, other: &Location) -> usize {
+    let names = Path::new(one.as_ref()).iter().rev().zip(Path::new(other.as_ref()).iter().rev());
+    names.take_while(|(one, other)| one == other).count()
 }
 
 /// Tokenizes a stream in place of the first one that has a damaged shard, and keeps that one's sound shards.

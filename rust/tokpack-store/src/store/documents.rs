@@ -24,8 +24,9 @@ pub struct Documents {
     is_remote: bool,
     pub(super) fingerprint: OnceLock<String>,
     pub(super) lengths_summary: OnceLock<(u64, String)>,
-    /// For the accounts: how many documents beyond one for each record there have been.
-    pub(super) further_turns: u64,
+    /// For the accounts: how many documents beyond one for each record there have been. A selection counts them
+    /// when it is asked.
+    pub(super) further_turns: Option<u64>,
     pub provenance: Arc<Provenance>,
     pub vocabulary: Vocabulary,
 }
@@ -124,7 +125,7 @@ impl Documents {
     pub fn without_selection(&self) -> Self {
         Self {
             selection: None,
-            further_turns: 0,
+            further_turns: None,
             fingerprint: OnceLock::new(),
             lengths_summary: OnceLock::new(),
             ..self.clone()
@@ -253,7 +254,7 @@ impl Documents {
         };
         let mut whole = Self::new(parts.iter().flat_map(|part| part.shards.clone()).collect(), vocabulary);
         whole.provenance = Provenance::joined(parts).into();
-        whole.further_turns = parts.iter().map(|part| part.further_turns).sum();
+        whole.further_turns = Some(parts.iter().map(|part| part.further_turns()).sum::<Result<_>>()?);
         let eos_ids: Arc<[_]> =
             parts.iter().flat_map(|part| (0..part.shards.len()).map(|number| part.eos_of_shard(number))).collect();
         if eos_ids.iter().flatten().any(|&eos_id| Some(eos_id) != whole.vocabulary.eos_id) {

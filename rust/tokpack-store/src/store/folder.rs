@@ -38,6 +38,10 @@ impl Folder {
                 let what = format!("{root} holds {:?} and is not a tokpack store, so it is left alone", other.name());
                 Err(Error::store(Reason::Exists, format!("{what}. Name a new or empty folder")).about(root))
             }
+            (Ok(None), Some(_)) if !has_job && !overwrite && has_shards_from(root, 0)? => {
+                let cure = "Copy it again, or name another folder. Its tokens folder can still be opened by itself";
+                Err(Error::damaged(root.join(MANIFEST), "it is missing, though the store has shards").with_cure(cure))
+            }
             (manifest, _) => manifest,
         }
     }
@@ -285,7 +289,12 @@ impl Folder {
     /// alone a store that a later job is replacing.
     pub fn refresh(root: &Location, manifest: &Manifest, have_moved: bool, sources: Option<&Sources>) -> Result<()> {
         let written = |path: Location| path.modified();
-        if jobs(root)?.into_iter().any(|job| written(job.join(JOB_FILE)) > written(root.join(MANIFEST))) {
+        let jobs = jobs(root)?;
+        if jobs.iter().any(|job| written(job.join(JOB_FILE)) > written(root.join(MANIFEST))) {
+            return Ok(());
+        }
+        // The manifest may be an older copy, and the further shards those of an append.
+        if jobs.is_empty() && has_shards_from(root, manifest.units.len())? {
             return Ok(());
         }
         Self::collect_garbage(root, &manifest.recipe)?;
@@ -368,6 +377,13 @@ fn our_files(root: &Location) -> Result<Vec<Location>> {
         paths.extend(list(folder)?.into_iter().filter(is_ours));
     }
     Ok(paths)
+}
+
+/// Whether `root` has the tokens of a unit with that number, or a higher one.
+fn has_shards_from(root: &Location, first_unit: usize) -> Result<bool> {
+    let files = root.join(FileKind::Tokens.folder_and_extension().0).list()?;
+    let unit_number = |path: &Location| path.name().split_once('-')?.0.parse::<usize>().ok();
+    Ok(files.iter().filter(|path| has_unit_name(path)).filter_map(unit_number).any(|number| number >= first_unit))
 }
 
 fn is_ours(root: &Location) -> bool {

@@ -16,7 +16,7 @@ use crate::counts::{Counts, Examples};
 const FORMAT: &str = "tokpack-store";
 pub(super) const VERSION: u64 = 1;
 pub(super) const MANIFEST: &str = "manifest.json";
-pub(super) const CURE_FOR_A_MANIFEST: &str = "Copy it again, or make the store anew in another folder";
+pub(super) const CURE_FOR_A_MANIFEST: &str = "Copy the newest one again, or make the store anew in another folder";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -411,7 +411,8 @@ impl Manifest {
     }
 }
 
-fn totals(units: &[Receipt]) -> (Counts, String) {
+/// Returns the counts and the fingerprint of some units.
+pub(super) fn totals(units: &[Receipt]) -> (Counts, String) {
     let mut counts = Counts::default();
     for unit in units.iter() {
         counts.add(&unit.counts);

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokpack_io::{Digest, Error, Location, Result, fingerprint};
 
+use super::manifest::totals;
 use super::open::skipped_records;
 use super::{Documents, Manifest, RULES, Recipe, SkippedRecord};
 use crate::counts::{Counts, Tally};
@@ -23,6 +24,12 @@ pub struct Store {
     pub opened_as: String,
     /// It is a `JsonlDataset`'s cache, which a later release would tokenize anew.
     pub is_cache: bool,
+}
+
+impl Store {
+    fn further_turns(&self) -> u64 {
+        self.manifest.counts.notes.0.get(FURTHER_TURNS).copied().unwrap_or(0)
+    }
 }
 
 /// How some chats became documents.
@@ -45,14 +52,20 @@ pub struct History {
 impl History {
     /// Reads a saved store's history, or works out that of a store which a job wrote.
     fn of(manifest: &Manifest) -> Self {
-        let Manifest { recipe, counts, .. } = manifest;
+        let recipe = &manifest.recipe;
         if let Ok(saved) = Self::deserialize(recipe.get(Recipe::HISTORY)) {
             return saved;
         }
         let mut history = Self::default();
-        if !counts.dropped.is_empty() {
-            let input: Digest = manifest.units.iter().map(|unit| unit.input).collect();
-            history.add_loss(json!([input, manifest.fingerprint, counts.dropped]), counts.dropped.clone());
+        // Each job has its own loss, which a store shares with its earlier revisions.
+        for revision in 0..=manifest.appends.len() {
+            let units = &manifest.units[manifest.units_of_revision(revision)];
+            let (counts, content) = totals(units);
+            if !counts.dropped.is_empty() {
+                let input: Digest = units.iter().map(|unit| unit.input).collect();
+                let files: BTreeSet<_> = units.iter().flat_map(|unit| &unit.parts).map(|part| &part.path).collect();
+                history.add_loss(json!([files, input, content, counts.dropped]), counts.dropped);
+            }
         }
         if let Some(template) = recipe.get("chat_template").as_str().filter(|_| recipe.is_for_chats()) {
             let rules = recipe.get(Recipe::CHAT_RULES).as_u64().unwrap_or(0);
@@ -94,7 +107,7 @@ impl Provenance {
 impl Documents {
     /// Records that these documents are all those of `store`.
     pub(super) fn of_store(mut self, store: Store) -> Self {
-        self.further_turns = store.manifest.counts.notes.0.get(FURTHER_TURNS).copied().unwrap_or(0);
+        self.further_turns = Some(store.further_turns());
         let history = History::of(&store.manifest);
         self.provenance = Provenance { stores: vec![store.into()], history, is_one_store: true }.into();
         self
@@ -126,7 +139,7 @@ impl Documents {
     pub fn filter(&self, is_kept: &[bool], reason: &str) -> Result<Self> {
         let (kept, dropped): (Vec<i64>, Vec<i64>) = (0..is_kept.len() as i64).partition(|&at| is_kept[at as usize]);
         let mut view = self.select(&kept)?;
-        view.further_turns = self.further_turns;
+        view.further_turns = Some(self.further_turns()?);
         if !dropped.is_empty() {
             let records = if self.has_pairs() { dropped.len() / 2 } else { dropped.len() };
             let description = json!([self.select(&dropped)?.identity(LOSS_SAMPLE, false)?, reason]);
@@ -145,10 +158,21 @@ impl Documents {
         for (reason, &count) in self.provenance.history.losses.values().flat_map(|dropped| &dropped.0) {
             counts.dropped.add(reason, count);
         }
-        let further_turns = if self.has_pairs() { counts.documents / 2 } else { self.further_turns };
+        let further_turns = if self.has_pairs() { counts.documents / 2 } else { self.further_turns()? };
         counts.notes.add(FURTHER_TURNS, further_turns);
         counts.records = (counts.documents + counts.dropped.0.values().sum::<u64>()).saturating_sub(further_turns);
         Ok(counts)
+    }
+
+    /// How many documents beyond one for each chat there have been.
+    pub(super) fn further_turns(&self) -> Result<u64> {
+        if let Some(known) = self.further_turns {
+            return Ok(known);
+        }
+        if self.has_pairs() || self.provenance.stores.iter().all(|store| store.further_turns() == 0) {
+            return Ok(0);
+        }
+        Ok(self.distances_to_group_starts()?.into_iter().filter(|&distance| distance > 0).count() as u64)
     }
 
     /// The first `limit` records that `on_error="skip"` left out on the way to these documents.

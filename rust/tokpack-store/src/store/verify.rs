@@ -179,7 +179,7 @@ impl Manifest {
     pub fn cure(&self, root: &Location) -> String {
         let call = match self.recipe.get("shape").is_null() {
             true => "the same save again",
-            false => "its tokenize call again with repair=True (--repair)",
+            false => "its tokenize call again with repair=True (--repair) and no overwrite",
         };
         format!("To make only the damaged files of {root} again, run {call}")
     }
