@@ -8,6 +8,8 @@ mod columns;
 pub mod compare;
 mod counts;
 mod store;
+#[cfg(test)]
+mod tests;
 
 pub use columns::{ColumnType, MARGIN, Scalar, Values, late_change_of_type};
 pub use counts::{Counts, Examples};

@@ -33,8 +33,6 @@ mod sealed;
 mod shard;
 mod sources;
 mod survey;
-#[cfg(test)]
-mod tests;
 mod tokenizer_copy;
 mod unit_receipts;
 mod verify;

@@ -1,7 +1,7 @@
 use tokpack_io::Location;
 
-use super::*;
 use crate::compare::{MAX_IN_MEMORY, duplicates};
+use crate::store::*;
 
 /// Documents of one token each.
 fn documents(ids: &[u8], grouping: Grouping) -> Documents {
