@@ -7,14 +7,13 @@ import shutil
 import statistics
 import sys
 import tempfile
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import tokpack
 import with_datatrove
-from measure import BENCHES, GPT2, check, in_turn, median_seconds, print_table, seconds_of
+from measure import BENCHES, GPT2, check, in_turn, median_seconds, peak_growth, print_table, seconds_of
 
 sys.path.insert(0, str(BENCHES.parent / "tests/support"))
 import plain_overlaps
@@ -76,21 +75,6 @@ def append(files: list[Path], scratch: Path) -> None:
     share = (appended - start_up) / (first - start_up)
     figures = [*(f"{each:.3f} s" for each in (start_up, first, appended)), f"{share:.1%}"]
     print_table(["Start-up", f"First job, {shards:,} shards", "Appending 1%", "Share, start-up aside"], [figures])
-
-
-def private_bytes() -> int:
-    return next(1024 * int(line.split()[1]) for line in Path("/proc/self/status").open() if line.startswith("RssAnon"))
-
-
-def peak_growth(work: Callable[[], object]) -> int:
-    """Returns the most by which private memory grows during `work`. Mapped shards are not private."""
-    before = peak = private_bytes()
-    worker = threading.Thread(target=work)
-    worker.start()
-    while worker.is_alive():
-        peak = max(peak, private_bytes())
-        worker.join(0.005)
-    return peak - before
 
 
 def many_duplicates(scratch: Path) -> None:

@@ -143,3 +143,4 @@ if __name__ == "__main__":
         rows = itertools.chain(stops(source, Path(folder)), other_stops(Path(folder)))
         print_table(["Signal", "Caller", "Until the process has ended"], rows)
     subprocess.run([python_of("trainers"), BENCHES / "memory.py", source], check=True)
+    subprocess.run([python_of("trainers"), BENCHES / "growth.py"], check=True)

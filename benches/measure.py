@@ -1,9 +1,11 @@
 """Timing and tables, shared by the benchmarks."""
 
+import ctypes
 import os
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -75,6 +77,23 @@ def median_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int =
     return {name: statistics.median(times) for name, times in in_turn(timed, rounds).items()}
 
 
+def private_bytes() -> int:
+    return next(1024 * int(line.split()[1]) for line in Path("/proc/self/status").open() if line.startswith("RssAnon"))
+
+
+def peak_growth(work: Callable[[], object]) -> int:
+    """Returns the most by which private memory grows during `work`. Mapped shards are not private."""
+    # Memory that was freed earlier would be used again unseen.
+    ctypes.CDLL(None).malloc_trim(0)
+    before = peak = private_bytes()
+    worker = threading.Thread(target=work)
+    worker.start()
+    while worker.is_alive():
+        peak = max(peak, private_bytes())
+        worker.join(0.005)
+    return peak - before
+
+
 def median_run(runs: Sequence[Run]) -> Run:
     """The run of median time, with the highest memory of all."""
     return sorted(runs)[len(runs) // 2]._replace(megabytes=max(run.megabytes for run in runs))
@@ -111,7 +130,7 @@ def print_summary(ratios: Sequence[Ratio]) -> None:
 
 def check(condition: Any, what: str) -> None:
     if not condition:
-        sys.exit(f"wrong answer: {what}")
+        raise AssertionError(f"wrong answer: {what}")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

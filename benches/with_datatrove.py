@@ -1,4 +1,4 @@
-"""datatrove's exact deduplication and n-gram decontamination, on two processes. Neither writes the documents out."""
+"""datatrove's deduplication and n-gram decontamination, on two processes. Neither writes the documents out."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,12 @@ from datatrove.data import Document
 from datatrove.executor import LocalPipelineExecutor
 from datatrove.pipeline.decont import NGramsDecontConfig, NGramsDecontFilter
 from datatrove.pipeline.dedup import ExactDedupConfig, ExactDedupFilter, ExactDedupSignature, ExactFindDedups
+from datatrove.pipeline.dedup.minhash import (
+    MinhashConfig,
+    MinhashDedupBuckets,
+    MinhashDedupCluster,
+    MinhashDedupSignature,
+)
 from datatrove.pipeline.readers import JsonlReader
 from datatrove.utils.logging import logger
 from datatrove.utils.text import ngrams, simplify_text
@@ -25,10 +31,10 @@ def write_halves(records: list[dict], folder: Path) -> Path:
     return folder
 
 
-def run(steps: list, logs: Path) -> int | None:
+def run(steps: list, logs: Path, tasks: int = TASKS) -> int | None:
     """Runs a pipeline, and returns how many documents its last step let through."""
     logger.disable("datatrove")
-    stats = LocalPipelineExecutor(steps, tasks=TASKS, workers=TASKS, logging_dir=str(logs), start_method="fork").run()
+    stats = LocalPipelineExecutor(steps, tasks=tasks, workers=TASKS, logging_dir=str(logs), start_method="fork").run()
     return stats.stats[-1]["forwarded"].total
 
 
@@ -42,6 +48,16 @@ def count_unique(folder: Path, scratch: Path) -> int | None:
     run([JsonlReader(str(folder)), ExactDedupSignature(signatures, config, finder_workers=TASKS)], scratch / "1")
     run([ExactFindDedups(signatures, found, config)], scratch / "2")
     return run([JsonlReader(str(folder)), ExactDedupFilter(found, config)], scratch / "3")
+
+
+def count_near_duplicates(folder: Path, scratch: Path) -> int:
+    """Runs FineWeb's MinHash up to the list of the documents to remove, and returns how many those are."""
+    config = MinhashConfig()
+    signatures, buckets, removed = (str(scratch / name) for name in ("signatures", "buckets", "removed"))
+    run([JsonlReader(str(folder)), MinhashDedupSignature(signatures, config)], scratch / "1")
+    run([MinhashDedupBuckets(signatures, buckets, config=config)], scratch / "2", tasks=config.num_buckets)
+    run([MinhashDedupCluster(buckets, removed, config)], scratch / "3", tasks=1)
+    return sum(file.stat().st_size for file in Path(removed).glob("*.remove")) // 4
 
 
 def index_of(questions: list[str], folder: Path) -> Path:

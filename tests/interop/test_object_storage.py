@@ -272,3 +272,28 @@ def test_a_refusal_names_the_setting_for_a_public_bucket(server, connect, inputs
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(tokpack.TokpackError, match="AWS_SKIP_SIGNATURE=true"):
         tokenize("s3://data/in/small")
+
+
+def test_near_duplicates_and_saved_views_in_a_bucket_are_those_on_a_disk(server, connect, tokenize, tmp_path):
+    connect()
+    texts = [text for text in TEXTS[:1500] if text]
+    path = write(tmp_path / "a.jsonl", [*texts, *(f"{text}!" for text in texts[::3])])
+    store, local = tokenize(path, "s3://data/near/web", unit_bytes=100_000), tokenize(path)
+    expected = local.duplicates(0.8)
+    assert expected.sum() > local.duplicates().sum() + 200
+    store.save_signatures("s3://data/near/signatures", task=(0, 2))
+    assert np.array_equal(store.duplicates(0.8), expected)
+    assert np.array_equal(store.duplicates(0.8, signatures="s3://data/near/signatures"), expected)
+
+    view = store.filter(~expected)
+    view = view.with_column("length", view.lengths).with_token_column("copy", view)
+    view.save(tmp_path / "view", copy=False)
+    view.save("s3://data/near/view", copy=False)
+    for name, content in objects(server[1], "near/").items():
+        server[1].put_object(Bucket="data", Key=f"moved/near/{name}", Body=content)
+    for saved, source in (tmp_path / "view", "near"), ("s3://data/moved/near/view", "moved/near"):
+        opened = tokpack.open(saved)
+        assert opened._native.pinned_sources == [(f"s3://data/{source}/web", 0)]
+        assert opened.fingerprint == local.filter(~expected).fingerprint and opened.verify()
+        assert opened.column("length").tolist() == view.lengths.tolist()
+        assert opened.token_column("copy", -1).tolist() == view[-1].tolist()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import tokpack
-from common import jsonl, mixed_texts, tree, write
+from common import jsonl, mixed_texts, random_store, tree, write
 from servers import RAY_VARIABLES, confined, ray_cluster
 from tokpack._tokenize import on_ray
 
@@ -92,3 +92,10 @@ def test_a_ray_that_tokpack_starts_is_told_that_it_is_in_no_cloud(tmp_path):
     with tempfile.TemporaryDirectory() as own:
         environment = {**os.environ, **RAY_VARIABLES, **confined(tmp_path), "RAY_ADDRESS": "local", "RAY_TMPDIR": own}
         subprocess.run([sys.executable, "-c", OWN_RAY], env=environment, check=True, timeout=120)
+
+
+def test_nodes_write_the_signatures_of_a_local_run(ray, tmp_path):
+    store = random_store(600_000, (5, 9)).save(tmp_path / "store")[1:]
+    store.save_signatures(tmp_path / "ray", executor="ray")
+    store.save_signatures(tmp_path / "local")
+    assert len(tree(tmp_path / "ray")) == 3 and tree(tmp_path / "ray") == tree(tmp_path / "local")

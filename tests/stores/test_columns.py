@@ -198,8 +198,8 @@ def test_a_clash_that_shows_late_is_located_too(tokenize, tmp_path, byte_tokeniz
 def test_mistakes_are_named(store, tokenize):
     with pytest.warns(UserWarning, match="no record has a value for the kept field .ulr."):
         assert tokenize(RECORDS, keep=["ulr"]).column("ulr").mask.all()
-    with pytest.raises(tokpack.InputError, match=r"record 1: .*type timestamp"):
-        tokenize(pa.table({"text": ["a"], "when": [datetime.datetime(2026, 1, 1)]}), keep=["when"])
+    with pytest.raises(tokpack.InputError, match=r"record 1: .*type time"):
+        tokenize(pa.table({"text": ["a"], "when": [datetime.time(12)]}), keep=["when"])
     with pytest.raises(ValueError, match="keep names"):
         tokenize(RECORDS, keep=["meta", "meta.score"])
     with pytest.raises(ValueError, match="no column 'source'"):

@@ -102,3 +102,23 @@ def test_texts_that_can_find_nothing_are_an_error(pages, tmp_path):
     with pytest.raises(tokpack.InputError, match="no such file"):
         pages.overlaps(["evals/with/a/long/path/that/is/missing.jsonl"])
     run_cli("filter", pages.path, "--output", tmp_path / "clean", "--overlaps", short, status=2)
+
+
+def test_named_evaluations_give_the_masks_that_each_gives_alone(tokenize, tmp_path):
+    sentences = [" ".join(f"w{number}x{word}" for word in range(5 + number % 14)) for number in range(80)]
+    store = tokenize({"text": f"{sentences[number]}. {sentences[3 * number % 80]}"} for number in range(80))
+    named = {f"task {number}": sentences[number : number + 3] for number in range(70)}
+    named["file"] = write(tmp_path / "quiz.jsonl", [{"question": sentences[75], "answer": sentences[76]}])
+    named["store"] = store[77:78]
+    masks = store.overlaps(named)
+    assert list(masks) == list(named) and all(mask.any() for mask in masks.values())
+    assert all(masks[name].tolist() == store.overlaps(texts).tolist() for name, texts in named.items())
+    narrowed = store.overlaps(named, field={"file": "question"})["file"]
+    assert narrowed.tolist() == store.overlaps(sentences[75:76]).tolist() != masks["file"].tolist()
+
+    with pytest.raises(ValueError, match="'empty' has no texts"):
+        store.overlaps({"full": sentences, "empty": []})
+    with pytest.raises(ValueError, match="field names the evaluation 'flie'"):
+        store.overlaps(named, field={"flie": "question"})
+    with pytest.raises(TypeError, match="in 'rows', text 0 is a dict"):
+        store.overlaps({"rows": [{"question": sentences[0]}]})

@@ -32,7 +32,7 @@ class Page(html.parser.HTMLParser):
 
 
 def test_markup_stays_text_and_nothing_is_fetched(tokenize, tmp_path):
-    path = write(tmp_path / "<i>x.jsonl", [chat(HOSTILE, HOSTILE + str(number)) for number in range(9)])
+    path = write(tmp_path / "<i>x.jsonl", [chat(HOSTILE, HOSTILE + str(99**number * 7**60)) for number in range(9)])
     store = tokenize(path, tmp_path / "<u>out", chat_template=PLAIN)
     assert store.report(tmp_path / "report.html") == []
     page = Page(tmp_path / "report.html")

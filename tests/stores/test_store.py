@@ -124,8 +124,8 @@ def test_a_pickle_notices_a_replaced_store(store, tokenize):
 
 
 def test_a_newer_format_is_refused_by_name(store):
-    (store.path / "manifest.json").write_text(json.dumps({"format": "tokpack-store", "version": 3}))
-    with pytest.raises(tokpack.StoreError, match=r"format version 3.*Upgrade tokpack"):
+    (store.path / "manifest.json").write_text(json.dumps({"format": "tokpack-store", "version": 4}))
+    with pytest.raises(tokpack.StoreError, match=r"format version 4.*Upgrade tokpack"):
         tokpack.open(store.path)
 
 

@@ -16,6 +16,8 @@ COMMANDS = {
     "verify": ("verifying", []),
     "report": ("reporting", ["--output", "out.html"]),
     "filter": ("finding duplicates", ["--duplicates", "--output", "out"]),
+    "filter similar": ("finding", ["--similarity", "0.8", "--output", "out"]),
+    "split": ("finding near duplicates", ["--similarity", "0.8", "--fractions", "0.5", "0.5", "-o", "a", "b"]),
     "pack": ("packing", ["--seq-len", "512", "--window", "1000", "--output", "out.plan"]),
     **{
         f"export {format}": ("exporting", ["--format", format, "--output-dtype", "uint16", "--output", "out"])
@@ -62,6 +64,8 @@ def test_a_command_shows_a_bar_and_stops_with_a_true_message(endless, tmp_path, 
     [
         lambda store, path: store.save(path),
         lambda store, path: store.fingerprint,
+        lambda store, path: store.clusters(),
+        lambda store, path: store.save_signatures(path),
         lambda store, path: store.to_hf(path),
     ],
 )

@@ -75,9 +75,7 @@ class Exclusions:
         """Returns its documents, the others of their groups, and the copies of those, by source."""
         if exclusion not in self._reached:
             own = self._stores[exclusion.source]
-            is_named = np.zeros(len(own), bool)
-            is_named[exclusion.indices] = True
-            indices = np.flatnonzero(with_their_groups(own._native, is_named))
+            [indices] = with_their_groups(own._native, [exclusion.indices])
             related = next(names for names in with_common_shards(self._stores) if exclusion.source in names)
             found = {exclusion.source: indices}
             if len(related) > 1 or copies_in(own):

@@ -13,12 +13,16 @@ def traced_pieces(
 ) -> list[TracedPiece]:
     """Returns the pieces of the rows at these positions, which are in the step that is `resolved`."""
     names = list(stores)
+    rows = [resolved.pieces(position) for position in positions]
+    documents: dict[int, list[int]] = {}
+    for source, _, in_row in rows:
+        documents.setdefault(source, []).extend(document for document, _, _ in in_row)
+    # Each column is read once for all the rows of a source.
+    kept = {source: iter(rows_of(stores[names[source]]._native, own)) for source, own in documents.items()}
+
     pieces = []
-    for row, position in enumerate(positions):
-        source, pack, in_row = resolved.pieces(position)
-        store = stores[names[source]]
-        kept = rows_of(store._native, [document for document, _, _ in in_row])
-        for (document, start, end), columns in zip(in_row, kept, strict=True):
+    for row, (source, pack, in_row) in enumerate(rows):
+        for document, start, end in in_row:
             piece = TracedPiece(
                 row=row,
                 source=names[source] or None,
@@ -26,9 +30,9 @@ def traced_pieces(
                 document=document,
                 start=start,
                 end=end,
-                origin=store.origin(document),
+                origin=stores[names[source]].origin(document),
             )
-            if columns:
+            if columns := next(kept[source]):
                 piece["columns"] = columns
             pieces.append(piece)
     return pieces

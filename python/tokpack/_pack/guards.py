@@ -15,6 +15,7 @@ GUARDS = {
     "tokens": "the number of tokens",
     "content": "the content fingerprint",
     "selection": "the fingerprint of the view",
+    "merged_selection": "the fingerprint of the view",
     "lengths": "the fingerprint of the lengths",
     "sample": "the fingerprint of a sample of the documents",
     "groups": "the fingerprint of the groups",
@@ -37,12 +38,16 @@ def _value(identity: Mapping[str, Any], name: str) -> Any:
     return identity[name].partition("/")[0] if name == "sample" else identity[name]
 
 
+def _is_a_view(identity: Mapping[str, Any]) -> bool:
+    return bool(identity["selection"] or identity.get("merged_selection"))
+
+
 def is_tokenized_anew(saved: Mapping[str, Any], now: Mapping[str, Any], store: TokenStore) -> bool:
     """Whether a source is a `JsonlDataset` whose documents seem to differ only because the rules have changed."""
     saved_rules, rules = (identity["sample"].partition("/")[2] for identity in (saved, now))
     has_same_setup = all(saved.get(name) == now.get(name) for name in ("seq_len", "documents", "packing"))
     # A split by content would have put other documents on each side.
-    has_same_choice = (saved["selection"] is None) == (now["selection"] is None) and not store._splits
+    has_same_choice = _is_a_view(saved) == _is_a_view(now) and not store._splits
     return bool(rules and rules != saved_rules and has_same_setup and has_same_choice and first_difference(saved, now))
 
 
@@ -63,8 +68,8 @@ def source_differences(name: str, saved: Mapping[str, Any], now: Mapping[str, An
 
 
 def _advice_after_an_append(saved: Mapping[str, Any], store: TokenStore) -> str:
-    for number, revision in enumerate(store.revisions[:-1]):
-        if revision._native.known_fingerprint == saved["content"]:
+    for number, documents in enumerate(store._native.revision_sizes[:-1]):
+        if documents == saved["documents"] and store.revisions[number]._native.known_fingerprint == saved["content"]:
             return (
                 f"the store has been appended to since, and the state loads on store.revisions[{number}], "
                 f"which in a run's file is `revision: {number}`"

@@ -13,21 +13,24 @@ from ..errors import RecordReason
 # The other reasons are limits and filters that the user chose.
 FAULTS = (*get_args(RecordReason), "nothing_to_learn")
 MANY_DUPLICATES = 0.01
+SIMILARITY = 0.8
 MEANINGS = {
     "without_eos": "no EOS at the end. From those a model does not learn to stop, and a scan for EOS misses them",
     "double_bos": "BOS twice at the start. Most likely both the text and the tokenizer supplied one",
     "control_strings": 'a control token inside the text. To keep such strings as text, pass special_tokens="text"',
     "duplicates": "the same tokens as an earlier document",
+    "near_duplicates": f"nearly the same tokens as another. See `tokpack filter --similarity {SIMILARITY}`",
 }
 
 
-def survey(store: TokenStore, is_duplicate: NDArray[np.bool_]) -> dict[str, Any]:
+def survey(store: TokenStore, is_duplicate: NDArray[np.bool_], is_near_duplicate: NDArray[np.bool_]) -> dict[str, Any]:
     """Reads every document, and returns how many have each of the `MEANINGS`."""
     bos = store._native.vocabulary["bos_id"]
     if store._tokenizer_files():
         bos = next(iter(store._tokenizer.native.prefix), store._tokenizer._special_id("bos"))
     found = store._native.survey({"bos": bos, "all": control_ids(store)})
-    return {**found, "duplicates": {"documents": int(is_duplicate.sum()), "first": int(is_duplicate.argmax())}}
+    masks = {"duplicates": is_duplicate, "near_duplicates": is_near_duplicate}
+    return found | {name: {"documents": int(mask.sum()), "first": int(mask.argmax())} for name, mask in masks.items()}
 
 
 def control_ids(store: TokenStore) -> list[int]:
@@ -46,6 +49,7 @@ def warnings(store: TokenStore, found: dict[str, Any]) -> list[str]:
         "without_eos": not store.has_loss_masks or found["without_eos"]["documents"] < len(store),
         "control_strings": not store.has_loss_masks,
         "duplicates": found["duplicates"]["documents"] >= MANY_DUPLICATES * len(store),
+        "near_duplicates": found["near_duplicates"]["documents"] >= MANY_DUPLICATES * len(store),
     }
     said = [
         f"{count:,} of {len(store):,} documents {'has' if count == 1 else 'have'} {meaning}. "

@@ -8,11 +8,12 @@ import numpy as np
 
 from .._pack.comparison import HEADER, cells, compare, describe_saving, savings
 from .._pack.overflow import may_have_prompts
+from .._store import comparing
 from .._store.store import TokenStore
 from .._util.counts import row_length
 from .._util.storage import Location
 from ..errors import StoreError
-from . import charts, findings, samples
+from . import charts, findings, near_duplicates, samples
 from .breakdown import Breakdown
 from .markup import cards, check_page, table, text, write_page
 
@@ -26,7 +27,9 @@ def write_report(store: TokenStore, path: Location, seq_lens: Sequence[int] | No
         raise StoreError("there are no tokens to report on", path=store.path, reason="no_documents")
     chosen = sorted(map(row_length, seq_lens)) if seq_lens else _suitable_seq_lens(store)
     is_duplicate = store.duplicates()
-    survey = findings.survey(store, is_duplicate)
+    clusters, is_near_duplicate = comparing.clusters(store, findings.SIMILARITY, None, None)
+    is_near_duplicate &= ~is_duplicate
+    survey = findings.survey(store, is_duplicate, is_near_duplicate)
     breakdown = Breakdown(store, is_duplicate)
     results = compare(store, chosen, {})
     warnings = findings.warnings(store, survey)
@@ -43,6 +46,7 @@ def write_report(store: TokenStore, path: Location, seq_lens: Sequence[int] | No
         _accounts(store),
         "<h2>Warnings</h2>",
         "".join(f'<p class="warning">{text(warning)}</p>' for warning in warnings) or "<p>Nothing stands out.</p>",
+        *near_duplicates.section(store, clusters, is_duplicate, is_near_duplicate),
         *breakdown.by_file(),
         *breakdown.by_column(),
         "<h2>Lengths</h2>",

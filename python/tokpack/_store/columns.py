@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import _native
 from .._util.tensors import as_array, is_tensor
@@ -23,8 +24,6 @@ def check_name(name: str, names: Sequence[str]) -> None:
 def read_column(documents: _native.Documents, name: str) -> Column:
     check_name(name, documents.column_names)
     values, is_null = _native.column(documents, name)
-    if isinstance(values, list):
-        return np.ma.MaskedArray(np.array(values, object), is_null)
     # Functions such as `np.digitize` ignore the mask, and must not take a null for a score of 0.
     if values.dtype.kind in "fi":
         values[is_null] = np.nan if values.dtype.kind == "f" else np.iinfo(np.int64).min
@@ -65,8 +64,12 @@ def checked_values(values: Any, count: int) -> Column:
 
 def added_column(documents: _native.Documents, name: str, column: Column) -> _native.Documents:
     """Returns the documents with those values, which `checked_values` has made."""
-    data = column.data.tolist() if column.dtype == object else column.data
-    return _native.with_column(documents, name, data, np.ma.getmaskarray(column))
+    return _native.with_column(documents, name, *native_values(column))
+
+
+def native_values(column: Column) -> tuple[NDArray[Any] | list[str], NDArray[np.bool_]]:
+    """Returns what `checked_values` has made as the core takes it: the values, and whether each is null."""
+    return column.data.tolist() if column.dtype == object else column.data, np.ma.getmaskarray(column)
 
 
 def check_new_name(name: Any, of_the_other_kind: Sequence[str]) -> None:

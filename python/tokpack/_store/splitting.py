@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from .. import _native
 from .._util.arrays import Int64Array, permutation
 from .._util.notices import warn
 from ..errors import ArgumentError, ArgumentTypeError
+from .columns import checked_values, native_values
 
 Split = tuple[str, int]
 """A split's `by` and its seed."""
@@ -34,21 +36,47 @@ def parts_by_index(count: int, group_ids: Int64Array | None, shares: list[float]
 
 
 def parts_by_hash(
-    hashes: NDArray[np.uint64], shares: list[float], split: Split, earlier: frozenset[Split]
+    hashes: NDArray[np.uint64], shares: list[float], by: str | None, seed: int, earlier: frozenset[Split]
 ) -> list[Int64Array]:
-    """Returns the indices of each part. `earlier` are the splits of which these items are known to be one side."""
-    by, seed = split
+    """Returns the indices of each part. `earlier` are the splits of which these items are known to be one side.
+
+    `by` is None if the hashes are those of given values.
+    """
     draws = _native.split_draws(hashes, seed)
-    if split in earlier or _are_from_one_side(draws):
+    if (by, seed) in earlier or _are_from_one_side(draws):
+        what = "these values" if by is None else repr(by)
         raise ArgumentError(
-            f"these documents are one side of a split by {by!r} with the seed {seed}, so the same split would not give "
+            f"these documents are one side of a split by {what} with the seed {seed}, so the same split would not give "
             f"those fractions. Pass another seed, as in seed={seed ^ 1}, or split once into all the parts"
         )
     sides = np.cumsum(shares[:-1]).searchsorted(draws, "right")
     is_empty = np.bincount(sides, minlength=len(shares)) == 0
     if len(draws) and (is_empty & (np.array(shares) > 0)).any():
-        sides = _sides_with_no_empty_part(draws, shares, by)
+        sides = _sides_with_no_empty_part(draws, shares, by or "value")
     return [np.flatnonzero(sides == side) for side in range(len(shares))]
+
+
+def value_hashes(values: Any, count: int) -> NDArray[np.uint64]:
+    """Returns a hash of each of `count` values, which is the one that it would have in a column."""
+    if np.ndim(values) != 1 or len(values) != count:
+        raise ArgumentError(
+            f"by must be a name, or have a value for each of the {count:,} items, not the shape {np.shape(values)}. "
+            "Take clusters from the very view that is split"
+        )
+    column = checked_values(values, count)
+    if nulls := np.ma.count_masked(column):
+        warn(f"{nulls:,} of the {count:,} values to split by are missing, and all of those go to one side")
+    return _native.value_hashes(*native_values(column))
+
+
+def check_groups(hashes: NDArray[np.uint64], group_ids: Int64Array) -> None:
+    """Raises `ValueError` unless all documents of each group have one hash."""
+    _, firsts, groups = np.unique(group_ids, return_index=True, return_inverse=True)
+    if len(others := np.flatnonzero(hashes != hashes[firsts[groups]])):
+        raise ArgumentError(
+            f"documents {firsts[groups[others[0]]]:,} and {others[0]:,} are of one record, and their values to split "
+            "by differ. Give each record one value, as in values[store.groups[:-1]].repeat(np.diff(store.groups))"
+        )
 
 
 def checked_shares(fractions: Sequence[float]) -> list[float]:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -19,17 +19,19 @@ from .._util.keywords import checked_kwargs
 from .._util.notices import warn
 from .._util.progress import progress_bar
 from .._util.storage import Location, destination, locate
-from ..errors import ArgumentTypeError, MismatchError, StoreError
-from ..options import MAX_LENGTH, ByteCount, ExportFormat, ExportOptions, JobOptions, StrPath
+from ..errors import ArgumentError, ArgumentTypeError, MismatchError, StoreError
+from ..options import MAX_LENGTH, ByteCount, Executor, ExportFormat, ExportOptions, JobOptions, StrPath
 from ..results import Counts, Verification
-from . import comparing, pairs, showing
+from . import comparing, overlaps, pairs, showing, splitting
 from .against_transformers import compare_with_transformers
 from .columns import Column, added_column, check_new_name, checked_values, read_column
 from .in_memory import documents_in_memory
 from .joining import joined
+from .overlaps import Fields, Texts
 from .provenance import warn_of_older_chats, warn_of_several_templates
+from .revisions import Revisions
 from .token_columns import added_token_column, flat_values, read_token_values, token_column_names
-from .views import Remake, Selectable, checked_mask, parents, pickled_flat
+from .views import Remake, Selectable, checked_mask, compact, expanded, parents, pickled_flat
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -73,7 +75,7 @@ class TokenStore(Selectable["TokenStore"]):
         self._native = native
         self._remake = remake
         self.path: Path | str | None = path
-        """The folder or URL, if this is a whole tokpack store."""
+        """The folder or URL, if this is a whole tokpack store or a saved view."""
 
     @classmethod
     @checked_kwargs()
@@ -225,7 +227,7 @@ class TokenStore(Selectable["TokenStore"]):
 
     @property
     def indices(self) -> Int64Array:
-        """Each document's index in the store that it is from or, in a join, in those stores one after another."""
+        """Each document's index in its store or, in a join of different stores, in those one after another."""
         indices = self._native.stored_indices()
         return np.arange(len(self)) if indices is None else indices
 
@@ -250,9 +252,9 @@ class TokenStore(Selectable["TokenStore"]):
         return self._native.preference_shape == "preference"
 
     @property
-    def revisions(self) -> list["TokenStore"]:
+    def revisions(self) -> Sequence["TokenStore"]:
         """The store as it was after its first job and after each append. The last is this one."""
-        return [*map(self._revision, range(self._native.appends)), self]
+        return Revisions(self)
 
     def _revision(self, appends: int) -> "TokenStore":
         return TokenStore(self._native.revision(appends), (TokenStore._revision, (self, appends)))
@@ -382,6 +384,10 @@ class TokenStore(Selectable["TokenStore"]):
     def _group_ids(self) -> Int64Array | None:
         return self._native.group_ids() if self._native.deals_whole_groups else None
 
+    def _check_sides(self, hashes: NDArray[np.uint64]) -> None:
+        if self._native.has_groups:
+            splitting.check_groups(hashes, self._native.group_ids())
+
     def _sampled(self, ratio: Any, seed: int) -> Int64Array:
         return pairs.sampled(len(self), ratio, seed) if self.has_pairs else super()._sampled(ratio, seed)
 
@@ -399,29 +405,91 @@ class TokenStore(Selectable["TokenStore"]):
             return super().filter(kept)
         if not isinstance(reason, str) or not reason:
             raise ArgumentTypeError(f'reason must be a name such as "duplicate", not {reason!r}')
-        return self._derived(self._native.filter(kept.astype(bool), reason), (TokenStore.filter, (self, kept, reason)))
+        return self._filtered(compact(np.flatnonzero(kept), len(self)), reason)
+
+    def _filtered(self, kept: NDArray[Any], reason: str) -> "TokenStore":
+        native = self._native.filter(overlaps.mask_of(len(self), expanded(kept)), reason)
+        return self._derived(native, (TokenStore._filtered, (self, kept, reason)))
 
     @checked_kwargs()
-    def duplicates(self, *, progress: bool | None = None) -> NDArray[np.bool_]:
+    def duplicates(
+        self, similarity: float | None = None, *, signatures: StrPath | None = None, progress: bool | None = None
+    ) -> NDArray[np.bool_]:
         """Returns a mask of the documents whose ids and loss mask equal an earlier one's. Groups are judged whole.
 
+        With a `similarity`, it marks near duplicates too: all but the first of each of the `clusters`.
         An unpaired answer is a duplicate only of one with the same label.
 
         >>> store = tokpack.TokenStore.from_tokens([[5, 6], [7], [5, 6]])
         >>> store.filter(~store.duplicates(), reason="duplicate").counts
         {'records': 3, 'documents': 2, 'tokens': 3, 'dropped': {'duplicate': 1}}
         """
+        if similarity is not None:
+            return comparing.clusters(self, similarity, signatures, progress)[1]
+        if signatures is not None:
+            raise ArgumentError("signatures are for near duplicates, so they need a similarity")
         return comparing.duplicates(self._native, progress)
+
+    @checked_kwargs()
+    def clusters(
+        self, similarity: float = 0.8, *, signatures: StrPath | None = None, progress: bool | None = None
+    ) -> Int64Array:
+        """Returns, for each document, the index of the first one in its cluster of near duplicates.
+
+        A cluster is all documents that are alike, directly or through others. MinHash finds the candidates, and each
+        pair is then checked. Two chats need both their replies and their questions to be alike.
+
+        >>> store = tokpack.TokenStore.from_tokens([range(100), range(500, 600), range(1, 100)])
+        >>> store.clusters().tolist()
+        [0, 1, 0]
+
+        Args:
+            similarity: The least Jaccard similarity of two documents' 5-grams of ids, from 0.5 to 1.
+            signatures: A folder that keeps the MinHash signatures, and may have some from `save_signatures`.
+            progress: Show a bar on standard error. By default only in a terminal or a notebook.
+        """
+        return comparing.clusters(self, similarity, signatures, progress)[0]
+
+    @checked_kwargs()
+    def save_signatures(
+        self,
+        path: StrPath,
+        *,
+        task: tuple[int, int] | None = None,
+        executor: Executor = "threads",
+        progress: bool | None = None,
+    ) -> None:
+        """Writes these documents' MinHash signatures to a folder, so that many machines can share that work.
+
+        `task=(i, n)` writes share `i`, from 0, of `n`, and `executor="ray"` writes all on a Ray cluster. `clusters`
+        and `duplicates` take the folder as `signatures`, for any similarity, and compute whatever it lacks.
+        """
+        comparing.save_signatures(self, path, task, executor, progress)
+
+    @overload
+    def overlaps(  # type: ignore[overload-overlap]
+        self,
+        texts: Mapping[str, Texts],
+        words: int = 13,
+        *,
+        field: Fields | Mapping[str, Fields] | None = None,
+        progress: bool | None = None,
+    ) -> dict[str, NDArray[np.bool_]]: ...
+
+    @overload
+    def overlaps(
+        self, texts: Texts, words: int = 13, *, field: Fields | None = None, progress: bool | None = None
+    ) -> NDArray[np.bool_]: ...
 
     @checked_kwargs()
     def overlaps(
         self,
-        texts: "TokenStore | StrPath | Iterable[StrPath]",
+        texts: "Texts | Mapping[str, Texts]",
         words: int = 13,
         *,
-        field: str | Sequence[str] | None = None,
+        field: Fields | Mapping[str, Fields] | None = None,
         progress: bool | None = None,
-    ) -> NDArray[np.bool_]:
+    ) -> NDArray[np.bool_] | dict[str, NDArray[np.bool_]]:
         """Returns a mask of the documents that share that many consecutive words with one of `texts`.
 
         Case, punctuation and spacing are ignored, and in scripts without spaces each character is a word. A shorter
@@ -429,8 +497,10 @@ class TokenStore(Selectable["TokenStore"]):
 
         Args:
             texts: Strings, a store of text, or data files. Each line of a text file counts, and each message of a chat.
+                A dict of such, by the names of evaluations, gives a dict of masks in one pass.
             words: The length of a run that counts as an overlap.
             field: For data files, the fields to read. By default, all but a system prompt or a licence.
+                A dict gives each evaluation its own.
             progress: Show a bar on standard error. By default only in a terminal or a notebook.
 
         Raises:
@@ -438,29 +508,37 @@ class TokenStore(Selectable["TokenStore"]):
             InputError: A data file is missing or damaged, or a record has none of the fields.
             StoreError: A store has no tokenizer to give its text.
         """
-        return comparing.overlaps(self, comparing.needles_of(texts, words, field), progress)
+        return overlaps.overlaps(self, texts, words, field, progress)
 
     @checked_kwargs()
     def save(
         self,
         path: StrPath,
         *,
+        copy: bool = True,
         overwrite: bool = False,
         unit_bytes: ByteCount = UNIT_BYTES,
         progress: bool | None = None,
     ) -> "TokenStore":
         """Writes these documents as a store, with shards of about `unit_bytes` of tokens, and returns it opened.
 
+        With `copy=False` it writes no tokens, but a small store that points into its sources and has the added
+        columns. Appending to those sources does not change it, and the plans and states of these documents fit it.
         If that very store is there, it is read, and only its damaged shards are written again.
 
         Raises:
             MismatchError: `path` holds another store and `overwrite` is false. Or these documents are from the store
                 at `path`, which has changed since they were opened.
-            StoreError: `path` holds something else, or there are no documents, or they are damaged.
+            StoreError: `path` holds something else, or there are no documents, or they are damaged. Or `copy` is
+                false, and some are in no store.
             FileError: `path` cannot be written.
         """
         from .opening import open
 
+        if not boolean("copy", copy):
+            with progress_bar("saving", progress):
+                self._native.save_view(destination("a store", path), boolean("overwrite", overwrite))
+            return open(path)
         if self._native.has_several_eos:
             warn(
                 "these documents come from stores with different EOS ids, and a store has only one. In the saved "

@@ -39,6 +39,9 @@ class Selectable(ABC, Generic[View]):
         """Returns each item's group, if a split by position is to keep groups whole."""
         return None
 
+    def _check_sides(self, hashes: NDArray[np.uint64]) -> None:
+        """Raises `ValueError` if a split by these hashes could part the items of one record."""
+
     def select(self, indices: Any) -> View:
         """Returns a view of the items at `indices`, which may repeat. Raises `ValueError` if one is out of range."""
         chosen = int64("indices", indices).copy()
@@ -50,8 +53,7 @@ class Selectable(ABC, Generic[View]):
 
     def filter(self, mask: Any) -> View:
         """Returns a view of the items where `mask` is true. Raises `ValueError` unless it has a boolean for each."""
-        kept = checked_mask(mask, len(self))
-        return self._view(np.flatnonzero(kept), (Selectable.filter, (self, kept)))
+        return self._subset(compact(np.flatnonzero(checked_mask(mask, len(self))), len(self)))
 
     @checked_kwargs()
     def sample(self, ratio: Any, seed: int = 0) -> View:
@@ -71,7 +73,7 @@ class Selectable(ABC, Generic[View]):
 
     @checked_kwargs()
     def split(
-        self, fractions: Sequence[float], seed: int = 0, by: str | None = "content", *, progress: bool | None = None
+        self, fractions: Sequence[float], seed: int = 0, by: Any = "content", *, progress: bool | None = None
     ) -> list[View]:
         """Returns random views that share no item and cover all. The documents of one record stay together.
 
@@ -83,27 +85,48 @@ class Selectable(ABC, Generic[View]):
             seed: To split one of the parts again, take another.
             by: `"content"` is the ids or the text or, for preference data, the prompt. `"record"` is all of a record.
                 `"index"` deals the items by position, in exact sizes. It may also name a column, or a record's field.
+                An array has a value for each item, as `clusters` gives, and those with one value stay together.
             progress: Show a bar on standard error. By default only in a terminal or a notebook.
 
         Raises:
-            ValueError: There is no such column, too few items differ, or they are a side of this very split.
+            ValueError: There is no such column, too few items differ, or they are a side of this very split. Or
+                the values differ within a record.
         """
         shares = splitting.checked_shares(fractions)
-        split = by or "content", random_seed(seed)
-        hashes = self._split_hashes(split[0], progress)
+        seed = random_seed(seed)
+        is_named = by is None or isinstance(by, str)
+        name = (by or "content") if is_named else None
+        hashes = splitting.value_hashes(by, len(self)) if name is None else self._split_hashes(name, progress)
         if hashes is None:
             parts = splitting.parts_by_index(len(self), self._group_ids(), shares, seed)
         else:
-            parts = splitting.parts_by_hash(hashes, shares, split, self._splits)
-        masks = (np.packbits(np.bincount(part, minlength=len(self))) for part in parts)
-        return [self._side(bits, None if hashes is None else split) for bits in masks]
+            if name not in ("content", "record"):
+                self._check_sides(hashes)
+            parts = splitting.parts_by_hash(hashes, shares, name, seed, self._splits)
+        split = None if hashes is None or name is None else (name, seed)
+        return [self._subset(compact(part, len(self)), split) for part in parts]
 
-    def _side(self, bits: NDArray[np.uint8], split: splitting.Split | None) -> View:
-        """Returns one side of a split. It pickles as a bit for each item, so that no worker hashes them again."""
-        side = self._view(np.flatnonzero(np.unpackbits(bits)), (Selectable._side, (self, bits, split)))
-        if split and len(side) < len(self):
-            side._splits |= {split}
-        return side
+    def _subset(self, kept: NDArray[Any], split: splitting.Split | None = None) -> View:
+        """Returns a view of what `compact` has packed, which may be a side of a split. It pickles as that."""
+        subset = self._view(expanded(kept), (Selectable._subset, (self, kept, split)))
+        if split and len(subset) < len(self):
+            subset._splits |= {split}
+        return subset
+
+
+def compact(indices: Int64Array, count: int) -> NDArray[Any]:
+    """Returns rising indices below `count` in little room: as they are, or as a bit for each item if that is less."""
+    narrow = np.dtype(np.uint32 if count <= 2**32 else np.int64)
+    if 8 * narrow.itemsize * len(indices) < count:
+        return indices.astype(narrow)
+    is_kept = np.zeros(count, bool)
+    is_kept[indices] = True
+    return np.packbits(is_kept)
+
+
+def expanded(kept: NDArray[Any]) -> Int64Array:
+    """Returns the indices that `compact` was given."""
+    return np.flatnonzero(np.unpackbits(kept).view(bool)) if kept.dtype == np.uint8 else kept.astype(np.int64)
 
 
 def pickled_flat(view: Selectable[Any], remake: Remake) -> Remake:

@@ -1,11 +1,12 @@
 """Sorts whatever is passed as `inputs` into files, a pipe, or batches to feed to a job."""
 
 import contextlib
+import datetime
 import itertools
 import json
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from .. import _native
@@ -28,10 +29,12 @@ class JobInput(NamedTuple):
     sources: Sources | None = None
 
 
-def resolve_inputs(inputs: Any, output: str, once: bool = False, sample_by: str | None = None) -> JobInput:
+def resolve_inputs(
+    inputs: Any, output: str, once: bool = False, sample_by: str | None = None, keep: Sequence[str] = ()
+) -> JobInput:
     """Returns what a job is to read. Nothing within its `output` is taken for input.
 
-    With `once`, a file counts once, however often it is named.
+    With `once`, a file counts once, however often it is named. `keep` has the fields that become columns.
     """
     # A JsonlDataset knows how it is best read.
     if hasattr(inputs, "_job_input"):
@@ -63,7 +66,7 @@ def resolve_inputs(inputs: Any, output: str, once: bool = False, sample_by: str 
             )
         # Such as Path.glob, whose order is the file system's.
         return _from_paths(sorted(map(os.fspath, [*first, *records])), output, once, sample_by)
-    return JobInput("fed", [RECORDS_NAME], _lines(itertools.chain(first, records)))
+    return JobInput("fed", [RECORDS_NAME], _lines(itertools.chain(first, records), keep))
 
 
 def _is_path(value: Any) -> bool:
@@ -85,14 +88,17 @@ def _is_pipe(path: str) -> bool:
     return os.path.exists(path) and stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFREG, stat.S_IFDIR)
 
 
-def _lines(records: Iterator[Any]) -> Iterator[bytes]:
+def _lines(records: Iterator[Any], keep: Sequence[str]) -> Iterator[bytes]:
     """Yields the records as JSONL, a batch at a time."""
     encode = json.JSONEncoder(separators=(",", ":"), skipkeys=True, default=_json_form).encode
     lines: list[str] = []
     size = 0
     for number, record in enumerate(records, 1):
         try:
-            lines.append(encode(record))
+            line = encode(record)
+            if keep and _native.NO_JSON_FORM in line:
+                line = encode(_with_kept_dates_as_text(record, keep))
+            lines.append(line)
         except (ValueError, RecursionError) as error:
             raise InputError(
                 f"{RECORDS_NAME}, record {number}: it has no form in JSON ({error}). Fix the record",
@@ -107,6 +113,21 @@ def _lines(records: Iterator[Any]) -> Iterator[bytes]:
             size = 0
     if lines:
         yield "\n".join(lines).encode()
+
+
+def _with_kept_dates_as_text(value: Any, keep: Sequence[str], path: str = "") -> Any:
+    """Returns a record with each kept date or timestamp in ISO 8601, and in UTC if it has a zone."""
+    if isinstance(value, Mapping):
+        outer = f"{path}." if path else ""
+        return {key: _with_kept_dates_as_text(inner, keep, f"{outer}{key}") for key, inner in value.items()}
+    if not isinstance(value, datetime.date) or path not in keep:
+        return value
+    # pandas has a missing time as NaT, which equals nothing.
+    if value != value:
+        return None
+    if isinstance(value, datetime.datetime) and value.tzinfo:
+        value = value.astimezone(datetime.timezone.utc)
+    return value.isoformat()
 
 
 def _json_form(value: Any) -> Any:

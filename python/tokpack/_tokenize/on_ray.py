@@ -1,5 +1,6 @@
-"""Runs a job's shares as Ray tasks. They are the tasks of a job array, so they meet only in the output folder."""
+"""Runs shares of work as Ray tasks. They are the tasks of a job array, so they meet only in the output folder."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import _native
@@ -37,36 +38,63 @@ def run(job: Job, threads: int | None, display: ProgressDisplay) -> dict[str, An
 
 def _run_tasks(ray: Any, job: Job, threads: int | None, display: ProgressDisplay) -> int:
     """Runs the shares to their end, and returns how many units were written."""
-    cores = [int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    cores = _cores_of_nodes(ray)
     threads = threads or min([MAX_TASK_THREADS, *cores])
     if threads > max(cores, default=threads):
         raise ArgumentError(f"threads is {threads}, and no node of the cluster has more than {max(cores)} CPUs")
     left = _native.unfinished(job.root) or {"units": 0}
     count = min(left["units"], TASKS_PER_SLOT * max(sum(each // threads for each in cores), 1))
-    shared = ray.put(_with_its_files(job))
-    # Ray retries a task whose worker is lost, and never one that has returned or raised.
-    task = ray.remote(num_cpus=threads, max_retries=MAX_RETRIES)(_run_share)
-    pending = [task.remote(shared, (index, count), threads) for index in range(count)]
     written = done_bytes = tokens = 0
+    for results in _results(ray, _run_share, (_with_its_files(job), threads), count, threads):
+        written += sum(result["progress"]["units_written"] for result in results)
+        done_bytes += sum(result["progress"]["bytes"] for result in results)
+        tokens += sum(result["counts"]["tokens"] for result in results)
+        display.show(done_bytes / 1e6, max(left["bytes_left"], done_bytes) / 1e6, f"{tokens:,} tokens")
+    return written
+
+
+def run_on_nodes(work: Callable[..., None], *arguments: Any) -> Iterator[tuple[int, int]]:
+    """Calls `work(*arguments, task)` for each share, with a whole node. Yields how many are done, and of how many."""
+    ray = require("ray", "ray")
+    from .local_ray import connected
+
+    with connected(ray):
+        cores = _cores_of_nodes(ray) or [1]
+        count = TASKS_PER_SLOT * len(cores)
+        done = 0
+        for results in _results(ray, work, arguments, count, min(cores)):
+            done += len(results)
+            yield done, count
+
+
+def _cores_of_nodes(ray: Any) -> list[int]:
+    return [int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+
+
+def _results(
+    ray: Any, work: Callable[..., Any], arguments: tuple[Any, ...], count: int, cpus: int
+) -> Iterator[list[Any]]:
+    """Calls `work(*arguments, task)` for each of `count` shares. Yields any new results, several times a second."""
+    shared = ray.put(arguments)
+    # Ray retries a task whose worker is lost, and never one that has returned or raised.
+    task = ray.remote(num_cpus=cpus, max_retries=MAX_RETRIES)(_result_or_error)
+    pending = [task.remote(work, shared, (index, count)) for index in range(count)]
     try:
         while pending:
             ready, pending = ray.wait(pending, timeout=POLL_SECONDS)
-            for result in ray.get(ready):
+            results = ray.get(ready)
+            for result in results:
                 if isinstance(result, Exception):
                     raise result
-                written += result["progress"]["units_written"]
-                done_bytes += result["progress"]["bytes"]
-                tokens += result["counts"]["tokens"]
-            display.show(done_bytes / 1e6, max(left["bytes_left"], done_bytes) / 1e6, f"{tokens:,} tokens")
+            yield results
     except ray.exceptions.RayError as error:
         raise WorkerError(
-            f"Ray could not run a task: {error}. The same call continues from the units that are done",
+            f"Ray could not run a task: {error}. The same call continues from the work that is done",
             reason="worker_died",
         ) from error
     finally:
         for each in pending:
             ray.cancel(each)
-    return written
 
 
 def _with_its_files(job: Job) -> Job:
@@ -80,9 +108,13 @@ def _with_its_files(job: Job) -> Job:
     return job._replace(tokenizer=tokenizer, record_options=options)
 
 
-def _run_share(job: Job, task: tuple[int, int], threads: int) -> dict[str, Any] | Exception:
+def _run_share(job: Job, threads: int, task: tuple[int, int]) -> dict[str, Any]:
+    return job.run(ProgressDisplay(False), task=task, threads=threads)
+
+
+def _result_or_error(work: Callable[..., Any], arguments: tuple[Any, ...], task: tuple[int, int]) -> Any:
     """Runs one share. An error is returned, so that it arrives as itself and not wrapped in Ray's."""
     try:
-        return job.run(ProgressDisplay(False), task=task, threads=threads)
+        return work(*arguments, task)
     except (TokpackError, ValueError) as error:
         return error

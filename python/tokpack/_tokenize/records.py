@@ -1,5 +1,6 @@
 """The options that say how a record becomes a document."""
 
+import collections
 import datetime
 import itertools
 import json
@@ -56,7 +57,7 @@ def encoding_of(
     # The core refuses options that do not suit the records, once it has seen their shape.
     records["chat_options_given"] = _chat_options_given(chat)
 
-    records["keep"] = _kept_fields(options.get("keep"))
+    records["keep"] = kept_fields(options.get("keep"))
     fields = field_names(records.pop("fields"))
     own_names = [*filter(None, [records["field"]]), *itertools.chain.from_iterable(fields.values())]
     if records["field"] is not None and (fields.get("text") or fields.get("messages")):
@@ -93,15 +94,18 @@ def encoding_of(
     return _native.Encoding(tokenizer.native, list(tokenizer.files.items()), settings)
 
 
-def _kept_fields(keep: Any) -> list[str]:
+def kept_fields(keep: Any) -> list[str]:
     if keep is None:
         return []
     names = [keep] if isinstance(keep, str) else keep
     if not isinstance(names, Sequence) or not all(isinstance(name, str) and name for name in names):
         raise ArgumentTypeError(f'keep must be a list of field names, such as ["url", "meta.score"], not {keep!r}')
-    for name, other in itertools.permutations(names, 2):
-        if other == name or other.startswith(f"{name}."):
-            raise ArgumentError(f"keep names {name!r} and also {other!r}. Leave one out")
+    counts = collections.Counter(names)
+    for other in names:
+        outer_paths = itertools.accumulate(other.split(".")[:MAX_PATH_PARTS], "{}.{}".format)
+        for name in outer_paths:
+            if counts[name] > (1 if name == other else 0):
+                raise ArgumentError(f"keep names {name!r} and also {other!r}. Leave one out")
     return [unicode_text("keep", name) for name in names]
 
 

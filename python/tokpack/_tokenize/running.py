@@ -16,7 +16,7 @@ from . import on_ray
 from .inputs import resolve_inputs
 from .job import Job
 from .losses import warn_of_dropped_data
-from .records import tokenizer_for
+from .records import kept_fields, tokenizer_for
 
 
 def run_job(
@@ -47,11 +47,13 @@ def run_job(
 
     root = destination("output", output)
     files = resolve_options(FileOptions, options)
-    job_input = resolve_inputs(inputs, str(root), job_options["append"] or job_options["repair"], files["sample_by"])
+    once = job_options["append"] or job_options["repair"]
+    keep = kept_fields(options.get("keep"))
+    job_input = resolve_inputs(inputs, str(root), once, files["sample_by"], keep)
     if job_input.kind == "fed" and (idle := [name for name, value in files.items() if value is not None]):
         raise ArgumentError(f"{', '.join(idle)} would have no effect, as the inputs are records and not files")
     if task is not None:
-        job_options["task"] = _checked_task(task)
+        job_options["task"] = checked_task(task)
     can_be_shared = job_input.kind == "files" and job_options["max_tokens"] is None
     if (is_on_ray and task is not None) or ((is_on_ray or task is not None) and not can_be_shared):
         raise ArgumentError(
@@ -80,7 +82,7 @@ def run_job(
     return result
 
 
-def _checked_task(task: tuple[int, int]) -> tuple[int, int]:
+def checked_task(task: tuple[int, int]) -> tuple[int, int]:
     try:
         index, count = task
     except (TypeError, ValueError):

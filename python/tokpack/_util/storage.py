@@ -17,7 +17,7 @@ URL_AS_A_PATH = re.compile(r"(s3|gs|https?):/(?!/)", re.IGNORECASE)
 URL_WITHIN_A_PATH = re.compile(r".*?/(s3|gs):(?=/)", re.DOTALL | re.IGNORECASE)
 # A shard's file or prefix, or a tokenizer's folder, as a store names them.
 WITHIN_A_STORE = re.compile(
-    r"(?P<store>.*)/((tokens|masks|origins|skipped|columns|groups|checksums)/\d{6,}-[0-9a-f]{16}(\.\w+)?"
+    r"(?P<store>.*)/((tokens|masks|origins|skipped|(token-)?columns|groups|checksums)/\d{6,}-[0-9a-f]{16}(\.\w+)?"
     r"|tokenizer/[0-9a-f]{16}(/.*)?)",
     re.DOTALL,
 )

@@ -19,7 +19,8 @@ from .output import printable
 # Each is the first line of its module's docstring. They stand here so that only the command in use is imported.
 COMMANDS = {
     "tokenize": "Tokenize text or chat data into a store",
-    "filter": "Save a store without its duplicates, or without what overlaps other texts",
+    "filter": "Save stores without their duplicates, or without what overlaps other texts",
+    "split": "Split stores into parts, such as one to train on and one to validate with",
     "pack": "Pack a store's documents into rows, and print the accounts",
     "forecast": "Print exactly what each stage of a run will take of each source",
     "trace": "Name the documents in one step of a run",

@@ -1,26 +1,35 @@
-"""Save a store without its duplicates, or without what overlaps other texts
+"""Save stores without their duplicates, or without what overlaps other texts
 
 examples:
   tokpack filter out/web --duplicates --output out/web-unique
-  tokpack filter out/web --overlaps evals/gsm8k.jsonl --field question --output out/web-clean
+  tokpack filter out/web out/books --similarity 0.8 --no-copy --output out/clean
+  tokpack filter out/web --overlaps evals/gsm8k.jsonl evals/mmlu --field question --output out/web-clean
+
+Of documents that are alike, the first is kept. So name the store that you prefer first.
 """
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from .._util.storage import Url, locate
 from ..errors import ArgumentError
-from .flags import add_store, open_store
+from .flags import add_saving, add_store, open_store, share
 from .output import account_rows, report
+
+if TYPE_CHECKING:
+    from .._store.store import TokenStore
 
 DEFAULT_WORDS = 13
 
 
 def add(parser: ArgumentParser) -> None:
-    add_store(parser)
+    add_store(parser, several=True)
     parser.add_argument("--output", "-o", required=True, metavar="DIR", help="the new store's folder")
-    parser.add_argument("--overwrite", action="store_true", help="replace a store that is there")
+    add_saving(parser)
     parser.add_argument("--duplicates", action="store_true", help="leave out documents that equal an earlier one")
+    parser.add_argument(
+        "--similarity", type=float, metavar="S", help="also those that are this similar to one, from 0.5 to 1"
+    )
     parser.add_argument(
         "--overlaps",
         nargs="+",
@@ -35,42 +44,77 @@ def add(parser: ArgumentParser) -> None:
         action="append",
         help="a field to read in those data files; repeat it for several (default: all)",
     )
+    cluster = parser.add_argument_group("sharing out the work of --similarity")
+    cluster.add_argument("--signatures", metavar="DIR", help="keep the MinHash signatures there, and reuse them")
+    cluster.add_argument("--task", type=share, metavar="I/N", help="only sign share I, from 0, of N; then run without")
+    cluster.add_argument("--executor", choices=["threads", "ray"], default="threads", help="ray signs on a Ray cluster")
 
 
 def run(arguments: Namespace) -> None:
-    from .._store import comparing
+    from .._store.overlaps import Evaluations, mask_of
 
-    if not arguments.duplicates and not arguments.overlaps:
-        raise ArgumentError("pass --duplicates, --overlaps or both")
-    if not arguments.overlaps and (arguments.words is not None or arguments.field is not None):
-        raise ArgumentError("--words and --field need --overlaps")
+    _check(arguments)
     store = open_store(arguments)
     progress = not arguments.quiet
     # They are read first, so that a mistake in them shows before the long work.
+    texts = {path: _texts_at(path) for path in arguments.overlaps}
     words = DEFAULT_WORDS if arguments.words is None else arguments.words
-    evaluations = [comparing.needles_of(texts, words, field) for texts, field in _evaluations(arguments)]
-    if arguments.duplicates:
-        store = store.filter(~store.duplicates(progress=progress), reason="duplicate")
-    for needles in evaluations:
-        store = store.filter(~comparing.overlaps(store, needles, progress), reason="overlap")
-    counts = store.save(arguments.output, overwrite=arguments.overwrite, progress=progress).counts
-    report(
-        arguments, {"output": arguments.output, "counts": counts}, [("store", arguments.output), *account_rows(counts)]
-    )
+    evaluations = Evaluations(texts, words, arguments.field) if texts else None
+    if arguments.task is not None or arguments.executor == "ray":
+        store.save_signatures(arguments.signatures, task=arguments.task, executor=arguments.executor, progress=progress)
+    if arguments.task is not None:
+        rows = [("signatures", f"{arguments.signatures}; once all tasks are done, run without --task")]
+        return report(arguments, {"signatures": arguments.signatures, "finished": False}, rows)
+
+    store = _without_duplicates(store, arguments)
+    removed = {}
+    if evaluations:
+        found = evaluations.find_in(store, progress)
+        removed = {
+            path: len(indices) // (2 if store.has_pairs else 1) for path, indices in zip(texts, found, strict=True)
+        }
+        store = store.filter(~mask_of(len(store), *found), reason="overlap")
+    counts = store.save(arguments.output, copy=arguments.copy, overwrite=arguments.overwrite, progress=progress).counts
+    rows = [("store", arguments.output), *account_rows(counts)]
+    rows += [("overlaps", f"{count:,} with {path}") for path, count in removed.items()]
+    report(arguments, {"output": arguments.output, "counts": counts, "overlaps": removed}, rows)
 
 
-def _evaluations(arguments: Namespace) -> Iterator[tuple[object, list[str] | None]]:
-    """Yields each store among `--overlaps`, and then all the data files there, each with the fields to read."""
+def _check(arguments: Namespace) -> None:
+    from .._store.comparing import checked_similarity
+
+    if arguments.similarity is not None:
+        checked_similarity(arguments.similarity)
+    elif not arguments.duplicates and not arguments.overlaps:
+        raise ArgumentError("pass --duplicates, --similarity or --overlaps")
+    elif arguments.signatures is not None:
+        raise ArgumentError("--signatures needs --similarity")
+    if not arguments.overlaps and (arguments.words is not None or arguments.field is not None):
+        raise ArgumentError("--words and --field need --overlaps")
+    if (arguments.task is not None or arguments.executor == "ray") and arguments.signatures is None:
+        raise ArgumentError("--task and --executor ray need --signatures, with a folder that all machines see")
+
+
+def _without_duplicates(store: "TokenStore", arguments: Namespace) -> "TokenStore":
+    """Counts exact and near duplicates apart."""
+    if not arguments.duplicates and arguments.similarity is None:
+        return store
+    progress = not arguments.quiet
+    is_unique = ~store.duplicates(progress=progress)
+    unique = store.filter(is_unique, reason="duplicate")
+    if arguments.similarity is None:
+        return unique
+    is_near = store.duplicates(arguments.similarity, signatures=arguments.signatures, progress=progress)
+    return unique.filter(~is_near[is_unique], reason="near_duplicate")
+
+
+def _texts_at(path: str) -> Any:
+    """Returns the store at a path, or else the path as one of data files."""
     from .._store.opening import open
 
-    stores = [path for path in arguments.overlaps if _is_store(path)]
-    yield from ((open(path), None) for path in stores)
-    if files := [locate(path) for path in arguments.overlaps if path not in stores]:
-        yield files, arguments.field
-
-
-def _is_store(path: str) -> bool:
     root = locate(path)
     if isinstance(root, Url):
-        return any(name.endswith("/manifest.json") for name in root.objects()[0])
-    return (root / "manifest.json").exists()
+        is_store = any(name.endswith("/manifest.json") for name in root.objects()[0])
+    else:
+        is_store = (root / "manifest.json").exists()
+    return open(path) if is_store else root

@@ -61,6 +61,11 @@ def count(text: str) -> int:
         raise ArgumentTypeError(str(error)) from None
 
 
+def share(text: str) -> tuple[int, int]:
+    index, tasks = text.split("/")
+    return int(index), int(tasks)
+
+
 def row_tokens(text: str) -> int:
     """Reads `--seq-len`, with the library's advice for what is no integer."""
     try:
@@ -142,8 +147,16 @@ def add_store(parser: ArgumentParser, several: bool = False) -> None:
     add_options(parser.add_argument_group("other tools' token files"), TokenFileOptions)
 
 
+def add_saving(parser: ArgumentParser) -> None:
+    """Adds the flags of `TokenStore.save`."""
+    parser.add_argument("--overwrite", action="store_true", help="replace a store that is there")
+    parser.add_argument(
+        "--no-copy", dest="copy", action="store_false", help="write no tokens, but a view that points into the stores"
+    )
+
+
 def open_store(arguments: Namespace, path: str | None = None) -> "TokenStore":
-    """Opens the command's store or, of several, the one at `path`."""
+    """Opens the command's store or the join of its stores, or else the one at `path`."""
     from .._store.opening import open
 
     with progress_bar("opening", not arguments.quiet):

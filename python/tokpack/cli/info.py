@@ -92,7 +92,8 @@ def _describe_store(arguments: Namespace, path: str, job: dict[str, Any] | None)
         "pad_id": store.pad_id,
         "fingerprint": store._native.known_fingerprint,
     }
-    revisions = [len(revision) for revision in store.revisions]
+    revisions = store._native.revision_sizes
+    sources = [{"path": root, "revision": revision} for root, revision in store._native.pinned_sources]
     skipped = store.skipped() if arguments.skipped else []
     data_path = megatron.data_path(store, arguments.weight)
     warnings = megatron.warnings(store, path, arguments.weight)
@@ -112,6 +113,7 @@ def _describe_store(arguments: Namespace, path: str, job: dict[str, Any] | None)
         "has_pairs": store.has_pairs,
         "columns": store.columns,
         "revisions": revisions,
+        "sources": sources,
         **facts,
         "recipe": summary.get("recipe"),
         "prefixes": None if store.has_loss_masks or shards is None else store.prefixes,
@@ -119,6 +121,7 @@ def _describe_store(arguments: Namespace, path: str, job: dict[str, Any] | None)
     }
     rows = [
         ("store", path),
+        *(("view of", "{path}, revision {revision}".format(**source)) for source in sources),
         *account_rows(store.counts),
         ("lengths", ", ".join(f"{name} {length:,}" for name, length in lengths.items())),
         ("loss masks", "yes" if store.has_loss_masks else "no"),

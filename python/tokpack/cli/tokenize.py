@@ -17,16 +17,11 @@ from .._tokenize.tables import HubDataset
 from .._util.storage import locate
 from ..errors import ArgumentError
 from ..options import ChatOptions, FileOptions, JobOptions, KeepOptions, ReadOptions, TokenizeOptions
-from .flags import add_options, count, given_options
+from .flags import add_options, count, given_options, share
 from .output import account_rows, report, skipped_rows
 
 HUB_ARGUMENTS = ("config", "split", "streaming", "max_records", "seed", "revision", "data_files")
 MAX_SKIPPED_SHOWN = 10
-
-
-def share(text: str) -> tuple[int, int]:
-    index, tasks = text.split("/")
-    return int(index), int(tasks)
 
 
 def add(parser: ArgumentParser) -> None:

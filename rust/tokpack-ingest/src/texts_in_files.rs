@@ -16,7 +16,8 @@ const MAX_RECORD_BYTES: usize = 500_000_000;
 const MAX_DEPTH: usize = 1000;
 
 /// Adds the texts in `fields` of every record, or in all its fields if none is named.
-pub fn add_files(needles: &mut Needles, paths: &[Location], fields: &[String]) -> Result<()> {
+/// Returns those of `fields` that some record has.
+pub fn add_files(needles: &mut Needles, paths: &[Location], fields: &[String]) -> Result<Vec<String>> {
     let wanted = if fields.is_empty() { &["text".into()] } else { fields };
     let mut options = ReadOptions::new(wanted.into(), MAX_RECORD_BYTES, false, u64::MAX);
     options.takes_all_columns = fields.is_empty();
@@ -55,10 +56,7 @@ pub fn add_files(needles: &mut Needles, paths: &[Location], fields: &[String]) -
             }
         }
     }
-    match fields.iter().zip(is_found).find(|(_, is_found)| !is_found) {
-        Some((name, _)) => Err(tokpack_io::Error::argument(format!("no record of the texts has the field {name:?}"))),
-        None => Ok(()),
-    }
+    Ok(fields.iter().zip(is_found).filter(|(_, is_found)| *is_found).map(|(name, _)| name.clone()).collect())
 }
 
 /// A line may be a question of its own, or a part of a paragraph. So the whole text counts too, if any line does.

@@ -16,6 +16,7 @@ pub mod fork;
 pub mod memory;
 pub mod parallel;
 mod part;
+pub mod simd;
 mod storage;
 
 pub use digest::{Digest, fingerprint, hash_document, seed_of_mask};

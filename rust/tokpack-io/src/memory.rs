@@ -1,6 +1,7 @@
 //! Large arrays: zeroed, in a file, or used again. `allocator` puts them on huge pages.
 
 use std::io::Write;
+use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Weak};
 
 use bytemuck::Zeroable;
@@ -34,13 +35,28 @@ impl<T: bytemuck::Pod> ScratchArray<T> {
         // Written out now, since a full disk would later show as a signal and not as an error.
         let zeros = vec![0; HUGE_PAGE];
         for bytes in crate::parallel::ranges(len * size_of::<T>(), zeros.len()) {
+            crate::cancel::check()?;
             file.write_all(&zeros[..bytes.len()]).io_context("write in", &folder)?;
         }
         // SAFETY: the file has no name, so nothing else can change it while it is mapped.
         unsafe { memmap2::MmapMut::map_mut(&file) }.map(Self::File).io_context("map", &folder)
     }
+}
 
-    pub fn items(&mut self) -> &mut [T] {
+impl<T: bytemuck::Pod> Deref for ScratchArray<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        match self {
+            Self::Memory(items) => items,
+            Self::File(bytes) => bytemuck::cast_slice(bytes),
+        }
+    }
+}
+
+impl<T: bytemuck::Pod> DerefMut for ScratchArray<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
         match self {
             Self::Memory(items) => items,
             Self::File(bytes) => bytemuck::cast_slice_mut(bytes),

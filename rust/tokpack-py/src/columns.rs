@@ -1,19 +1,24 @@
 //! A column's values as arrays, and views with further columns.
 
+use std::collections::HashMap;
+
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyString};
+use pyo3::types::PyString;
 use tokpack_io::fork::between_forks;
-use tokpack_store::{Column, ColumnType, Scalar, TokenColumn, Values};
+use tokpack_store::{Blob, Column, ColumnType, Scalar, TokenColumn, Values};
 
 use crate::convert::{Array, Plain, cancellable, reading};
 use crate::store::Documents;
+
+/// Equal strings share one object, for up to this many different ones. A column with more has few that repeat.
+const MAX_SHARED_STRINGS: usize = 1 << 16;
 
 fn column_of(py: Python, documents: &Documents, name: &str) -> PyResult<Column> {
     cancellable(py, || between_forks(|| documents.inner.column(name)))
 }
 
-/// The values, as an array or else a list of strings, and whether each is null. A null's place has a zero.
+/// The values, as an array, and whether each is null. A null's place has a zero.
 #[pyfunction]
 pub fn column<'py>(
     py: Python<'py>,
@@ -35,7 +40,15 @@ pub fn column<'py>(
         }
         ColumnType::Text => {
             let texts = values.iter().map(|value| if let Scalar::Text(text) = value { text } else { "" });
-            PyList::new(py, texts.map(|text| PyString::new(py, text)))?.into_any()
+            let mut shared: HashMap<&str, Bound<PyString>, foldhash::fast::RandomState> = HashMap::default();
+            let objects = texts.map(|text| match shared.get(text) {
+                Some(known) => known.clone(),
+                None if shared.len() < MAX_SHARED_STRINGS => {
+                    shared.entry(text).or_insert(PyString::new(py, text)).clone()
+                }
+                None => PyString::new(py, text),
+            });
+            PyArray1::from_iter(py, objects.map(|object| object.into_any().unbind())).into_any()
         }
     };
     Ok((data, PyArray1::from_iter(py, values.iter().map(|value| value == Scalar::Null))))
@@ -59,7 +72,29 @@ pub enum GivenValues<'py> {
     Texts(Vec<String>),
 }
 
-/// Takes what [`column`] returns.
+impl GivenValues<'_> {
+    fn with_nulls(&self, is_null: PyReadonlyArray1<bool>) -> PyResult<Values> {
+        let scalars: Box<dyn Iterator<Item = Scalar>> = match self {
+            Self::Booleans(array) => Box::new(array.as_slice()?.iter().copied().map(Scalar::Boolean)),
+            Self::Integers(array) => Box::new(array.as_slice()?.iter().copied().map(Scalar::Integer)),
+            Self::Floats(array) => Box::new(array.as_slice()?.iter().copied().map(Scalar::Float)),
+            Self::Texts(texts) => Box::new(texts.iter().map(|text| Scalar::Text(text))),
+        };
+        let mut values = Values::default();
+        for (value, &is_null) in scalars.zip(is_null.as_slice()?) {
+            values.push(if is_null { Scalar::Null } else { value });
+        }
+        Ok(values)
+    }
+}
+
+/// The hashes that [`column_hashes`] gives for a column of these values.
+#[pyfunction]
+pub fn value_hashes<'py>(given: GivenValues, is_null: PyReadonlyArray1<'py, bool>) -> PyResult<Array<'py, u64>> {
+    let py = is_null.py();
+    Ok(PyArray1::from_iter(py, given.with_nulls(is_null)?.iter().map(Scalar::hash)))
+}
+
 #[pyfunction]
 pub fn with_column(
     py: Python,
@@ -68,16 +103,7 @@ pub fn with_column(
     given: GivenValues,
     is_null: PyReadonlyArray1<bool>,
 ) -> PyResult<Documents> {
-    let scalars: Box<dyn Iterator<Item = Scalar>> = match &given {
-        GivenValues::Booleans(array) => Box::new(array.as_slice()?.iter().copied().map(Scalar::Boolean)),
-        GivenValues::Integers(array) => Box::new(array.as_slice()?.iter().copied().map(Scalar::Integer)),
-        GivenValues::Floats(array) => Box::new(array.as_slice()?.iter().copied().map(Scalar::Float)),
-        GivenValues::Texts(texts) => Box::new(texts.iter().map(|text| Scalar::Text(text))),
-    };
-    let mut values = Values::default();
-    for (value, &is_null) in scalars.zip(is_null.as_slice()?) {
-        values.push(if is_null { Scalar::Null } else { value });
-    }
+    let values = given.with_nulls(is_null)?;
     cancellable(py, || documents.inner.with_column(name, values)).map(Into::into)
 }
 
@@ -90,7 +116,7 @@ pub fn with_token_column(
     values: PyReadonlyArray1<u8>,
 ) -> PyResult<Documents> {
     let values = values.as_slice()?;
-    cancellable(py, || documents.inner.with_token_column(column.0, values.into())).map(Into::into)
+    cancellable(py, || documents.inner.with_token_column(column.0, Blob::memory(values.into()))).map(Into::into)
 }
 
 /// The bytes of a column's values for `pieces`, which has a document, a start and a length for each.

@@ -19,8 +19,8 @@ mod tokenizer;
 mod _native {
     #[pymodule_export]
     use crate::{
-        columns::{column, column_hashes, token_values, with_column, with_token_column},
-        compare::{Needles, content_hashes, duplicates, prompt_hashes, split_draws},
+        columns::{column, column_hashes, token_values, value_hashes, with_column, with_token_column},
+        compare::{Needles, clusters, content_hashes, duplicates, prompt_hashes, save_signatures, split_draws},
         export::{gather, write_index, write_tokens},
         load::{Blend, Exclusions, Order, Prefetcher, ResolvedRows, imbalance},
         pack::{Plan, check_for_groups, micro_batches, overlong, usable},

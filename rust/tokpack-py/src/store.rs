@@ -260,6 +260,29 @@ impl Documents {
         cancellable(py, || store::save(&self.inner, &Location::parse(root), &tokenizer, unit_bytes, overwrite))
     }
 
+    fn save_view(&self, py: Python, root: PathBuf, overwrite: bool) -> PyResult<()> {
+        cancellable(py, || store::save_view(&self.inner, &Location::parse(root), overwrite))
+    }
+
+    /// The folders of all the stores and saved views that it draws on.
+    #[getter]
+    fn roots(&self) -> Vec<OsString> {
+        self.inner.provenance.stores.iter().map(|store| location_text(&store.root)).collect()
+    }
+
+    /// The stores that saved views have led to, each with its revision.
+    #[getter]
+    fn pinned_sources(&self) -> Vec<(OsString, usize)> {
+        let pinned = self.inner.provenance.stores.iter().filter(|store| store.is_pinned);
+        pinned.map(|store| (location_text(&store.root), store.manifest.appends.len())).collect()
+    }
+
+    /// The documents after the first job and after each append, or only their number if this is no whole store.
+    #[getter]
+    fn revision_sizes(&self) -> Vec<u64> {
+        self.inner.whole_store().map_or(vec![self.inner.count() as u64], store::Store::revision_sizes)
+    }
+
     /// How many appends a whole store has had.
     #[getter]
     fn appends(&self) -> usize {
@@ -270,10 +293,10 @@ impl Documents {
         self.inner.revision(appends).map(Into::into).map_err(exception)
     }
 
-    /// Whether any store that it draws on has been appended to.
+    /// Whether any store that it draws on has been appended to, apart from those behind a saved view.
     #[getter]
     fn has_appends(&self) -> bool {
-        self.inner.provenance.stores.iter().any(|store| !store.manifest.appends.is_empty())
+        self.inner.provenance.stores.iter().any(|store| !store.is_pinned && !store.manifest.appends.is_empty())
     }
 
     #[getter]

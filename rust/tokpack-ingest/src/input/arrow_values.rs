@@ -1,6 +1,7 @@
 //! Writes Arrow values as the JSON of what `datasets` would decode, where arrow-json's own form differs.
 
 use std::io::Write;
+use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::Float64Type;
@@ -9,12 +10,16 @@ use arrow_json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncode
 use arrow_schema::{ArrowError, DataType, Field, FieldRef};
 use tokpack_encode::chat::values::NO_JSON_FORM;
 
-use super::json;
+use super::timestamps::Timestamps;
+use super::{KeptFields, json};
 
 const JSON_EXTENSION: &str = "arrow.json";
 
 #[derive(Debug)]
-pub(super) struct ArrowValues;
+pub(super) struct ArrowValues {
+    /// The fields that `keep` names. Only there does a timestamp become text.
+    pub kept: Arc<KeptFields>,
+}
 
 pub(super) fn holds_text(kind: &DataType) -> bool {
     use DataType::*;
@@ -81,6 +86,11 @@ impl EncoderFactory for ArrowValues {
             Ok::<_, ArrowError>(arrow_cast::cast(array, &LargeBinary)?.as_binary().clone())
         };
         let encoder: Box<dyn Encoder> = match kind {
+            _ if let Some(timestamps) = Timestamps::of(array)?
+                && self.kept.has_leaf(field.name()) =>
+            {
+                Box::new(timestamps)
+            }
             _ if let Some(name) = foreign_type(own, kind) => {
                 return Ok(Some(NullableEncoder::new(Box::new(Foreign(name)), array.logical_nulls())));
             }

@@ -24,10 +24,11 @@ mod sheets;
 mod stream;
 mod table_rows;
 mod text_file;
+mod timestamps;
 pub mod tokens;
 mod units;
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use tokpack_io::Result;
 
@@ -42,6 +43,7 @@ pub use self::format::{FileOptions, SampleBy};
 pub use self::preview::{Preview, RecordId};
 pub use self::shards::ShardReader;
 pub use self::stream::{Batch, BatchQueue, Stream};
+pub use self::table_rows::KeptFields;
 pub use self::units::plan_units;
 pub use tokpack_io::{FileStamp, Part};
 
@@ -58,7 +60,7 @@ pub struct ReadOptions {
     /// The only fields beside the first and the kept ones that are taken from a table of text.
     pub competing_fields: Vec<String>,
     /// The fields that `keep` names.
-    pub kept_fields: Vec<String>,
+    pub kept_fields: Arc<KeptFields>,
     /// Whether every column is taken.
     pub takes_all_columns: bool,
     /// Whether a table in none of the plainest layouts has every column taken, since any may be a part of a question.

@@ -6,6 +6,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, LargeBinaryArray, RecordBatch, StringViewArray, StructArray};
 use arrow_json::writer::{EncoderOptions, make_encoder};
 use arrow_schema::{ArrowError, DataType, Field, Fields};
+use foldhash::HashSet;
 use tokpack_io::{Error, Location, Reason, Result};
 
 use super::arrow_values::{ArrowValues, holds_text};
@@ -19,6 +20,44 @@ pub(super) fn is_among(column: &str, fields: &[String]) -> bool {
     };
     let column = folded(column);
     fields.iter().map(|field| folded(field)).any(|field| leads_to(&field, &column) || leads_to(&column, &field))
+}
+
+/// The fields that `keep` names, indexed, since they may be thousands.
+#[derive(Debug, Default)]
+pub struct KeptFields {
+    /// Their folded paths, and every path that one of those goes through.
+    paths: HashSet<String>,
+    outer_paths: HashSet<String>,
+    /// The last part of each path.
+    leaves: HashSet<String>,
+}
+
+/// The paths that a dotted one goes through, and then itself.
+fn outer_paths(path: &str) -> impl Iterator<Item = &str> {
+    path.match_indices('.').map(|(at, _)| &path[..at]).chain([path])
+}
+
+fn leaf_of(path: &str) -> &str {
+    path.rsplit('.').next().unwrap_or_default()
+}
+
+impl KeptFields {
+    pub fn new(names: &[String]) -> Self {
+        let paths: HashSet<String> = names.iter().map(|name| folded(name).into()).collect();
+        let outer_paths = paths.iter().flat_map(|path| outer_paths(path)).map(String::from).collect();
+        Self { paths, outer_paths, leaves: names.iter().map(|name| leaf_of(name).into()).collect() }
+    }
+
+    /// What [`is_among`] says of these fields.
+    fn takes_from(&self, column: &str) -> bool {
+        let column = folded(column);
+        self.outer_paths.contains(&*column) || outer_paths(&column).any(|path| self.paths.contains(path))
+    }
+
+    /// Whether one of them ends in this name.
+    pub(super) fn has_leaf(&self, name: &str) -> bool {
+        self.leaves.contains(leaf_of(name))
+    }
 }
 
 /// Whether each of a table's columns is taken, whatever its name.
@@ -47,7 +86,7 @@ pub(super) fn is_wanted(column: &str, options: &ReadOptions) -> bool {
                 || options.takes_prompt_parts && is_a_part()
         }
     };
-    is_read || is_among(column, &options.competing_fields) || is_among(column, &options.kept_fields)
+    is_read || is_among(column, &options.competing_fields) || options.kept_fields.takes_from(column)
 }
 
 /// What is left of one batch.
@@ -77,7 +116,7 @@ impl TableCursor {
             let is_taken = |name: &str| takes_all(batch.fields(), options) || is_wanted(name, options);
             let is_alone = batch.fields().iter().filter(|column| is_taken(column.name())).count() == 1;
             self.text = text.filter(|_| {
-                is_alone && !batch.fields().iter().any(|column| is_among(column.name(), &options.kept_fields))
+                is_alone && !batch.fields().iter().any(|column| options.kept_fields.takes_from(column.name()))
             });
         }
         let has_room = |block: &Block| block.size() < options.block_bytes;
@@ -94,7 +133,8 @@ impl TableCursor {
         let batch = json_columns(batch, options).map_err(unsupported)?;
         let field = Arc::new(Field::new("", batch.data_type().clone(), false));
         // Nulls are left out: a table pads each row with the keys of all the others.
-        let encoding = EncoderOptions::default().with_explicit_nulls(false).with_encoder_factory(Arc::new(ArrowValues));
+        let values = Arc::new(ArrowValues { kept: options.kept_fields.clone() });
+        let encoding = EncoderOptions::default().with_explicit_nulls(false).with_encoder_factory(values);
         let mut encoder = make_encoder(&field, &batch, &encoding).map_err(unsupported)?;
         block.buffer.truncate(block.entries_end());
         while self.next < batch.len() && has_room(block) {

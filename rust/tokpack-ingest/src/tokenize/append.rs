@@ -1,11 +1,12 @@
 //! Adds new input to a finished store. Its units stay as they are, and a new manifest lists further ones after them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use tokpack_io::{Digest, Error, Location, Reason, Result, parallel};
 use tokpack_store::{Access, ColumnType, Folder, Manifest, Receipt, Recipe, documents_of, unify_types};
 
 use super::known_files::{KnownFiles, Verdict, notice_of_copies, remove_copies};
+use super::partitions::Partition;
 use super::{Job, Outcome, Progress, Shape};
 use crate::input::{COMPRESSION_ENDINGS, FileStamp, Part};
 
@@ -86,7 +87,7 @@ impl<'a> Append<'a> {
         // With other options the old files would hash differently, and be blamed for it.
         self.recipe(&self.job.recipe(&self.shape, &[]))?;
         let hasher = self.job.hasher(std::slice::from_ref(&self.shape), progress);
-        let known = KnownFiles::new(&self.base.units);
+        let known = KnownFiles::new(&self.base.units, &hasher);
         let threads = self.job.threads_to_read(paths);
         let judged = parallel::try_map(paths.iter(), threads, |path| {
             progress.check()?;
@@ -162,9 +163,13 @@ impl<'a> Append<'a> {
         // Equal documents with other kept values are other records. Older rules hashed the input otherwise.
         let may_differ_in_columns =
             !self.base.recipe.get(Recipe::KEEP).is_null() && !self.base.recipe.has_older_rules();
+        let names = self.base.column_names();
+        let partitions = |units: &[Receipt]| -> HashSet<_> {
+            units.iter().flat_map(|unit| &unit.parts).map(|part| Partition::of(&part.path, &names)).collect()
+        };
         for units in comparable {
             let earlier = &self.base.units[units];
-            let is_same_input = input(earlier) == added_input;
+            let is_same_input = input(earlier) == added_input && partitions(earlier) == partitions(&added.units);
             let repeated = if is_same_input { documents } else { self.repeated_start(&added, earlier)? };
             let has_other_columns = !is_same_input && may_differ_in_columns && repeated == documents;
             if repeated > 0 && !has_other_columns {

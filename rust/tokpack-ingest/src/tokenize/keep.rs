@@ -2,6 +2,7 @@
 
 use tokpack_store::{ColumnType, Counts, Scalar, TokenColumn, Values};
 
+use super::partitions::{Partition, partition_types};
 use super::records::Encoded;
 use super::{Encoding, RecordEncoder, Scratch, Shape};
 use crate::input::{Preview, Record, RecordError, json};
@@ -15,15 +16,22 @@ pub(super) struct KeptRow {
     pub values: Values,
     /// A record for each of its ids, with their values in the token columns.
     pub token_values: Vec<u8>,
+    /// That of the file that is being read.
+    pub partition: Partition,
     text: json::Text,
 }
 
 impl KeptRow {
     /// Takes a record's values. `json` is None for a record that has no fields, such as a text file.
     pub fn read(&mut self, json: Option<&str>, records: &RecordEncoder, types: &[ColumnType]) -> Encoded {
-        let names = records.kept_scalars();
-        json::read_scalars(json.unwrap_or("{}"), names, records.options.max_depth, &mut self.text, &mut self.values)?;
-        for ((value, &earlier), name) in self.values.iter().zip(types).zip(names) {
+        let paths = &records.kept_scalars;
+        json::read_scalars(json.unwrap_or("{}"), paths, records.options.max_depth, &mut self.text, &mut self.values)?;
+        for (column, value) in self.partition.values(types) {
+            if self.values.get(column) == Scalar::Null {
+                self.values.set(column, value);
+            }
+        }
+        for ((value, &earlier), name) in self.values.iter().zip(types).zip(paths.names()) {
             if earlier.joined(value.kind()).is_none() {
                 return Err(RecordError::BadColumn(value.kind().clash(earlier, name)));
             }
@@ -32,7 +40,7 @@ impl KeptRow {
     }
 }
 
-/// Returns the type of each column's first value among the documents, or null where none comes soon.
+/// Returns the type of each column's first value among the documents or else of its partitions, or null if there is none.
 pub(super) fn infer_column_types(
     preview: &mut Preview,
     encoding: &Encoding,
@@ -75,5 +83,9 @@ pub(super) fn infer_column_types(
         }
         bytes_read < LOOK_AHEAD_BYTES && types.contains(&ColumnType::Null)
     });
+    let of_partitions = partition_types(parts.iter().map(|part| &part.path), encoder.kept_scalars.names());
+    for (kind, of_partitions) in types.iter_mut().zip(of_partitions).filter(|(kind, _)| **kind == ColumnType::Null) {
+        *kind = of_partitions;
+    }
     types
 }

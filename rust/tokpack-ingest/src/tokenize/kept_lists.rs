@@ -12,6 +12,7 @@ pub(super) fn infer_token_columns(preview: &mut Preview, options: &RecordOptions
         return Vec::new();
     }
     let mut columns: Vec<Option<TokenColumn>> = vec![None; options.keep.len()];
+    let places: foldhash::HashMap<&String, usize> = options.keep.iter().zip(0..).collect();
     let mut is_settled = vec![false; options.keep.len()];
     let mut bytes_read = 0;
     preview.scan(options.reading(std::slice::from_ref(shape), 1 << 16), |_, record| {
@@ -19,7 +20,7 @@ pub(super) fn infer_token_columns(preview: &mut Preview, options: &RecordOptions
         let (Record::Line(bytes) | Record::Json(bytes)) = record else { return bytes_read < LOOK_AHEAD_BYTES };
         let members = str::from_utf8(bytes).ok().and_then(|text| json::members(text, options.max_depth).ok());
         for (name, value) in members.into_iter().flatten().filter(|(_, value)| *value != "null") {
-            let Some(kept) = options.keep.iter().position(|own| *own == name) else { continue };
+            let Some(kept) = places.get(&name).copied() else { continue };
             if !value.starts_with('[') {
                 is_settled[kept] |= columns[kept].is_none();
             } else if let Some(dtype) = type_of(value).filter(|_| !is_settled[kept]) {

@@ -6,6 +6,7 @@ use tokpack_io::{Digest, Error, Location, Part, Reason, Result, parallel};
 use tokpack_store::{Receipt, UnitReceipts};
 
 use super::Progress;
+use super::partitions::Partition;
 use super::reuse::InputHasher;
 use crate::input::{FileReader, FileStamp};
 
@@ -33,7 +34,7 @@ struct KnownFile<'a> {
 #[derive(Default)]
 pub(super) struct KnownFiles<'a> {
     by_path: HashMap<&'a Location, KnownFile<'a>>,
-    by_digest: HashMap<Digest, &'a Location>,
+    by_digest: HashMap<Partition, HashMap<Digest, &'a Location>>,
     /// The files with no digest, by their sizes.
     unhashed: HashMap<u64, &'a Location>,
     first_lines: HashSet<Option<Digest>>,
@@ -61,11 +62,11 @@ fn files_of(units: &[Receipt]) -> Vec<KnownFile<'_>> {
 }
 
 impl<'a> KnownFiles<'a> {
-    pub fn new(units: &'a [Receipt]) -> Self {
+    pub fn new(units: &'a [Receipt], hasher: &InputHasher) -> Self {
         let mut known = Self::default();
         for file in files_of(units) {
             if let Some(digest) = file.digest {
-                known.by_digest.insert(digest, file.path);
+                known.by_digest.entry(hasher.partition_of(file.path)).or_default().insert(digest, file.path);
                 known.first_lines.insert(file.first_line);
                 known.most_lines = known.most_lines.max(digest.items());
             } else {
@@ -114,8 +115,9 @@ impl<'a> KnownFiles<'a> {
     ) -> Result<(Option<Digest>, Option<(&'a Location, Digest)>)> {
         let mut start = None;
         let mut reader = FileReader::new(vec![file.clone()], hasher.reading.clone());
+        let by_digest = self.by_digest.get(&hasher.partition_of(&file.path));
         let read = hasher.each_prefix(&mut reader, |digest| {
-            start = self.by_digest.get(&digest).map(|&path| (path, digest)).or(start);
+            start = by_digest.and_then(|known| known.get(&digest)).map(|&path| (path, digest)).or(start);
             let may_be_known = || [Some(digest), None].iter().any(|line| self.first_lines.contains(line));
             digest.items() <= self.most_lines && (digest.items() > 1 || may_be_known())
         });
@@ -157,22 +159,23 @@ pub(super) fn remove_copies(
     let mut originals = HashMap::new();
     let mut copies = Vec::new();
     for (path, digest) in std::mem::take(paths).into_iter().zip(digests) {
-        match digest.and_then(|digest| originals.get(&digest)) {
+        let key = digest.map(|digest| (hasher.partition_of(&path), digest));
+        match key.as_ref().and_then(|key| originals.get(key)) {
             Some(original) => copies.push(format!("{path} equals {original}")),
             None => {
-                originals.extend(digest.map(|digest| (digest, path.clone())));
+                originals.extend(key.map(|key| (key, path.clone())));
                 paths.push(path);
             }
         }
     }
-    parallel::try_map(originals.iter(), threads, |(whole, path)| {
+    parallel::try_map(originals.iter(), threads, |((partition, whole), path)| {
         let mut start = None;
         let mut reader = FileReader::new(vec![Part::whole(path)?], hasher.reading.clone());
         hasher.each_prefix(&mut reader, |digest| {
-            start = originals.get_key_value(&digest).filter(|_| digest != *whole);
+            start = originals.get_key_value(&(partition.clone(), digest)).filter(|_| digest != *whole);
             start.is_none()
         })?;
-        let Some((&start, shorter)) = start else { return Ok(()) };
+        let Some((&(_, start), shorter)) = start else { return Ok(()) };
         let error = Error::mismatch(Reason::OtherData, describe_growth(path, shorter, start));
         Err(error.about(path).with_cure("Leave out the shorter file"))
     })?;

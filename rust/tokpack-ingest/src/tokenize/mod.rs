@@ -17,6 +17,7 @@ mod keep;
 mod kept_lists;
 mod known_files;
 mod options;
+mod partitions;
 mod preference;
 mod preflight;
 mod progress;

@@ -9,7 +9,7 @@ use tokpack_store::MARGIN;
 use super::shape::{Shape, ShapeName};
 use crate::input::chat::Naming;
 use crate::input::chat::preference::PROMPT;
-use crate::input::{COMPETING_FIELDS, FileOptions, ReadOptions, Record, RecordError};
+use crate::input::{COMPETING_FIELDS, FileOptions, KeptFields, ReadOptions, Record, RecordError};
 
 /// As Python sends them. `recipe` says which of them a store is compared by.
 #[derive(Clone, Debug, Deserialize)]
@@ -86,7 +86,7 @@ impl RecordOptions {
         reading.side_fields = shapes.iter().flat_map(Shape::side_fields).chain(of_pairs).map(Into::into).collect();
         reading.takes_prompt_parts = shapes.iter().any(Shape::has_a_prompt);
         reading.is_layout_open = reading.takes_prompt_parts && self.field.is_none();
-        reading.kept_fields = self.keep.clone();
+        reading.kept_fields = KeptFields::new(&self.keep).into();
         reading.may_be_text = matches!(shapes[0], Shape::Text(_)) && self.naming.fields.is_empty();
         if matches!(shapes[0], Shape::Text(_)) {
             reading.competing_fields = self.competing_fields().iter().map(|&name| name.into()).collect();

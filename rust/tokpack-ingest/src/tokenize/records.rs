@@ -14,6 +14,7 @@ use super::chats::add_notes;
 use super::detection::shape_of_file;
 use super::keep::KeptRow;
 use super::kept_lists;
+use super::partitions::Partition;
 use super::preflight::Findings;
 use super::texts::Framing;
 use super::{Encoding, RecordOptions, Shape};
@@ -30,6 +31,8 @@ pub struct RecordEncoder {
     wanted_keys: HashSet<String, foldhash::fast::FixedState>,
     /// The names of the columns: the kept fields, and then any that the shape has itself.
     pub columns: Vec<String>,
+    /// The kept fields that have one value for a record.
+    pub(super) kept_scalars: json::Paths,
     /// The type that each kept field must fit, as far as it is known beforehand.
     pub column_types: Vec<ColumnType>,
     /// The kept fields that have a value for each token. They are not among `columns`.
@@ -137,6 +140,7 @@ impl RecordEncoder {
             pool,
             vocab_size,
             options,
+            kept_scalars: scalar_paths(&columns, &shape),
             shape,
             file_shapes: Mutex::default(),
             wanted_keys,
@@ -151,12 +155,8 @@ impl RecordEncoder {
 
     pub fn with_token_columns(mut self, token_columns: Vec<TokenColumn>) -> Self {
         self.columns.retain(|name| token_columns.iter().all(|column| column.name != *name));
-        Self { token_columns, ..self }
-    }
-
-    /// The kept fields that have one value for a record.
-    pub(super) fn kept_scalars(&self) -> &[String] {
-        &self.columns[..self.columns.len() - usize::from(self.shape.own_column().is_some())]
+        let kept_scalars = scalar_paths(&self.columns, &self.shape);
+        Self { token_columns, kept_scalars, ..self }
     }
 
     /// Whether a record gives any number of documents, so that their groups must be stored.
@@ -214,6 +214,10 @@ impl RecordEncoder {
     }
 }
 
+fn scalar_paths(columns: &[String], shape: &Shape) -> json::Paths {
+    json::Paths::new(&columns[..columns.len() - usize::from(shape.own_column().is_some())])
+}
+
 const HAS_A_TOKENIZER: &str = "without a tokenizer, the shape is tokens, which encodes no text";
 
 pub(super) type Encoded = std::result::Result<(), RecordError>;
@@ -223,6 +227,12 @@ pub(super) fn unencodable(error: impl ToString) -> RecordError {
 }
 
 impl Session<'_> {
+    /// Says which file the records are from, since its folders may give kept fields.
+    pub(super) fn in_file(self, file: &Location) -> Self {
+        self.scratch.kept.partition = Partition::of(file, self.records.kept_scalars.names());
+        self
+    }
+
     /// Counts the record, and passes each of its documents to `keep`, or counts why it is dropped.
     /// A blank line is no record.
     #[inline]

@@ -8,6 +8,7 @@ use tokpack_io::{Digest, Location, Result};
 use tokpack_store::{Receipt, UnitReceipts};
 
 use super::RecordOptions;
+use super::partitions::Partition;
 use crate::input::{Block, Budget, FileReader, Part, ReadOptions, Reader};
 
 pub(super) struct InputHasher<'a> {
@@ -30,6 +31,11 @@ impl Hashed {
 }
 
 impl InputHasher<'_> {
+    /// Files with equal lines have equal records only if this is equal too.
+    pub fn partition_of(&self, file: &Location) -> Partition {
+        Partition::of(file, &self.options.keep)
+    }
+
     /// Returns whether there is room for more lines.
     pub fn add(&self, hashed: &mut Hashed, block: &Block, max_lines: u64) -> bool {
         let before = hashed.input.items();
@@ -105,12 +111,15 @@ impl<'a> ReceiptIndex<'a> {
             return Ok(Some(unit));
         }
         let mut hashes = HashMap::new();
+        let partitions = |parts: &[Part]| Vec::from_iter(parts.iter().map(|part| hasher.partition_of(&part.path)));
         for &unit in self.by_ranges.get(&ranges(parts)).into_iter().flatten().filter(|unit| unit.fits(limit)) {
             let hashed = match hashes.entry(unit.max_lines()) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => new.insert(hasher.hash_files(parts, unit.max_lines())?),
             };
-            if hashed.as_ref().is_some_and(|hashed| hashed.is_that_of(unit)) {
+            if hashed.as_ref().is_some_and(|hashed| hashed.is_that_of(unit))
+                && partitions(parts) == partitions(unit.parts())
+            {
                 return Ok(Some(unit));
             }
         }

@@ -51,7 +51,7 @@ impl BlockWork {
             Ok(shape) => shape,
             Err(error) => return self.failure = Some(error),
         };
-        let mut session = records.session(&shape, scratch);
+        let mut session = records.session(&shape, scratch).in_file(&part.path);
         for (record, line) in self.block.records().zip(0..) {
             if self.counts.tokens >= token_limit {
                 break;

@@ -173,28 +173,11 @@ impl<'a> Row<'a> {
     }
 
     /// Returns where the row's last piece ends, alignment included.
-    #[allow(unsafe_code)]
     pub fn fill(self, row: RowBuffers) -> Result<usize> {
-        #[cfg(target_arch = "x86_64")]
-        {
-            #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-            fn with_avx512(this: Row, row: RowBuffers) -> Result<usize> {
-                this.fill_portable(row)
-            }
-            #[target_feature(enable = "avx2")]
-            fn with_avx2(this: Row, row: RowBuffers) -> Result<usize> {
-                this.fill_portable(row)
-            }
-            if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl") {
-                // SAFETY: the processor has these parts of AVX-512, as checked above, and they imply the foundation.
-                return unsafe { with_avx512(self, row) };
-            }
-            if is_x86_feature_detected!("avx2") {
-                // SAFETY: the processor has AVX2, as checked above.
-                return unsafe { with_avx2(self, row) };
-            }
-        }
-        self.fill_portable(row)
+        tokpack_io::simd::vectorized(
+            #[inline(always)]
+            || self.fill_portable(row),
+        )
     }
 
     /// The work is almost all stores, so wider vectors are what makes it faster.

@@ -1,123 +1,93 @@
 //! Finds equal documents, or equal groups of them, by sorting their hashes.
 
-use std::ops::Range;
-
 use tokpack_io::memory::{self, ScratchArray};
-use tokpack_io::{Error, Reason, Result, cancel, hash_document, parallel, seed_of_mask};
+use tokpack_io::{Error, Reason, Result, cancel, hash_document, parallel, seed_of_mask, simd};
 use twox_hash::XxHash3_128;
 
-use crate::store::read_ahead::Need;
+use super::items::{INDEX_BITS, Items};
 use crate::store::{Contents, Document, Documents};
 
-/// An entry is the top 88 bits of a hash, above an index of this many bits.
-const INDEX_BITS: u32 = 40;
 const INDEX_MASK: u128 = (1 << INDEX_BITS) - 1;
 /// More entries than this, which take 4 GiB, are sorted in a temporary file.
 pub const MAX_IN_MEMORY: usize = 1 << 28;
 /// Up to this many are sorted by comparing them.
 const FEW_ENTRIES: usize = 256;
 
-/// The things that are compared: single documents, or whole groups.
-struct Items {
-    /// In an order that has each group together.
-    documents: Documents,
-    /// For groups: where each starts, and the index that each document had before.
-    groups: Option<(Vec<usize>, Vec<i64>)>,
-}
-
-impl Items {
-    /// Gathers each group, in the order of their first documents. A group that a view repeats counts as several.
-    fn of(documents: &Documents) -> Result<Self> {
-        if !documents.has_groups() {
-            return Ok(Self { documents: documents.clone(), groups: None });
-        }
-        let distances = documents.distances_to_group_starts()?;
-        let group_of = |index: i64| index - distances[index as usize] as i64;
-        let mut order: Vec<i64> = (0..documents.count() as i64).collect();
-        order.sort_by_key(|&index| group_of(index));
-        let starts = (0..order.len()).filter(|&at| group_of(order[at]) == order[at]);
-        let offsets = starts.chain([order.len()]).collect();
-        Ok(Self { documents: documents.select(&order)?, groups: Some((offsets, order)) })
-    }
-
-    fn count(&self) -> usize {
-        self.groups.as_ref().map_or(self.documents.count(), |(offsets, _)| offsets.len() - 1)
-    }
-
-    fn documents_of(&self, item: usize) -> Range<usize> {
-        self.groups.as_ref().map_or(item..item + 1, |(offsets, _)| offsets[item]..offsets[item + 1])
-    }
-
-    /// Gives each document, in the order that they had before, the result of its item.
-    fn for_each_document<T: Copy + Default>(&self, of_items: Vec<T>) -> Vec<T> {
-        let Some((_, order)) = &self.groups else { return of_items };
-        let mut results = vec![T::default(); order.len()];
-        for (item, result) in of_items.into_iter().enumerate() {
-            order[self.documents_of(item)].iter().for_each(|&index| results[index as usize] = result);
-        }
-        results
-    }
-
-    /// Sets each of `results` from its item's hash and index.
-    /// A group has the sum of its documents' hashes. `hash` also gets a document's place in its group.
-    fn fill<T: Send>(
-        &self,
-        results: &mut [T],
-        hash: impl Fn(&mut Hasher, &Document, usize) -> Result<u128> + Sync,
-        result: impl Fn(u128, usize) -> T + Sync,
-    ) -> Result<()> {
-        cancel::begin_pass(self.documents.count());
-        super::fill(results, |items, results| {
-            let mut hasher = Hasher::default();
-            let indices = self.documents_of(items.start).start..self.documents_of(items.end - 1).end;
-            let mut scan = self.documents.scan(indices, Need::IdsAndMask);
-            for (item, own) in items.zip(results) {
-                let mut sum = 0u128;
-                for (place, index) in self.documents_of(item).enumerate() {
-                    let document = scan.get(index)?;
-                    sum = sum.wrapping_add(hash(&mut hasher, &document, place)?);
-                }
-                *own = result(sum, item);
+/// Sets each of `results` from its item's hash and index. A group has the sum of its documents' hashes.
+/// `hash` gets a thread's buffers, a document, and its place in its group.
+fn hash_items<T: Send>(
+    items: &Items,
+    results: &mut [T],
+    hash: impl Fn(&mut ExactHasher, &mut Contents, &Document, usize) -> Result<u128> + Sync,
+    result: impl Fn(u128, usize) -> T + Sync,
+) -> Result<()> {
+    cancel::begin_pass(items.documents.count());
+    let is_a_pair = items.documents.has_pairs();
+    super::fill(results, |own, results| {
+        let mut hasher = ExactHasher::new(is_a_pair);
+        let mut contents = Contents::default();
+        let mut scan = items.scan(own.clone());
+        for (item, own) in own.zip(results) {
+            let mut sum = 0u128;
+            for (place, index) in items.documents_of(item).enumerate() {
+                sum = sum.wrapping_add(hash(&mut hasher, &mut contents, &scan.get(index)?, place)?);
             }
-            Ok(())
-        })
-    }
+            *own = result(sum, item);
+        }
+        Ok(())
+    })
 }
 
-/// One thread's buffers. Neither hash depends on the type that the ids are stored in.
-#[derive(Default)]
-struct Hasher {
-    contents: Contents,
+/// Hashes ids and masks, whatever the type that the ids are stored in.
+pub(super) struct ExactHasher {
+    is_a_pair: bool,
     narrow: Vec<u16>,
 }
 
-impl Hasher {
-    fn ids(&mut self, document: &Document) -> Result<u128> {
-        self.contents.load(document)?;
-        Ok(hash_document(&self.contents.ids, None))
+impl ExactHasher {
+    pub fn new(is_a_pair: bool) -> Self {
+        Self { is_a_pair, narrow: Vec::new() }
+    }
+
+    /// The order of a chat's turns makes no difference, but a pair with its sides swapped says the opposite.
+    fn at_place(&self, hash: u128, place: usize) -> u128 {
+        hash.rotate_left(if self.is_a_pair { place as u32 } else { 0 })
     }
 
     /// Ids that fit in 16 bits are hashed so, which for most small vocabularies takes no copy.
     #[inline]
-    fn ids_and_mask(&mut self, document: &Document) -> Result<u128> {
+    fn of_document(&mut self, contents: &mut Contents, document: &Document, place: usize) -> Result<u128> {
         if let Some(bytes) = document.plain_16_bit_ids()? {
-            return Ok(XxHash3_128::oneshot(&bytes));
+            return Ok(self.at_place(XxHash3_128::oneshot(&bytes), place));
         }
-        self.contents.load(document)?;
-        let ids = &self.contents.ids;
-        let seed = seed_of_mask(self.contents.mask());
-        let bits = ids.iter().fold(0, |bits, id| bits | id);
+        contents.load(document)?;
+        self.of_contents(contents, place)
+    }
+
+    /// The hash of a document that has this place in its group.
+    #[inline]
+    pub fn of_contents(&mut self, contents: &Contents, place: usize) -> Result<u128> {
+        let ids = &contents.ids;
+        let seed = seed_of_mask(contents.mask());
+        self.narrow.resize(ids.len(), 0);
+        let bits = simd::vectorized(
+            #[inline(always)]
+            || {
+                self.narrow.iter_mut().zip(ids).fold(0, |bits, (narrow, &id)| {
+                    *narrow = id as u16;
+                    bits | id
+                })
+            },
+        );
         if bits > i32::MAX as u32 {
             let text = "a document has an id outside 0 to 2^31 - 1, and cannot be compared. Check the dtype";
             return Err(Error::store(Reason::Unsupported, text));
         }
         if bits > u16::MAX.into() {
             // With another seed, since these bytes could also be read as 16-bit ids.
-            return Ok(XxHash3_128::oneshot_with_seed(!seed, bytemuck::cast_slice(ids)));
+            return Ok(self.at_place(XxHash3_128::oneshot_with_seed(!seed, bytemuck::cast_slice(ids)), place));
         }
-        self.narrow.clear();
-        self.narrow.extend(ids.iter().map(|&id| id as u16));
-        Ok(XxHash3_128::oneshot_with_seed(seed, bytemuck::cast_slice(&self.narrow)))
+        Ok(self.at_place(XxHash3_128::oneshot_with_seed(seed, bytemuck::cast_slice(&self.narrow)), place))
     }
 }
 
@@ -130,30 +100,35 @@ pub fn content_hashes(documents: &Documents) -> Result<Vec<u64>> {
     }
     let items = Items::of(documents)?;
     let mut hashes = memory::zeroed(items.count())?;
-    items.fill(&mut hashes, |hasher, document, _| hasher.ids(document), |hash, _| hash as u64)?;
+    let hash_ids = |_: &mut ExactHasher, contents: &mut Contents, document: &Document, _| {
+        contents.load(document).map(|()| hash_document(&contents.ids, None))
+    };
+    hash_items(&items, &mut hashes, hash_ids, |hash, _| hash as u64)?;
     Ok(items.for_each_document(hashes))
 }
 
 /// Marks each document that, with its whole group, has the ids and loss masks of an earlier one.
 pub fn duplicates(documents: &Documents, max_in_memory: usize) -> Result<Vec<bool>> {
     let items = Items::of(documents)?;
-    if items.count() as u128 > INDEX_MASK {
-        return Err(Error::argument("duplicates takes fewer than 2^40 documents. Search parts of the store apart"));
-    }
     let mut is_duplicate = memory::zeroed(items.count())?;
-    let mut scratch = ScratchArray::new(items.count(), items.count() > max_in_memory)?;
-    let entries: &mut [u128] = scratch.items();
-    // The order of a chat's turns makes no difference, but a pair with its sides swapped says the opposite.
-    let has_pairs = documents.has_pairs();
-    let hash = |hasher: &mut Hasher, document: &Document, place: usize| {
-        Ok(hasher.ids_and_mask(document)?.rotate_left(if has_pairs { place as u32 } else { 0 }))
-    };
-    items.fill(entries, hash, |hash, item| hash & !INDEX_MASK | item as u128)?;
+    let mut entries = ScratchArray::new(items.count(), items.count() > max_in_memory)?;
+    hash_items(&items, &mut entries, ExactHasher::of_document, entry_of)?;
+    for_each_copy(&mut entries, |copy, _| is_duplicate[copy] = true)?;
+    Ok(items.for_each_document(is_duplicate))
+}
+
+/// The top 88 bits of an item's hash, above its index.
+pub(super) fn entry_of(hash: u128, item: usize) -> u128 {
+    hash & !INDEX_MASK | item as u128
+}
+
+/// Sorts the entries, and shows `visit` each item that has the hash of an earlier one, and the latest such one.
+pub(super) fn for_each_copy(entries: &mut [u128], mut visit: impl FnMut(usize, usize)) -> Result<()> {
     sort_hashes(entries)?;
     for pair in entries.windows(2).filter(|pair| pair[0] >> INDEX_BITS == pair[1] >> INDEX_BITS) {
-        is_duplicate[(pair[1] & INDEX_MASK) as usize] = true;
+        visit((pair[1] & INDEX_MASK) as usize, (pair[0] & INDEX_MASK) as usize);
     }
-    Ok(items.for_each_document(is_duplicate))
+    Ok(())
 }
 
 /// Sorts entries that begin with a hash, on all cores. Unlike the library's sort, it can be stopped.

@@ -2,6 +2,7 @@
 //!
 //! They go by a document's index in the view, so two copies of one stored document may have different values.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use tokpack_io::{Error, Result};
@@ -95,14 +96,21 @@ fn joined_column(parts: &[&Documents], name: &str) -> Result<Column> {
 
 fn joined_token_column(parts: &[&Documents], column: &TokenColumn) -> AddedTokenColumn {
     let (mut blocks, mut places) = (Vec::new(), Vec::new());
+    let mut numbers = HashMap::new();
     for part in parts {
         let Some(own) = part.added.token_column(&column.name) else {
             places.resize(places.len() + part.count(), None);
             continue;
         };
-        let renumbered = |(block, first): (u32, u64)| (blocks.len() as u32 + block, first);
+        let mut number_of = |block: &Arc<Blob>| {
+            *numbers.entry(Arc::as_ptr(block)).or_insert_with(|| {
+                blocks.push(block.clone());
+                blocks.len() as u32 - 1
+            })
+        };
+        let own_numbers: Vec<u32> = own.blocks.iter().map(&mut number_of).collect();
+        let renumbered = |(block, first): (u32, u64)| (own_numbers[block as usize], first);
         places.extend(own.places.iter().map(|place| place.map(renumbered)));
-        blocks.extend_from_slice(&own.blocks);
     }
     AddedTokenColumn { column: column.clone(), blocks: blocks.into(), places: places.into() }
 }
@@ -126,24 +134,20 @@ impl Documents {
     }
 
     /// These documents with a value for each token, in place of any of that name. `values` has them back to back.
-    pub fn with_token_column(&self, column: TokenColumn, values: Vec<u8>) -> Result<Self> {
+    pub fn with_token_column(&self, column: TokenColumn, values: Blob) -> Result<Self> {
         let mut tokens = 0;
         let place = |length: i64| {
             tokens += length as u64;
             Some((0, tokens - length as u64))
         };
         let places = self.lengths()?.into_iter().map(place).collect();
-        if column.width() == 0 || tokens.checked_mul(column.width() as u64) != Some(values.len() as u64) {
+        if column.width() == 0 || tokens.checked_mul(column.width() as u64) != Some(values.size()) {
             return Err(Error::argument(format!("there must be a value for each of the {tokens} tokens")));
         }
 
         let mut view = self.clone();
         view.added.token_columns.retain(|added| added.column.name != column.name);
-        view.added.token_columns.push(AddedTokenColumn {
-            column,
-            blocks: [Blob::memory(values).into()].into(),
-            places,
-        });
+        view.added.token_columns.push(AddedTokenColumn { column, blocks: [values.into()].into(), places });
         Ok(view)
     }
 }

@@ -12,21 +12,25 @@ use arrow_array::{Array, ArrayRef, BooleanArray, Float64Array, Int64Array, Large
 use arrow_schema::DataType;
 use bytes::Bytes;
 use parking_lot::Mutex;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection,
+};
 use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::Compression;
+use parquet::file::metadata::PageIndexPolicy;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::reader::{ChunkReader, Length};
 use serde::{Deserialize, Serialize};
 use tokpack_io::checksums::{self, BlockSums};
-use tokpack_io::{Error, Location, Result, parallel};
+use tokpack_io::{Error, Location, Result, cancel, parallel};
 
 use super::blob::Blob;
 use super::manifest::SideFile;
 use crate::columns::{ColumnType, Scalar, Table, Values};
 
-/// One value is read by decoding its row group, so these are small.
 pub(super) const GROUP_ROWS: usize = 8192;
+/// One value is read by decoding its page, so these are small. An older file has one page for each row group.
+const PAGE_ROWS: usize = 256;
 /// Enough for a page's header.
 const HEADER_BYTES: usize = 256;
 
@@ -68,6 +72,8 @@ pub fn write_columns(table: &Table, stored_as: &[ColumnType]) -> Result<(ColumnB
     let properties = WriterProperties::builder()
         .set_compression(Compression::SNAPPY)
         .set_dictionary_enabled(false)
+        .set_write_batch_size(PAGE_ROWS)
+        .set_data_page_row_count_limit(PAGE_ROWS)
         .set_statistics_enabled(EnabledStatistics::None)
         // Without the library's version, so that the bytes depend on the values alone.
         .set_created_by("tokpack".into())
@@ -123,15 +129,14 @@ impl ColumnFile {
         self.blob.path()
     }
 
-    /// The values of one column in one group of [`GROUP_ROWS`] rows. It reads no other column.
-    pub(super) fn read(&self, column: usize, group: usize) -> Result<Values> {
-        let rows = GROUP_ROWS.min(self.rows - group * GROUP_ROWS);
+    /// The values of one column in some rows, which must rise. It reads no other column, and only those rows' pages.
+    pub(super) fn read(&self, column: usize, rows: &[usize]) -> Result<Values> {
         let chunks = Chunks { blob: self.blob.clone(), at: 0, failure: Arc::default() };
         let failure = chunks.failure.clone();
         // The library can panic on a damaged file.
-        let values = catch_unwind(AssertUnwindSafe(|| self.decode(chunks, column, group)));
+        let values = catch_unwind(AssertUnwindSafe(|| self.decode(chunks, column, rows)));
         match values {
-            Ok(Ok(values)) if values.count() == rows && values.iter().all(|value| self.is_of(column, value)) => {
+            Ok(Ok(values)) if values.count() == rows.len() && values.iter().all(|value| self.is_of(column, value)) => {
                 Ok(values)
             }
             Ok(Err(error)) => Err(failure.lock().take().unwrap_or_else(|| Error::damaged(self.blob.path(), error))),
@@ -143,17 +148,30 @@ impl ColumnFile {
         self.types[column].joined(value.kind()) == Some(self.types[column])
     }
 
-    fn decode(&self, chunks: Chunks, column: usize, group: usize) -> parquet::errors::Result<Values> {
+    fn decode(&self, chunks: Chunks, column: usize, rows: &[usize]) -> parquet::errors::Result<Values> {
         let footer = match self.footer.get() {
             Some(footer) => footer,
             None => {
-                let footer = ArrowReaderMetadata::load(&chunks, ArrowReaderOptions::new())?;
+                let options = ArrowReaderOptions::new().with_offset_index_policy(PageIndexPolicy::Optional);
+                let footer = ArrowReaderMetadata::load(&chunks, options)?;
                 self.footer.get_or_init(|| footer)
             }
         };
+        // A selection counts only the rows of the groups that are read.
+        let mut groups = Vec::new();
+        let mut selected = Vec::new();
+        for run in rows.chunk_by(|&one, &next| next == one + 1 && next % GROUP_ROWS > 0) {
+            if groups.last() != Some(&(run[0] / GROUP_ROWS)) {
+                groups.push(run[0] / GROUP_ROWS);
+            }
+            let start = (groups.len() - 1) * GROUP_ROWS + run[0] % GROUP_ROWS;
+            selected.push(start..start + run.len());
+        }
+        let in_groups = groups.iter().map(|group| GROUP_ROWS.min(self.rows - group * GROUP_ROWS)).sum();
         let batches = ParquetRecordBatchReaderBuilder::new_with_metadata(chunks, footer.clone())
             .with_projection(ProjectionMask::roots(footer.parquet_schema(), [column]))
-            .with_row_groups(vec![group])
+            .with_row_groups(groups)
+            .with_row_selection(RowSelection::from_consecutive_ranges(selected.into_iter(), in_groups))
             .with_batch_size(GROUP_ROWS)
             .build()?;
         let mut values = Values::default();
@@ -166,11 +184,21 @@ impl ColumnFile {
         Ok(values)
     }
 
+    /// All values of one column.
+    pub(super) fn read_all(&self, column: usize) -> Result<Values> {
+        let mut values = Values::default();
+        for rows in parallel::ranges(self.rows, GROUP_ROWS) {
+            cancel::check()?;
+            self.read(column, &Vec::from_iter(rows))?.iter().for_each(|value| values.push(value));
+        }
+        Ok(values)
+    }
+
     /// All of the file's values.
     pub(super) fn table(&self) -> Result<Table> {
         let mut table = Table::new(&self.names);
-        for group in 0..self.rows.div_ceil(GROUP_ROWS) {
-            let columns = (0..self.names.len()).map(|column| self.read(column, group)).collect::<Result<Vec<_>>>()?;
+        for group in parallel::ranges(self.rows, GROUP_ROWS).map(Vec::from_iter) {
+            let columns = (0..self.names.len()).map(|column| self.read(column, &group)).collect::<Result<Vec<_>>>()?;
             let rows = (0..columns[0].count()).flat_map(|row| columns.iter().map(move |values| values.get(row)));
             table.extend(rows).map_err(|(_, fault)| Error::damaged(self.blob.path(), fault))?;
         }

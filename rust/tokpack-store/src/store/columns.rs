@@ -1,5 +1,8 @@
 //! The columns of some documents, across their shards.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+
 use tokpack_io::{Error, Location, Reason, RecordPosition, Result, cancel, parallel};
 
 use super::column_file::{ColumnFile, GROUP_ROWS, write_columns};
@@ -33,14 +36,13 @@ impl Shard {
 impl Documents {
     /// Where stores were joined, the columns that any of them has, and then those that were added.
     pub fn column_names(&self) -> Vec<String> {
-        let mut names = Vec::new();
-        let stored =
-            self.shards.iter().filter_map(|shard| shard.metadata.columns.as_ref()).flat_map(|file| &*file.names);
-        for name in stored.chain(self.added.column_names()) {
-            if !names.contains(name) {
-                names.push(name.clone());
-            }
-        }
+        let files = self.shards.iter().filter_map(|shard| shard.metadata.columns.as_ref());
+        let mut lists: Vec<_> = files.map(|file| &file.names).collect();
+        // The shards of one store share their list.
+        lists.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        let mut seen = HashSet::new();
+        let all = lists.into_iter().flat_map(|names| &**names).chain(self.added.column_names());
+        let mut names: Vec<String> = all.filter(|name| seen.insert(*name)).cloned().collect();
         // Every store of pairs has a place for margins.
         names.retain(|name| {
             !(self.has_pairs() && name == MARGIN && matches!(self.column_type(name), Ok(ColumnType::Null)))
@@ -87,7 +89,7 @@ impl Documents {
         Ok(())
     }
 
-    /// Reads only the row groups that these documents are in. A shard without that column gives nulls.
+    /// Reads only the pages that these documents are in. A shard without that column gives nulls.
     pub fn column(&self, name: &str) -> Result<Column> {
         if let Some(added) = self.added.column(name) {
             return Ok(added.clone());
@@ -102,21 +104,22 @@ impl Documents {
         if self.is_view() {
             order.sort_unstable_by_key(|&index| self.stored_index(index));
         }
-        let group_of = |index: usize| {
-            let (shard, number) = self.locate(index);
-            (shard, number as usize / GROUP_ROWS)
-        };
-        let chunks: Vec<&[usize]> = order.chunk_by(|&one, &other| group_of(one) == group_of(other)).collect();
+        let by_shard = order.chunk_by(|&one, &other| self.locate(one).0 == self.locate(other).0);
+        let chunks: Vec<&[usize]> = by_shard.flat_map(|indices| indices.chunks(GROUP_ROWS)).collect();
+        // A batch's few values do not pay for starting threads, unless they are in a bucket.
+        let threads = if self.count() > GROUP_ROWS || self.is_remote() { parallel::available_threads() } else { 1 };
 
         let values = parking_lot::Mutex::new(Values::nulls(self.count()));
-        parallel::try_map(chunks.into_iter(), parallel::available_threads(), |indices| {
+        parallel::try_map(chunks.into_iter(), threads, |indices| {
             cancel::check()?;
-            let (shard, group) = group_of(indices[0]);
-            let Some((file, column)) = self.shards[shard].column(name) else { return Ok::<_, Error>(()) };
-            let read = file.read(column, group)?;
+            let shard = &self.shards[self.locate(indices[0]).0];
+            let Some((file, column)) = shard.column(name) else { return Ok::<_, Error>(()) };
+            let copies = || indices.chunk_by(|&one, &other| self.stored_index(one) == self.stored_index(other));
+            let rows: Vec<usize> = copies().map(|copies| self.locate(copies[0]).1 as usize).collect();
+            let read = file.read(column, &rows)?;
             let mut values = values.lock();
-            for &index in indices {
-                values.set(index, read.get(self.locate(index).1 as usize % GROUP_ROWS).as_in(kind));
+            for (copies, value) in copies().zip(read.iter()) {
+                copies.iter().for_each(|&index| values.set(index, value.as_in(kind)));
             }
             Ok(())
         })?;
@@ -136,7 +139,7 @@ pub fn unify_types(manifest: &mut Manifest, first_new: usize, folder: &Folder) -
     let types = names.iter().map(|name| documents.column_type(name)).collect::<Result<Vec<_>>>()?;
 
     let with_shards = manifest.units.iter_mut().enumerate().filter(|(_, unit)| unit.counts.documents > 0);
-    let mut others: Vec<_> = with_shards.zip(&documents.shards).collect();
+    let mut others: Vec<_> = with_shards.zip(&*documents.shards).collect();
     others.retain(|((index, unit), _)| {
         *index >= first_new && unit.columns.as_ref().is_some_and(|columns| columns.stored_as != types)
     });

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use tokpack_io::{Error, Location, Reason, Result, cancel, memory, parallel};
+use tokpack_io::{Error, Location, Result, cancel, memory, parallel};
 
 use super::added::Added;
 use super::blob::Blob;
@@ -17,10 +17,12 @@ const LENGTHS_AT_ONCE: usize = 512;
 
 #[derive(Clone, Default)]
 pub struct Documents {
-    pub(super) shards: Vec<Arc<Shard>>,
+    pub(super) shards: Arc<[Arc<Shard>]>,
     /// How many documents the shards hold up to and including each one.
-    ends: Vec<u64>,
+    ends: Arc<[u64]>,
     pub(super) selection: Option<Arc<Vec<u64>>>,
+    /// Whether it comes from a join of views that had shards in common.
+    pub(super) has_merged_shards: bool,
     pub(super) added: Added,
     /// Each shard's EOS, if they differ.
     eos_ids: Option<Arc<[Option<u32>]>>,
@@ -44,7 +46,18 @@ impl Documents {
         });
         let has_masks = shards.iter().any(|shard| shard.masks.is_some());
         let is_remote = shards.iter().any(|shard| shard.tokens.blob.is_remote());
-        Self { ends: ends.collect(), has_masks, is_remote, shards, vocabulary, ..Self::default() }
+        Self { ends: ends.collect(), has_masks, is_remote, shards: shards.into(), vocabulary, ..Self::default() }
+    }
+
+    /// Takes shards that each have the EOS of their own store.
+    pub(super) fn with_eos_ids(shards: Vec<(Arc<Shard>, Option<u32>)>, vocabulary: Vocabulary) -> Self {
+        let (shards, eos_ids): (Vec<_>, Vec<_>) = shards.into_iter().unzip();
+        let do_differ = eos_ids.iter().flatten().any(|&eos_id| Some(eos_id) != vocabulary.eos_id);
+        Self { eos_ids: do_differ.then(|| eos_ids.into()), ..Self::new(shards, vocabulary) }
+    }
+
+    pub(super) fn shards_with_eos_ids(&self) -> impl Iterator<Item = (Arc<Shard>, Option<u32>)> {
+        self.shards.iter().enumerate().map(|(number, shard)| (shard.clone(), self.eos_of_shard(number)))
     }
 
     /// Takes ids that lie back to back in `bytes`.
@@ -141,6 +154,10 @@ impl Documents {
         }
     }
 
+    pub fn without_added_columns(&self) -> Self {
+        Self { added: Added::default(), ..self.clone() }
+    }
+
     /// The EOS of the store that a document is from.
     pub fn eos_of(&self, index: usize) -> Option<u32> {
         self.eos_of_shard(self.locate(index).0)
@@ -226,62 +243,10 @@ impl Documents {
             _ if (-count..count).contains(&index) => Ok(self.stored_index(index.rem_euclid(count) as usize)),
             _ => Err(Error::argument(format!("there is no document {index} among {count}"))),
         });
-        let selection = Some(Arc::new(selection.collect::<Result<_>>()?));
+        let mut selection = selection.collect::<Result<Vec<_>>>()?;
+        selection.shrink_to_fit();
         let added = self.added.select(indices.iter().map(|index| index.rem_euclid(count) as usize));
-        Ok(Self { selection, added, ..self.without_selection() })
-    }
-
-    /// Joins the parts, one after another. Fails if their tokenizers differ, or only some are preference data.
-    pub fn concat(parts: &[&Self]) -> Result<Self> {
-        fn agreed<T: PartialEq + std::fmt::Debug>(
-            name: &str,
-            values: impl Iterator<Item = Option<T>>,
-        ) -> Result<Option<T>> {
-            let mut values = values.flatten();
-            let Some(first) = values.next() else { return Ok(None) };
-            let Some(other) = values.find(|value| *value != first) else { return Ok(Some(first)) };
-            let text =
-                format!("the stores differ in their {name}: {first:?} and {other:?}. Tokenize them with one tokenizer");
-            Err(Error::mismatch(Reason::OtherTokenizer, text))
-        }
-        let kinds = || parts.iter().filter(|part| !part.shards.is_empty()).map(|part| part.feedback());
-        if let Some(shape) = kinds().find_map(|kind| kind.shape())
-            && kinds().any(|kind| kind.shape() != Some(shape))
-        {
-            let text = format!(
-                "data of the shape {shape:?} cannot be joined or blended with other data, since each needs its own loss. \
-                 Give each a Loader of its own"
-            );
-            return Err(Error::mismatch(Reason::OtherData, text));
-        }
-        let known = || parts.iter().map(|part| &part.vocabulary);
-        let vocabulary = Vocabulary {
-            tokenizer: agreed("tokenizer", known().map(|known| known.tokenizer.clone()))?,
-            size: agreed("vocabulary size", known().map(|known| known.size))?,
-            eos_id: known().find_map(|known| known.eos_id),
-            bos_id: known().find_map(|known| known.bos_id),
-            pad_id: known().find_map(|known| known.pad_id),
-            ..known().find(|known| known.tokenizer.is_some()).cloned().unwrap_or_default()
-        };
-        let mut whole = Self::new(parts.iter().flat_map(|part| part.shards.clone()).collect(), vocabulary);
-        whole.provenance = Provenance::joined(parts).into();
-        whole.added = Added::joined(parts)?;
-        whole.further_turns = Some(parts.iter().map(|part| part.further_turns()).sum::<Result<_>>()?);
-        let eos_ids: Arc<[_]> =
-            parts.iter().flat_map(|part| (0..part.shards.len()).map(|number| part.eos_of_shard(number))).collect();
-        if eos_ids.iter().flatten().any(|&eos_id| Some(eos_id) != whole.vocabulary.eos_id) {
-            whole.eos_ids = Some(eos_ids);
-        }
-        if parts.iter().any(|part| part.is_view()) {
-            let mut selection = Vec::new();
-            let mut first = 0;
-            for part in parts {
-                selection.extend((0..part.count()).map(|index| first + part.stored_index(index)));
-                first += part.stored();
-            }
-            whole.selection = Some(selection.into());
-        }
-        Ok(whole)
+        Ok(Self { selection: Some(selection.into()), added, ..self.without_selection() })
     }
 
     /// Shows every document, with its index, to `visit` on all cores. Returns a state for each stretch, in order.

@@ -11,6 +11,7 @@ use tokpack_io::{AtomicFile, Error, ErrorKind, Location, Part, Reason, Result, p
 
 use super::jobs::{JOB_FILE, JOBS, JobFile, jobs, read_job, read_receipts, receipt_paths, remove_job};
 use super::manifest::{FileKind, MANIFEST, SideFile, is_hex, version_for};
+use super::saved_view::INDICES;
 use super::tokenizer_copy::TOKENIZERS;
 use super::{Access, Blob, Dtype, Manifest, Receipt, Recipe, Sources, assign_sources, open, sealed};
 
@@ -328,8 +329,7 @@ impl Folder {
         let no_job_is_left = jobs(root)?.is_empty();
         let Some(manifest) = Manifest::read(root)? else { return Ok(None) };
         if no_job_is_left {
-            let named = |unit| FileKind::ALL.map(|kind| Receipt::path(unit, root, kind));
-            let mut kept: HashSet<_> = manifest.units.iter().flat_map(named).collect();
+            let mut kept: HashSet<_> = manifest.paths(root).collect();
             kept.extend(manifest.tokenizer_path(root));
             for path in ours.iter().filter(|path| !kept.contains(*path)) {
                 let _ = path.remove();
@@ -372,7 +372,8 @@ fn is_link(folder: &Location) -> bool {
 fn our_files(root: &Location) -> Result<Vec<Location>> {
     let list = |name| if is_link(&root.join(name)) { Ok(Vec::new()) } else { root.join(name).list() };
     let mut paths: Vec<_> = list(TOKENIZERS)?.into_iter().filter(|path| is_hex(path.name(), 16)).collect();
-    for (folder, extension) in FileKind::ALL.map(FileKind::folder_and_extension) {
+    let of_units = FileKind::ALL.map(FileKind::folder_and_extension);
+    for (folder, extension) in of_units.into_iter().chain([INDICES]) {
         let is_ours = |path: &Location| has_unit_name(path) && path.name().ends_with(&format!(".{extension}"));
         paths.extend(list(folder)?.into_iter().filter(is_ours));
     }

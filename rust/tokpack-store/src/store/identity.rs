@@ -18,6 +18,9 @@ pub struct Identity {
     content: Option<String>,
     /// For a view: stands for which documents of which shards it takes.
     selection: Option<String>,
+    /// The same for a join of views with common shards. Its states from before those were merged have `selection`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    merged_selection: Option<String>,
     lengths: Option<String>,
     /// The fingerprint of a few documents. For a `JsonlDataset`, the rules that made them follow after a slash.
     sample: String,
@@ -36,10 +39,13 @@ impl Documents {
         let number = if self.provenance.history.chats.is_empty() { TEXT_RULES } else { CHAT_RULES };
         let rules = if self.is_cached() { format!("/{number}") } else { String::new() };
         let groups = with_groups.then(|| self.group_offsets()).transpose()?;
+        let selection = self.selection_fingerprint();
+        let (selection, merged_selection) = if self.has_merged_shards { (None, selection) } else { (selection, None) };
         Ok(Identity {
             documents: self.count(),
             tokens: self.tokens()?,
-            selection: self.selection_fingerprint(),
+            selection,
+            merged_selection,
             lengths: if content.is_none() { Some(self.summarize_lengths()?.1) } else { None },
             content,
             sample: self.select(&sampled)?.fingerprint()? + &rules,

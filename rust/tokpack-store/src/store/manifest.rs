@@ -9,12 +9,12 @@ use tokpack_io::{Digest, Error, ErrorKind, Location, Part, Reason, Result, check
 use super::raw_file::wrong_size;
 use super::sealed::{Seal, seal_of};
 use super::sources::SourcesReceipt;
-use super::{ColumnsReceipt, Dtype, Recipe, ShardPlace, TokenColumn, UnitReceipts};
+use super::{ColumnsReceipt, Dtype, Recipe, SavedView, ShardPlace, TokenColumn, UnitReceipts};
 use crate::columns::ColumnType;
 use crate::counts::{Counts, Examples};
 
 const FORMAT: &str = "tokpack-store";
-pub(super) const VERSION: u64 = 2;
+pub(super) const VERSION: u64 = 3;
 pub(super) const MANIFEST: &str = "manifest.json";
 pub(super) const CURE_FOR_A_MANIFEST: &str = "Copy the newest one again, or make the store anew in another folder";
 
@@ -40,6 +40,9 @@ pub struct Manifest {
     /// How many units the store had before each append.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub appends: Vec<usize>,
+    /// A saved view has this, and no units. Its `fingerprint` is then that of its recipe.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub view: Option<SavedView>,
 }
 
 /// What the ids mean, as far as that is known.
@@ -147,7 +150,7 @@ impl FileKind {
     /// These are named by their own contents, so that the others' names do not depend on them.
     const NAMED_APART: [Self; 4] = [Self::Columns, Self::ColumnChecksums, Self::Groups, Self::Sources];
 
-    pub fn folder_and_extension(self) -> (&'static str, &'static str) {
+    pub const fn folder_and_extension(self) -> (&'static str, &'static str) {
         match self {
             Self::Tokens => ("tokens", "bin"),
             Self::Index => ("tokens", "idx"),
@@ -272,9 +275,15 @@ fn check_size(path: &Location, size: u64) -> Result<()> {
     }
 }
 
-/// A store with no token columns is written in the first version, so that earlier releases can read it.
+/// A store is written in the earliest version that can hold it, so that earlier releases can read it.
 pub(super) fn version_for(recipe: &Recipe) -> u64 {
-    if recipe.token_columns().is_empty() { 1 } else { VERSION }
+    if !recipe.get(Recipe::VIEW).is_null() {
+        3
+    } else if !recipe.token_columns().is_empty() {
+        2
+    } else {
+        1
+    }
 }
 
 pub(super) fn is_hex(text: &str, digits: usize) -> bool {
@@ -298,6 +307,7 @@ impl Manifest {
             date: None,
             units,
             appends: Vec::new(),
+            view: None,
         }
     }
 
@@ -357,11 +367,18 @@ impl Manifest {
         }
     }
 
+    /// Every path that a file of its units or of its view can have.
+    pub(super) fn paths(&self, root: &Location) -> impl Iterator<Item = Location> {
+        let of_units = self.units.iter().flat_map(|unit| FileKind::ALL.map(|kind| unit.path(root, kind)));
+        of_units.chain(self.view.iter().flat_map(|view| view.files(root)).map(|(path, _)| path))
+    }
+
     /// Fails unless each of the store's files is there, at its size.
     pub fn check_files(&self, root: &Location) -> Result<()> {
         tokpack_io::parallel::try_map(self.units.iter(), root.concurrency(), |unit| {
             unit.check_files(root, self.dtype)
         })?;
+        self.view.iter().flat_map(|view| view.files(root)).try_for_each(|(path, size)| check_size(&path, size))?;
         let Some(folder) = self.tokenizer_path(root) else { return Ok(()) };
         self.tokenizer_files.iter().try_for_each(|(name, file)| check_size(&folder.join(name), file.size))
     }
@@ -394,7 +411,7 @@ impl Manifest {
             return Err(Error::newer_format(ErrorKind::Store, path, found, VERSION));
         }
         let manifest = parsed.map_err(|error| damaged(&error))?;
-        let needs_seal = manifest.units.iter().any(|unit| unit.checksums.is_some());
+        let needs_seal = manifest.view.is_some() || manifest.units.iter().any(|unit| unit.checksums.is_some());
         if seal == Seal::Broken || seal == Seal::Absent && needs_seal {
             return Err(damaged(&"its bytes do not have its checksum, as after an edit"));
         }
@@ -417,10 +434,13 @@ impl Manifest {
         if !manifest.appends.iter().chain([&manifest.units.len()]).is_sorted() {
             return Err(damaged(&"its appends are not among its units"));
         }
+        if manifest.view.as_ref().is_some_and(|view| !view.is_consistent() || !manifest.units.is_empty()) {
+            return Err(damaged(&"its view contradicts itself"));
+        }
         let (counts, fingerprint) = totals(&manifest.units);
-        if counts != manifest.counts
-            || fingerprint != manifest.fingerprint
-            || counts.tokens.max(counts.documents) >= 1 << 60
+        let has_other_totals = counts != manifest.counts || fingerprint != manifest.fingerprint;
+        if has_other_totals && manifest.view.is_none()
+            || manifest.counts.tokens.max(manifest.counts.documents) >= 1 << 60
         {
             return Err(damaged(&"its totals are not those of its units"));
         }

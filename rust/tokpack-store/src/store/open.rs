@@ -10,6 +10,7 @@ use super::manifest::{FileKind, SideFile};
 use super::origins::Origins;
 use super::raw_file::{Access, FileRole, RawFile};
 use super::replaced::diagnose_replacement;
+use super::saved_view::open_view;
 use super::shard::{Array, Bounds, Metadata, Shard};
 use super::{ColumnFile, Documents, Dtype, Groups, Manifest, Receipt, Store, unfinished};
 use crate::counts::Counts;
@@ -29,8 +30,11 @@ pub fn open(root: &Location, access: Access, is_cache: bool) -> Result<Documents
         let message = format!("{root} {state}. Run the same command again to finish it");
         return Err(Error::store(Reason::Unfinished, message).about(root));
     };
-    let documents = documents_of(root, &manifest, &access);
-    Ok(documents.of_store(Store { root: root.clone(), opened_as: manifest.fingerprint.clone(), manifest, is_cache }))
+    let store = Arc::new(Store { is_cache, ..Store::new(root.clone(), manifest) });
+    match &store.manifest.view {
+        Some(view) => open_view(&store, view, &access),
+        None => Ok(documents_of(root, &store.manifest, &access).of_store(store)),
+    }
 }
 
 pub fn documents_of(root: &Location, manifest: &Manifest, access: &Access) -> Documents {

@@ -24,9 +24,27 @@ pub struct Store {
     pub opened_as: String,
     /// It is a `JsonlDataset`'s cache, which a later release would tokenize anew.
     pub is_cache: bool,
+    /// A saved view has opened it, which always takes this revision.
+    pub is_pinned: bool,
 }
 
 impl Store {
+    pub(super) fn new(root: Location, manifest: Manifest) -> Self {
+        Self { root, opened_as: manifest.fingerprint.clone(), manifest, is_cache: false, is_pinned: false }
+    }
+
+    /// Its documents after its first job and after each append.
+    pub fn revision_sizes(&self) -> Vec<u64> {
+        let Manifest { units, appends, .. } = &self.manifest;
+        let added = |number| units[self.manifest.units_of_revision(number)].iter().map(|unit| unit.counts.documents);
+        let mut total = 0;
+        let sizes = (0..=appends.len()).map(|number| {
+            total += added(number).sum::<u64>();
+            total
+        });
+        sizes.collect()
+    }
+
     fn further_turns(&self) -> u64 {
         self.manifest.counts.notes.0.get(FURTHER_TURNS).copied().unwrap_or(0)
     }
@@ -92,6 +110,11 @@ pub struct Provenance {
 }
 
 impl Provenance {
+    pub(super) fn of_saved_view(view: Arc<Store>, sources: Vec<Store>) -> Self {
+        let history = History::of(&view.manifest);
+        Self { stores: sources.into_iter().map(Arc::new).chain([view]).collect(), history, is_one_store: false }
+    }
+
     pub(super) fn joined(parts: &[&Documents]) -> Self {
         let mut joined = Self::default();
         let mut seen = HashSet::new();
@@ -106,10 +129,10 @@ impl Provenance {
 
 impl Documents {
     /// Records that these documents are all those of `store`.
-    pub(super) fn of_store(mut self, store: Store) -> Self {
+    pub(super) fn of_store(mut self, store: Arc<Store>) -> Self {
         self.further_turns = Some(store.further_turns());
         let history = History::of(&store.manifest);
-        self.provenance = Provenance { stores: vec![store.into()], history, is_one_store: true }.into();
+        self.provenance = Provenance { stores: vec![store], history, is_one_store: true }.into();
         self
     }
 
@@ -127,12 +150,8 @@ impl Documents {
         let manifest = store.manifest.revision(appends);
         let shards = manifest.units.iter().filter(|unit| unit.counts.documents > 0).count();
         let documents = Self::new(self.shards[..shards].into(), self.vocabulary.clone());
-        Ok(documents.of_store(Store {
-            root: store.root.clone(),
-            manifest,
-            opened_as: store.opened_as.clone(),
-            ..*store
-        }))
+        let store = Store { root: store.root.clone(), manifest, opened_as: store.opened_as.clone(), ..*store };
+        Ok(documents.of_store(store.into()))
     }
 
     /// A view of the documents that are kept, whose accounts have the others as dropped for `reason`.

@@ -87,7 +87,16 @@ impl Documents {
     /// Goes through these documents in order.
     pub fn scan(&self, indices: Range<usize>, need: Need) -> Scan<'_> {
         let fetched_to = if self.is_remote() { indices.start } else { usize::MAX };
-        Scan { documents: self, need, end: indices.end, fetched_to, held: None, counted: 0, tokens: 0 }
+        Scan {
+            documents: self,
+            need,
+            end: indices.end,
+            fetched_to,
+            held: None,
+            counts_progress: true,
+            counted: 0,
+            tokens: 0,
+        }
     }
 
     /// The whole of each of these documents.
@@ -103,19 +112,26 @@ pub struct Scan<'a> {
     end: usize,
     fetched_to: usize,
     held: Option<[PinnedRanges; 2]>,
+    counts_progress: bool,
     /// The documents and the tokens since the last report.
     counted: usize,
     tokens: usize,
 }
 
 impl<'a> Scan<'a> {
+    /// For a pass whose progress is not in the documents that it reads.
+    pub fn without_progress(mut self) -> Self {
+        self.counts_progress = false;
+        self
+    }
+
     #[inline]
     pub fn get(&mut self, index: usize) -> Result<Document<'a>> {
         if index >= self.fetched_to {
             self.fetch_from(index)?;
         }
         let document = self.documents.get(index)?;
-        self.counted += 1;
+        self.counted += usize::from(self.counts_progress);
         self.tokens += document.length() + DOCUMENT_COST;
         if self.tokens >= REPORT_TOKENS {
             self.tokens = 0;

@@ -30,6 +30,8 @@ impl Recipe {
     pub const SAVED_SHAPE: &str = "saved_shape";
     /// In a store that was saved, its [`History`](super::History).
     pub const HISTORY: &str = "history";
+    /// In a saved view, a hash of what it has.
+    pub const VIEW: &str = "view";
 
     /// The key under which it has the number of its rules. Records of ids have none, and neither has a store that was saved.
     fn rules_key(&self) -> Option<&'static str> {

@@ -8,7 +8,6 @@ use tokpack_io::{Error, ErrorKind, Location, Reason};
 
 use super::Manifest;
 use super::folder::has_unit_name;
-use super::manifest::FileKind;
 
 /// What a file was when it was opened.
 #[derive(Clone, Copy)]
@@ -48,9 +47,7 @@ pub(super) fn diagnose_replacement(error: Error) -> Error {
         return error;
     };
     let root = path.parent().parent();
-    let has_it = |manifest: &Manifest| {
-        manifest.units.iter().any(|unit| FileKind::ALL.into_iter().any(|kind| unit.path(&root, kind) == path))
-    };
+    let has_it = |manifest: &Manifest| manifest.paths(&root).any(|own| own == path);
     match Manifest::read(&root) {
         Ok(Some(manifest)) if !has_it(&manifest) => {
             let text = format!(

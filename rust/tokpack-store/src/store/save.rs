@@ -31,10 +31,7 @@ pub fn save(
     unit_bytes: u64,
     overwrite: bool,
 ) -> Result<()> {
-    if documents.count() == 0 {
-        let text = format!("there are no documents to save, so {root} is left as it is. Check the filters");
-        return Err(Error::store(Reason::NoDocuments, text).about(root));
-    }
+    check_not_empty(documents, root)?;
     let finished = Folder::inspect(root, overwrite)?;
     let own_store =
         finished.as_ref().filter(|_| overwrite).map_or(Ok(None), |found| own_store(documents, root, found))?;
@@ -101,8 +98,20 @@ pub fn save(
     }
 }
 
+pub(super) fn check_not_empty(documents: &Documents, root: &Location) -> Result<()> {
+    if documents.count() == 0 {
+        let text = format!("there are no documents to save, so {root} is left as it is. Check the filters");
+        return Err(Error::store(Reason::NoDocuments, text).about(root));
+    }
+    Ok(())
+}
+
 /// Returns `found` if the documents are from that very store. It fails if that has changed since they were opened.
-fn own_store<'a>(documents: &Documents, root: &Location, found: &'a Manifest) -> Result<Option<&'a Manifest>> {
+pub(super) fn own_store<'a>(
+    documents: &Documents,
+    root: &Location,
+    found: &'a Manifest,
+) -> Result<Option<&'a Manifest>> {
     let opened: Vec<_> = documents.provenance.stores.iter().filter(|store| store.root.is_same_place(root)).collect();
     if !opened.is_empty() && opened.iter().all(|store| store.opened_as != found.fingerprint) {
         let text =
@@ -203,7 +212,7 @@ fn recipe(documents: &Documents, groups: Option<&[u64]>, unit_bytes: u64) -> Res
     Ok(recipe)
 }
 
-fn fingerprint_of_token_columns(documents: &Documents, columns: &[TokenColumn]) -> Result<String> {
+pub(super) fn fingerprint_of_token_columns(documents: &Documents, columns: &[TokenColumn]) -> Result<String> {
     let digests =
         parallel::try_map(parallel::ranges(documents.count(), 256), parallel::available_threads(), |indices| {
             cancel::check()?;
@@ -217,7 +226,7 @@ fn fingerprint_of_token_columns(documents: &Documents, columns: &[TokenColumn]) 
     Ok(Digest::from_iter(digests).fingerprint())
 }
 
-fn fingerprint_of_column(documents: &Documents, name: &str) -> Result<String> {
+pub(super) fn fingerprint_of_column(documents: &Documents, name: &str) -> Result<String> {
     let mut digest = Digest::default();
     for value in documents.column(name)?.values.iter() {
         digest.push_record(&value.hash().to_le_bytes());

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::ops::Range;
 
-use tokpack_io::{Error, Result, parallel};
+use tokpack_io::{Error, Result, parallel, simd};
 
 use super::Dtype;
 use crate::with_integer;
@@ -31,18 +31,11 @@ pub fn scan_boundaries<T: Copy + Eq + Sync>(tokens: &[T], eos: T, bos: Option<T>
     offsets
 }
 
-#[allow(unsafe_code)]
 fn ends_in<T: Copy + Eq>(tokens: &[T], range: Range<usize>, eos: T) -> Vec<u64> {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        #[target_feature(enable = "avx2")]
-        fn with_avx2<T: Copy + Eq>(tokens: &[T], range: Range<usize>, eos: T) -> Vec<u64> {
-            ends_in_portable(tokens, range, eos)
-        }
-        // SAFETY: the processor has AVX2, as checked above.
-        return unsafe { with_avx2(tokens, range, eos) };
-    }
-    ends_in_portable(tokens, range, eos)
+    simd::vectorized(
+        #[inline(always)]
+        || ends_in_portable(tokens, range, eos),
+    )
 }
 
 /// Both folds are free of branches, so that the compiler turns them into vector comparisons.

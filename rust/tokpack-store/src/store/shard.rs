@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use tokpack_io::remote::RangeRequests;
-use tokpack_io::{Digest, Error, Location, Reason, Result};
+use tokpack_io::{Digest, Error, Location, Reason, Result, simd};
 
 use super::blob::Blob;
 use super::index::Index;
@@ -230,26 +230,34 @@ pub struct Contents {
     has_mask: bool,
 }
 
+/// Sets `ids` to what `to_id` makes of each of `stored`.
+fn convert<T: Copy>(stored: &[T], ids: &mut Vec<u32>, to_id: impl Fn(T) -> u32) {
+    ids.resize(stored.len(), 0);
+    simd::vectorized(
+        #[inline(always)]
+        || ids.iter_mut().zip(stored).for_each(|(id, &own)| *id = to_id(own)),
+    );
+}
+
 impl Contents {
     /// Reads a document's ids and mask. Ids outside 0 to 2^31 - 1 all become `u32::MAX`.
     pub fn load(&mut self, document: &Document) -> Result<()> {
         let tokens = &document.shard.tokens;
-        self.ids.clear();
         // The two types of a store need no detour through 64 bits.
         match tokens.dtype {
             Dtype::Uint16 => {
                 let bytes = tokens.bytes(document.span.clone())?;
-                self.ids.extend(bytes.as_chunks().0.iter().map(|&id| u32::from(u16::from_le_bytes(id))));
+                convert(bytes.as_chunks().0, &mut self.ids, |id| u16::from_le_bytes(id).into());
             }
             Dtype::Int32 => {
                 let bytes = tokens.bytes(document.span.clone())?;
-                self.ids.extend(bytes.as_chunks().0.iter().map(|&id| i32::from_le_bytes(id).max(-1) as u32));
+                convert(bytes.as_chunks().0, &mut self.ids, |id| i32::from_le_bytes(id).max(-1) as u32);
             }
             _ => {
                 self.wide.resize(document.length(), 0);
                 document.read(0, &mut self.wide)?;
-                let narrow = |&id: &i64| if id as u64 > i32::MAX as u64 { u32::MAX } else { id as u32 };
-                self.ids.extend(self.wide.iter().map(narrow));
+                let narrow = |id: i64| if id as u64 > i32::MAX as u64 { u32::MAX } else { id as u32 };
+                convert(&self.wide, &mut self.ids, narrow);
             }
         }
         let mask = document.mask(0..document.length())?;
@@ -261,6 +269,10 @@ impl Contents {
 
     pub fn mask(&self) -> Option<&[u8]> {
         self.has_mask.then_some(&self.mask)
+    }
+
+    pub fn trains_all(&self) -> bool {
+        !self.mask.contains(&0)
     }
 
     /// Gives a document without a mask one that trains everything.

@@ -33,15 +33,25 @@ pub fn verify(documents: &Documents, seq_len: Option<u64>) -> Result<Verificatio
     let vocabulary = &documents.vocabulary;
     let mut report = Verification { scan: vocabulary.eos_id.map(|_| ScanCost::default()), ..Verification::default() };
     let mut checks = Vec::new();
-    for store in &documents.provenance.stores {
+    // A store or a shard may have been opened or joined in several times.
+    let mut seen_stores = HashSet::new();
+    let stores = documents.provenance.stores.iter();
+    for store in stores.filter(|store| seen_stores.insert((&store.root, &store.manifest.fingerprint))) {
         let Store { root, manifest, .. } = &**store;
         store.verify_manifest()?;
         checks.push(damage_in(manifest.verify_tokenizer(root))?);
+        for checked in manifest.view.iter().flat_map(|view| view.check_files(root)) {
+            checks.push(damage_in(checked)?);
+        }
         let check_unit = |unit: &Receipt| unit.check_side_files(root).map(damage_in).collect::<Result<Vec<_>>>();
         checks.extend(parallel::try_map(manifest.units.iter(), root.concurrency(), check_unit)?.concat());
     }
-    cancel::begin_pass(documents.without_selection().count());
-    for shard in &documents.shards {
+    let mut seen_shards = HashSet::new();
+    let named = documents.shards.iter().zip(documents.shard_names());
+    let shards = named.filter(|(shard, name)| seen_shards.insert((shard.tokens.blob.path(), name.clone())));
+    let shards: Vec<_> = shards.map(|(shard, _)| shard).collect();
+    cancel::begin_pass(shards.iter().map(|shard| shard.documents() as usize).sum());
+    for shard in shards {
         checks.push(damage_in(report.add(shard, vocabulary, seq_len.unwrap_or(u64::MAX)))?);
     }
     let mut paths = HashSet::new();

@@ -10,7 +10,7 @@ mod string;
 mod tests;
 mod value;
 
-pub use self::scalars::read_scalars;
+pub use self::scalars::{Paths, read_scalars};
 pub use self::string::Text;
 pub use self::value::{read_list, read_value, read_values};
 use super::RecordError;

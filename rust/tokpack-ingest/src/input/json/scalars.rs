@@ -1,46 +1,80 @@
 //! Takes the fields that `keep` names from a JSON object.
 
+use foldhash::HashMap;
 use tokpack_encode::chat::values::type_with_no_json_form;
 use tokpack_store::{Scalar, Values};
 
 use super::{Result, Scanner, Text, kind_of};
 use crate::input::RecordError;
 
-/// Sets `row` to the values at the dotted `paths`, with null for each that is missing. Of two equal keys the last counts.
-pub fn read_scalars(record: &str, paths: &[String], max_depth: usize, text: &mut Text, row: &mut Values) -> Result<()> {
+/// Dotted paths, indexed so that a key is found in one step however many they are.
+#[derive(Default)]
+pub struct Paths {
+    names: Vec<String>,
+    top: Level,
+}
+
+/// What the keys of one object stand for. A key may itself have dots, and then goes down several parts at once.
+#[derive(Default)]
+struct Level(HashMap<Box<str>, Member>);
+
+#[derive(Default)]
+struct Member {
+    column: Option<usize>,
+    inner: Level,
+}
+
+impl Level {
+    fn find(&self, key: &str) -> Option<&Member> {
+        let mut parts = key.split('.');
+        let first = self.0.get(parts.next()?)?;
+        parts.try_fold(first, |member, part| member.inner.0.get(part))
+    }
+}
+
+impl Paths {
+    pub fn new(names: &[String]) -> Self {
+        let mut root = Member::default();
+        for (column, name) in names.iter().enumerate() {
+            let member = name.split('.').fold(&mut root, |outer, part| outer.inner.0.entry(part.into()).or_default());
+            member.column.get_or_insert(column);
+        }
+        Self { names: names.into(), top: root.inner }
+    }
+
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+}
+
+/// Sets `row` to the values at the `paths`, with null for each that is missing. Of two equal keys the last counts.
+pub fn read_scalars(record: &str, paths: &Paths, max_depth: usize, text: &mut Text, row: &mut Values) -> Result<()> {
     row.clear();
-    paths.iter().for_each(|_| row.push(Scalar::Null));
+    paths.names.iter().for_each(|_| row.push(Scalar::Null));
     let mut scanner = Scanner::new(record, max_depth);
     // A chat may be a bare list.
     if scanner.peek() != b'{' {
         return Ok(());
     }
-    scanner.scalars(paths, "", 1, text, row)
+    scanner.scalars(&paths.names, &paths.top, 1, text, row)
 }
 
 impl Scanner<'_> {
-    /// Reads the object whose keys come after `outer` in a path.
+    /// Reads an object whose keys are those of `level`.
     fn scalars(
         &mut self,
-        paths: &[String],
-        outer: &str,
+        names: &[String],
+        level: &Level,
         depth: usize,
         text: &mut Text,
         row: &mut Values,
     ) -> Result<()> {
-        self.object(depth, |scanner, key| {
-            let mut inner = None;
-            for (column, path) in paths.iter().enumerate() {
-                match path.strip_prefix(outer).and_then(|rest| rest.strip_prefix(key)) {
-                    Some("") => return scanner.scalar(path, depth, text).map(|value| row.set(column, value)),
-                    Some(rest) if rest.starts_with('.') => inner = Some(&path[..=path.len() - rest.len()]),
-                    _ => {}
-                }
+        self.object(depth, |scanner, key| match level.find(key) {
+            Some(&Member { column: Some(column), .. }) => {
+                scanner.scalar(&names[column], depth, text).map(|value| row.set(column, value))
             }
-            match inner {
-                Some(inner) if scanner.peek() == b'{' => scanner.scalars(paths, inner, depth + 1, text, row),
-                _ => scanner.skip_value(depth),
-            }
+            Some(Member { inner, .. }) if scanner.peek() == b'{' => scanner.scalars(names, inner, depth + 1, text, row),
+            _ => scanner.skip_value(depth),
         })
     }
 
