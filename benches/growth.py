@@ -156,7 +156,6 @@ def measured(case: Callable[[int, Path], Case], size: int) -> tuple[float, int]:
             seconds.append(time.perf_counter() - start)
 
         memory = peak_growth(timed)
-    check(seconds, f"{case.__name__} failed")
     return seconds[0] / units, memory
 
 

@@ -5,7 +5,6 @@ import os
 import statistics
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -22,6 +21,19 @@ start = time.perf_counter()
 _, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
 print(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, usage.ru_utime + usage.ru_stime)
 sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+# Prints a process's private memory, and at the end of its input the most that it has seen, looking every millisecond.
+WATCHER = """
+import select, sys
+def look():
+    with open(f"/proc/{sys.argv[1]}/status") as status:
+        return 1024 * int(status.read().partition("RssAnon:")[2].split()[0])
+peak = look()
+print(peak, flush=True)
+while not select.select([sys.stdin], [], [], 0.001)[0]:
+    peak = max(peak, look())
+print(max(peak, look()))
 """
 
 T = TypeVar("T")
@@ -77,20 +89,16 @@ def median_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int =
     return {name: statistics.median(times) for name, times in in_turn(timed, rounds).items()}
 
 
-def private_bytes() -> int:
-    return next(1024 * int(line.split()[1]) for line in Path("/proc/self/status").open() if line.startswith("RssAnon"))
-
-
 def peak_growth(work: Callable[[], object]) -> int:
-    """Returns the most by which private memory grows during `work`. Mapped shards are not private."""
+    """Returns the most by which private memory grows during `work`. Mapped files are not private."""
     # Memory that was freed earlier would be used again unseen.
     ctypes.CDLL(None).malloc_trim(0)
-    before = peak = private_bytes()
-    worker = threading.Thread(target=work)
-    worker.start()
-    while worker.is_alive():
-        peak = max(peak, private_bytes())
-        worker.join(0.005)
+    command = [sys.executable, "-S", "-c", WATCHER, str(os.getpid())]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as watcher:
+        before = int(watcher.stdout.readline())
+        result = work()
+        peak = int(watcher.communicate()[0])
+    del result
     return peak - before
 
 

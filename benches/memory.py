@@ -11,13 +11,13 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokpack
-from measure import BENCHES, GPT2, check, print_table
+from measure import BENCHES, GPT2, peak_growth, print_table
 
 sys.path.insert(0, str(BENCHES.parent / "tests/interop"))
 from servers import s3_variables, seaweedfs
@@ -127,37 +127,17 @@ def cases(prose: str) -> Iterator[tuple[str, int | None, Callable[..., Case], di
     yield "A `Loader` on a bucket", None, training, {"place": "s3://data/long"}
 
 
-def perform(pipe: Connection, function: Callable[..., Case], arguments: dict[str, Any]) -> None:
+def perform(function: Callable[..., Case], arguments: dict[str, Any]) -> int:
     warnings.simplefilter("ignore")
     case = function(**arguments)
     next(case)
-    pipe.send("ready")
-    pipe.recv()
-    next(case, None)
-    pipe.send("done")
-    pipe.recv()
-
-
-def private_bytes(process_id: int) -> int:
-    return 1024 * int(Path(f"/proc/{process_id}/status").read_text().partition("RssAnon:")[2].split()[0])
+    return peak_growth(lambda: next(case, None))
 
 
 def rise_in_bytes(function: Callable[..., Case], arguments: dict[str, Any]) -> int:
     shutil.rmtree("out", ignore_errors=True)
-    ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=perform, args=(theirs, function, arguments))
-    process.start()
-    theirs.close()
-    ours.recv()
-    before = peak = private_bytes(process.pid)
-    ours.send("go")
-    while not ours.poll(0.001):
-        peak = max(peak, private_bytes(process.pid))
-    check(ours.recv() == "done", function.__name__)
-    peak = max(peak, private_bytes(process.pid))
-    ours.send("end")
-    process.join()
-    return peak - before
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(perform, function, arguments).result()
 
 
 def rows(prose: str) -> Iterator[list[str]]:

@@ -263,7 +263,7 @@ class KeepOptions(TypedDict, total=False):
 
     keep: Annotated[
         Sequence[str] | None,
-        Option(None, "Fields to store as columns: strings, numbers or booleans. Dots reach into objects"),
+        Option(None, "Fields to store as columns: strings, numbers, booleans or dates. Dots reach into objects"),
     ]
 
 

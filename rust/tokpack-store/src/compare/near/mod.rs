@@ -1,6 +1,6 @@
 //! Finds near duplicates: MinHash signatures name candidates, and the exact similarity of each such pair decides.
 //!
-//! A cluster is all the items that are linked, directly or through others. `docs/curation.md` says what is alike.
+//! A cluster is all the items that are linked, directly or through others. `docs/duplicates.md` says what is alike.
 
 mod bands;
 mod jaccard;

@@ -17,6 +17,8 @@ use crate::compare::task_size;
 const VERSION: u64 = 1;
 /// A file has this many items, in 21 MB.
 const ITEMS_IN_A_FILE: usize = 1 << 18;
+/// One connection to a bucket does not fill a network link.
+const FILES_AT_ONCE: usize = 16;
 /// This many documents are read to tell one view from another.
 const SAMPLED_DOCUMENTS: usize = 128;
 
@@ -60,7 +62,7 @@ impl<'a> SignatureFiles<'a> {
         Ok(Self { items, folder, name })
     }
 
-    fn stretches(&self) -> impl Iterator<Item = Range<usize>> {
+    fn stretches(&self) -> impl ExactSizeIterator<Item = Range<usize>> + Send {
         parallel::ranges(self.items.count(), ITEMS_IN_A_FILE)
     }
 
@@ -79,9 +81,12 @@ impl<'a> SignatureFiles<'a> {
 
     /// Does what [`sign`] does for all items, from the files where they are there.
     pub fn read_all(&self, entries: &mut [u128], signatures: &mut [Signature]) -> Result<()> {
-        self.stretches().try_for_each(|stretch| {
-            self.read_or_write(stretch.clone(), &mut entries[stretch.clone()], &mut signatures[stretch])
+        let parts = entries.chunks_mut(ITEMS_IN_A_FILE).zip(signatures.chunks_mut(ITEMS_IN_A_FILE));
+        let threads = self.folder.concurrency().min(FILES_AT_ONCE);
+        parallel::try_map(self.stretches().zip(parts), threads, |(stretch, (entries, signatures))| {
+            self.read_or_write(stretch, entries, signatures)
         })
+        .map(drop)
     }
 
     /// Fills both from a stretch's file. One that is missing or damaged is made first.
