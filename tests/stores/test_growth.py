@@ -129,3 +129,20 @@ def test_equal_files_in_other_partitions_are_other_records(tokenize, tmp_path):
     write(tmp_path / "data/lang=it/part.jsonl", english.read_bytes())
     tokenize(tmp_path / "data/lang=it", tmp_path / "moved", keep=["lang"], append=True)
     assert tokpack.open(tmp_path / "moved").column("lang")[::2].tolist() == ["de", "it"]
+
+
+def test_a_partition_takes_the_type_that_its_column_has_already(tokenize, tmp_path):
+    for month in "12", "01":
+        write(tmp_path / f"data/month={month}/part.jsonl", [month])
+        store = tokenize(tmp_path / "data", tmp_path / "store", keep=["month"], append=True)
+    assert store.column("month").tolist() == [12, 1]
+    write(tmp_path / "data/month=May/part.jsonl", ["May"])
+    with pytest.raises(tokpack.InputError, match="by the name of a folder above this file"):
+        tokenize(tmp_path / "data", tmp_path / "store", keep=["month"], append=True)
+
+
+def test_numpys_times_become_iso_text_too(tokenize):
+    times = np.array(["2026-01-02T03:04:05", "NaT"], "datetime64[s]")
+    store = tokenize([{"text": "a", "at": time} for time in times], keep=["at"])
+    expected = ["2026-01-02T03:04:05", None]
+    assert store.column("at").tolist() == store.with_column("at", times).column("at").tolist() == expected

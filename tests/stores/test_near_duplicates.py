@@ -145,13 +145,34 @@ def test_a_system_prompt_or_one_answer_makes_no_chats_alike(run, template, train
 
 def test_questions_on_one_passage_are_not_alike_wherever_it_stands(run):
     passage = words(300)
-    prompts = [f"{passage}\n{words(6)}" for _ in range(5)] + [f"{words(6)}\n{passage}" for _ in range(5)]
-    assert not run(*(chat(prompt, "yes") for prompt in prompts)).duplicates(0.7).any()
+    layouts = ["{passage}\n{0}", "{0}\n{passage}", "{passage} {0}", "{0} {passage}", "{0} {passage} {1}"]
+    prompts = [layout.format(words(3), words(3), passage=passage) for layout in layouts for _ in range(5)]
+    for answer in "yes", words(80):
+        assert not run(*(chat(prompt, answer) for prompt in prompts)).duplicates(0.7).any()
+    assert not run(*(chat(f"{passage} Is {number} odd?", "yes") for number in (1, 3, 5))).duplicates(0.7).any()
+
+
+def test_each_reply_of_a_chat_must_be_alike(run):
+    start = words(30), words(200)
+    endings = [("a", "True", "b", "False"), ("a", "False", "b", "True"), ("a", "True", "b", "True")]
+    for split_turns in False, True:
+        assert not run(*(chat(*start, *each) for each in endings), split_turns=split_turns).duplicates(0.7).any()
+
+
+def test_pairs_that_differ_in_what_their_sides_differ_in_are_not_alike(run):
+    steps = words(200)
+    for layout in "{steps} So {0}.", "{0}, since {steps}", "{0}, since {steps} So {0}.":
+        sides = [[layout.format(number, steps=steps) for number in pair] for pair in ((4, 5), (5, 4))]
+        records = [{"prompt": "Sum?", "chosen": chosen, "rejected": rejected} for chosen, rejected in sides]
+        assert not run(*records, as_chat=True).duplicates(0.7).any()
 
 
 def test_a_twin_is_found_among_thousands_of_chats_with_one_system_prompt_and_answer(run):
     questions = [words(30) for _ in range(3000)]
-    store = run(*(chat(each, "yes") for each in [*questions, *map(with_a_typo, questions[:50])]), system=SYSTEM)
+    store = run(
+        *(chat(each, "Yes, that is quite right.") for each in [*questions, *map(with_a_typo, questions[:50])]),
+        system=SYSTEM,
+    )
     assert store.clusters().tolist() == [*range(3000), *range(50)]
 
 
@@ -284,6 +305,7 @@ def test_the_command_filters_several_stores_and_says_what_each_step_removed(two_
 def test_the_command_shares_out_its_signatures(two_stores, tmp_path):
     command = ["filter", *(store.path for store in two_stores), "--similarity", 0.8, "-o", tmp_path / "out"]
     assert b"need --signatures" in run_cli(*command, "--task", "0/2", status=2).stderr
+    assert b"outside of --output" in run_cli(*command, "--signatures", tmp_path / "out/in", status=2).stderr
     command += ["--signatures", tmp_path / "signatures"]
     run_cli(*command, "--task", "0/2")
     assert len(tree(tmp_path / "signatures")) == 1 and not (tmp_path / "out").exists()
@@ -295,10 +317,13 @@ def test_the_command_splits_as_the_library_does_and_destroys_nothing(two_stores,
     paths = [store.path for store in two_stores]
     store, outputs = tokpack.open(paths), [tmp_path / "train", tmp_path / "test"]
     command = ["split", *paths, "--fractions", 0.5, 0.5, "--output"]
-    for flags, by in ([], "content"), (["--similarity", 0.8, "--no-copy"], store.clusters()):
-        run_cli(*command, *outputs, "--overwrite", *flags)
-        expected = [part.fingerprint for part in store.split([0.5, 0.5], by=by)]
-        assert [tokpack.open(output).fingerprint for output in outputs] == expected
+    run_cli(*command, *outputs)
+    expected = store.split([0.5, 0.5])
+    assert [tokpack.open(output).fingerprint for output in outputs] == [part.fingerprint for part in expected]
+    # Each cluster goes where its first document does by content, which no append to an earlier store changes.
+    run_cli(*command, *outputs, "--overwrite", "--similarity", 0.8, "--no-copy")
+    for output, part in zip(outputs, expected, strict=True):
+        assert np.array_equal(tokpack.open(output).indices, np.flatnonzero(np.isin(store.clusters(), part.indices)))
 
     before = tree(tmp_path)
     assert b"is being split" in run_cli(*command, paths[0], outputs[1], "--overwrite", status=2).stderr

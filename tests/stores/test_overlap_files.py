@@ -2,6 +2,7 @@
 
 import json
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -122,3 +123,17 @@ def test_named_evaluations_give_the_masks_that_each_gives_alone(tokenize, tmp_pa
         store.overlaps(named, field={"flie": "question"})
     with pytest.raises(TypeError, match="in 'rows', text 0 is a dict"):
         store.overlaps({"rows": [{"question": sentences[0]}]})
+
+
+def test_no_question_of_a_table_is_lost_to_its_header_or_an_empty_cell(tokenize, tmp_path):
+    questions = ["What is the capital of France?", "Who wrote War and Peace?", "How many legs has a spider?"]
+    store = tokenize({"text": f"Page. {question}"} for question in questions)
+    frame = pd.DataFrame({"sentence": questions})
+    frame.to_csv(tmp_path / "indexed.csv")
+    frame.to_csv(tmp_path / "bare.csv", header=False, index=False)
+    nulls = write(tmp_path / "nulls.jsonl", [{"question": each, "id": 1} for each in [None, *questions]])
+    masks = store.overlaps({"a": tmp_path / "indexed.csv", "b": tmp_path / "bare.csv", "c": str(store.path)})
+    assert all(mask.all() for mask in masks.values()) and store.overlaps(nulls, field="question").all()
+    with pytest.raises(TypeError, match="Pass one of its columns"):
+        store.overlaps(frame)
+    assert store.overlaps(frame["sentence"]).all()

@@ -160,6 +160,8 @@ def test_it_never_takes_the_place_of_its_source(view, tmp_path):
     for own, path in (view, "data/web"), (saved, "link"):
         with pytest.raises(tokpack.StoreError, match="holds the tokens of these documents"):
             own.save(tmp_path / path, copy=False, overwrite=True)
+    with pytest.raises(tokpack.StoreError, match="holds the tokens of the saved view"):
+        saved.save(tmp_path / "data/web", overwrite=True)
     assert tree(tmp_path / "data") == before
 
 

@@ -46,6 +46,10 @@ def checked_values(values: Any, count: int) -> Column:
         )
     is_null = np.ma.getmaskarray(column)
     data = column.data
+    if data.dtype.kind == "M":
+        # As `keep` has them. NaT becomes None.
+        times = data if data.dtype == "datetime64[D]" else data.astype("datetime64[us]")
+        data = np.array([time and time.isoformat() for time in times.tolist()], object)
     if data.dtype.kind in "OU":
         is_null = is_null | np.array([value is None for value in data], bool)
         # A list may have tensors of one number each.

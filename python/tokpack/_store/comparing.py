@@ -95,15 +95,22 @@ def _save_share(store: "TokenStore", folder: Location, task: tuple[int, int]) ->
         _native.save_signatures(part, folder, *task)
 
 
+def content_hashes(documents: _native.Documents, progress: bool | None) -> NDArray[np.uint64]:
+    """Returns each document's hash of its ids or, for preference data, of its prompt."""
+    with progress_bar("hashing", progress):
+        if not documents.preference_shape:
+            return _native.content_hashes(documents)
+        return _native.prompt_hashes(documents).repeat(2 if documents.preference_shape == "preference" else 1)
+
+
 def split_hashes(documents: _native.Documents, by: str, progress: bool | None) -> NDArray[np.uint64] | None:
     """Returns each document's hash of what `split(by=)` names, or None for `"index"`. A column of that name wins."""
-    is_column = by != "content" and by in documents.column_names
-    with progress_bar("hashing", progress):
-        if by == "index" and not is_column:
-            return None
-        if by == "content" and documents.preference_shape:
-            return _native.prompt_hashes(documents).repeat(2 if documents.preference_shape == "preference" else 1)
-        if by in ("content", "record") and not is_column:
+    if by == "content":
+        return content_hashes(documents, progress)
+    if by == "index" and by not in documents.column_names:
+        return None
+    if by == "record" and by not in documents.column_names:
+        with progress_bar("hashing", progress):
             return _native.content_hashes(documents)
     check_name(by, documents.column_names)
     hashes, nulls = _native.column_hashes(documents, by)

@@ -14,7 +14,7 @@ from .._util.arguments import integer
 from .._util.arrays import Int64Array
 from .._util.notices import warn
 from .._util.progress import progress_bar
-from .._util.storage import Url
+from .._util.storage import URL, Url, locate, size_of
 from ..errors import ArgumentError, ArgumentTypeError
 from ..options import StrPath
 from .comparing import with_their_groups
@@ -66,6 +66,7 @@ class Evaluations:
         """Adds one evaluation. Returns the fields that its files have, or None if it has no files."""
         files: list[StrPath] = []
         try:
+            texts = _opened(texts)
             if hasattr(texts, "has_loss_masks"):
                 _add_store(self._needles, texts)
             else:
@@ -114,6 +115,14 @@ def _check_fields(field: Fields | None, found: list[list[str] | None]) -> None:
             raise ArgumentError(f'no record of the texts has the field "{name}"')
 
 
+def _opened(texts: Any) -> Any:
+    """Returns the store that a path names, and any other texts as they are."""
+    from .opening import open
+
+    is_a_place = _is_a_path(texts) or _is_a_name(texts) or (isinstance(texts, str) and URL.match(texts))
+    return open(texts) if is_a_place and size_of(locate(f"{texts}/manifest.json")) is not None else texts
+
+
 def _is_a_path(text: Any) -> bool:
     """Whether it is a path object, or a string that names a data file or a folder."""
     if not isinstance(text, str) or isinstance(text, Url):
@@ -135,6 +144,9 @@ def _add_strings(needles: _native.Needles, texts: Any) -> list[StrPath]:
     """Adds the texts, and returns the paths among them."""
     if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
         raise ArgumentTypeError(f"texts must be a store, or a list of strings or of data files, not {texts!r:.60}")
+    # Going through a data frame would give the names of its columns.
+    if getattr(texts, "ndim", 1) > 1 or hasattr(texts, "columns"):
+        raise ArgumentTypeError('these texts are a table. Pass one of its columns, such as table["question"]')
     paths = []
     names = []
     has_texts = False

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,12 @@ STATES_OF_OTHER_SPLITS = (
     'if it is from before tokpack 0.2, split with by="index" where there was no `by`, '
     'and preference data with by="record" where there was by="content"'
 )
+
+
+class Hashes(NamedTuple):
+    """Values to split by that are hashed already."""
+
+    values: NDArray[np.uint64]
 
 
 def parts_by_index(count: int, group_ids: Int64Array | None, shares: list[float], seed: int) -> list[Int64Array]:
@@ -58,11 +64,16 @@ def parts_by_hash(
 
 def value_hashes(values: Any, count: int) -> NDArray[np.uint64]:
     """Returns a hash of each of `count` values, which is the one that it would have in a column."""
+    if isinstance(values, Hashes):
+        return values.values
     if np.ndim(values) != 1 or len(values) != count:
         raise ArgumentError(
             f"by must be a name, or have a value for each of the {count:,} items, not the shape {np.shape(values)}. "
             "Take clusters from the very view that is split"
         )
+    # Hashes are often unsigned, and only their bits matter here.
+    if isinstance(values, np.ndarray) and values.dtype == np.uint64:
+        values = values.view(np.int64)
     column = checked_values(values, count)
     if nulls := np.ma.count_masked(column):
         warn(f"{nulls:,} of the {count:,} values to split by are missing, and all of those go to one side")

@@ -236,7 +236,7 @@ class TokenStore(Selectable["TokenStore"]):
         """The Parquet files of the columns, in order. Raises `StoreError` for a view, or if there are none."""
         if not (files := self._native.column_files):
             raise StoreError(
-                "no files hold exactly these documents' columns. Tokenize with keep=[...], and save a view first",
+                "no files hold exactly these documents' columns. Tokenize with keep=[...], and save a view as a copy",
                 reason="unsupported",
             )
         return files

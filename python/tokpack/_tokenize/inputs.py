@@ -120,7 +120,11 @@ def _with_kept_dates_as_text(value: Any, keep: Sequence[str], path: str = "") ->
     if isinstance(value, Mapping):
         outer = f"{path}." if path else ""
         return {key: _with_kept_dates_as_text(inner, keep, f"{outer}{key}") for key, inner in value.items()}
-    if not isinstance(value, datetime.date) or path not in keep:
+    if path not in keep:
+        return value
+    # NumPy has times of its own.
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, datetime.date):
         return value
     # pandas has a missing time as NaT, which equals nothing.
     if value != value:

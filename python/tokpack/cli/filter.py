@@ -9,9 +9,9 @@ Of documents that are alike, the first is kept. So name the store that you prefe
 """
 
 from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from .._util.storage import Url, locate
+from .._util.storage import locate
 from ..errors import ArgumentError
 from .flags import add_saving, add_store, open_store, share
 from .output import account_rows, report
@@ -57,7 +57,7 @@ def run(arguments: Namespace) -> None:
     store = open_store(arguments)
     progress = not arguments.quiet
     # They are read first, so that a mistake in them shows before the long work.
-    texts = {path: _texts_at(path) for path in arguments.overlaps}
+    texts = {path: locate(path) for path in arguments.overlaps}
     words = DEFAULT_WORDS if arguments.words is None else arguments.words
     evaluations = Evaluations(texts, words, arguments.field) if texts else None
     if arguments.task is not None or arguments.executor == "ray":
@@ -89,6 +89,8 @@ def _check(arguments: Namespace) -> None:
         raise ArgumentError("pass --duplicates, --similarity or --overlaps")
     elif arguments.signatures is not None:
         raise ArgumentError("--signatures needs --similarity")
+    if arguments.signatures and f"{locate(arguments.signatures)}/".startswith(f"{locate(arguments.output)}/"):
+        raise ArgumentError("--signatures must be outside of --output, which holds only the store")
     if not arguments.overlaps and (arguments.words is not None or arguments.field is not None):
         raise ArgumentError("--words and --field need --overlaps")
     if (arguments.task is not None or arguments.executor == "ray") and arguments.signatures is None:
@@ -106,15 +108,3 @@ def _without_duplicates(store: "TokenStore", arguments: Namespace) -> "TokenStor
         return unique
     is_near = store.duplicates(arguments.similarity, signatures=arguments.signatures, progress=progress)
     return unique.filter(~is_near[is_unique], reason="near_duplicate")
-
-
-def _texts_at(path: str) -> Any:
-    """Returns the store at a path, or else the path as one of data files."""
-    from .._store.opening import open
-
-    root = locate(path)
-    if isinstance(root, Url):
-        is_store = any(name.endswith("/manifest.json") for name in root.objects()[0])
-    else:
-        is_store = (root / "manifest.json").exists()
-    return open(path) if is_store else root

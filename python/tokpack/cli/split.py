@@ -5,7 +5,8 @@ examples:
   tokpack split out/web --fractions 0.99 0.01 --similarity 0.8 --no-copy --output out/train out/validation
   tokpack split out/web --fractions 0.9 0.05 0.05 --by url --output out/train out/validation out/test
 
-Equal documents are on one side, and none changes sides as the stores grow.
+Equal documents are on one side, and none changes sides as the stores grow. With --similarity, a cluster goes where
+its first document would, so it can change sides only if it gets another first one.
 """
 
 import os
@@ -35,7 +36,8 @@ def add(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from .._store.splitting import checked_shares
+    from .._store.comparing import content_hashes
+    from .._store.splitting import Hashes, checked_shares
 
     outputs = arguments.output
     if len(checked_shares(arguments.fractions)) != len(outputs) or min(arguments.fractions) == 0:
@@ -43,7 +45,11 @@ def run(arguments: Namespace) -> None:
     store = open_store(arguments)
     _check_outputs(outputs, store._native.roots)
     progress = not arguments.quiet
-    by = arguments.by if arguments.similarity is None else store.clusters(arguments.similarity, progress=progress)
+    by = arguments.by
+    if arguments.similarity is not None:
+        # The index of a cluster's first document would change whenever an earlier store grows. Its content does not.
+        clusters = store.clusters(arguments.similarity, progress=progress)
+        by = Hashes(content_hashes(store._native, progress)[clusters])
     parts = store.split(arguments.fractions, arguments.seed, by, progress=progress)
     if empty := [output for output, part in zip(outputs, parts, strict=True) if not len(part)]:
         raise ArgumentError(f"{empty[0]} would get none of the {len(store):,} documents. Give it a larger fraction")

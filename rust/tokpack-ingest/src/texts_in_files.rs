@@ -25,7 +25,11 @@ pub fn add_files(needles: &mut Needles, paths: &[Location], fields: &[String]) -
     let mut is_found = vec![false; wanted.len()];
     for path in paths {
         let file = Part::whole(path)?;
-        let is_text_file = path.name().to_lowercase().split('.').skip(1).any(|extension| extension == "txt");
+        let is_named =
+            |extensions: &[&str]| path.name().to_lowercase().split('.').skip(1).any(|own| extensions.contains(&own));
+        let is_text_file = is_named(&["txt"]);
+        // With no field to go by, the row that is taken for a table's header may be its first question.
+        let mut needs_header = fields.is_empty() && is_named(&["csv", "tsv", "xlsx", "xlsm"]);
         options.files.sample_by = is_text_file.then_some(SampleBy::Document);
         let mut reader = FileReader::new(vec![file.clone()], Arc::new(options.clone()));
         let mut block = Block::default();
@@ -45,6 +49,9 @@ pub fn add_files(needles: &mut Needles, paths: &[Location], fields: &[String]) -
                         )?));
                     }
                 };
+                if !record.is_blank() && std::mem::take(&mut needs_header) {
+                    add_header(needles, record)?;
+                }
                 let (used, left_out) = (needles.count(), needles.left_out);
                 for text in texts {
                     if is_text_file { add_lines(needles, &text)? } else { needles.add(&text)? }
@@ -57,6 +64,15 @@ pub fn add_files(needles: &mut Needles, paths: &[Location], fields: &[String]) -
         }
     }
     Ok(fields.iter().zip(is_found).filter(|(_, is_found)| *is_found).map(|(name, _)| name.clone()).collect())
+}
+
+/// Adds the names of a record's fields. Those that are too short to be questions are not counted as left out.
+fn add_header(needles: &mut Needles, record: Record) -> Result<()> {
+    let left_out = needles.left_out;
+    let names = json::field_names(&String::from_utf8_lossy(record.bytes())).unwrap_or_default();
+    names.iter().try_for_each(|name| needles.add(name))?;
+    needles.left_out = left_out;
+    Ok(())
 }
 
 /// A line may be a question of its own, or a part of a paragraph. So the whole text counts too, if any line does.
@@ -89,7 +105,9 @@ fn texts_of(record: Record, fields: &[String], is_found: &mut [bool]) -> std::re
         }
         let row = Row::as_it_is(members, content.len());
         let values: Vec<_> = fields.iter().map(|field| row.get(field)).collect();
-        if values.iter().all(Option::is_none) {
+        let has_a_null =
+            || json::field_names(content).is_ok_and(|names| names.iter().any(|name| fields.contains(name)));
+        if values.iter().all(Option::is_none) && !has_a_null() {
             return Err(RecordError::MissingField);
         }
         for (value, is_found) in values.iter().zip(is_found) {

@@ -28,6 +28,10 @@ impl KeptRow {
         json::read_scalars(json.unwrap_or("{}"), paths, records.options.max_depth, &mut self.text, &mut self.values)?;
         for (column, value) in self.partition.values(types) {
             if self.values.get(column) == Scalar::Null {
+                if let Some(&earlier) = types.get(column).filter(|earlier| earlier.joined(value.kind()).is_none()) {
+                    let clash = value.kind().clash(earlier, &paths.names()[column]);
+                    return Err(RecordError::BadColumn(format!("by the name of a folder above this file, {clash}")));
+                }
                 self.values.set(column, value);
             }
         }

@@ -28,11 +28,15 @@ impl Partition {
         Self(values)
     }
 
-    /// Each value with its column. It is an integer if that loses nothing, unless `types` has strings there.
+    /// Each value with its column. It has the column's type if it can, and else is an integer if that loses nothing.
     pub fn values<'a>(&'a self, types: &'a [ColumnType]) -> impl Iterator<Item = (usize, Scalar<'a>)> {
         self.0.iter().map(|(column, text)| {
-            let integer = text.parse::<i64>().ok().filter(|integer| integer.to_string() == *text);
-            let integer = integer.filter(|_| types.get(*column) != Some(&ColumnType::Text));
+            let integer = text.parse::<i64>().ok().filter(|integer| match types.get(*column) {
+                Some(ColumnType::Text) => false,
+                // As when `month=01` follows `month=12`.
+                Some(ColumnType::Integer | ColumnType::LargeInteger) => true,
+                _ => integer.to_string() == *text,
+            });
             (*column, integer.map_or(Scalar::Text(text), Scalar::Integer))
         })
     }

@@ -113,6 +113,11 @@ pub(super) fn own_store<'a>(
     found: &'a Manifest,
 ) -> Result<Option<&'a Manifest>> {
     let opened: Vec<_> = documents.provenance.stores.iter().filter(|store| store.root.is_same_place(root)).collect();
+    if opened.iter().any(|store| store.is_pinned) {
+        let text =
+            format!("{root} holds the tokens of the saved view that these documents are from, which would be lost");
+        return Err(Error::store(Reason::Exists, text).about(root).with_cure("Name another folder"));
+    }
     if !opened.is_empty() && opened.iter().all(|store| store.opened_as != found.fingerprint) {
         let text =
             format!("{root} has changed since these documents were opened, and what it has gained would be lost");

@@ -5,12 +5,14 @@ use tokpack_encode::Tokenizer;
 use tokpack_io::{Error, Reason, Result};
 
 use super::jaccard::Jaccard;
-use super::minhash::add_shingles;
+use super::minhash::{SHINGLE_IDS, add_shingles};
 use super::reading::Reading;
-use crate::store::{Contents, Documents, common_length};
+use crate::store::{Contents, Documents};
 
-/// Of a start that two prompts' own lines share, only this many ids count. It may be an instruction with no line break.
-const SHARED_START_IDS: usize = 32;
+/// A change of more ids in a row is another question, however long the passage or the instruction around it.
+const LONGEST_EDIT: usize = 3;
+/// Replies with fewer shingles, such as "Yes", are alike by chance. Their prompts must then have the same lines.
+const SHINGLES_OF_A_LONG_ANSWER: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 enum TokenKind {
@@ -59,23 +61,56 @@ impl Criterion {
 
     /// Whether what two items train is alike, and so is what their prompts have apart from a template.
     pub fn are_alike(&self, one: &Reading, other: &Reading, jaccard: &mut Jaccard) -> Result<bool> {
-        for (own, others) in one.trained.iter().zip(&other.trained) {
+        Ok(self.have_like_replies(one, other, jaccard)? && self.have_like_prompts(one, other, jaccard)?)
+    }
+
+    fn have_like_replies(&self, one: &Reading, other: &Reading, jaccard: &mut Jaccard) -> Result<bool> {
+        if one.replies().count() != other.replies().count() || one.chosen_replies != other.chosen_replies {
+            return Ok(false);
+        }
+        for (own, others) in one.replies().zip(other.replies()) {
             if jaccard.similarity(own, others)? < self.similarity {
                 return Ok(false);
             }
         }
+        // Where the sides are themselves alike, one pair may be the other with its sides swapped.
+        let Some(((chosen, _), (others_chosen, others_rejected))) = one.sides().zip(other.sides()) else {
+            return Ok(true);
+        };
+        Ok(jaccard.similarity(chosen, others_chosen)? > jaccard.similarity(chosen, others_rejected)?)
+    }
+
+    fn have_like_prompts(&self, one: &Reading, other: &Reading, jaccard: &mut Jaccard) -> Result<bool> {
         if one.prompts().eq(other.prompts()) {
             return Ok(true);
         }
         let lines = [self.own_lines(one, other), self.own_lines(other, one)];
-        let start = common_length(&lines[0], &lines[1]).saturating_sub(SHARED_START_IDS);
+        if lines.iter().all(Vec::is_empty) {
+            return Ok(true);
+        }
         let [own, others] = lines.map(|ids| {
             let mut shingles = Vec::new();
-            add_shingles(&ids[start..], &mut shingles);
+            add_shingles(&ids, &mut shingles);
             shingles
         });
-        Ok(jaccard.similarity(&own, &others)? >= self.similarity)
+        let is_long = |reading: &Reading| reading.replies().flatten().count() >= SHINGLES_OF_A_LONG_ANSWER;
+        Ok(is_long(one)
+            && is_long(other)
+            && jaccard.similarity(&own, &others)? >= self.similarity
+            && longest_edit(&own, &others).max(longest_edit(&others, &own)) <= LONGEST_EDIT)
     }
+}
+
+/// The most ids in a row that lie in no shingle which `others` has too.
+fn longest_edit(own: &[u32], others: &[u32]) -> usize {
+    let others: HashSet<_> = others.iter().collect();
+    let mut longest = 0;
+    let mut covered_to = 0;
+    for (start, _) in own.iter().enumerate().filter(|(_, shingle)| others.contains(shingle)) {
+        longest = longest.max(start.saturating_sub(covered_to));
+        covered_to = start + SHINGLE_IDS;
+    }
+    longest.max(own.len() + SHINGLE_IDS - 1 - covered_to)
 }
 
 fn kinds_of(tokenizer: &Tokenizer) -> Result<Vec<TokenKind>> {

@@ -3,7 +3,7 @@
 use tokpack_io::{Result, cancel, simd};
 
 /// A shingle is this many ids in a row.
-const SHINGLE_IDS: usize = 5;
+pub(super) const SHINGLE_IDS: usize = 5;
 /// The places of a signature.
 pub(super) const HASHES: usize = 64;
 /// A huge document can be cancelled after every so many shingles.

@@ -14,8 +14,11 @@ const SIGNED_PROMPT_IDS: usize = 64;
 /// One thread's buffers, with the last item that it has read.
 #[derive(Default)]
 pub(super) struct Reading {
-    /// The shingles of what is trained. Only a pair has the second, for its rejected side.
-    pub trained: [Vec<u32>; 2],
+    /// The shingles of each stretch that is trained, back to back, and where each ends. A text is one such reply.
+    shingles: Vec<u32>,
+    reply_ends: Vec<usize>,
+    /// For a pair, how many of those are of its chosen side.
+    pub chosen_replies: Option<usize>,
     /// The ids of its prompts, back to back, and where each ends.
     prompt_ids: Vec<u32>,
     prompt_ends: Vec<usize>,
@@ -33,7 +36,8 @@ impl Reading {
         is_a_pair: bool,
         mut visit: impl FnMut(&Contents, usize) -> Result<bool>,
     ) -> Result<()> {
-        self.trained.iter_mut().for_each(Vec::clear);
+        self.shingles.clear();
+        self.reply_ends.clear();
         self.prompt_ids.clear();
         self.prompt_ends.clear();
         let mut contents = std::mem::take(&mut self.contents);
@@ -44,33 +48,41 @@ impl Reading {
                 self.add_prompt(&own.ids);
             }
             if !is_a_pair {
-                self.add_document(own, 0, 0);
+                self.add_stretch(own, 0..own.ids.len());
             }
         }
         if is_a_pair {
-            let common = common_length(&contents[0].ids, &contents[1].ids);
-            for (side, own) in contents.iter().enumerate() {
-                // Where no mask marks a pair's prompt, it is what the sides begin with.
-                self.add_document(own, side, if own.trains_all() { common } else { 0 });
-            }
+            self.add_pair(&contents);
         }
         self.contents = contents;
         Ok(())
     }
 
-    fn add_document(&mut self, contents: &Contents, side: usize, prompt_length: usize) {
-        let Some(mask) = contents.mask().filter(|_| !contents.trains_all()) else {
-            self.add_prompt(&contents.ids[..prompt_length]);
-            return add_shingles(&contents.ids[prompt_length..], &mut self.trained[side]);
-        };
-        let mut start = 0;
-        for run in mask.chunk_by(u8::eq) {
-            let ids = &contents.ids[start..start + run.len()];
-            start += run.len();
-            match run[0] {
-                0 => self.add_prompt(ids),
-                _ => add_shingles(ids, &mut self.trained[side]),
-            }
+    /// A pair teaches the difference between its sides. What both begin and end with counts as its prompt.
+    fn add_pair(&mut self, [chosen, rejected]: &[Contents; 2]) {
+        let start = common_length(&chosen.ids, &rejected.ids);
+        let from_the_end = chosen.ids[start..].iter().rev().zip(rejected.ids[start..].iter().rev());
+        let end = from_the_end.take_while(|(one, other)| one == other).count();
+        self.add_prompt(&chosen.ids[..start]);
+        self.add_stretch(chosen, start..chosen.ids.len() - end);
+        self.chosen_replies = Some(self.reply_ends.len());
+        self.add_stretch(rejected, start..rejected.ids.len() - end);
+        self.add_prompt(&chosen.ids[chosen.ids.len() - end..]);
+    }
+
+    fn add_stretch(&mut self, contents: &Contents, stretch: Range<usize>) {
+        let mut ids = &contents.ids[stretch.clone()];
+        let Some(mask) = contents.mask() else { return self.add_reply(ids) };
+        for run in mask[stretch].chunk_by(u8::eq) {
+            let own = ids.split_off(..run.len()).unwrap_or_default();
+            if run[0] == 0 { self.add_prompt(own) } else { self.add_reply(own) }
+        }
+    }
+
+    fn add_reply(&mut self, ids: &[u32]) {
+        if !ids.is_empty() {
+            add_shingles(ids, &mut self.shingles);
+            self.reply_ends.push(self.shingles.len());
         }
     }
 
@@ -83,8 +95,18 @@ impl Reading {
 
     /// Each stretch of ids that is not trained.
     pub fn prompts(&self) -> impl Iterator<Item = &[u32]> {
-        let starts = [&0].into_iter().chain(&self.prompt_ends);
-        starts.zip(&self.prompt_ends).map(|(&start, &end)| &self.prompt_ids[start..end])
+        parts_of(&self.prompt_ids, &self.prompt_ends)
+    }
+
+    /// The shingles of each reply.
+    pub fn replies(&self) -> impl Iterator<Item = &[u32]> {
+        parts_of(&self.shingles, &self.reply_ends)
+    }
+
+    /// For a pair, all shingles of its chosen replies and of its rejected ones.
+    pub fn sides(&self) -> Option<(&[u32], &[u32])> {
+        let chosen = &self.reply_ends[..self.chosen_replies?];
+        Some(self.shingles.split_at(chosen.last().copied().unwrap_or(0)))
     }
 
     pub fn signature(&mut self) -> Result<Signature> {
@@ -94,6 +116,10 @@ impl Reading {
             add_shingles(&prompt[prompt.len().saturating_sub(SIGNED_PROMPT_IDS)..], &mut signed);
         }
         self.signed_prompts = signed;
-        minhash::signature(&[&self.trained[0], &self.trained[1], &self.signed_prompts])
+        minhash::signature(&[&self.shingles, &self.signed_prompts])
     }
+}
+
+fn parts_of<'a>(all: &'a [u32], ends: &'a [usize]) -> impl Iterator<Item = &'a [u32]> {
+    [&0].into_iter().chain(ends).zip(ends).map(|(&start, &end)| &all[start..end])
 }
