@@ -1,17 +1,27 @@
 """`pack`, `pack_tokens` and `scan_boundaries` beside the NumPy reference."""
 
 import argparse
+import functools
 import os
+import statistics
 import tempfile
+import timeit
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import tokpack
+import torch
 from length_sets import SETS
-from measure import GPT2, check, median_seconds, print_table
+from measure import GPT2, check, in_turn, median_seconds, print_table, seconds_of
 from tokpack import reference
 
 SCAN_TOKENS = 1 << 28
+COUNTS = 10, 1_000, 100_000, 1_000_000, 10_000_000
+MAX_RAGGED = 1_000_000
+SHORT_ROW = 256
+SLOW_SECONDS = 20
 
 
 def fill_fresh_memory(items: int) -> np.ndarray:
@@ -19,6 +29,46 @@ def fill_fresh_memory(items: int) -> np.ndarray:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda part: part.fill(1), np.array_split(array, os.cpu_count())))
     return array
+
+
+def ratio(call: Callable[[Any], np.ndarray], what: str) -> str:
+    """Repeats quick calls, so that each timing is long enough for the clock. A slow reference runs only once."""
+    results = []
+    first = {module: seconds_of(lambda own=module: results.append(call(own))) for module in (tokpack, reference)}
+    check(np.array_equal(results.pop(), results.pop()), what)
+    if first[reference] > SLOW_SECONDS:
+        return f"{first[reference] / first[tokpack]:.1f}x"
+    repeats = {module: max(1, int(0.05 / seconds)) for module, seconds in first.items()}
+    timers = {
+        module: functools.partial(timeit.timeit, functools.partial(call, module), number=count)
+        for module, count in repeats.items()
+    }
+    ours, theirs = (statistics.median(times) / repeats[module] for module, times in in_turn(timers, 5).items())
+    return f"{theirs / ours:.1f}x"
+
+
+def by_size(count: int) -> list[str]:
+    """Returns the ratios for so many sequences of about 20 tokens, in each form that fits in memory."""
+    generator = np.random.default_rng(0)
+    lengths = generator.integers(4, 37, count)
+    offsets = np.append(0, lengths.cumsum())
+    flat = generator.integers(1, 50_000, offsets[-1], np.uint16)
+    flat[offsets[1:] - 1] = 0
+
+    def packed(sequences: Any, **options: Any) -> str:
+        return ratio(lambda module: module.pack_tokens(sequences, SHORT_ROW, **options)["labels"], "pack_tokens")
+
+    ragged = ["", "", ""]
+    if count <= MAX_RAGGED:
+        arrays = np.split(flat.astype(np.int64), offsets[1:-1])
+        ragged = [packed(arrays), packed([each.tolist() for each in arrays]), packed([*map(torch.from_numpy, arrays)])]
+    return [
+        f"{count:,}",
+        ratio(lambda module: module.pack(lengths, SHORT_ROW).documents, "pack"),
+        packed(flat, offsets=offsets),
+        *ragged,
+        ratio(lambda module: module.scan_boundaries(flat, 0), "scan_boundaries"),
+    ]
 
 
 def main() -> None:
@@ -58,6 +108,8 @@ def main() -> None:
     print_table(["Job", "tokpack", "Reference", "Ratio"], rows)
     floor = median_seconds({"fill": lambda: fill_fresh_memory(3 * len(flat))}, 5)["fill"]
     print(f"\nOnly filling the three new arrays of `pack_tokens`, on all cores: {floor:.3f} s")
+    header = ["Sequences", "`pack`", "`pack_tokens`: flat array", "Arrays", "Lists", "Tensors", "`scan_boundaries`"]
+    print_table(header, map(by_size, COUNTS))
 
 
 if __name__ == "__main__":

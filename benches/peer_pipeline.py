@@ -5,6 +5,8 @@
 It is spared the Hub look-up, the checksums and the syncing that tokpack's time includes.
 """
 
+import functools
+import importlib
 import io
 import itertools
 import struct
@@ -58,10 +60,9 @@ def with_tokenizers(path: str, tokenizer_json: str) -> Iterator[Batch]:
         yield np.concatenate(ids), np.fromiter(map(len, ids), np.int64, len(ids))
 
 
-def with_fastokens(path: str, tokenizer_json: str) -> Iterator[Batch]:
-    from fastokens import Tokenizer
-
-    tokenizer = Tokenizer.from_file(tokenizer_json)
+def with_flat_batches(library: str, path: str, tokenizer_json: str) -> Iterator[Batch]:
+    """For fastokens, and for snaptokens, which is a fork of it."""
+    tokenizer = importlib.import_module(library).Tokenizer.from_file(tokenizer_json)
     for texts in text_batches(path):
         ids, offsets = tokenizer.encode_batch_flat(texts)
         yield np.frombuffer(ids, np.uint32), np.diff(np.frombuffer(offsets, np.int64))
@@ -79,7 +80,12 @@ def with_gigatoken(path: str, tokenizer_json: str) -> Iterator[Batch]:
         yield ids[offsets[first] : offsets[last]], np.diff(offsets[first : last + 1])
 
 
-ENGINES = {"gigatoken": with_gigatoken, "tokenizers": with_tokenizers, "fastokens": with_fastokens}
+ENGINES = {
+    "gigatoken": with_gigatoken,
+    "tokenizers": with_tokenizers,
+    "fastokens": functools.partial(with_flat_batches, "fastokens"),
+    "snaptokens": functools.partial(with_flat_batches, "snaptokens"),
+}
 
 
 def main(engine: str, path: str, tokenizer_json: str, eos_id: str, dtype_name: str, prefix: str) -> None:

@@ -40,6 +40,14 @@ def test_a_view_comes_back_whole(store, tmp_path, format, options):
     assert not list(tmp_path.glob(".*"))
 
 
+def test_row_groups_that_are_encoded_at_once_are_written_in_order(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokpack._export.arrow.BATCH_TOKENS", 100)
+    names = [None if index % 7 else f"page {index}" for index in range(len(store))]
+    (file,) = store.with_column("name", names).export(tmp_path / "out.parquet", "parquet")
+    assert pq.read_metadata(file).num_row_groups > 20
+    assert pq.read_table(file).to_pydict() == {"input_ids": documents(store), "name": names}
+
+
 def test_masks_are_kept_or_their_loss_is_refused(tmp_path):
     MASKED.export(tmp_path / "olmo", "olmo")
     assert tokpack.open(tmp_path / "olmo").fingerprint == MASKED.fingerprint

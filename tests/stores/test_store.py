@@ -51,12 +51,22 @@ def test_the_width_follows_megatrons_rule(tmp_path, highest, dtype):
     assert np.fromfile(saved.prefixes[0] + ".bin", dtype).tolist() == [highest]
 
 
+def test_lists_may_stand_beside_other_sequences():
+    sequences = [[1, 2], (3,), np.array([4, 5]), [np.int64(6), 2**31 - 1]]
+    store = TokenStore.from_tokens(sequences, loss_masks=[[0, True], [1], [False, 1.0], (1, 1)])
+    assert [ids.tolist() for ids in store] == [[1, 2], [3], [4, 5], [6, 2**31 - 1]]
+    assert [store.loss_mask(index).tolist() for index in (0, 2)] == [[False, True]] * 2
+
+
 @pytest.mark.parametrize(
     ("sequences", "options", "error"),
     [
         ([[1.5]], {}, TypeError),
         ([1, 2], {}, TypeError),
         ([[-100]], {}, ValueError),
+        ([[1], [2**31]], {}, ValueError),
+        ([[1], [2, 2.5]], {}, TypeError),
+        ([[True, False]], {}, TypeError),
         ([1, 2], {"offsets": [0, 3]}, ValueError),
         ([1, 2], {"offsets": [0, -1, 2]}, ValueError),
         ([[1, 2], [3]], {"loss_masks": [[1], [1, 1]]}, ValueError),

@@ -7,6 +7,7 @@ import gzip
 import io
 import json
 import lzma
+import random
 import shutil
 
 import openpyxl
@@ -235,6 +236,16 @@ def test_a_text_file_is_cut_by_sample_by(tokenize, tmp_path, end):
     assert texts(tokenize(path, sample_by="document")) == [text]
     with pytest.raises(tokpack.MismatchError, match='sample_by was "line"'):
         tokenize(path, by_line.path, sample_by="paragraph", unit_bytes=4)
+
+
+def test_many_text_files_keep_their_order_and_their_text_on_any_number_of_threads(tokenize, tmp_path):
+    draw = random.Random(0)
+    pieces = ["word ", "é", "\n", "\r\n", "\r", "\n\n"]
+    # The longest are more than is read at once.
+    contents = ["x" + "".join(draw.choices(pieces, k=draw.choice([3] * 99 + [200_000]))) for _ in range(700)]
+    files = [write(tmp_path / f"pages/{number:03}.txt", text.encode()) for number, text in enumerate(contents)]
+    for threads in 1, 4:
+        assert texts(tokenize(tmp_path / "pages", threads=threads)) == [file.read_text("utf-8") for file in files]
 
 
 def test_a_folder_of_any_extensions_is_text_under_sample_by(tokenize, tmp_path):

@@ -1,5 +1,8 @@
 """Records that are already tokenized."""
 
+import json
+import random
+
 import pyarrow as pa
 import pytest
 import tokpack
@@ -42,6 +45,18 @@ def test_with_a_tokenizer_the_shape_is_found_and_ids_are_checked(tokenize):
     assert tokenize([{"input_ids": [1], "text": "a"}]).decode(0) == "a<eos>"
     with pytest.raises(tokpack.InputError, match="has 257 at index 1, and ids go from 0 to 256"):
         tokenize([{"input_ids": [1, 257]}])
+
+
+@pytest.mark.parametrize("comma", [",", ", ", " ,  "])
+def test_ids_of_any_number_of_digits_are_read_as_python_reads_them(tokenize, tmp_path, comma):
+    draw = random.Random(0)
+    lists = [[draw.randrange(10 ** draw.randint(1, 9)) for _ in range(length)] for length in range(1, 200)]
+    labels = [[draw.choice([-100, each]) for each in ids[:-1]] + ids[-1:] for ids in lists]
+    records = [{"input_ids": ids, "labels": own} for ids, own in zip(lists, labels, strict=True)]
+    lines = "".join(json.dumps(record, separators=(comma, ":")) + "\n" for record in records[1:])
+    store = tokenize(write(tmp_path / "ids.jsonl", lines.encode()), tokenizer=None, shape="tokens")
+    assert documents(store) == lists[1:]
+    assert masks(store) == [[int(label != -100) for label in own] for own in labels[1:]]
 
 
 def test_padding_is_removed(read):

@@ -112,9 +112,12 @@ def document_batches(store: TokenStore) -> Iterator[Any]:
         lengths = store.lengths[chunk]
         pieces = _pieces(np.arange(chunk.start, chunk.stop), np.zeros_like(lengths), lengths)
         ids, mask = _native.gather(store._native, pieces, "split", MAX_LENGTH)
-        columns = {"input_ids": list_array(ids, lengths, np.int32)}
+        narrow = ids.astype(np.int32)
+        columns = {"input_ids": list_array(narrow, lengths, np.int32)}
         if store.has_loss_masks:
-            columns["labels"] = list_array(np.where(mask, ids, IGNORE_INDEX), lengths, np.int32)
+            labels = np.full_like(narrow, IGNORE_INDEX)
+            np.copyto(labels, narrow, where=mask)
+            columns["labels"] = list_array(labels, lengths, np.int32)
         columns |= kept_columns(store, np.arange(chunk.start, chunk.stop))
         for name in store.token_columns:
             columns[name] = nested_array(read_token_values(store._native, name, pieces), lengths)
@@ -182,7 +185,8 @@ def bridge_batches(store: TokenStore, seq_len: int, options: Mapping[str, Any]) 
         has_target = np.logical_or.reduceat(next_is_trained, row_starts)
         untrained += int(row_lengths[~has_target].sum())
         if has_target.any():
-            yield require("pyarrow", "hf").record_batch(columns).filter(has_target)
+            batch = require("pyarrow", "hf").record_batch(columns)
+            yield batch if has_target.all() else batch.filter(has_target)
     if untrained:
         warn(f"{untrained:,} tokens are left out, as their rows have nothing to learn", TokenLossWarning)
 

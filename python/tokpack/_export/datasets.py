@@ -1,10 +1,10 @@
 """Stores and packed rows as objects of the `datasets` library."""
 
-import hashlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from .. import _native
 from .._pack.dataset import PackedDataset
 from .._store.pairs import bad_answers
 from .._store.store import TokenStore
@@ -58,7 +58,5 @@ def _dataset(batches: Iterator[Any], path: StrPath | None) -> Any:
 
 def _fingerprint(batches: list[Any]) -> str:
     """Returns a hash of all that the record batches hold, since `datasets` names its caches by it."""
-    digest = hashlib.sha256(str(batches[0].schema).encode())
-    for batch in batches:
-        digest.update(batch.serialize())
-    return digest.hexdigest()[:16]
+    hashes = [_native.fingerprint(memoryview(batch.serialize()).tobytes()) for batch in batches]
+    return _native.fingerprint(f"{batches[0].schema} {hashes}".encode())[:16]

@@ -1,9 +1,11 @@
 """Writes documents in other tools' formats."""
 
+import collections
 import gzip
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +16,7 @@ from .._pack.dataset import PackedDataset
 from .._pack.overflow import count_prompts
 from .._store.pairs import bad_answers
 from .._store.store import TokenStore
-from .._util.arguments import choice, require, unicode_text
+from .._util.arguments import choice, unicode_text
 from .._util.arrays import Int64Array, dtype_of
 from .._util.atomic import atomic_write, draft_folder
 from .._util.definitions import definitions, resolve_options
@@ -29,6 +31,8 @@ MegatronType = Literal["uint8", "int8", "uint16", "int16", "int32", "int64"]
 OlmoType = Literal["uint8", "uint16", "uint32", "uint64"]
 DatatroveType = Literal["uint16", "uint32"]
 LINES_AT_ONCE = 50_000
+# One thread makes the batches, and cannot feed more.
+MAX_ENCODING_THREADS = 8
 
 Options = Mapping[str, Any]
 
@@ -177,10 +181,18 @@ def _write_parquet(place: Place, batches: Iterator[Any]) -> list[Location]:
     first = next(batches, None)
     if first is None:
         raise StoreError("no row has anything to train on", reason="nothing_to_learn")
-    parquet = require("pyarrow.parquet", "hf")
-    with atomic_write(*place) as draft, parquet.ParquetWriter(draft, first.schema, compression="zstd") as writer:
+    threads = min(_native.available_threads(), MAX_ENCODING_THREADS)
+    with atomic_write(*place) as draft, ThreadPoolExecutor(threads) as pool:
+        writer = _native.ParquetExport(draft, first)
+        # Each batch is a row group. Only so many wait, as each holds millions of tokens.
+        encoding: collections.deque[Future[_native.RowGroup]] = collections.deque()
         for batch in itertools.chain([first], batches):
-            writer.write_batch(batch)
+            encoding.append(pool.submit(writer.encode, batch))
+            if len(encoding) > threads:
+                writer.append(encoding.popleft().result())
+        for group in encoding:
+            writer.append(group.result())
+        writer.finish()
     return [place.path]
 
 

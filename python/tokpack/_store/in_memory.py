@@ -37,9 +37,9 @@ def documents_in_memory(
 
 
 def _mask_bytes(loss_masks: Any, bounds: Int64Array, is_flat: bool) -> NDArray[np.uint8]:
-    masks, mask_bounds = (np.asarray(loss_masks), bounds) if is_flat else flatten("loss_masks", loss_masks)
+    masks, mask_bounds = (np.asarray(loss_masks), bounds) if is_flat else flatten("loss_masks", loss_masks, True)
     if not np.array_equal(mask_bounds, bounds) or masks.ndim != 1:
         raise ArgumentError("loss_masks must have one entry for each token of each sequence")
-    if masks.dtype != np.bool_ and not np.isin(masks, (0, 1)).all():
+    if masks.dtype != np.bool_ and not ((masks == 0) | (masks == 1)).all():
         raise ArgumentError("loss_masks must be booleans, or 0 and 1. From labels, pass labels != -100")
     return np.ascontiguousarray(masks, np.bool_).view(np.uint8)

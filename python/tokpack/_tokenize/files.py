@@ -115,10 +115,16 @@ def _walk(path: str, output: str | None, ancestors: frozenset[str]) -> Iterator[
         yield path + os.sep
         return
     try:
-        names = sorted(name for name in os.listdir(path) if not name.startswith("."))
+        with os.scandir(path) as listing:
+            entries = [entry for entry in listing if not entry.name.startswith(".")]
+            members = sorted((entry.path, entry.is_file(follow_symlinks=False)) for entry in entries)
     except OSError as error:
         raise InputError(
             f"{path} cannot be listed: {error.strerror}. Check the permissions", path=path, reason="unreadable"
         ) from None
-    for name in names:
-        yield from _walk(os.path.join(path, name), output, ancestors | {real})
+    for member, is_a_plain_file in members:
+        # The listing tells that, which spares a call to the system for each file.
+        if is_a_plain_file:
+            yield member
+        else:
+            yield from _walk(member, output, ancestors | {real})

@@ -60,21 +60,24 @@ def some(paths: list[str], limit: int = 20) -> str:
 
 def _without_companions(data: list[str]) -> list[str]:
     """Leaves out the tables that describe other data files, and the archives of those that are unpacked."""
+    if not any(map(COMPANION.search, data)):
+        return data
     stems = {_stem(file) for file in data if not COMPANION.search(file)}
     kept = [file for file in data if not (COMPANION.search(file) and _stem(file) in stems)]
     return [file for file in kept if not TABLE_ABOUT_THE_DATA.fullmatch(os.path.basename(file))] or kept
 
 
 def _without_side_files(files: list[str], given: str) -> list[str]:
-    split_paths = [os.path.split(file) for file in files]
+    split_paths = [file.rpartition("/")[::2] for file in files]
     # `datasets` keeps the results of `map` beside a saved data set.
     saved = {folder for folder, name in split_paths if name in DESCRIPTIONS or name.startswith("data-00000-of-")}
     stores = tuple({os.path.dirname(os.path.dirname(file)) + "/" for file in files if STORE_FILE.search(file)})
     # What the user has named is wanted, whatever it is called.
     named_folders = set(given.split("/"))
+    levels = {folder: set(folder.split("/")) - named_folders for folder in {folder for folder, _ in split_paths}}
     kept = []
     for file, (folder, name) in zip(files, split_paths, strict=True):
-        folders = set(folder.split("/")) - named_folders
+        folders = levels[folder]
         if "_delta_log" in folders:
             raise InputError(
                 f"{given} holds a Delta table, whose folder also has the files of its earlier versions. "
@@ -113,9 +116,9 @@ def _refuse_unread_data(data: list[str], others: list[str], given: str) -> None:
 def _refuse_duplicate_formats(data: list[str], given: str) -> None:
     """Raises `InputError` for files that differ only in their compression or format."""
     by_stem = defaultdict(list)
-    for file in data:
+    for file, stem in zip(data, map(_stem, data), strict=True):
         # A text file beside a file of records is no copy of it.
-        by_stem[_stem(file), ".txt" in file.removeprefix(_stem(file)).lower()].append(file)
+        by_stem[stem, ".txt" in file.removeprefix(stem).lower()].append(file)
     if twins := next((files for files in by_stem.values() if len(files) > 1), None):
         patterns = [f"*{file.removeprefix(_stem(file))}" for file in twins]
         raise InputError(
@@ -129,7 +132,7 @@ def _refuse_duplicate_formats(data: list[str], given: str) -> None:
 def _refuse_stale_shards(data: list[str], given: str) -> None:
     """Raises `InputError` if shards of one name say that they are of different totals, as after saving twice."""
     totals = defaultdict(set)
-    for shard in filter(None, map(NUMBERED_SHARD.match, data)):
+    for shard in filter(None, (NUMBERED_SHARD.match(file) for file in data if "-of-" in file)):
         totals[shard["name"]].add(shard["total"])
     for name, own in totals.items():
         if len(own) > 1:

@@ -34,6 +34,9 @@ def refuse_held_out_files(files: Sequence[str], given: str, are_documents: bool 
     """Raises `InputError` if some, but not all, of the files that a folder or glob stands for are held out."""
     folder = common_folder(files)
     names = [file.removeprefix(f"{folder}/") for file in files]
+    # One search passes most folders, however many files they have.
+    if not _first_word("\n".join(names), HELD_OUT_WORDS):
+        return
     has_training_files = any(_first_word(name, TRAINING_WORDS) for name in names)
     by_split: dict[str | None, list[str]] = {}
     for name in names:
@@ -55,8 +58,9 @@ def refuse_held_out_files(files: Sequence[str], given: str, are_documents: bool 
 
 def common_folder(files: Sequence[str]) -> str:
     """Returns the deepest folder that has them all. `os.path.commonpath` would take the slashes out of a URL."""
-    levels = zip(*(file.split("/")[:-1] for file in files), strict=False)
-    return "/".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
+    # What the first and the last in order have in common, all have.
+    levels = zip(*(end(files, default="").split("/")[:-1] for end in (min, max)), strict=False)
+    return "/".join(first for first, _ in itertools.takewhile(lambda names: names[0] == names[1], levels))
 
 
 def _choice(word: str | None, own: list[str], names: list[str], folder: str) -> str:

@@ -84,7 +84,8 @@ def split_tables(split: Any) -> Iterator[Any]:
 def _batches_of(split: Any) -> Iterator[Any]:
     pyarrow = require("pyarrow", "hf")
     try:
-        yield from split.with_format("arrow").iter(batch_size=BATCH_ROWS)
+        # After a shuffle or a filter each row is a chunk, and would cross to the core by itself.
+        yield from map(pyarrow.Table.combine_chunks, split.with_format("arrow").iter(batch_size=BATCH_ROWS))
     except (pyarrow.ArrowInvalid, pyarrow.ArrowTypeError) as error:
         raise InputError(
             f"the dataset's rows do not form a table ({str(error).splitlines()[0].strip()}). "

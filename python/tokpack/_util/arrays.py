@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _native
 from ..errors import ArgumentError, ArgumentTypeError
 from .arguments import random_seed
 
@@ -37,7 +38,7 @@ def dtype_of(given: Any) -> np.dtype[Any]:
         raise ArgumentTypeError(f"dtype must name a type such as 'uint16', not {given!r}") from None
 
 
-def flatten(name: str, sequences: Any) -> tuple[NDArray[Any], Int64Array]:
+def flatten(name: str, sequences: Any, takes_booleans: bool = False) -> tuple[NDArray[Any], Int64Array]:
     """Ragged sequences as one array and their offsets."""
     if getattr(sequences, "ndim", None) == 2:
         rows = np.asarray(sequences)
@@ -47,10 +48,15 @@ def flatten(name: str, sequences: Any) -> tuple[NDArray[Any], Int64Array]:
         lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
     except TypeError:
         raise ArgumentTypeError(f"{name} must hold a sequence for each document; for flat ones, pass offsets") from None
+    offsets = np.zeros(len(sequences) + 1, np.int64)
+    lengths.cumsum(out=offsets[1:])
+    if sequences and type(sequences[0]) is list:
+        flat = _native.flatten_lists(sequences, int(offsets[-1]), takes_booleans)
+        if flat is not None:
+            return flat, offsets
     # An empty list would count as floats.
     filled = sequences if lengths.all() else [sequence for sequence in sequences if len(sequence)]
-    flat = np.concatenate(filled) if filled else np.empty(0, np.int64)
-    return flat, np.concatenate([[0], lengths.cumsum()])
+    return np.concatenate(filled) if filled else np.empty(0, np.int64), offsets
 
 
 def permutation(count: int, seed: int, *purpose: int) -> Int64Array:

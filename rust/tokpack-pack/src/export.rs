@@ -76,8 +76,9 @@ pub fn gather(
         tokens: start as usize..(start + length) as usize,
     });
     let _held = read_ahead::fetch(excerpts.clone(), Need::IdsAndMask)?;
-    let mut ids = Vec::new();
-    let mut trained = Vec::new();
+    let tokens = pieces.iter().map(|&[_, _, length]| length as usize).sum();
+    let mut ids = Vec::with_capacity(tokens);
+    let mut trained = Vec::with_capacity(tokens);
     for Excerpt { index, tokens: piece, .. } in excerpts {
         let document = documents.get(index)?;
         let first = ids.len();

@@ -2,16 +2,18 @@
 
 use std::ffi::OsString;
 
+use arrow_array::RecordBatch;
+use arrow_array::ffi_stream::RecordBatchStreamReader;
 use numpy::PyArray1;
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyCapsule, PyDict};
 use pythonize::{depythonize, pythonize};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokpack_io::cancel::{self, CancelToken};
 use tokpack_io::fork::between_forks;
-use tokpack_io::{Error, ErrorKind, Location, remote};
+use tokpack_io::{Error, ErrorKind, Location, Reason, remote};
 use tokpack_store::SkippedRecord;
 
 pyo3::import_exception!(tokpack.errors, ArgumentError);
@@ -114,3 +116,18 @@ impl<'py, T: Serialize> IntoPyObject<'py> for Plain<T> {
 }
 
 pub type Array<'py, T> = Bound<'py, PyArray1<T>>;
+
+/// The batches of an Arrow table or record batch, which are not copied.
+#[allow(unsafe_code)]
+pub fn record_batches(table: &Bound<PyAny>) -> PyResult<impl Iterator<Item = PyResult<RecordBatch>> + use<>> {
+    let capsule = table.call_method0("__arrow_c_stream__")?.cast_into::<PyCapsule>()?;
+    let stream = capsule.pointer_checked(Some(c"arrow_array_stream"))?;
+    let unreadable = |error| {
+        let text = format!("the table cannot be read: {error}. Keep only the columns to tokenize");
+        exception(Error::input(Reason::Unreadable, text))
+    };
+    // SAFETY: by the Arrow PyCapsule interface, a capsule of that name holds a valid stream. `from_raw` moves
+    // it out and leaves a released one, which is what the capsule's destructor expects.
+    let batches = unsafe { RecordBatchStreamReader::from_raw(stream.as_ptr().cast()) }.map_err(unreadable)?;
+    Ok(batches.map(move |batch| batch.map_err(unreadable)))
+}

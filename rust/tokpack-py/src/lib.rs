@@ -5,6 +5,7 @@ mod columns;
 mod compare;
 mod convert;
 mod export;
+mod lists;
 mod load;
 mod pack;
 mod rows;
@@ -21,7 +22,8 @@ mod _native {
     use crate::{
         columns::{column, column_hashes, token_values, value_hashes, with_column, with_token_column},
         compare::{Needles, clusters, content_hashes, duplicates, prompt_hashes, save_signatures, split_draws},
-        export::{gather, write_index, write_tokens},
+        export::{ParquetExport, RowGroup, gather, write_index, write_tokens},
+        lists::flatten_lists,
         load::{Blend, Exclusions, Order, Prefetcher, ResolvedRows, imbalance},
         pack::{Plan, check_for_groups, micro_batches, overlong, usable},
         rows::{RowBuilder, subtree_ends},

@@ -5,19 +5,17 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::Duration;
 
-use arrow_array::ffi_stream::RecordBatchStreamReader;
 use numpy::PyReadonlyArray1;
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
 use tokpack_ingest::input::{Batch, BatchQueue};
 use tokpack_ingest::tokenize::{self, JobInput, JobOptions, Outcome, Progress};
 use tokpack_io::cancel::CancelToken;
-use tokpack_io::{Error, Location, Reason};
+use tokpack_io::{Error, Location};
 use tokpack_store::Sources;
 
-use crate::convert::{Plain, cancellable, exception, poll_signals};
+use crate::convert::{Plain, cancellable, exception, poll_signals, record_batches};
 use crate::tokenizer::Encoding;
 
 /// How long a stopped job gets to wind down. A thread can be stuck in a read from a pipe, or in one huge record.
@@ -105,20 +103,8 @@ impl Job {
         self.feed.push(Batch::Lines(lines.into()));
     }
 
-    #[allow(unsafe_code)]
     fn push_table(&self, table: &Bound<PyAny>) -> PyResult<()> {
-        let capsule = table.call_method0("__arrow_c_stream__")?.cast_into::<PyCapsule>()?;
-        let stream = capsule.pointer_checked(Some(c"arrow_array_stream"))?;
-        let unreadable = |error| {
-            let text = format!("the table cannot be read: {error}. Keep only the columns to tokenize");
-            exception(Error::input(Reason::Unreadable, text))
-        };
-        // SAFETY: by the Arrow PyCapsule interface, a capsule of that name holds a valid stream. `from_raw` moves
-        // it out and leaves a released one, which is what the capsule's destructor expects.
-        for batch in unsafe { RecordBatchStreamReader::from_raw(stream.as_ptr().cast()) }.map_err(unreadable)? {
-            self.feed.push(Batch::Arrow(batch.map_err(unreadable)?));
-        }
-        Ok(())
+        record_batches(table)?.try_for_each(|batch| batch.map(|batch| self.feed.push(Batch::Arrow(batch))))
     }
 
     fn push_end(&self) {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use tokpack_io::Result;
 
 use super::decode_ahead::DecodeAhead;
+use super::file::UnopenedFile;
 use super::lines::LineRange;
 use super::{BLOCK_BYTES, Lease};
 
@@ -60,6 +61,7 @@ pub struct Block {
     entries: Vec<(EntryKind, Range<usize>)>,
     entries_taken: usize,
     pub(super) unread: Option<LineRange>,
+    pub(super) unopened: Option<UnopenedFile>,
     /// The table that the block is from, if whoever loads the block should decode ahead in it.
     pub(super) table: Option<DecodeAhead>,
 }
@@ -73,6 +75,7 @@ impl Block {
         self.input_bytes = 0;
         self.lines = 0..0;
         self.unread = None;
+        self.unopened = None;
         self.table = None;
         self.first_byte = None;
         self.entries_taken = 0;
@@ -83,6 +86,9 @@ impl Block {
     pub fn load(&mut self, lease: &Lease) -> Result<()> {
         if let Some(table) = self.table.take() {
             table.fill();
+        }
+        if let Some(file) = self.unopened.take() {
+            file.read_into(self, lease)?;
         }
         self.unread.take().map_or(Ok(()), |range| range.read_into(self, lease))
     }

@@ -7,11 +7,11 @@ use tokpack_io::{IoContext, Reason, RecordPosition, Result};
 
 use super::array::ArrayStream;
 use super::bytes::{BUFFER_BYTES, Bytes, unreadable};
-use super::format::Format;
+use super::format::{Format, extension};
 use super::lines::{LineRange, LineStream};
 use super::random_access::RandomAccessFile;
 use super::text_file::TextFile;
-use super::{Block, FileOptions, FileStamp, Lease, Part, ReadOptions, Reader, columnar, sheets};
+use super::{Block, FileOptions, FileStamp, Lease, Part, ReadOptions, Reader, SampleBy, columnar, sheets};
 
 /// The reader for input that is read from front to back.
 pub(super) fn front_to_back(format: Format, bytes: Bytes, options: Arc<ReadOptions>) -> Result<Box<dyn Reader>> {
@@ -97,10 +97,37 @@ impl FileReader {
     }
 }
 
+/// Whether a file is one record, whatever is in it.
+fn is_one_document(part: &Part, options: &FileOptions) -> bool {
+    match options.sample_by {
+        Some(unit) => unit == SampleBy::Document,
+        None => options.delimiter.is_none() && extension(&part.path) == "txt",
+    }
+}
+
+/// A file that is one record. It is opened when its block is loaded, so that many threads can open such files at once.
+#[derive(Clone)]
+pub(super) struct UnopenedFile {
+    part: Part,
+    options: Arc<ReadOptions>,
+}
+
+impl UnopenedFile {
+    pub fn read_into(self, block: &mut Block, lease: &Lease) -> Result<()> {
+        let (format, bytes) = format_of(&self.part, &self.options.files)?;
+        front_to_back(format, bytes, self.options)?.next(block, lease).map(drop)
+    }
+}
+
 impl Reader for FileReader {
     fn next(&mut self, block: &mut Block, lease: &Lease) -> Result<bool> {
         while let Some(part) = self.parts.get(self.index) {
             block.part = self.index;
+            if is_one_document(part, &self.options.files) {
+                block.unopened = Some(UnopenedFile { part: part.clone(), options: self.options.clone() });
+                self.index += 1;
+                return Ok(true);
+            }
             let mut reader = self.current.take().map_or_else(|| self.open_part(part), Ok)?;
             if reader.next(block, lease)? {
                 self.current = Some(reader);

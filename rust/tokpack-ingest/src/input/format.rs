@@ -137,8 +137,9 @@ impl Format {
 
     /// A text file is one document, unless it plainly holds records.
     fn of_text_file(bytes: &Bytes, options: &FileOptions) -> Result<Self> {
-        let head = String::from_utf8_lossy(without_lead(&bytes.head));
-        let cause = if json::begins_with_a_record(&head, |name| options.knows(name)) {
+        let head = without_lead(&bytes.head);
+        let is_json = || json::begins_with_a_record(&String::from_utf8_lossy(head), |name| options.knows(name));
+        let cause = if matches!(head.first(), Some(b'{' | b'[')) && is_json() {
             "this text file holds JSON. To read its records, name it *.jsonl".into()
         } else if let Some(delimiter) = sheets::delimiter_of_a_table(&bytes.head, options) {
             format!("this text file holds a table. To read its rows, pass delimiter={:?}", delimiter.to_string())
@@ -211,7 +212,7 @@ fn without_lead(head: &[u8]) -> &[u8] {
 
 /// Why text with these first bytes is refused. UTF-16 of Latin letters would pass for UTF-8 that is full of zeros.
 fn wide_encoding(head: &[u8]) -> Option<String> {
-    let zeros = |first: usize| head.iter().skip(first).step_by(2).filter(|&&byte| byte == 0).count();
+    let zeros = |first: usize| memchr::memchr_iter(0, head).filter(|at| at % 2 == first).count();
     let encoding = match head {
         [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] | [1..=255, 0, 0, 0, 1..=255, 0, 0, 0, ..] => {
             return Some("this file is UTF-32. Save it as UTF-8".into());

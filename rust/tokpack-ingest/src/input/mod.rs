@@ -44,7 +44,7 @@ pub use self::preview::{Preview, RecordId};
 pub use self::shards::ShardReader;
 pub use self::stream::{Batch, BatchQueue, Stream};
 pub use self::table_rows::KeptFields;
-pub use self::units::plan_units;
+pub use self::units::{for_each_file, plan_units};
 pub use tokpack_io::{FileStamp, Part};
 
 /// About how much input one thread takes at a time.

@@ -56,6 +56,20 @@ impl TextFile {
         }
     }
 
+    /// Appends what is at hand, up to a length of `max` or a carriage return. Only that makes a line differ from its bytes.
+    fn read_plain_lines(&mut self, text: &mut Vec<u8>, max: usize) -> Result<()> {
+        if self.is_after_return {
+            return Ok(());
+        }
+        self.bytes.with(|bytes| {
+            let available = bytes.fill_buf()?;
+            let plain = memchr::memchr(b'\r', available).unwrap_or(available.len()).min(max.saturating_sub(text.len()));
+            text.extend_from_slice(&available[..plain]);
+            bytes.consume(plain);
+            Ok(())
+        })
+    }
+
     /// Adds the next record. Each further line of it becomes a blank one, so that records are numbered by their lines.
     fn read_record(&mut self, block: &mut Block, lease: &Lease) -> Result<()> {
         let start = block.buffer.len();
@@ -70,6 +84,10 @@ impl TextFile {
         while !self.ended && self.unit != SampleBy::Line {
             let end = block.buffer.len();
             block.buffer.extend((end < max).then_some(b'\n'));
+            if self.unit == SampleBy::Document {
+                self.read_plain_lines(&mut block.buffer, max)?;
+                lease.hold(block.buffer.len())?;
+            }
             let is_blank = self.read_line(&mut block.buffer, max, lease)?;
             if self.unit == SampleBy::Paragraph {
                 further_lines += u64::from(!(is_blank && self.ended));

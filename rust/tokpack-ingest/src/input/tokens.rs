@@ -129,7 +129,15 @@ impl Members<'_> {
                 .ok()
                 .or_else(|| number.parse::<f64>().ok().filter(|float| float.fract() == 0.0).map(|float| float as i64)),
         };
-        match inside.and_then(|inside| inside.split_terminator(',').map(integer).collect::<Option<Vec<_>>>()) {
+        let integers = |inside: &str| {
+            let mut items = Vec::with_capacity(inside.len() / 2 + 1);
+            let rest = &inside[json::leading_integers(inside.as_bytes(), |item| items.push(item))..];
+            for item in rest.split_terminator(',') {
+                items.push(integer(item)?);
+            }
+            Some(items)
+        };
+        match inside.and_then(integers) {
             None => bad(format!("{field} is not a flat list of whole numbers")),
             Some(items) if let Some(length) = length.filter(|&length| length != items.len()) => {
                 bad(format!("{field} has {} items for {length} ids", items.len()))

@@ -18,8 +18,7 @@ pub fn plan_units(paths: &[Location], unit_bytes: u64, options: &FileOptions) ->
         let is_cut = stamp.size > unit_bytes && is_plain_lines(&whole, options)?;
         Ok((stamp, is_cut))
     };
-    let inspected: Result<_> = parallel::try_map(paths.iter(), paths.first().map_or(1, Location::concurrency), inspect);
-    for (path, (stamp, is_cut)) in paths.iter().zip(inspected?) {
+    for (path, (stamp, is_cut)) in paths.iter().zip(for_each_file(paths, |path| path, inspect)?) {
         if path.on_disk().is_some() {
             newest = newest.max(stamp.ctime_ns);
         }
@@ -42,6 +41,23 @@ pub fn plan_units(paths: &[Location], unit_bytes: u64, options: &FileOptions) ->
     }
     outwait_clock_tick(newest);
     Ok(units)
+}
+
+/// Asks the system about many files, on several threads where that pays, and returns the answers in order.
+pub fn for_each_file<F: Sync, T: Send>(
+    files: &[F],
+    path_of: impl Fn(&F) -> &Location,
+    ask: impl Fn(&F) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    // On a disk, a thread's start costs as much as some dozens of answers.
+    const FILES_IN_A_TASK: usize = 256;
+    let (task, threads) = match files.first().map(path_of) {
+        Some(remote @ Location::Remote(_)) => (1, remote.concurrency()),
+        _ => (FILES_IN_A_TASK, parallel::available_threads()),
+    };
+    let answers =
+        parallel::try_map(files.chunks(task), threads, |some| some.iter().map(&ask).collect::<Result<Vec<_>>>())?;
+    Ok(answers.into_iter().flatten().collect())
 }
 
 /// File times advance in ticks, so an edit in the tick of the last one would leave the stamp as it is.

@@ -8,7 +8,7 @@ use tokpack_store::{
 };
 
 use super::{EncodedDocument, RecordEncoder, Scratch};
-use crate::input::{Block, FileOptions, Lease, Part, position_of};
+use crate::input::{Block, FileOptions, Lease, Part, for_each_file, position_of};
 
 /// A block and what became of it. Its buffers are used again and again.
 #[derive(Default)]
@@ -221,7 +221,7 @@ impl<'a> ShardAssembler<'a> {
         let place = ShardPlace { number: shards_before, first_line: lines_before, is_last: !self.has_next_shard };
         let shard = (self.has_next_shard || shards_before > 0).then_some(place);
         let mut receipt = Receipt { parts: self.task.parts, shard, ..self.receipt };
-        receipt.parts.iter().try_for_each(Part::check_unchanged)?;
+        for_each_file(&receipt.parts, |part| &part.path, Part::check_unchanged)?;
         if self.task.stream_noun.is_some() {
             receipt.parts[0].end = receipt.parts[0].start + receipt.lines[0];
         }

@@ -3,6 +3,7 @@
 //! It accepts what Python's `json` does, which is more than the standard and than the fast
 //! libraries allow: `NaN`, `Infinity`, numbers of any size and lone surrogates.
 
+mod integers;
 mod scalars;
 mod simple_escapes;
 mod string;
@@ -10,6 +11,7 @@ mod string;
 mod tests;
 mod value;
 
+pub use self::integers::leading_integers;
 pub use self::scalars::{Paths, read_scalars};
 pub use self::string::Text;
 pub use self::value::{read_list, read_value, read_values};
@@ -203,6 +205,9 @@ impl<'a> Scanner<'a> {
                     let is_empty = self.eat(closer);
                     if !is_empty {
                         closers.push(closer);
+                    }
+                    if !is_empty && opener == b'[' {
+                        self.at += leading_integers(&self.record.as_bytes()[self.at..], drop);
                     }
                     !is_empty
                 }

@@ -40,6 +40,14 @@ pub(in crate::input) fn open(mut bytes: Bytes, options: Arc<ReadOptions>) -> Res
 
 /// The delimiter, if these first bytes of a text file are a header with known names, and rows that fit it.
 pub(in crate::input) fn delimiter_of_a_table(start: &[u8], options: &FileOptions) -> Option<char> {
+    // Building a parser takes longer than tokenizing a page, and most text has no known name in its first line.
+    let is_blank = |byte: &u8| byte.is_ascii_whitespace() || DELIMITERS.contains(byte);
+    let mut lines = without_byte_order_mark(start).split(|byte| matches!(byte, b'\r' | b'\n'));
+    let first_line = lines.find(|line| !line.iter().all(is_blank))?;
+    let mut cells = first_line.split(|byte| DELIMITERS.contains(byte) || *byte == b'"');
+    if !cells.any(|cell| str::from_utf8(cell).is_ok_and(|name| options.knows(name))) {
+        return None;
+    }
     let is_a_table = |&delimiter: &u8| match &first_rows(start, Parser::new(delimiter, usize::MAX))[..] {
         [header, first, ..] => {
             // Prose has such a word between commas too.
@@ -143,6 +151,7 @@ impl Parser {
     /// Appends a cell to `text`. It stops early if the row grows too large.
     fn read_cell(&mut self, input: &mut dyn BufRead, text: &mut Vec<u8>) -> io::Result<ReadFieldResult> {
         self.raw.clear();
+        self.read_within_quotes(input, text)?;
         loop {
             let available = input.fill_buf()?;
             let length = text.len();
@@ -155,6 +164,27 @@ impl Parser {
                 return Ok(outcome);
             }
         }
+    }
+
+    /// If a cell begins with a quote, reads what is at hand of it up to its closing one. The library goes byte by byte,
+    /// and neither plain bytes nor a doubled quote change its state there.
+    fn read_within_quotes(&mut self, input: &mut dyn BufRead, text: &mut Vec<u8>) -> io::Result<()> {
+        let available = input.fill_buf()?;
+        let Some(mut rest) = available.strip_prefix(b"\"") else { return Ok(()) };
+        self.library.read_field(b"\"", &mut [0]);
+        while let Some(quote) = memchr::memchr(b'"', rest) {
+            let is_doubled = rest.get(quote + 1) == Some(&b'"');
+            if !is_doubled {
+                text.extend_from_slice(rest.split_off(..quote).unwrap_or_default());
+                break;
+            }
+            text.extend_from_slice(&rest[..=quote]);
+            rest = &rest[quote + 2..];
+        }
+        let read = available.len() - rest.len();
+        self.raw.extend_from_slice(&available[..read]);
+        input.consume(read);
+        Ok(())
     }
 
     /// Corrects the cell at the end of `text`, whose `raw` bytes begin with a quote. Returns false if that is not closed.
