@@ -275,7 +275,7 @@ fn check_size(path: &Location, size: u64) -> Result<()> {
     }
 }
 
-/// A store is written in the earliest version that can hold it, so that earlier releases can read it.
+/// The lowest format version that can hold a store, which is the one that the most readers can open.
 pub(super) fn version_for(recipe: &Recipe) -> u64 {
     if !recipe.get(Recipe::VIEW).is_null() {
         3
