@@ -1,7 +1,13 @@
-"""A Llama small enough to train on a laptop's CPU, for the other examples."""
+"""Models that are small enough to train on a laptop's CPU, for the other examples and the recipes."""
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    LlamaForSequenceClassification,
+    MixtralConfig,
+    MixtralForCausalLM,
+)
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 
@@ -14,3 +20,8 @@ def tiny_llama(vocab_size):
 def tiny_reward_model(vocab_size):
     torch.manual_seed(0)
     return LlamaForSequenceClassification(LlamaConfig(vocab_size=vocab_size, num_labels=1, pad_token_id=0, **SIZES))
+
+
+def tiny_expert_model(vocab_size):
+    torch.manual_seed(0)
+    return MixtralForCausalLM(MixtralConfig(vocab_size=vocab_size, num_key_value_heads=2, num_local_experts=4, **SIZES))
