@@ -57,6 +57,9 @@ class Plan:
     def __len__(self) -> int:
         return len(self._packs)
 
+    def __repr__(self) -> str:
+        return f"<reference.Plan of length {len(self):,}, seq_len {self.seq_len:,}, {self.stats.efficiency:.2%} full>"
+
     def __getitem__(self, index: int) -> list[Piece]:
         return self._packs[index]
 

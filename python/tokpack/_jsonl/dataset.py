@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from .._store.habits import for_index_of_records
 from .._store.views import Remake, Selectable, pickled_flat
 from .._tokenize.files import find_data_files
 from .._tokenize.inputs import RECORDS_NAME, JobInput
@@ -18,6 +19,7 @@ from .._util.arrays import Int64Array
 from .._util.keywords import checked_kwargs
 from .._util.progress import progress_bar
 from .._util.storage import Url, cache_folder, locate, on_disk
+from .._util.text import counted
 from ..errors import ArgumentError, ArgumentTypeError, InputError, MismatchError, RecordReason
 from ..options import DocumentOptions, StrPath
 from ..results import Counts
@@ -130,7 +132,7 @@ class JsonlDataset(Selectable["JsonlDataset"]):
 
     def __getitem__(self, index: int) -> Any:
         """Returns a record. Raises `InputError` if its line is not JSON, and `MismatchError` if its file changed."""
-        record = normalize_index(index, len(self), "record")
+        record = normalize_index(index, len(self), "record", for_index_of_records)
         if self._selection is not None:
             record = int(self._selection[record])
         file = int(self._firsts.searchsorted(record, "right")) - 1
@@ -141,7 +143,8 @@ class JsonlDataset(Selectable["JsonlDataset"]):
             yield from map(self._parsed, range(chunk.first, len(self)), self._lines(chunk))
 
     def __repr__(self) -> str:
-        return f"<JsonlDataset {len(self):,} records in {len(self.paths):,} files>"
+        files = repr(self.paths[0]) if len(self.paths) == 1 else counted(len(self.paths), "file")
+        return f"<JsonlDataset {counted(len(self), 'record')} in {files}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickled_flat(self, self._remake)

@@ -1,5 +1,6 @@
 """One rank's rows for one step, as a model takes them."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from .._util.arguments import choice, integer
 from .._util.arrays import Int64Array
 from .._util.keywords import checked_kwargs
 from .._util.tensors import as_array, as_tensors, extended, is_tensor, sums_by_group, to_device_of
+from .._util.text import aligned
 from ..errors import ArgumentError
 from ..options import ContextLayout, LossWeighting
 from . import slicing
@@ -59,6 +61,13 @@ class Batch(dict[str, Any]):
         fields = batch._shown_rows().fields(style, batch.is_token)
         batch.update(as_tensors(fields) if style.return_tensors == "pt" else fields)
         return batch
+
+    def __repr__(self) -> str:
+        """Returns the type and the shape of each field. `dict(batch)` shows their values."""
+        # A library that rebuilds a dict by its type leaves the attributes behind.
+        title = f"<Batch of step {self.step:,}" if "step" in vars(self) else "<Batch"
+        fields = [["", str(name), _described(value)] for name, value in dict.items(self)]
+        return "\n".join([title, aligned(fields, left=[1, 2])]).rstrip() + ">"
 
     def add_mask(self) -> None:
         """Adds the mask that shared prefixes need, for a batch from `Feed.batches(masks=False)`."""
@@ -374,6 +383,15 @@ class Batch(dict[str, Any]):
 
         columns = slicing.context_columns(rows, rank, size, layout)
         return fields | {name: slicing.at_columns(fields[name], columns) for name in token_fields}
+
+
+def _described(value: Any) -> str:
+    """Returns a field in a few words, and does not build a deferred mask."""
+    if not hasattr(value, "shape"):
+        return reprlib.repr(value)
+    kind = getattr(value, "dtype", "mask")
+    device = f" on {value.device}" if is_tensor(value) else ""
+    return f"{kind} {tuple(value.shape)}{device}"
 
 
 class _BatchOfTrees(DictWithDeferredMask, Batch):

@@ -12,6 +12,7 @@ from .._pack.identity import packing_identity
 from .._pack.packing import check_rows_of_groups
 from .._state.envelope import BLEND
 from .._store.joining import check_blendable
+from .._store.store import TokenStore
 from .._util.arguments import integer, random_seed
 from .._util.weights import integer_weights
 from ..errors import ArgumentError, ArgumentTypeError, MismatchError
@@ -38,7 +39,9 @@ def named_datasets(data: PackedDataset | Mapping[str, PackedDataset]) -> dict[st
     datasets = dict(data) if isinstance(data, Mapping) else {UNNAMED: data}
     are_named_datasets = (isinstance(name, str) and isinstance(each, PackedDataset) for name, each in datasets.items())
     if not datasets or not all(are_named_datasets):
-        raise ArgumentTypeError("data must be a PackedDataset, a dict of them by name, or a Run")
+        has_store = any(isinstance(each, TokenStore) for each in datasets.values())
+        advice = ". Pack a store first, as in PackedDataset(store, seq_len=4096)" if has_store else ""
+        raise ArgumentTypeError(f"data must be a PackedDataset, a dict of them by name, or a Run{advice}")
     forms = {(dataset.seq_len, dataset.format) for dataset in datasets.values()}
     if len(forms) > 1:
         raise ArgumentError(f"the datasets of a blend must have one seq_len and format, not {sorted(forms)}")

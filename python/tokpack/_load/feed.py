@@ -63,6 +63,9 @@ class Feed:
         # A stage that is over may have had other ranks, so all but the last are checked only once the run goes on.
         self._check_size(self.stages[-1])
 
+    def __repr__(self) -> str:
+        return f"<Feed for rank {self.dp_rank} of {self.dp_world_size}, from {self.loader!r}>"
+
     @property
     def _timeline(self) -> Timeline:
         return self.loader._timeline

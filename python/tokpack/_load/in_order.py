@@ -10,6 +10,7 @@ from .._pack.dataset import model_fields
 from .._pack.deferred_mask import with_deferred_mask
 from .._pack.formats import Item
 from .._util.arguments import normalize_index
+from .._util.text import counted
 from ..errors import ArgumentError
 from .order import ENDLESS
 from .timeline import Timeline
@@ -24,6 +25,7 @@ class RowsInOrder:
         # The positions of the step that was last looked up, and its rows.
         self._latest: tuple[range, _native.ResolvedRows] | None = None
         first_step, end_step = _steps_of(timeline, stages)
+        self._seq_len = timeline.stage_at(first_step).seq_len
         self._start = timeline.rows_at(first_step).start if first_step else 0
         end = ENDLESS if end_step is None else timeline.end_of(end_step)
         self._skipped = [rows for rows in timeline.skipped_rows() if self._start <= rows.start < end]
@@ -31,6 +33,10 @@ class RowsInOrder:
 
     def __len__(self) -> int:
         return self._row_count
+
+    def __repr__(self) -> str:
+        rows = "endless rows" if self._row_count == ENDLESS // 2 else counted(self._row_count, "row")
+        return f"<RowsInOrder {rows} of {self._seq_len:,}, format {self._timeline.order.format!r}>"
 
     def __getitem__(self, index: int) -> Item:
         """Returns a row as a `PackedDataset` would."""

@@ -12,6 +12,7 @@ from .._util.arguments import boolean, choice, integer, optional_integer, random
 from .._util.keywords import checked_kwargs
 from .._util.notices import log
 from .._util.ranks import data_parallel
+from .._util.text import counted, listed
 from ..errors import ArgumentError, ArgumentIndexError, ArgumentTypeError
 from ..options import MAX_BALANCE, Auto, ReturnTensors, TreeMask
 from ..results import LoaderState, TracedPiece
@@ -206,6 +207,19 @@ class Loader:
             "a Loader gives whole batches for one rank, so iterate it with no DataLoader around it. With transformers, "
             "pass it to tokpack.hf.Trainer. For single rows by their index, use loader.as_dataset()"
         )
+
+    def __repr__(self) -> str:
+        steps = self._timeline.steps
+        stage = self._timeline.stage_at(self.step)
+        facts = [
+            f"at step {self.step:,}" + (" with no end" if steps is None else f" of {steps:,}"),
+            f"batches of {counted(stage.batch_size, 'row')} of {stage.seq_len:,}",
+        ]
+        if self.dp_world_size > 1:
+            facts.append(f"rank {self.dp_rank} of {self.dp_world_size}")
+        if names := [name for name in self._timeline.order.stores if name]:
+            facts.append(f"from {listed(names)}")
+        return f"<Loader {'for evaluation ' if self._is_for_evaluation else ''}{', '.join(facts)}>"
 
     def state_dict(self) -> LoaderState:
         """Returns where the run stands, as a small, flat dict that is the same on every rank.

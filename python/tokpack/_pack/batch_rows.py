@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util.arrays import Int64Array
+from .._util.text import counted
 from ..options import ReturnTensors, RowFormat, TreeMask
 from .formats import FLAT_FORMATS, IGNORE_INDEX, Mask, formatted
 
@@ -54,6 +55,10 @@ class BatchRows(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.ends), self.seq_len
+
+    def __repr__(self) -> str:
+        tokens = counted(int(self.ends.sum()), "token")
+        return f"<BatchRows {counted(len(self.ends), 'row')} of {self.seq_len:,}, {tokens} before the padding>"
 
     def part(self, first: int, count: int) -> "BatchRows":
         rows = slice(first, first + count)

@@ -19,6 +19,7 @@ from .._util.definitions import resolve_options, select_options
 from .._util.frameworks import Rows, guard_trainer, warn_if_accelerate_repeats_rows
 from .._util.keywords import checked_kwargs
 from .._util.progress import progress_bar
+from .._util.text import counted
 from ..errors import ArgumentError, ArgumentTypeError, MismatchError
 from ..options import DatasetOptions, PackOptions, RowFormat, RowOptions, StrPath
 from .deferred_mask import with_deferred_mask
@@ -165,7 +166,7 @@ class PackedDataset:
     def __getitem__(self, index: int) -> Item:
         # A subset of these rows has its own length, so a trainer may never ask for this one.
         guard_trainer(self, self._describe_rows)
-        pack = normalize_index(index, self.plan.stats.packs, "row")
+        pack = normalize_index(index, self.plan.stats.packs, "row", _advice_for_index)
         if self.format not in FORMATTERS or self.share_prefix:
             item = {name: values[0] for name, values in self._rows(np.array([pack], np.int64)).items()}
             return with_deferred_mask(item) if self.share_prefix else item
@@ -178,9 +179,8 @@ class PackedDataset:
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
-        return (
-            f"<PackedDataset {len(self):,} rows of {self.seq_len:,}, format {self.format!r}, from {self.documents!r}>"
-        )
+        rows = f"{counted(len(self.plan), 'row')} of {self.seq_len:,}, {self.plan.stats.efficiency:.2%} full"
+        return f"<PackedDataset {rows}, format {self.format!r}, from {self.documents!r}>"
 
     @checked_kwargs()
     def to_hf(self, path: StrPath | None = None) -> Any:
@@ -210,6 +210,12 @@ class PackedDataset:
         rows: Int64Array = np.empty((3, len(packs), self.seq_len), np.int64)
         self._native.fill_many(packs, rows)
         return rows
+
+
+def _advice_for_index(index: Any) -> str:
+    if isinstance(index, str):
+        return f"For that field of one row, write dataset[0][{index!r}]"
+    return "For several rows, call dataset.rows(indices). To filter or split, take a view of the store and pack that"
 
 
 def model_fields(format: RowFormat, rows: Int64Array, segments: Callable[[], Int64Array]) -> Item:

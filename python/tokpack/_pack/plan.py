@@ -14,6 +14,7 @@ from .._util.arrays import Int64Array, int64
 from .._util.counts import row_length
 from .._util.keywords import checked_kwargs
 from .._util.storage import Location, destination, locate, on_disk
+from .._util.text import counted
 from ..errors import ArgumentError, PlanError
 from ..options import LongPack, ShortPack, StrPath
 from . import xtuner
@@ -86,8 +87,8 @@ class PackPlan:
 
     def __repr__(self) -> str:
         return (
-            f"<PackPlan {self.options['strategy']}, {len(self):,} packs of {self.seq_len:,}, "
-            f"{self.stats.efficiency:.2%} full, {self.stats.tokens_dropped:,} tokens dropped>"
+            f"<PackPlan {self.options['strategy']}, {counted(len(self), 'pack')} of {self.seq_len:,}, "
+            f"{self.stats.efficiency:.2%} full, {counted(self.stats.tokens_dropped, 'token')} dropped>"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -16,6 +16,7 @@ from .._util.arguments import integer, random_seed
 from .._util.definitions import resolve_options
 from .._util.keywords import checked_kwargs
 from .._util.notices import warn
+from .._util.text import counted, listed
 from ..errors import ArgumentError, ArgumentIndexError, ArgumentTypeError, PlanError, TokenLossWarning
 from ..options import Overflow, RunOptions, StrPath
 from . import repeats, run_file
@@ -275,7 +276,8 @@ class Run:
         return {name: value for name, value in vars(self).items() if name != "_schedule"}
 
     def __repr__(self) -> str:
-        return f"<Run of {self.steps:,} steps in {len(self.stages):,} stages, from {len(self.sources):,} sources>"
+        length = f"{counted(self.steps, 'step')} in {counted(len(self.stages), 'stage')}"
+        return f"<Run of {length}, from {listed(self.sources)}>"
 
 
 def _checked_sources(sources: Any) -> Mapping[str, TokenStore | StrPath]:

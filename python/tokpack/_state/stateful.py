@@ -19,6 +19,9 @@ class Stateful:
         self._load = load
         self._key = key
 
+    def __repr__(self) -> str:
+        return f"<Stateful for torch.distributed.checkpoint, with the key {self._key!r}>"
+
     def state_dict(self) -> dict[str, str]:
         """Returns the state as it is now."""
         return {self._key: json.dumps(self._save())}

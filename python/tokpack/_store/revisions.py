@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, overload
 
 from .._util.arguments import normalize_index
+from .._util.text import counted
 
 if TYPE_CHECKING:
     from .store import TokenStore
@@ -32,4 +33,5 @@ class Revisions(Sequence["TokenStore"]):
 
     def __repr__(self) -> str:
         sizes = self._store._native.revision_sizes
-        return f"<{len(sizes):,} revisions, from {sizes[0]:,} to {sizes[-1]:,} documents>"
+        growth = f", from {sizes[0]:,} to" if len(sizes) > 1 else " of"
+        return f"<{counted(len(sizes), 'revision')}{growth} {counted(sizes[-1], 'document')}>"

@@ -1,7 +1,8 @@
 """Decides which part of a split each document is in."""
 
 import math
-from collections.abc import Iterable, Sequence
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,12 +93,21 @@ def check_groups(hashes: NDArray[np.uint64], group_ids: Int64Array) -> None:
 
 def checked_shares(fractions: Sequence[float]) -> list[float]:
     """Returns the fractions as floats. Raises `ValueError` unless they add up to 1."""
-    if not isinstance(fractions, Iterable):
-        raise ArgumentTypeError(f"fractions must have a share for each part, as in [0.9, 0.1], not {fractions!r}")
+    if not isinstance(fractions, Iterable) or isinstance(fractions, str | Mapping):
+        raise ArgumentTypeError(
+            f"fractions must be a list with a share for each part, not {fractions!r}. {_call_for([fractions])}"
+        )
     shares = [float(fraction) for fraction in fractions]
     if not math.isclose(sum(shares), 1, abs_tol=1e-6) or min(shares) < 0:
-        raise ArgumentError(f"fractions must be from 0 up and add up to 1, not {shares}")
+        raise ArgumentError(f"fractions must be from 0 up and add up to 1, not {shares}. {_call_for(shares)}")
     return shares
+
+
+def _call_for(given: list[Any]) -> str:
+    """Returns a call of `split`. It has the caller's share if that is a single one, as other libraries take it."""
+    is_one_share = len(given) == 1 and isinstance(given[0], numbers.Real) and 0 < float(given[0]) < 1
+    test = min(given[0], 1 - given[0]) if is_one_share else 0.1
+    return f"For a train and a test set, call train, test = data.split([{1 - test:.7g}, {test:.7g}])"
 
 
 def _are_from_one_side(draws: NDArray[np.float64]) -> bool:

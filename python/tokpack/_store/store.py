@@ -19,10 +19,11 @@ from .._util.keywords import checked_kwargs
 from .._util.notices import warn
 from .._util.progress import progress_bar
 from .._util.storage import Location, destination, locate
+from .._util.text import counted, listed
 from ..errors import ArgumentError, ArgumentTypeError, MismatchError, StoreError
 from ..options import MAX_LENGTH, ByteCount, Executor, ExportFormat, ExportOptions, JobOptions, StrPath
 from ..results import Counts, Verification
-from . import comparing, overlaps, pairs, showing, splitting
+from . import comparing, habits, overlaps, pairs, showing, splitting
 from .against_transformers import compare_with_transformers
 from .columns import Column, added_column, check_new_name, checked_values, read_column
 from .in_memory import documents_in_memory
@@ -45,6 +46,8 @@ os.register_at_fork(
 
 
 SAMPLED_DOCUMENTS = 16
+# A repr reads the lengths of at most this many documents.
+MOST_COUNTED_FOR_REPR = 100_000
 UNIT_BYTES: int = default(JobOptions, "unit_bytes")
 
 
@@ -58,9 +61,10 @@ class TokenStore(Selectable["TokenStore"]):
     >>> len(store), store[0].tolist(), store.lengths.tolist()
     (2, [5, 6, 7], [3, 1])
     >>> store.filter(store.lengths > 1)
-    <TokenStore 1 documents, 3 tokens>
+    <TokenStore 1 document, 3 tokens>
     """
 
+    _ADVICE = habits.STORE_ATTRIBUTES
     _own_token_column: str | None = None
     """The one that this view has added. Only the core holds its values."""
 
@@ -128,16 +132,23 @@ class TokenStore(Selectable["TokenStore"]):
     def __getitem__(self, index: int | slice) -> "Int64Array | TokenStore":
         if isinstance(index, slice):
             return self._slice(index)
-        return self._native.ids(normalize_index(index, len(self), "document"))
+        return self._native.ids(normalize_index(index, len(self), "document", habits.for_index_of_store))
 
     def __iter__(self) -> Iterator[Int64Array]:
         return map(self._native.ids, range(len(self)))
 
     def __repr__(self) -> str:
-        path = f"{str(self.path)!r}, " if self.path else ""
-        masks = ", with loss masks" if self.has_loss_masks else ""
-        in_pairs = f" in {len(self) // 2:,} pairs" if self.has_pairs else ""
-        return f"<TokenStore {path}{len(self):,} documents{in_pairs}, {self.counts['tokens']:,} tokens{masks}>"
+        facts = [repr(str(self.path))] if self.path else []
+        in_pairs = f" in {counted(len(self) // 2, 'pair')}" if self.has_pairs else ""
+        facts.append(counted(len(self), "document") + in_pairs)
+        # Whole stores know their tokens. Anything else has to add up its lengths.
+        if self._native.known_fingerprint or (len(self) <= MOST_COUNTED_FOR_REPR and not self._native.is_remote):
+            facts.append(counted(self.counts["tokens"], "token"))
+        if self.has_loss_masks:
+            facts.append("with loss masks")
+        if columns := self.columns + self.token_columns:
+            facts.append(f"columns {listed(columns)}")
+        return f"<TokenStore {', '.join(facts)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._remake is None:
@@ -347,6 +358,7 @@ class TokenStore(Selectable["TokenStore"]):
 
     def decode(self, index: int) -> str:
         """Returns a document's text, special tokens included. Raises `StoreError` if there is no tokenizer."""
+        index = normalize_index(index, len(self), "document", lambda _: "It takes no ids. Call store.decode(0)")
         return self._tokenizer.native.decode(self[index].tolist())
 
     def show(self, index: int) -> str:
@@ -565,9 +577,11 @@ class TokenStore(Selectable["TokenStore"]):
         Args:
             path: A path, or an `s3://` or `gs://` URL.
             format: `"megatron"` takes the path as a prefix. `"olmo"` and `"datatrove"` write a folder. `"parquet"`
-                writes one file, and so does `"bridge"`, which is Megatron-Bridge's packed Parquet.
+                writes one file, and so does `"bridge"`, which is Megatron-Bridge's packed Parquet. `"llamafactory"`
+                and `"axolotl"` write a folder on a disk, whose `settings.yaml` has the lines for that tool's YAML.
             overwrite: Replace an earlier export.
-            **options: The format's own. With `seq_len`, the documents are packed, by the options of `pack`.
+            **options: The format's own. With `seq_len`, the documents are cut to fit or packed, by the options of
+                `pack`.
 
         Raises:
             StoreError: `path` is taken, or there is nothing to export.

@@ -1,8 +1,8 @@
 """Selections that copy no data, for stores and for records."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from .._util.arguments import random_seed
 from .._util.arrays import Int64Array, int64
 from .._util.keywords import checked_kwargs
 from ..errors import ArgumentError, ArgumentTypeError
-from . import sampling, splitting
+from . import habits, sampling, splitting
 
 View = TypeVar("View", bound="Selectable[Any]")
 # A function and its arguments, which make the same thing again in another process.
@@ -24,6 +24,17 @@ class Selectable(ABC, Generic[View]):
     _remake: Remake | None
     _splits: frozenset[splitting.Split] = frozenset()
     """Those of which this view is one side, or a part of one."""
+    _ADVICE: ClassVar[Mapping[str, str]] = habits.SHARED_ATTRIBUTES
+    """What to call in place of an attribute that other libraries have."""
+
+    # A type checker would take it to mean that any attribute exists.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in self._ADVICE:
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}. {self._ADVICE[name]}")
+            # This raises Python's own error again, which may be from within a property.
+            return object.__getattribute__(self, name)
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -44,6 +55,10 @@ class Selectable(ABC, Generic[View]):
 
     def select(self, indices: Any) -> View:
         """Returns a view of the items at `indices`, which may repeat. Raises `ValueError` if one is out of range."""
+        if habits.is_mask(indices):
+            raise ArgumentTypeError(f"indices must be integers, not bool. {habits.FOR_A_MASK}")
+        if isinstance(indices, int | slice):
+            raise ArgumentError(f"indices must be a list, a range or an array, as in select(range(3)), not {indices!r}")
         chosen = int64("indices", indices).copy()
         return self._view(chosen, (Selectable.select, (self, chosen)))
 
@@ -55,7 +70,7 @@ class Selectable(ABC, Generic[View]):
         """Returns a view of the items where `mask` is true. Raises `ValueError` unless it has a boolean for each."""
         return self._subset(compact(np.flatnonzero(checked_mask(mask, len(self))), len(self)))
 
-    @checked_kwargs()
+    @checked_kwargs(advice=habits.SAMPLE_KEYWORDS)
     def sample(self, ratio: Any, seed: int = 0) -> View:
         """Returns a view of `ratio` times as many items: whole copies, then a random part of one, in their order.
 
@@ -71,7 +86,7 @@ class Selectable(ABC, Generic[View]):
             return sampling.sampled_by_item(ratio, seed, self._group_ids())
         return sampling.sampled(len(self), ratio, seed)
 
-    @checked_kwargs()
+    @checked_kwargs(advice=habits.SPLIT_KEYWORDS)
     def split(
         self, fractions: Sequence[float], seed: int = 0, by: Any = "content", *, progress: bool | None = None
     ) -> list[View]:
@@ -161,7 +176,10 @@ def _made_after(_: list[Any], make: Callable[..., View], arguments: tuple[Any, .
 def checked_mask(mask: Any, count: int) -> NDArray[np.bool_]:
     """Returns a copy of `count` booleans. A comparison with a null is masked, and counts as false."""
     if callable(mask):
-        raise ArgumentTypeError("a function filters only records: JsonlDataset(JsonlDataset(paths).filter(fn), ...)")
+        raise ArgumentTypeError(
+            "a store is filtered by a mask, as in store.filter(store.lengths > 10). "
+            "A function filters only records: JsonlDataset(JsonlDataset(paths).filter(fn), ...)"
+        )
     # A pandas Series would be read by position, whatever its index says.
     if not getattr(getattr(mask, "index", None), "is_monotonic_increasing", True):
         raise ArgumentError(
@@ -170,5 +188,6 @@ def checked_mask(mask: Any, count: int) -> NDArray[np.bool_]:
         )
     kept = np.array(mask.filled(False) if isinstance(mask, np.ma.MaskedArray) else mask)
     if kept.shape != (count,) or (kept.dtype != np.bool_ and kept.size):
-        raise ArgumentError(f"mask must be {count} booleans, not {kept.dtype} of the shape {kept.shape}")
+        advice = f". {habits.FOR_INDICES}" if kept.dtype.kind in "iu" and kept.shape != (count,) else ""
+        raise ArgumentError(f"mask must be {count} booleans, not {kept.dtype} of the shape {kept.shape}{advice}")
     return kept

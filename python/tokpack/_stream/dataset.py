@@ -36,6 +36,7 @@ from .._util.keywords import checked_kwargs
 from .._util.notices import warn
 from .._util.ranks import data_parallel, require_lone_process
 from .._util.restarting import RestartingGenerator
+from .._util.text import counted
 from ..errors import ArgumentError, InputError, MismatchError, PlanError, TokenLossWarning
 from ..options import RecordOptions, RowOptions, StreamOptions, StrPath
 from ..results import Counts, StreamState
@@ -157,6 +158,12 @@ class StreamingDataset:
         if self.num_samples is None:
             raise TypeError("a stream has a length only with num_samples")
         return self.num_samples
+
+    def __repr__(self) -> str:
+        rows = "rows" if self.num_samples is None else counted(self.num_samples, "row")
+        files = repr(str(self.paths[0])) if len(self.paths) == 1 else counted(len(self.paths), "file")
+        rank = f", rank {self.dp_rank} of {self.dp_world_size}" if self.dp_world_size > 1 else ""
+        return f"<StreamingDataset {rows} of {self._packing['seq_len']:,} from {files}, epoch {self.epoch:,}{rank}>"
 
     @property
     def counts(self) -> Counts:

@@ -1,6 +1,7 @@
 """Checks of arguments, shared by all public functions."""
 
 import operator
+from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 from typing import Any, get_args
@@ -55,9 +56,17 @@ def unicode_text(name: str, value: str) -> str:
     return value
 
 
-def normalize_index(index: Any, count: int, noun: str) -> int:
-    """Returns an index from 0, given one that may count from the end."""
-    number = operator.index(index)
+def normalize_index(index: Any, count: int, noun: str, advise: Callable[[Any], str | None] | None = None) -> int:
+    """Returns an index from 0, given one that may count from the end.
+
+    For an index that is no integer, `advise` may name the call that was meant.
+    """
+    try:
+        number = operator.index(index)
+    except TypeError:
+        problem = f"the index of a {noun} must be one integer, not {type(index).__name__}"
+        advice = advise and advise(index)
+        raise ArgumentTypeError(f"{problem}. {advice}" if advice else problem) from None
     if not -count <= number < count:
         raise ArgumentIndexError(f"there is no {noun} {number} among {count}")
     return number % count

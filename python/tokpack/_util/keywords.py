@@ -1,7 +1,7 @@
 """Checks the keywords of public functions, and shows their options in `help()`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from ..errors import ArgumentTypeError
@@ -11,11 +11,14 @@ from .text import suggestion
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def checked_kwargs(group: Any = None, name: str | None = None) -> Callable[[Function], Function]:
+def checked_kwargs(
+    group: Any = None, name: str | None = None, advice: Mapping[str, str] | None = None
+) -> Callable[[Function], Function]:
     """Makes a public function refuse an unknown keyword, and offer the closest that it knows.
 
     `group` is the type of its `**options`, if it has any. They are added to its signature and its docstring.
     `name` is what its callers know it as, where that is not its own name.
+    `advice` says what to do in place of a keyword that other libraries have.
     """
 
     def decorate(function: Function) -> Function:
@@ -27,9 +30,9 @@ def checked_kwargs(group: Any = None, name: str | None = None) -> Callable[[Func
         def checked(*arguments: Any, **keywords: Any) -> Any:
             for keyword in keywords:
                 if keyword not in known:
+                    cure = f". {advice[keyword]}" if advice and keyword in advice else suggestion(keyword, known)
                     raise ArgumentTypeError(
-                        f"{name or _public_name(function)}() got an unexpected keyword argument {keyword!r}"
-                        + suggestion(keyword, known)
+                        f"{name or _public_name(function)}() got an unexpected keyword argument {keyword!r}{cure}"
                     )
             return function(*arguments, **keywords)
 

@@ -18,6 +18,18 @@ def one_line(text: str) -> str:
     return visible(text).replace("\n", "\\n")
 
 
+def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun, such as `1 row` or `2,048 rows`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Iterable[str], most: int = 5) -> str:
+    """Returns the first few names in quotes, and how many others there are."""
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Returns the end of a message that offers the closest known word, or nothing if none is close."""
     import difflib

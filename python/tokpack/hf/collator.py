@@ -51,6 +51,9 @@ class Collator:
         self.seq_idx = None if seq_idx is None else boolean("seq_idx", seq_idx)
         self.padding_free = boolean("padding_free", padding_free)
 
+    def __repr__(self) -> str:
+        return f"Collator({self.return_tensors!r}, seq_idx={self.seq_idx}, padding_free={self.padding_free})"
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_dealt_out_to": accelerate_deals_out_to()}
 

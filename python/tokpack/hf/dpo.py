@@ -73,6 +73,8 @@ class DPOTrainer(ReferenceTrainer):
     Args:
         ref_model: The frozen reference. By default the model as it was given. Under PEFT, its base is not copied.
         peft_config: Has PEFT add this adapter to the model.
+
+    Keyword Args:
         beta: How near to the reference the model is held. By default 0.1.
         loss_type: `"sigmoid"`, another name that `docs/preference.md` lists, or several of them.
         loss_weights: A weight for each of those. By default 1.

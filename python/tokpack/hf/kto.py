@@ -28,6 +28,8 @@ class KTOTrainer(ReferenceTrainer):
     Args:
         ref_model: The frozen reference. By default the model as it was given. Under PEFT, its base is not copied.
         peft_config: Has PEFT add this adapter to the model.
+
+    Keyword Args:
         beta: How near to the reference the model is held. By default 0.1.
         loss_type: `"kto"`, or `"apo_zero_unpaired"`, which needs no KL.
         desirable_weight: The weight of a good answer's loss. By default 1.

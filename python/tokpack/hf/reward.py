@@ -18,6 +18,8 @@ class RewardTrainer(FeedbackTrainer):
 
     Args:
         peft_config: Has PEFT add this adapter to the model.
+
+    Keyword Args:
         center_rewards_coefficient: The weight of a further loss that keeps the rewards around 0.
         disable_dropout: By default True.
     """

@@ -101,6 +101,10 @@ class Trainer(_Trainer):  # type: ignore[misc]
             self._evaluation_batches(loader)
         self._check_tokenizer(evaluation_loaders if train_dataset is None else [train_dataset, *evaluation_loaders])
 
+    def __repr__(self) -> str:
+        data = "" if self.train_dataset is None else f", on {self.train_dataset!r}"
+        return f"<{type(self).__name__} of a {type(self.model).__name__}{data}>"
+
     def _check_tokenizer(self, loaders: list[Loader]) -> None:
         """Raises `MismatchError` if the tokenizer that is saved with the model would give it other ids than these."""
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)

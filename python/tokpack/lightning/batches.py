@@ -24,6 +24,9 @@ class Batches:
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.feed!r}>"
+
     def __len__(self) -> int:
         return ENDLESS_STEPS if self.feed.epochs is None else len(self.feed.loader)
 

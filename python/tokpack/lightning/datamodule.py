@@ -40,6 +40,11 @@ class DataModule(_DataModule):  # type: ignore[misc]
         self.val = _evaluation_loaders("val", val)
         self.test = _evaluation_loaders("test", test)
 
+    def __repr__(self) -> str:
+        loaders = {"train": self.train, "val": self.val, "test": self.test}
+        given = [f"{name}={loader!r}" for name, loader in loaders.items() if loader not in (None, [])]
+        return f"{type(self).__name__}({', '.join(given)})"
+
     def train_dataloader(self) -> TrainingBatches:
         """Returns the batches to train on."""
         if self.train is None or self._training is None:

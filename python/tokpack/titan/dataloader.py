@@ -117,6 +117,9 @@ class DataLoader(_BaseDataLoader):  # type: ignore[misc]
             raise ArgumentError(f"under this max_num_documents a row may have {limit} documents. Set max_documents")
         return source
 
+    def __repr__(self) -> str:
+        return f"<DataLoader for torchtitan, from {self.loader!r}>"
+
     def __iter__(self) -> Iterator[Any]:
         """Yields a `TokenizedTrainingMicrobatch` for each batch of the loader."""
         return map(self._microbatch, self._microbatches)
