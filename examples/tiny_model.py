@@ -17,6 +17,13 @@ def tiny_llama(vocab_size):
     return LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, **SIZES))
 
 
+def tiny_teacher(vocab_size):
+    """Returns a model that is untrained, but that has confident predictions, as a trained one would."""
+    model = tiny_llama(vocab_size)
+    model.lm_head.weight.data *= 30
+    return model
+
+
 def tiny_reward_model(vocab_size):
     torch.manual_seed(0)
     return LlamaForSequenceClassification(LlamaConfig(vocab_size=vocab_size, num_labels=1, pad_token_id=0, **SIZES))

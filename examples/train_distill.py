@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tokpack
 import torch
-from tiny_model import tiny_llama
+from tiny_model import tiny_llama, tiny_teacher
 from tiny_run import tiny_run
 
 TOP = 8
@@ -40,8 +40,6 @@ class DistillationTrainer(tokpack.hf.Trainer):
 
 
 store = tokpack.open(sys.argv[1])
-teacher = tokpack.hf.prepare(tiny_llama(store.vocab_size))
-# A real teacher has been trained. This one only has strong opinions.
-teacher.lm_head.weight.data *= 30
+teacher = tokpack.hf.prepare(tiny_teacher(store.vocab_size).eval())
 stored = with_top_logits(store, teacher).save(Path(sys.argv[2], "with-top-logits"), overwrite=True)
 DistillationTrainer(tiny_llama(store.vocab_size), **tiny_run(stored, share_prefix=True)).train()
