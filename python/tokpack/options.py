@@ -60,7 +60,7 @@ Auto = Literal["auto"]
 TreeMask = Literal["dense", "flex"]
 ContextLayout = Literal["contiguous", "zigzag", "zigzag-documents"]
 LossWeighting = Literal["token", "sample", "sqrt"]
-ExportFormat = Literal["megatron", "olmo", "datatrove", "parquet", "bridge"]
+ExportFormat = Literal["megatron", "olmo", "datatrove", "parquet", "bridge", "llamafactory", "axolotl"]
 
 
 class Option(NamedTuple):
@@ -434,7 +434,16 @@ class WriteOptions(TypedDict, total=False):
     tokenizer_name: Annotated[str | None, Option(None, "For `datatrove`: the tokenizer that nanotron will load")]
     seq_len: Annotated[
         int | None,
-        Option(None, "Packs the rows of `parquet`, and is needed for `bridge`", minimum=1, maximum=MAX_LENGTH),
+        Option(
+            None,
+            "The most tokens in a row. It makes `parquet` pack, and `bridge`, `llamafactory` and `axolotl` need it",
+            minimum=1,
+            maximum=MAX_LENGTH,
+        ),
+    ]
+    neat_packing: Annotated[
+        bool,
+        Option(False, "For `llamafactory`: packs several documents in a row, for its setting `neat_packing: true`"),
     ]
 
 

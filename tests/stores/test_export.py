@@ -5,11 +5,14 @@ import json
 import re
 import subprocess
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tokpack
+import yaml
 from common import TOKPACK, documents, mixed_texts, run_cli, write
 from test_foreign import megatron
 from tokpack import TokenStore
@@ -140,3 +143,134 @@ def test_an_olmo_export_holds_no_python_object_for_each_document(tmp_path):
     tracemalloc.stop()
     assert peak < 64 * count
     assert np.array_equal(tokpack.open(tmp_path / "olmo").lengths, store.lengths)
+
+
+FINE_TUNING = [("llamafactory", {}), ("llamafactory", {"neat_packing": True}), ("axolotl", {})]
+
+
+def rows_in(folder):
+    [file] = json.loads((folder / "state.json").read_text())["_data_files"]
+    return pa.ipc.open_stream(str(folder / file["filename"])).read_all().to_pydict()
+
+
+@pytest.mark.parametrize("format", ["llamafactory", "axolotl"])
+def test_a_fine_tuning_tool_gets_a_document_in_each_row_with_labels_that_are_not_shifted(tmp_path, format):
+    MASKED.export(tmp_path / "rows", format, seq_len=8)
+    assert rows_in(tmp_path / "rows") == {
+        "input_ids": documents(MASKED),
+        "attention_mask": [[1] * 4, [1] * 3, [1] * 7],
+        "labels": [[-100, -100, 3, 9], [-100, 5, 9], [-100, 7, 8, -100, -100, 3, 9]],
+    }
+
+
+def test_neat_packing_numbers_the_documents_and_pads_to_a_multiple_of_8(tmp_path):
+    store = TokenStore.from_tokens([[1, 2, 3, 9], [4, 9], [5, 6, 9]], eos_id=9)
+    store.export(tmp_path / "rows", "llamafactory", seq_len=6, neat_packing=True, strategy="next-fit", seed=None)
+    assert rows_in(tmp_path / "rows") == {
+        "input_ids": [[1, 2, 3, 9, 4, 9, 9, 9], [5, 6, 9, 9, 9, 9, 9, 9]],
+        "attention_mask": [[1, 1, 1, 1, 2, 2, 0, 0], [1, 1, 1, 0, 0, 0, 0, 0]],
+        "position_ids": [[0, 1, 2, 3, 0, 1, 0, 0], [0, 1, 2, 0, 0, 0, 0, 0]],
+        "labels": [[-100, 2, 3, 9, -100, 9, -100, -100], [-100, 6, 9, *[-100] * 5]],
+        "packing_params": [
+            {"sequence_boundaries": [0, 4, 6, 8], "right_padding_length": 2},
+            {"sequence_boundaries": [0, 3, 8], "right_padding_length": 5},
+        ],
+    }
+
+
+@pytest.mark.parametrize(("format", "options"), FINE_TUNING)
+def test_long_texts_reach_a_fine_tuning_tool_whole(tmp_path, monkeypatch, format, options):
+    monkeypatch.setattr("tokpack._export.arrow.BATCH_TOKENS", 50)
+    texts = [list(range(100 * length, 101 * length)) for length in range(0, 60, 2)]
+    TokenStore.from_tokens(texts).export(tmp_path / "rows", format, seq_len=16, **options)
+    rows = rows_in(tmp_path / "rows")
+    pieces = [
+        np.compress(np.equal(mask, number), ids).tolist()
+        for ids, mask in zip(rows["input_ids"], rows["attention_mask"], strict=True)
+        for number in range(1, max(mask) + 1)
+    ]
+    expected = [text[start : start + 16] for text in texts for start in range(0, len(text), 16)]
+    assert (sorted(pieces) if options else pieces) == expected
+
+
+@pytest.mark.parametrize(("format", "options"), FINE_TUNING)
+def test_a_long_chat_is_cut_for_a_fine_tuning_tool_only_on_request(tmp_path, format, options):
+    with pytest.raises(tokpack.PlanError, match="seq_len=7 holds them all"):
+        MASKED.export(tmp_path / "rows", format, seq_len=4, **options)
+    assert not list(tmp_path.iterdir())
+    with pytest.warns(tokpack.TokenLossWarning):
+        MASKED.export(tmp_path / "rows", format, seq_len=4, overflow="truncate", **options)
+    assert [6, 7, 8, 1] in [ids[:4] for ids in rows_in(tmp_path / "rows")["input_ids"]]
+
+
+@pytest.mark.parametrize(("format", "options"), FINE_TUNING)
+def test_a_fine_tuning_tool_gets_no_row_without_a_target(tmp_path, format, options):
+    store = TokenStore.from_tokens([[1], [4, 5, 6], [2]])
+    with pytest.warns(tokpack.TokenLossWarning, match="2 tokens are left out"):
+        store.export(tmp_path / "rows", format, seq_len=3, **options)
+    assert [ids[:3] for ids in rows_in(tmp_path / "rows")["input_ids"]] == [[4, 5, 6]]
+    with pytest.warns(tokpack.TokenLossWarning), pytest.raises(tokpack.StoreError, match="no row has anything"):
+        store.select([0]).export(tmp_path / "none", format, seq_len=4, **options)
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "message"),
+    [
+        ("axolotl", {}, "needs seq_len"),
+        ("llamafactory", {}, "needs seq_len"),
+        ("axolotl", {"seq_len": 8, "neat_packing": True}, "takes no neat_packing"),
+        ("llamafactory", {"seq_len": 8, "max_documents": 2}, "no effect without neat_packing"),
+        ("llamafactory", {"seq_len": 8, "neat_packing": True, "separate_documents": False}, "takes no separate_doc"),
+    ],
+)
+def test_options_that_a_fine_tuning_tool_cannot_follow_are_refused(tmp_path, format, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        MASKED.export(tmp_path / "rows", format, **options)
+
+
+def test_the_command_prints_the_lines_for_the_tools_yaml(tmp_path):
+    MASKED.save(tmp_path / "store")
+    folder = tmp_path / "rows: #é"
+    command = ["export", "store", "--format", "llamafactory", "--seq-len", 8, "--neat-packing", "--output", folder.name]
+    lines = run_cli(*command, cwd=tmp_path).stdout.decode().split("\n\n")[-1]
+    assert lines == (folder / "settings.yaml").read_text("utf-8")
+    assert yaml.safe_load(lines) == {
+        "stage": "sft",
+        "tokenized_path": str(folder),
+        "dataset": "unused",
+        "cutoff_len": 8,
+        "neat_packing": True,
+    }
+    assert len(json.loads(run_cli(*command, "--overwrite", "--json", cwd=tmp_path).stdout)["files"]) == 4
+
+
+def test_an_overwrite_removes_the_caches_of_the_old_rows(tmp_path):
+    folder = tmp_path / "rows"
+    MASKED.export(folder, "axolotl", seq_len=8)
+    old_fingerprint = json.loads((folder / "state.json").read_text())["_fingerprint"]
+    cache = Path(yaml.safe_load((folder / "settings.yaml").read_text())["dataset_prepared_path"])
+    cache.mkdir()
+    (folder / "cache-0a1b_00000_of_00002.arrow").touch()
+    with pytest.raises(tokpack.StoreError, match="overwrite"):
+        MASKED.select([1]).export(folder, "axolotl", seq_len=8)
+    MASKED.select([1]).export(folder, "axolotl", seq_len=8, overwrite=True)
+    assert rows_in(folder)["input_ids"] == [[4, 5, 9]]
+    assert not cache.exists() and not list(folder.glob("cache-*"))
+    assert json.loads((folder / "state.json").read_text())["_fingerprint"] != old_fingerprint
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda folder: (folder / "settings.yaml").write_text("learning_rate: 1"), "has been edited"),
+        (lambda folder: (folder / "train.yaml").touch(), "not such an export"),
+        # Without the mark, it is what `save_to_disk` writes.
+        (lambda folder: (folder / ".exported").unlink(), "not such an export"),
+    ],
+)
+def test_an_overwrite_spares_a_folder_with_the_users_work(tmp_path, change, message):
+    MASKED.export(tmp_path / "rows", "axolotl", seq_len=8)
+    change(tmp_path / "rows")
+    with pytest.raises(tokpack.StoreError, match=message):
+        MASKED.select([1]).export(tmp_path / "rows", "axolotl", seq_len=8, overwrite=True)
+    assert rows_in(tmp_path / "rows")["input_ids"] == documents(MASKED)

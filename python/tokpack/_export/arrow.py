@@ -187,8 +187,12 @@ def bridge_batches(store: TokenStore, seq_len: int, options: Mapping[str, Any]) 
         if has_target.any():
             batch = require("pyarrow", "hf").record_batch(columns)
             yield batch if has_target.all() else batch.filter(has_target)
-    if untrained:
-        warn(f"{untrained:,} tokens are left out, as their rows have nothing to learn", TokenLossWarning)
+    warn_of_untrained(untrained)
+
+
+def warn_of_untrained(tokens: int) -> None:
+    if tokens:
+        warn(f"{tokens:,} tokens are left out, as their rows have nothing to learn", TokenLossWarning)
 
 
 def _pieces(documents: NDArray[Any], starts: NDArray[Any], lengths: NDArray[Any]) -> Int64Array:

@@ -1,7 +1,9 @@
 """Stores and packed rows as objects of the `datasets` library."""
 
 import itertools
+import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from .. import _native
@@ -46,7 +48,8 @@ def _dataset(batches: Iterator[Any], path: StrPath | None) -> Any:
     if path is None:
         held = list(batches)
         # Left to find a fingerprint itself, `datasets` pickles the table, and holds five times its size meanwhile.
-        return datasets.Dataset(pyarrow.Table.from_batches(held), fingerprint=_fingerprint(held))
+        fingerprint = _fingerprint(held[0].schema, [_hash(batch) for batch in held])
+        return datasets.Dataset(pyarrow.Table.from_batches(held), fingerprint=fingerprint)
     file = on_disk("an Arrow file", destination("an Arrow file", path))
     for_a_file(file, overwrite=True, magic=ARROW_MAGIC)
     first = next(batches)
@@ -56,7 +59,34 @@ def _dataset(batches: Iterator[Any], path: StrPath | None) -> Any:
     return datasets.Dataset.from_file(str(file))
 
 
-def _fingerprint(batches: list[Any]) -> str:
-    """Returns a hash of all that the record batches hold, since `datasets` names its caches by it."""
-    hashes = [_native.fingerprint(memoryview(batch.serialize()).tobytes()) for batch in batches]
-    return _native.fingerprint(f"{batches[0].schema} {hashes}".encode())[:16]
+def save_to_disk(folder: Path, first: Any, rest: Iterator[Any]) -> None:
+    """Writes record batches as `datasets.load_from_disk` reads them.
+
+    The library's own `save_to_disk` would write them twice, and names types that its older releases do not know.
+    """
+    name = "data-00000-of-00001.arrow"
+    hashes = []
+    with require("pyarrow", "hf").ipc.new_stream(str(folder / name), first.schema) as writer:
+        for batch in itertools.chain([first], rest):
+            writer.write_batch(batch)
+            hashes.append(_hash(batch))
+    state: dict[str, Any] = {
+        "_data_files": [{"filename": name}],
+        "_fingerprint": _fingerprint(first.schema, hashes),
+        "_format_columns": None,
+        "_format_kwargs": {},
+        "_format_type": None,
+        "_output_all_columns": False,
+        "_split": None,
+    }
+    (folder / "state.json").write_text(json.dumps(state, indent=2))
+    (folder / "dataset_info.json").write_text("{}")
+
+
+def _hash(batch: Any) -> str:
+    return _native.fingerprint(memoryview(batch.serialize()).tobytes())
+
+
+def _fingerprint(schema: Any, hashes: list[str]) -> str:
+    """Returns a hash of all that a table's record batches hold, since `datasets` names its caches by it."""
+    return _native.fingerprint(f"{schema} {hashes}".encode())[:16]

@@ -12,12 +12,18 @@ from ..errors import StoreError
 
 TOKEN_FILE = re.compile(r"(token_ids|labels_mask)_part_\d+\.(npy|csv\.gz)|\d+_unshuffled\.ds(\.\w+)?")
 TOKENIZER_FOLDER = "tokenizer"
-# In that folder, the hash of its other files. It shows that they are tokpack's copy, and hold none of the user's work.
-TOKENIZER_MARK = ".exported"
+# The hash of the files beside it that a user might edit. It shows that they are tokpack's, and hold none of their work.
+MARK = ".exported"
 MEGATRON_MAGIC = b"MMIDIDX"
 PARQUET_MAGIC = b"PAR1"
 ARROW_MAGIC = b"\xff" * 4
 ID_COLUMNS = {"input_ids", "chosen_ids"}
+SETTINGS_FILE = "settings.yaml"
+AXOLOTL_CACHE = "axolotl-cache"
+# A folder for `datasets.load_from_disk`, with the caches that its readers leave there.
+TABLE_FILE = re.compile(
+    rf"data-00000-of-00001\.arrow|state\.json|dataset_info\.json|settings\.yaml|cache-\w+\.arrow|{AXOLOTL_CACHE}"
+)
 
 
 class Place(NamedTuple):
@@ -79,12 +85,28 @@ def for_a_folder(path: Location, overwrite: bool, tokenizer_files: dict[str, byt
     return Place(path, replaces=True)
 
 
-def write_tokenizer(folder: Path, files: dict[str, bytes]) -> None:
-    """Writes the tokenizer's files into an export's folder, with their mark."""
-    marked = files and {**files, TOKENIZER_MARK: _hash_of(files)}
+def for_a_table_folder(path: Path, overwrite: bool) -> Place:
+    """Raises `StoreError` unless the path is free, or has an earlier export for a fine-tuning tool, to be replaced."""
+    names = names_in(path)
+    if not names:
+        return for_a_folder(path, overwrite, {})
+    # Without the mark, it is a table that `datasets` has saved.
+    if MARK not in names or not all(name == MARK or TABLE_FILE.fullmatch(name) for name in names):
+        raise _not_an_export(path)
+    settings = path / SETTINGS_FILE
+    if settings.exists() and (path / MARK).read_bytes() != _hash_of({SETTINGS_FILE: settings.read_bytes()}):
+        message = f"{settings} has been edited, and the changes would be lost. Move it away, or name another path"
+        raise StoreError(message, path=path, reason="exists")
+    _require_overwrite(path, overwrite)
+    return Place(path, replaces=True)
+
+
+def write_marked(folder: Path, files: dict[str, bytes]) -> None:
+    """Writes files into a folder, with the mark that shows whether they have been changed since."""
+    marked = files and {**files, MARK: _hash_of(files)}
     for name, content in marked.items():
-        (folder / TOKENIZER_FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / TOKENIZER_FOLDER / name).write_bytes(content)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 def _is_a_table_without_ids(path: Location, magic: bytes) -> bool:
@@ -108,7 +130,7 @@ def _is_only_a_copy(folder: Location, new_files: dict[str, bytes]) -> bool:
         files = {os.path.relpath(each, folder): _native.read_object(each) for each in _native.list_objects(folder)}
     else:
         files = {str(each.relative_to(folder)): each.read_bytes() for each in folder.rglob("*") if each.is_file()}
-    mark = files.pop(TOKENIZER_MARK, None)
+    mark = files.pop(MARK, None)
     return bool(files) and (mark == _hash_of(files) or files == new_files)
 
 

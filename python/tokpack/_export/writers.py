@@ -3,6 +3,7 @@
 import collections
 import gzip
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import yaml
 
 from .. import _native
 from .._pack.dataset import PackedDataset
@@ -21,10 +23,10 @@ from .._util.arrays import Int64Array, dtype_of
 from .._util.atomic import atomic_write, draft_folder
 from .._util.definitions import definitions, resolve_options
 from .._util.notices import warn
-from .._util.storage import Location, Url, locate
+from .._util.storage import Location, Url, locate, on_disk
 from ..errors import ArgumentError, ArgumentTypeError, StoreError, TokenLossWarning
 from ..options import ExportFormat, FillOptions, PackOptions, WriteOptions
-from . import arrow, places
+from . import arrow, datasets, fine_tuning, places
 from .places import Place
 
 MegatronType = Literal["uint8", "int8", "uint16", "int16", "int32", "int64"]
@@ -42,7 +44,7 @@ class Writer(NamedTuple):
 
     write: Callable[[TokenStore, Place, Options], list[Location]]
     takes: tuple[str, ...]
-    writes_a_folder: bool = False
+    writes: Literal["file", "pair", "folder", "table folder"] = "file"
 
 
 def export(store: TokenStore, path: Location, format: str, overwrite: bool, options: Options) -> list[str]:
@@ -53,10 +55,15 @@ def export(store: TokenStore, path: Location, format: str, overwrite: bool, opti
     _refuse_preferences(store, format, options)
     if not store.counts["tokens"]:
         raise StoreError("there are no tokens to export", path=store.path, reason="no_documents")
-    if writer.writes_a_folder:
-        place = places.for_a_folder(path, overwrite, store._tokenizer_files())
-    else:
-        place = places.for_a_pair(path, overwrite) if format == "megatron" else places.for_a_file(path, overwrite)
+    match writer.writes:
+        case "file":
+            place = places.for_a_file(path, overwrite)
+        case "pair":
+            place = places.for_a_pair(path, overwrite)
+        case "folder":
+            place = places.for_a_folder(path, overwrite, store._tokenizer_files())
+        case "table folder":
+            place = places.for_a_table_folder(on_disk(f"an export for {format}", path), overwrite)
     store._native.check_older_shards()
     return [str(file) for file in writer.write(store, place, options)]
 
@@ -119,12 +126,12 @@ def _parts(store: TokenStore, dtype: str, options: Options) -> Iterator[TokenSto
         yield store.select(kept[chunk])
 
 
-def _write_folder(store: TokenStore, place: Place, write: Callable[[Path], None]) -> list[Location]:
+def _write_folder(place: Place, write: Callable[[Path], None], tokenizer_files: dict[str, bytes]) -> list[Location]:
     with atomic_write(*place) as draft:
         draft.mkdir()
         write(draft)
-        places.write_tokenizer(draft, store._tokenizer_files())
-        names = sorted(os.listdir(draft))
+        places.write_marked(draft / places.TOKENIZER_FOLDER, tokenizer_files)
+        names = sorted(set(os.listdir(draft)) - {places.MARK})
     return [locate(f"{place.path}/{name}") for name in names]
 
 
@@ -137,7 +144,7 @@ def _olmo(store: TokenStore, place: Place, options: Options) -> list[Location]:
             _native.write_tokens(part._native, dtype, folder / f"token_ids_part_{number:04}.npy", masks)
             _write_spans(folder / f"token_ids_part_{number:04}.csv.gz", part.lengths)
 
-    return _write_folder(store, place, write)
+    return _write_folder(place, write, store._tokenizer_files())
 
 
 def _write_spans(path: Path, lengths: Int64Array) -> None:
@@ -174,13 +181,18 @@ def _datatrove(store: TokenStore, place: Place, options: Options) -> list[Locati
             metadata = f"{tokenizer_name}|{np.dtype(dtype).itemsize}\n{ends[-1]}\n{ends[-1] / 1e6:.2f} MT"
             Path(f"{file}.metadata").write_text(metadata)
 
-    return _write_folder(store, place, write)
+    return _write_folder(place, write, store._tokenizer_files())
 
 
-def _write_parquet(place: Place, batches: Iterator[Any]) -> list[Location]:
+def _first_of(batches: Iterator[Any]) -> Any:
     first = next(batches, None)
     if first is None:
         raise StoreError("no row has anything to train on", reason="nothing_to_learn")
+    return first
+
+
+def _write_parquet(place: Place, batches: Iterator[Any]) -> list[Location]:
+    first = _first_of(batches)
     threads = min(_native.available_threads(), MAX_ENCODING_THREADS)
     with atomic_write(*place) as draft, ThreadPoolExecutor(threads) as pool:
         writer = _native.ParquetExport(draft, first)
@@ -212,10 +224,42 @@ def _bridge(store: TokenStore, place: Place, options: Options) -> list[Location]
     return _write_parquet(place, arrow.bridge_batches(store, options["seq_len"], options))
 
 
+def _write_table(place: Place, table: fine_tuning.Table) -> list[Location]:
+    first = _first_of(table.batches)
+    settings = yaml.safe_dump(table.settings, sort_keys=False, allow_unicode=True, width=math.inf)
+
+    def write(folder: Path) -> None:
+        datasets.save_to_disk(folder, first, table.batches)
+        places.write_marked(folder, {places.SETTINGS_FILE: settings.encode()})
+
+    return _write_folder(place, write, {})
+
+
+def _require_seq_len(format: str, options: Options) -> None:
+    if options.get("seq_len") is None:
+        raise ArgumentError(f"the format {format} needs seq_len (--seq-len), the most tokens in a row")
+
+
+def _llamafactory(store: TokenStore, place: Place, options: Options) -> list[Location]:
+    _require_seq_len("llamafactory", options)
+    neat_packing = resolve_options(WriteOptions, options)["neat_packing"]
+    for_rows = {name: value for name, value in options.items() if name != "neat_packing"}
+    return _write_table(place, fine_tuning.for_llamafactory(store, Path(place.path), for_rows, neat_packing))
+
+
+def _axolotl(store: TokenStore, place: Place, options: Options) -> list[Location]:
+    _require_seq_len("axolotl", options)
+    return _write_table(place, fine_tuning.for_axolotl(store, Path(place.path), options))
+
+
 WRITERS = {
-    "megatron": Writer(_megatron, ("dtype", "drop_masks")),
-    "olmo": Writer(_olmo, ("dtype", "part_bytes"), writes_a_folder=True),
-    "datatrove": Writer(_datatrove, ("dtype", "part_bytes", "tokenizer_name"), writes_a_folder=True),
+    "megatron": Writer(_megatron, ("dtype", "drop_masks"), "pair"),
+    "olmo": Writer(_olmo, ("dtype", "part_bytes"), "folder"),
+    "datatrove": Writer(_datatrove, ("dtype", "part_bytes", "tokenizer_name"), "folder"),
     "parquet": Writer(_parquet, ("seq_len", "plan", *definitions(PackOptions), *definitions(FillOptions))),
     "bridge": Writer(_bridge, ("seq_len", *definitions(PackOptions))),
+    "llamafactory": Writer(
+        _llamafactory, ("neat_packing", *fine_tuning.CUTTING_OPTIONS, *fine_tuning.PACKING_OPTIONS), "table folder"
+    ),
+    "axolotl": Writer(_axolotl, fine_tuning.CUTTING_OPTIONS, "table folder"),
 }

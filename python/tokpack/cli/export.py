@@ -3,15 +3,18 @@
 examples:
   tokpack export out/web --format megatron --output merged/web
   tokpack export out/chat --format bridge --seq-len 4096 --output chat.idx.parquet
+  tokpack export out/chat --format axolotl --seq-len 4096 --output out/axolotl
 """
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import get_args
 
+from .._export.places import SETTINGS_FILE
 from .._util.definitions import definitions
 from ..options import ExportFormat, PackOptions, WriteOptions
 from .flags import add_options, add_store, flag_settings, given_options, open_store
-from .output import report
+from .output import printable, report
 
 
 def add(parser: ArgumentParser) -> None:
@@ -34,3 +37,7 @@ def run(arguments: Namespace) -> None:
         arguments.output, arguments.format, overwrite=arguments.overwrite, progress=not arguments.quiet, **options
     )
     report(arguments, {"files": files}, [("wrote", file) for file in files])
+    if arguments.format in ("llamafactory", "axolotl") and not (arguments.json or arguments.quiet):
+        [settings] = [Path(file) for file in files if Path(file).name == SETTINGS_FILE]
+        print("\nPut these lines in the YAML that you train with:\n")
+        print(printable(settings.read_text("utf-8")), end="")
