@@ -33,9 +33,9 @@ test-interop: install-trainers install-olmo .envs/seaweedfs/bin/weed
 	.envs/trainers/bin/python -m pytest $(ON_ALL_CORES) -q tests/interop --ignore tests/interop/test_olmo.py
 	.envs/olmo/bin/python -m pytest -q tests/interop/test_olmo.py
 
-# Their environments take 12 GB together, so `.ci/run` leaves these out. Run them after a change to an adapter.
+# Their environments take 20 GB together, so `.ci/run` leaves these out. Run them after a change to an adapter.
 # The oldest PyTorch cannot compile transformers' own LFM2 to one graph, even without tokpack, so that test is left out there.
-test-large: install-titan install-training install-oldest
+test-large: $(addprefix install-,titan training oldest trainers llamafactory axolotl unsloth)
 	.envs/titan/bin/python -m pytest -q tests/large/test_titan.py
 	.envs/uv/bin/uv pip install --quiet --python .envs/titan/bin/python --no-deps --target .envs/titan-0.5 torchtitan==0.5.0
 	PYTHONPATH=$(abspath .envs/titan-0.5) .envs/titan/bin/python -m pytest -q tests/large/test_titan.py
@@ -43,6 +43,9 @@ test-large: install-titan install-training install-oldest
 	LD_LIBRARY_PATH=$(abspath .envs/oldest/lib) .envs/oldest/bin/python -m pytest -q tests/stores/test_export.py tests/stores/test_report.py \
 		$(addprefix tests/interop/test_,prepare.py loss.py hf_trainer.py lightning.py) \
 		--deselect tests/interop/test_prepare.py::test_a_padded_batch_still_compiles_to_one_graph
+	.envs/llamafactory/bin/python -m pytest -q tests/large/test_llamafactory.py
+	.envs/axolotl/bin/python -m pytest -q tests/large/test_axolotl.py
+	.envs/unsloth/bin/python -m pytest -q tests/large/test_unsloth.py
 
 lint: install-dev
 	cargo fmt --all --check
