@@ -27,7 +27,7 @@ from pathlib import Path
 import tokpack
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # Each has a test that runs its pages. `make` is for the commands that `.ci/run` itself runs.
 ENVIRONMENTS = ("dev", "trainers", "titan", "cluster", "make")
 PART = re.compile(
