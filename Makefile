@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 ON_ALL_CORES := --numprocesses $(shell expr $$(nproc) + 1) --dist worksteal
 test test-interop: export OMP_NUM_THREADS := 1
 
-.PHONY: demo test quick test-interop test-large lint docs wheel fuzz
+.PHONY: demo test quick test-interop test-large lint docs site wheel fuzz
 
 demo: install-dev
 	$(DEV)/tokpack tokenize examples/sample.jsonl --tokenizer openai-community/gpt2 --output out/demo --overwrite
@@ -47,7 +47,7 @@ test-large: $(addprefix install-,titan training oldest trainers llamafactory axo
 	.envs/axolotl/bin/python -m pytest -q tests/large/test_axolotl.py
 	.envs/unsloth/bin/python -m pytest -q tests/large/test_unsloth.py
 
-lint: install-dev
+lint: install-dev .envs/actionlint/bin/actionlint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(DEV)/python .ci/check_layers.py
@@ -58,10 +58,17 @@ lint: install-dev
 	$(DEV)/python -m mypy.stubtest tokpack._native --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist
 	$(DEV)/lint-imports --no-cache
 	$(DEV)/python .ci/check_mir.py
+	PATH=$(abspath .envs/actionlint/bin):$$PATH actionlint
 
 docs: install-dev
 	$(DEV)/python docs/options.py > docs/options.md
 	$(DEV)/python docs/packed_row.py > docs/packed-row.svg
+
+# Writes out/site. A broken link or a docstring that does not fit its function fails it.
+site: install-site
+	.envs/site/bin/python docs/site/gather.py
+	.envs/site/bin/zensical build --clean --strict
+	.envs/site/bin/pytest -q --noconftest tests/docs/site
 
 wheel:
 	envs/make dev
@@ -76,6 +83,11 @@ install-%: wheel
 .envs/seaweedfs/bin/weed:
 	if command -v weed; then mkdir -p $(@D) && ln -s "$$(command -v weed)" $@; \
 	else micromamba create --quiet --yes --prefix $(abspath .envs/seaweedfs) --channel conda-forge seaweedfs; fi
+
+# Likewise micromamba, or actionlint on the path. It checks the workflows' scripts with shellcheck.
+.envs/actionlint/bin/actionlint:
+	if command -v actionlint; then mkdir -p $(@D) && ln -s "$$(command -v actionlint)" $@; \
+	else micromamba create --quiet --yes --prefix $(abspath .envs/actionlint) --channel conda-forge actionlint shellcheck; fi
 
 # Takes cargo-fuzz.
 FUZZ_SECONDS ?= 600
