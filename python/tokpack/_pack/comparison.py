@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
 from .._store.store import TokenStore
+from .._util.text import counted
 from ..errors import PlanError
 from ..options import Strategy
 from .overflow import BY_TURNS
@@ -62,7 +63,7 @@ def describe_saving(result: Mapping[str, Any]) -> str:
     """Returns one result of `savings` as a sentence."""
     return (
         f"At {result['seq_len']:,}, share_prefix would save {result['saved_share']:.1%} of the tokens, "
-        f"and take {result['packs']:,} rows."
+        f"and take {counted(result['packs'], 'row')}."
     )
 
 

@@ -154,7 +154,7 @@ def _labels(values: list[Any]) -> list[str]:
     """Returns short texts for distinct values. Floats get as many digits as it takes to tell them apart."""
     if not values or not isinstance(values[0], float):
         return [_shortened(str(value)) or "(empty)" for value in values]
-    for digits in (4, 8, 12):
+    for digits in (4, 5, 6, 8, 12):
         labels = [f"{value:.{digits}g}" for value in values]
         if len(set(labels)) == len(labels):
             return labels

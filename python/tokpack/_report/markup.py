@@ -1,6 +1,7 @@
 """What the pages have in common. Everything from the data passes through `text`."""
 
 import html
+import re
 from collections.abc import Container, Iterable, Sequence
 from importlib import resources
 from pathlib import Path
@@ -23,6 +24,11 @@ PAGE = """<!doctype html>
 
 def text(value: object) -> str:
     return html.escape(visible(str(value)))
+
+
+def message(value: str) -> str:
+    """Returns one of tokpack's messages, with what it has between backticks as code."""
+    return re.sub("`([^`]+)`", r"<code>\1</code>", text(value))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Container[int] = ()) -> str:

@@ -15,7 +15,7 @@ from .._util.storage import Location
 from ..errors import StoreError
 from . import charts, findings, near_duplicates, samples
 from .breakdown import Breakdown
-from .markup import cards, check_page, table, text, write_page
+from .markup import cards, check_page, message, table, text, write_page
 
 BYTES_PER_TOKEN = '<p class="facts">Bytes per token are those of a sample, in which control tokens have no bytes.</p>'
 
@@ -45,7 +45,7 @@ def write_report(store: TokenStore, path: Location, seq_lens: Sequence[int] | No
         BYTES_PER_TOKEN if breakdown.can_decode else "",
         _accounts(store),
         "<h2>Warnings</h2>",
-        "".join(f'<p class="warning">{text(warning)}</p>' for warning in warnings) or "<p>Nothing stands out.</p>",
+        "".join(f'<p class="warning">{message(warning)}</p>' for warning in warnings) or "<p>Nothing stands out.</p>",
         *near_duplicates.section(store, clusters, is_duplicate, is_near_duplicate),
         *breakdown.by_file(),
         *breakdown.by_column(),
@@ -111,4 +111,4 @@ def _accounts(store: TokenStore) -> str:
     details = {f"dropped: {reason}": count for reason, count in counts["dropped"].items()} | notes
     rows = [[name.replace("_", " "), f"{count:,}"] for name, count in details.items()]
     rows += [[f"unread key: {key}", f"{count:,}"] for key, count in counts.get("unread_keys", {}).items()]
-    return table(["on the way", "count"], rows, left=[0]) if rows else ""
+    return table(["while tokenizing and filtering", "count"], rows, left=[0]) if rows else ""

@@ -11,6 +11,7 @@ from .._pack.dataset import PackedDataset
 from .._pack.formats import IGNORE_INDEX
 from .._store.showing import decoded_runs
 from .._store.store import TokenStore
+from .._util.text import counted
 from ..errors import PlanError
 from .markup import text
 
@@ -31,8 +32,8 @@ def _runs(store: TokenStore, ids: Any, mask: Any) -> str:
     )
 
 
-def _gap(tokens: int, what: str) -> str:
-    return f'<span class="gap">{tokens:,} {what}</span>' if tokens > 0 else ""
+def _gap(count: int, noun: str, ending: str = "") -> str:
+    return f'<span class="gap">{counted(count, noun)}{ending}</span>' if count > 0 else ""
 
 
 def documents(store: TokenStore) -> Iterable[str]:
@@ -63,7 +64,7 @@ def _document(store: TokenStore, index: int) -> str:
     # A long prompt must not hide the answers that are judged.
     start = max(int(mask.argmax()) - SAMPLE_TOKENS // 2, 0) if store._native.preference_shape and len(ids) else 0
     end = start + SAMPLE_TOKENS
-    shown = _gap(start, "tokens") + _runs(store, ids[start:end], mask[start:end]) + _gap(len(ids) - end, "more tokens")
+    shown = _gap(start, "token") + _runs(store, ids[start:end], mask[start:end]) + _gap(len(ids) - end, "more token")
     caption = f"Document {_name(store, index)}: {len(ids):,} tokens{text(source)}"
     return f"<figure><figcaption>{caption}</figcaption><pre>{shown}</pre></figure>"
 
@@ -90,10 +91,10 @@ def _row(dataset: PackedDataset, index: int) -> str:
         ids = row["input_ids"][in_row]
         mask = row["labels"][in_row] != IGNORE_INDEX
         tail = max(len(ids) - EDGE_TOKENS, EDGE_TOKENS)
-        shown = _runs(store, ids[:EDGE_TOKENS], mask[:EDGE_TOKENS]) + _gap(tail - EDGE_TOKENS, "tokens")
+        shown = _runs(store, ids[:EDGE_TOKENS], mask[:EDGE_TOKENS]) + _gap(tail - EDGE_TOKENS, "token")
         shown += _runs(store, ids[tail:], mask[tail:])
         caption = f"document {_name(store, document)}, tokens {start:,} to {end:,}"
         boxes.append(f'<pre class="piece"><small>{caption}</small>{shown}</pre>')
     padding = dataset.seq_len - sum(end - start for _, start, end in pieces)
-    rest = _gap(len(pieces) - MAX_PIECES, "more pieces") + _gap(padding, "tokens of padding")
+    rest = _gap(len(pieces) - MAX_PIECES, "more piece") + _gap(padding, "token", " of padding")
     return f"<figure><figcaption>Row {index}</figcaption>{''.join(boxes)}{rest}</figure>"
