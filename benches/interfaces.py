@@ -1,6 +1,7 @@
 """Every feature through Python and the command line, on a small and a large input, in million tokens a second.
 
-All rows work on the same text, so each can be set beside JSONL. A command's time is its whole process.
+All rows work on the same text, so each can be set beside JSONL. A command's time is its whole process, and so it is
+set beside the command that tokenizes JSONL.
 """
 
 import argparse
@@ -35,6 +36,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 JSONL = "tokenize: JSONL"
+JSONL_COMMAND = "`tokpack tokenize`: JSONL"
 
 
 class Inputs:
@@ -258,7 +260,7 @@ def commands(data: Inputs) -> Cases:
         line = [*TOKPACK, "split", data.store.path, "--fractions", 0.9, 0.1, "--output"]
         return Work(lambda: [*line, data.output(), data.output()], data.store.counts["tokens"], is_a_command=True)
 
-    yield "`tokpack tokenize`: JSONL", lambda: command("tokenize", data.jsonl, "-t", data.tokenizer)
+    yield JSONL_COMMAND, lambda: command("tokenize", data.jsonl, "-t", data.tokenizer)
     yield "`tokpack tokenize`: text files", lambda: command("tokenize", data.text_files, "-t", data.tokenizer)
     yield "`tokpack filter --similarity`", lambda: command("filter", data.store.path, "--similarity", 0.8)
     yield "`tokpack split`", split
@@ -293,9 +295,9 @@ def measured(data: Inputs, only: str, rounds: int) -> Iterator[tuple[str, Timing
     """Yields each case's median, and its ratio to JSONL, with which it takes turns."""
     groups = tokenizing, in_memory, curating, exporting, loading, commands
     cases = dict(itertools.chain.from_iterable(group(data) for group in groups))
-    jsonl = cases[JSONL]()
     for name in filter(re.compile(only).search, cases):
         work = cases[name]()
+        jsonl = cases[JSONL_COMMAND if work.is_a_command else JSONL]()
         # Otherwise the collector would go through all the inputs during a timing.
         gc.freeze()
         own, beside = zip(*((timed(work, data), timed(jsonl, data)) for _ in range(rounds)), strict=True)

@@ -356,3 +356,26 @@ def test_no_template_trains_a_wrong_word_or_a_header(tokenize, name):
             assert not re.search(r"(?i)assistant|model\n|user|chatbot|outputs.end", words[0] + words[-1]), records[
                 record
             ]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_plain_chat_has_the_mask_of_the_same_chat_with_a_further_key(tokenize, name):
+    draw = random.Random(name)
+    edges = ["", "", " ", "\n", "\n\n "]
+
+    def text():
+        return draw.choice(edges) + draw.choice(["Yes.", 'a "b"\nc', "é"]) + draw.choice(edges)
+
+    chats = [[system(text())] * draw.randint(0, 1) + [user(text()), reply(text())] * turns for turns in [1, 2, 3] * 4]
+    options = {"chat_template": TEMPLATES[name].read_text(), "template_vars": SPECIAL_TOKENS, "threads": 1}
+
+    def outcome(key):
+        records = [{"messages": [message | key for message in messages]} for messages in chats]
+        try:
+            store = tokenize(records, on_error="skip", on_discard="warn", **options)
+        except tokpack.InputError as error:
+            return error.reason
+        return {record: trained_texts(store, index) for record, index in by_record(store).items()}
+
+    assert outcome({}) == outcome({"weight": 1})

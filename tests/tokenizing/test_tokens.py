@@ -131,3 +131,14 @@ def test_an_attention_mask_that_numbers_documents_parts_them(tokenize):
     assert [ids.tolist() for ids in tokenize([record], shape="tokens")] == [[5, 6], [7], [8, 9]]
     with pytest.raises(tokpack.InputError, match="has 3 at index 2"):
         tokenize([record | {"attention_mask": [1, 1, 3, 3, 3, 0]}], shape="tokens")
+
+
+def test_records_with_ids_are_written_as_the_json_module_writes_them():
+    draw = random.Random(0)
+    encode = json.JSONEncoder(separators=(",", ":"), skipkeys=True).encode
+    values = [[], [-100, 0], [1, True], [1, 2**40], [1, 2**70], [1, 0.5], [[1]], 'é"\ud800', None, {"a": [1]}, 3]
+    for _ in range(500):
+        ids = [draw.randrange(2 ** draw.randint(1, 31)) for _ in range(draw.randint(1, 50))]
+        record = {draw.choice(["a", "é\n"]): draw.choice(values), "input_ids": ids, "b": draw.choice(values)}
+        assert tokpack._native.json_with_ids(record, encode) == encode(record)
+    assert tokpack._native.json_with_ids({"input_ids": [1], 5: 5}, encode) is None

@@ -28,9 +28,16 @@ BATCH_TOKENS = 1 << 22
 BRIDGE_GROUP_ROWS = 500
 
 
+def _integer_array(values: NDArray[Any], dtype: Any) -> Any:
+    """Returns what `pyarrow.array` would. That imports pandas, which takes longer than most exports."""
+    pyarrow = require("pyarrow", "hf")
+    buffer = pyarrow.py_buffer(np.ascontiguousarray(values, dtype))
+    return pyarrow.Array.from_buffers(pyarrow.from_numpy_dtype(dtype), len(values), [None, buffer])
+
+
 def list_array(values: NDArray[Any], lengths: NDArray[Any], dtype: Any) -> Any:
-    offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
-    return require("pyarrow", "hf").ListArray.from_arrays(offsets, values.astype(dtype, copy=False))
+    offsets = _integer_array(np.concatenate([[0], lengths.cumsum()]), np.int32)
+    return require("pyarrow", "hf").ListArray.from_arrays(offsets, _integer_array(values, dtype))
 
 
 def nested_array(values: NDArray[Any], lengths: NDArray[Any]) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import _native
 from .._store import opening
+from .._store.in_memory import documents_in_memory
 from .._store.pairs import bad_answers
 from .._store.splitting import STATES_OF_OTHER_SPLITS
 from .._store.store import TokenStore
@@ -243,8 +244,6 @@ def pack_tokens(
     >>> tokpack.pack_tokens([[5, 6, 7], [8, 9]], 6, pad_id=1)["input_ids"].tolist()
     [[5, 6, 7, 8, 9, 1]]
     """
-    store = TokenStore.from_tokens(
-        sequences, offsets=offsets, loss_masks=loss_masks, eos_id=eos_id, groups=groups, pairs=pairs
-    )
+    store = TokenStore(documents_in_memory(sequences, offsets, loss_masks, eos_id, groups, pairs, borrow=True), None)
     dataset = PackedDataset(store, seq_len, plan=plan, **options)
     return dataset.rows(np.arange(len(dataset)))

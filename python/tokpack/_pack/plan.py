@@ -181,7 +181,7 @@ class PackPlan:
         room = row_length(seq_len)
         lengths, native_documents = lengths_of(documents)
         plan = cls(_native.Plan.from_packs(offsets, pieces, lengths, native_documents, room, misfit))
-        warn_of_loss(plan.stats, plan.options["overflow"])
+        warn_of_loss(plan.stats, plan.options["overflow"], "To keep them, list them in packs that have room for them")
         return plan
 
 

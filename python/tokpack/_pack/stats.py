@@ -54,7 +54,7 @@ class PackStats(Mapping[str, Any]):
         return f"PackStats({vars(self)})"
 
 
-def warn_of_loss(stats: PackStats, overflow: str) -> None:
+def warn_of_loss(stats: PackStats, overflow: str, cure: str = "To keep those that are too long, raise seq_len") -> None:
     # What is left out between a chat's windows, or after the last, had nothing to learn.
     if not stats.tokens_dropped or (
         stats.tokens_dropped == stats.tokens_untrained and overflow == "window" and not stats.documents_dropped
@@ -67,5 +67,5 @@ def warn_of_loss(stats: PackStats, overflow: str) -> None:
     if stats.tokens_untrained:
         message += f"; {stats.tokens_untrained:,} of the tokens are in pieces with nothing to learn"
     if stats.tokens_dropped > stats.tokens_untrained:
-        message += ". To keep those that are too long, raise seq_len"
+        message += f". {cure}"
     warn(message, TokenLossWarning)

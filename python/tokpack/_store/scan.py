@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import _native
 from .._util.arguments import integer, optional_integer
-from .._util.arrays import Int64Array, integers
+from .._util.arrays import Int64Array, integers, name_of
 from .._util.keywords import checked_kwargs
 
 
@@ -23,4 +23,4 @@ def scan_boundaries(tokens: Any, eos_id: int, bos_id: int | None = None) -> Int6
     ids = integers("tokens", tokens)
     eos = integer("eos_id", eos_id)
     bos = optional_integer("bos_id", bos_id)
-    return _native.scan_boundaries(ids.view(np.uint8), ids.dtype.name, eos, bos)
+    return _native.scan_boundaries(ids.view(np.uint8), name_of(ids.dtype), eos, bos)

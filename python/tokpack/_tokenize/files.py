@@ -3,7 +3,7 @@
 import glob
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from .._util.notices import warn
 from .._util.storage import Url, absolute, locate
@@ -69,7 +69,8 @@ def find_data_files(
 
 
 def _warn_of_repeats(files: list[str]) -> None:
-    if repeated := [file for file, count in Counter(files).items() if count > 1]:
+    if len(set(files)) < len(files):
+        repeated = [file for file, count in Counter(files).items() if count > 1]
         warn(
             f"a file that is among the inputs more than once is read each time, as for {len(repeated):,} here: "
             f"{some(repeated)}. Unless that is meant, name each file or folder once"
@@ -100,31 +101,35 @@ def _files_of(path: StrPath, output: str | None) -> tuple[list[str], bool]:
             reason="not_found",
         )
     # A glob with ** matches a folder and also what is in it.
-    files = list(dict.fromkeys(file for match in matches for file in _walk(match, output, frozenset())))
+    files = [file for match in matches for file in _walk(match, output, frozenset())]
+    if len(matches) > 1:
+        files = list(dict.fromkeys(files))
     return files, files == matches
 
 
-def _walk(path: str, output: str | None, ancestors: frozenset[str]) -> Iterator[str]:
+def _walk(path: str, output: str | None, ancestors: frozenset[str]) -> list[str]:
     if not os.path.isdir(path):
-        yield path
-        return
+        return [path]
     real = os.path.realpath(path)
     if real in ancestors or (output is not None and real == os.path.realpath(output)):
-        return
+        return []
     if is_store(path):
-        yield path + os.sep
-        return
+        return [path + os.sep]
     try:
         with os.scandir(path) as listing:
-            entries = [entry for entry in listing if not entry.name.startswith(".")]
-            members = sorted((entry.path, entry.is_file(follow_symlinks=False)) for entry in entries)
+            # The listing tells that, which spares a call to the system for each file.
+            is_a_plain_file = {entry.name: entry.is_file(follow_symlinks=False) for entry in listing}
     except OSError as error:
         raise InputError(
             f"{path} cannot be listed: {error.strerror}. Check the permissions", path=path, reason="unreadable"
         ) from None
-    for member, is_a_plain_file in members:
-        # The listing tells that, which spares a call to the system for each file.
-        if is_a_plain_file:
-            yield member
+    prefix = os.path.join(path, "")
+    files = []
+    for name in sorted(is_a_plain_file):
+        if name.startswith("."):
+            continue
+        if is_a_plain_file[name]:
+            files.append(prefix + name)
         else:
-            yield from _walk(member, output, ancestors | {real})
+            files += _walk(prefix + name, output, ancestors | {real})
+    return files

@@ -42,15 +42,23 @@ def data_among(files: list[str], given: str, are_all_text: bool = False) -> list
     Raises `InputError` if that would leave out data, or read some of it twice.
     """
     candidates = _without_side_files(files, given)
-    data = candidates if are_all_text else _without_companions(list(filter(DATA_FILE.search, candidates)))
-    if not data:
-        return []
-    if not are_all_text:
-        _refuse_unread_data(data, [file for file in candidates if not DATA_FILE.search(file)], given)
-        _refuse_duplicate_formats(data, given)
-        _refuse_stale_shards(data, given)
-    if passed_over := sorted(set(files) - set(data)):
+    data = candidates if are_all_text else _by_extension(candidates, given)
+    if 0 < len(data) < len(files):
+        passed_over = sorted(set(files) - set(data))
         log(f"passed over {len(passed_over)} that are not data files: {some(passed_over)}")
+    return data
+
+
+def _by_extension(files: list[str], given: str) -> list[str]:
+    """Returns the files whose extension is that of data. Raises `InputError` as `data_among` does."""
+    extension = DATA_FILE.search(files[0]) if files else None
+    # A folder of very many files mostly has one kind, and then no file can be another's copy or companion.
+    if extension and not COMPANION.search(files[0]) and all(file.endswith(extension[0]) for file in files):
+        data = files
+    elif data := _without_companions(list(filter(DATA_FILE.search, files))):
+        _refuse_unread_data(data, [file for file in files if not DATA_FILE.search(file)], given)
+        _refuse_duplicate_formats(data, given)
+    _refuse_stale_shards(data, given)
     return data
 
 
@@ -68,28 +76,35 @@ def _without_companions(data: list[str]) -> list[str]:
 
 
 def _without_side_files(files: list[str], given: str) -> list[str]:
-    split_paths = [file.rpartition("/")[::2] for file in files]
-    # `datasets` keeps the results of `map` beside a saved data set.
-    saved = {folder for folder, name in split_paths if name in DESCRIPTIONS or name.startswith("data-00000-of-")}
-    stores = tuple({os.path.dirname(os.path.dirname(file)) + "/" for file in files if STORE_FILE.search(file)})
-    # What the user has named is wanted, whatever it is called.
-    named_folders = set(given.split("/"))
-    levels = {folder: set(folder.split("/")) - named_folders for folder in {folder for folder, _ in split_paths}}
-    kept = []
-    for file, (folder, name) in zip(files, split_paths, strict=True):
-        folders = levels[folder]
-        if "_delta_log" in folders:
+    store_files = (file for file in files if file.endswith(".idx") and STORE_FILE.search(file))
+    stores = tuple({os.path.dirname(os.path.dirname(file)) + "/" for file in store_files})
+    names_in = defaultdict(list)
+    for file in files:
+        folder, slash, name = file.rpartition("/")
+        names_in[folder + slash].append(name)
+    side_files: set[str] = set()
+    for folder, names in names_in.items():
+        # What the user has named is wanted, whatever it is called.
+        levels = set(folder.split("/")) - set(given.split("/"))
+        if "_delta_log" in levels:
             raise InputError(
                 f"{given} holds a Delta table, whose folder also has the files of its earlier versions. "
                 "Pass its current files: deltalake.DeltaTable(path).file_uris()",
                 path=given,
                 reason="unsupported",
             )
-        is_from_datasets = name in DESCRIPTIONS or (name.startswith("cache-") and folder in saved)
-        is_in_a_store = not name or file.startswith(stores)
-        if not (is_from_datasets or is_in_a_store or ABOUT_THE_DATA.fullmatch(name) or folders & LEFTOVER_FOLDERS):
-            kept.append(file)
-    return kept
+        is_left_out = folder.startswith(stores) or levels & LEFTOVER_FOLDERS
+        side_files.update(folder + name for name in (names if is_left_out else _side_files_among(names)))
+    return [file for file in files if file not in side_files] if side_files else files
+
+
+def _side_files_among(names: list[str]) -> list[str]:
+    """Returns the names in one folder that are not those of data. An empty name stands for a store."""
+    side_files = [*{"", *DESCRIPTIONS}.intersection(names), *filter(ABOUT_THE_DATA.fullmatch, names)]
+    # `datasets` keeps the results of `map` beside a saved data set.
+    caches = [name for name in names if name.startswith("cache-")]
+    is_saved = caches and any(name in DESCRIPTIONS or name.startswith("data-00000-of-") for name in names)
+    return side_files + caches if is_saved else side_files
 
 
 def _refuse_unread_data(data: list[str], others: list[str], given: str) -> None:

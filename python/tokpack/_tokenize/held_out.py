@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from ..errors import InputError
 
-HELD_OUT_WORDS = "(dev)?test(ing|s)?|val|valid(ation)?|eval(uation)?s?|dev|h[eo]ld[-_ ]?out"
+HELD_OUT_WORDS = "devtest(ing|s)?|test(ing|s)?|val|valid(ation)?|eval(uation)?s?|dev|h[eo]ld[-_ ]?out"
 TRAINING_WORDS = "train(ing)?"
 MAX_FILES_SHOWN = 3
 
@@ -34,8 +34,8 @@ def refuse_held_out_files(files: Sequence[str], given: str, are_documents: bool 
     """Raises `InputError` if some, but not all, of the files that a folder or glob stands for are held out."""
     folder = common_folder(files)
     names = [file.removeprefix(f"{folder}/") for file in files]
-    # One search passes most folders, however many files they have.
-    if not _first_word("\n".join(names), HELD_OUT_WORDS):
+    # One quick search passes most folders, however many files they have.
+    if not re.search(HELD_OUT_WORDS, "\n".join(names).casefold()):
         return
     has_training_files = any(_first_word(name, TRAINING_WORDS) for name in names)
     by_split: dict[str | None, list[str]] = {}

@@ -95,7 +95,7 @@ def _lines(records: Iterator[Any], keep: Sequence[str]) -> Iterator[bytes]:
     size = 0
     for number, record in enumerate(records, 1):
         try:
-            line = encode(record)
+            line = _native.json_with_ids(record, encode) or encode(record)
             if keep and _native.NO_JSON_FORM in line:
                 line = encode(_with_kept_dates_as_text(record, keep))
             lines.append(line)

@@ -1,5 +1,6 @@
 """Integer arrays from whatever callers pass."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from .. import _native
 from ..errors import ArgumentError, ArgumentTypeError
 from .arguments import random_seed
+from .tensors import is_tensor
 
 Int64Array = NDArray[np.int64]
 
@@ -21,7 +23,15 @@ def integers(name: str, values: Any) -> NDArray[np.integer[Any]]:
         if array.size:
             raise ArgumentTypeError(f"{name} must be integers, not {array.dtype}")
         return np.empty(0, np.int64)
-    return np.require(array, array.dtype.newbyteorder("="), ["C", "A", "E"])
+    if array.dtype.isnative and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    return np.array(array, array.dtype.newbyteorder("="))
+
+
+@functools.cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    """Returns `dtype.name`, which NumPy takes microseconds to put together."""
+    return dtype.name
 
 
 def int64(name: str, values: Any) -> Int64Array:
@@ -39,11 +49,14 @@ def dtype_of(given: Any) -> np.dtype[Any]:
 
 
 def flatten(name: str, sequences: Any, takes_booleans: bool = False) -> tuple[NDArray[Any], Int64Array]:
-    """Ragged sequences as one array and their offsets."""
+    """Returns ragged sequences as one array, and their offsets. It is a new array unless they have two dimensions."""
     if getattr(sequences, "ndim", None) == 2:
         rows = np.asarray(sequences)
         return rows.reshape(-1), np.arange(len(rows) + 1, dtype=np.int64) * rows.shape[1]
     sequences = list(sequences)
+    if sequences and is_tensor(sequences[0]):
+        tensor = type(sequences[0])
+        sequences = [each.cpu().numpy() if type(each) is tensor else each for each in sequences]
     try:
         lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
     except TypeError:
@@ -52,8 +65,10 @@ def flatten(name: str, sequences: Any, takes_booleans: bool = False) -> tuple[ND
     lengths.cumsum(out=offsets[1:])
     if sequences and type(sequences[0]) is list:
         flat = _native.flatten_lists(sequences, int(offsets[-1]), takes_booleans)
-        if flat is not None:
-            return flat, offsets
+    else:
+        flat = _native.flatten_arrays(sequences)
+    if flat is not None:
+        return flat, offsets
     # An empty list would count as floats.
     filled = sequences if lengths.all() else [sequence for sequence in sequences if len(sequence)]
     return np.concatenate(filled) if filled else np.empty(0, np.int64), offsets

@@ -7,7 +7,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::chat::Rendered;
 use crate::kernel::split::slices;
-use crate::kernel::{Kernel, Segment, Spans, Workspace, marker};
+use crate::kernel::{Kernel, Segment, SegmentQueue, Spans, Workspace, marker};
 use crate::library::SpecialTokens;
 use crate::special::PlainTokens;
 use crate::tokenizer::Engine;
@@ -28,6 +28,7 @@ pub struct EncoderPool {
 pub struct Encoder<'a> {
     pool: &'a EncoderPool,
     workspace: Workspace,
+    queue: SegmentQueue,
 }
 
 impl EncoderPool {
@@ -46,14 +47,18 @@ impl EncoderPool {
         loop {
             // The last one returned has the warmest cache, and is most likely this thread's own.
             if let Some(workspace) = idle.pop() {
-                return Encoder { pool: self, workspace };
+                return self.lend(workspace);
             }
             self.returned.wait(&mut idle);
         }
     }
 
     fn idle_encoder(&self) -> Option<Encoder<'_>> {
-        self.idle.lock().pop().map(|workspace| Encoder { pool: self, workspace })
+        self.idle.lock().pop().map(|workspace| self.lend(workspace))
+    }
+
+    fn lend(&self, workspace: Workspace) -> Encoder<'_> {
+        Encoder { pool: self, workspace, queue: SegmentQueue::default() }
     }
 }
 
@@ -76,7 +81,7 @@ impl Encoder<'_> {
             Engine::Library(library) => plain.encode_with(library, text, ids)?,
             Engine::Kernel(kernel) => {
                 let none = Spans::default();
-                let encode = |segment: Segment, _: &Spans| self.encode_segment(kernel, segment, ids);
+                let encode = |segment: Segment, _: Spans| self.encode_segment(kernel, segment, ids);
                 kernel.segments(text, |token| plain.contains(token), &none, &none, encode)?
             }
         }
@@ -87,33 +92,19 @@ impl Encoder<'_> {
     /// stretch of the text.
     pub fn encode_masked(
         &mut self,
-        Rendered { text, trained, plain: quoted }: &Rendered,
+        rendered: &Rendered,
         special: SpecialTokens,
         strays: &[u32],
         ids: &mut Vec<u32>,
         mask: &mut Vec<u8>,
     ) -> Result<u64> {
+        let Rendered { text, trained, plain: quoted } = rendered;
         let tokenizer = &*self.pool.tokenizer;
         let plain = PlainTokens::new(special, strays);
         let first_id = ids.len();
         let first_flag = mask.len();
-        let mut is_placed = true;
-        match &tokenizer.engine {
-            Engine::Kernel(kernel) => {
-                let encode = |segment: Segment, trained: &Spans| {
-                    let first = ids.len();
-                    self.encode_segment(kernel, segment, ids)?;
-                    is_placed &= kernel.mask(segment, trained, &ids[first..], mask).is_some();
-                    Ok(())
-                };
-                kernel.segments(
-                    text,
-                    |token| plain.contains(token),
-                    &Spans::new(quoted),
-                    &Spans::new(trained),
-                    encode,
-                )?
-            }
+        let is_placed = match &tokenizer.engine {
+            Engine::Kernel(kernel) => self.encode_and_place(kernel, rendered, &plain, ids, mask)?,
             Engine::Library(_) if !quoted.is_empty() => {
                 return Err(Error::new(
                     "a message quotes a special token, which this slow engine cannot keep plain; \
@@ -122,14 +113,55 @@ impl Encoder<'_> {
             }
             Engine::Library(library) => {
                 plain.encode_with(library, text, ids)?;
-                is_placed = offsets::guess(library, text, &ids[first_id..], marker(trained, mask)).is_some();
+                offsets::guess(library, text, &ids[first_id..], marker(trained, mask)).is_some()
             }
-        }
+        };
         if !is_placed {
             mask.truncate(first_flag);
             tokenizer.offsets.look_up(text, &ids[first_id..], marker(trained, mask))?;
         }
         Ok(plain.strays_met.get())
+    }
+
+    /// Appends the ids and the mask of a text. Returns whether the kernel knew each token's place, as the mask needs.
+    fn encode_and_place(
+        &mut self,
+        kernel: &Kernel,
+        Rendered { text, trained, plain: quoted }: &Rendered,
+        plain: &PlainTokens,
+        ids: &mut Vec<u32>,
+        mask: &mut Vec<u8>,
+    ) -> Result<bool> {
+        let mut is_placed = true;
+        let mut append = |segment: Segment, trained: &Spans, own: &[u32]| {
+            let first = ids.len();
+            match own {
+                // Most segments of a chat have one token, for which a call to copy would take longer.
+                [id] => ids.push(*id),
+                _ => ids.extend_from_slice(own),
+            }
+            kernel.fuse_unknown(ids, first);
+            is_placed &= kernel.mask(segment, trained, &ids[first..], mask).is_some();
+        };
+        // After a failure, the queue is dropped with whatever it still holds.
+        let mut queue = std::mem::take(&mut self.queue);
+        let encode = |segment: Segment, trained: Spans| {
+            if !queue.has_room_for(segment) {
+                queue.flush(kernel, &mut self.workspace, &mut append)?;
+            }
+            if queue.has_room_for(segment) {
+                queue.push(segment, trained);
+            } else {
+                let mut own = Vec::new();
+                self.encode_segment(kernel, segment, &mut own)?;
+                append(segment, &trained, &own);
+            }
+            Ok(())
+        };
+        kernel.segments(text, |token| plain.contains(token), &Spans::new(quoted), &Spans::new(trained), encode)?;
+        queue.flush(kernel, &mut self.workspace, append)?;
+        self.queue = queue;
+        Ok(is_placed)
     }
 
     fn encode_segment(&mut self, kernel: &Kernel, segment: Segment, ids: &mut Vec<u32>) -> Result<()> {

@@ -15,7 +15,7 @@ mod tokenizer;
 
 pub use encoder::{Encoder, EncoderPool};
 pub use formats::{Config, FileBytes, Format};
-pub use kernel::vectors::{BIT_POSITIONS, bit_mask, escapers};
+pub use kernel::vectors::{BIT_POSITIONS, escapers};
 pub use kernel::{AddedToken, KIMI_PATTERN, prefetch};
 pub use library::SpecialTokens;
 pub use missing_bytes::MissingBytes;

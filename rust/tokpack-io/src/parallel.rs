@@ -44,6 +44,17 @@ where
     results.into_iter().map(|(_, result)| result).collect()
 }
 
+/// Like [`try_map`], with a thread for each core. Counting the cores reads files, so one item is spared that.
+pub fn try_map_on_all_cores<I, T, E>(items: I, work: impl Fn(I::Item) -> Result<T, E> + Sync) -> Result<Vec<T>, E>
+where
+    I: ExactSizeIterator + Send,
+    T: Send,
+    E: Send,
+{
+    let threads = if items.len() > 1 { available_threads() } else { 1 };
+    try_map(items, threads, work)
+}
+
 /// Cuts `0..count` into a share for each of a few threads, applies `work` to each, and returns the results in order.
 pub fn map_shares<R: Send>(count: usize, work: impl Fn(Range<usize>) -> R + Sync) -> Vec<R> {
     // More would not pay for their start, in work as short as loading a tokenizer.

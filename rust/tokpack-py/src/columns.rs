@@ -116,7 +116,8 @@ pub fn with_token_column(
     values: PyReadonlyArray1<u8>,
 ) -> PyResult<Documents> {
     let values = values.as_slice()?;
-    cancellable(py, || documents.inner.with_token_column(column.0, Blob::memory(values.into()))).map(Into::into)
+    cancellable(py, || documents.inner.with_token_column(column.0, Blob::memory(values.to_vec().into())))
+        .map(Into::into)
 }
 
 /// The bytes of a column's values for `pieces`, which has a document, a start and a length for each.

@@ -4,7 +4,8 @@ use std::ffi::OsString;
 
 use arrow_array::RecordBatch;
 use arrow_array::ffi_stream::RecordBatchStreamReader;
-use numpy::PyArray1;
+use bytes::Bytes;
+use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
@@ -116,6 +117,25 @@ impl<'py, T: Serialize> IntoPyObject<'py> for Plain<T> {
 }
 
 pub type Array<'py, T> = Bound<'py, PyArray1<T>>;
+
+/// The bytes of an array, which are not copied. The caller must see to it that nothing writes to them from now on.
+#[allow(unsafe_code)]
+pub fn shared_bytes(array: &PyReadonlyArray1<u8>) -> PyResult<Bytes> {
+    struct Shared {
+        bytes: &'static [u8],
+        _owner: Py<PyAny>,
+    }
+    impl AsRef<[u8]> for Shared {
+        fn as_ref(&self) -> &[u8] {
+            self.bytes
+        }
+    }
+    let bytes = array.as_slice()?;
+    // SAFETY: the slice is lent out for no longer than `Shared` lives, which holds a reference to the array. NumPy
+    // neither frees nor moves the memory of an array that has such a reference.
+    let bytes = unsafe { std::slice::from_raw_parts(bytes.as_ptr(), bytes.len()) };
+    Ok(Bytes::from_owner(Shared { bytes, _owner: array.as_any().clone().unbind() }))
+}
 
 /// The batches of an Arrow table or record batch, which are not copied.
 #[allow(unsafe_code)]

@@ -14,7 +14,9 @@ use tokpack_store::foreign::{self, Boundaries, BoundaryFormat, TokenFile};
 use tokpack_store::scan::scan_bytes;
 use tokpack_store::{self as store, Access, Counts, Dtype, Grouping, Manifest, Vocabulary};
 
-use crate::convert::{Array, Plain, cancellable, detached, exception, location_text, reading, skipped_list};
+use crate::convert::{
+    Array, Plain, cancellable, detached, exception, location_text, reading, shared_bytes, skipped_list,
+};
 use crate::tokenizer::{Files, shared_files};
 
 #[pyclass(frozen, module = "tokpack._native")]
@@ -73,6 +75,7 @@ impl Documents {
     }
 
     /// `groups` has their offsets.
+    /// It keeps `tokens` itself, so nothing may write to that array while these documents are in use.
     #[staticmethod]
     fn in_memory(
         tokens: PyReadonlyArray1<u8>,
@@ -90,11 +93,9 @@ impl Documents {
             None => Grouping::None,
         };
         let masks = masks.map(|masks| masks.as_slice().map(Vec::from)).transpose()?;
-        let tokens = tokens.as_slice()?;
+        let bytes = shared_bytes(&tokens)?;
         let offsets = bytemuck::cast_slice(offsets.as_slice()?).to_vec();
         detached(py, || {
-            let mut bytes = memory::zeroed(tokens.len())?;
-            bytes.copy_from_slice(tokens);
             store::Documents::in_memory(bytes, dtype.0, offsets, masks, grouping, vocabulary.0).map(Into::into)
         })
     }

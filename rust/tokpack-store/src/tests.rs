@@ -6,7 +6,7 @@ use crate::store::*;
 /// Documents of one token each.
 fn documents(ids: &[u8], grouping: Grouping) -> Documents {
     let offsets = (0..=ids.len() as u64).collect();
-    Documents::in_memory(ids.into(), Dtype::Uint8, offsets, None, grouping, Vocabulary::default()).unwrap()
+    Documents::in_memory(ids.to_vec(), Dtype::Uint8, offsets, None, grouping, Vocabulary::default()).unwrap()
 }
 
 #[test]

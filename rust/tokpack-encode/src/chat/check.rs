@@ -170,6 +170,10 @@ impl Check<'_, '_> {
         }
         let stops = self.prober.final_stops();
         let tail = self.layout.text.get(end..span.end).unwrap_or_default();
+        // This is how nearly all replies end, and it needs no search.
+        if stops.iter().any(|stop| stop == tail.trim_start()) {
+            return true;
+        }
         let Some(first) = stops.iter().filter_map(|stop| tail.find(stop)).min() else { return true };
         stops.iter().fold(tail[first..].to_string(), |rest, stop| rest.replace(stop, "")).trim().is_empty()
     }

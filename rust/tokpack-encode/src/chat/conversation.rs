@@ -1,9 +1,11 @@
 //! The one form that every record's chat is given before a template sees it.
 
+use std::sync::Arc;
+
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::values::{entry, items, map_of, name_of, pairs};
+use super::values::{SmallMap, entry, items, map_of, name_of, pairs};
 
 pub const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
@@ -21,6 +23,8 @@ pub const LOSS_KEYS: [&str; 10] = [
     "masked",
 ];
 
+pub(super) const USUAL_ROLES: [&str; 3] = ["system", "user", "assistant"];
+
 #[derive(Clone, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
@@ -35,9 +39,10 @@ pub struct Conversation {
 /// Its `content` is a string or a list of text and reasoning parts. A tool's may be any value.
 #[derive(Clone)]
 pub struct Message {
-    /// In their order, without the null ones.
-    fields: Vec<(Value, Value)>,
-    /// Follows from its role, which is asked for often.
+    /// In their order, without the null ones. Until one changes, the record and the template share them.
+    fields: Arc<SmallMap>,
+    /// Its role, if that is one of [`USUAL_ROLES`]. It is asked for often.
+    usual_role: Option<&'static str>,
     is_reply: bool,
     /// False where a loss flag says so, and for the replies within a prompt.
     pub is_trained: bool,
@@ -51,42 +56,66 @@ pub(super) fn is_tool(role: &str) -> bool {
 
 impl Message {
     pub fn new(role: &str, content: Value) -> Self {
-        let fields = vec![("role".into(), role.into()), ("content".into(), content)];
-        Self { fields, is_reply: role == "assistant", is_trained: true, number: 0 }
+        Self::with_fields(SmallMap(vec![("role".into(), role.into()), ("content".into(), content)]).into())
+    }
+
+    fn with_fields(fields: Arc<SmallMap>) -> Self {
+        let mut message = Self { fields, usual_role: None, is_reply: false, is_trained: true, number: 0 };
+        message.note_role();
+        message
+    }
+
+    fn note_role(&mut self) {
+        let role = self.fields.get("role").and_then(Value::as_str);
+        self.usual_role = USUAL_ROLES.into_iter().find(|&usual| Some(usual) == role);
+        self.is_reply = role == Some("assistant");
     }
 
     pub fn from_map(map: &Value) -> Self {
-        let fields = pairs(map).filter(|(_, value)| !value.is_none()).collect();
-        let message = Self { fields, is_reply: false, is_trained: true, number: 0 };
-        Self { is_reply: message.role() == "assistant", ..message }
+        let has_no_null = |map: &Arc<SmallMap>| map.0.iter().all(|(_, value)| !value.is_none());
+        let fields = map.downcast_object().filter(has_no_null).unwrap_or_else(|| {
+            let present = pairs(map).filter(|(_, value)| !value.is_none());
+            SmallMap(present.filter_map(|(name, value)| Some((name.as_str()?.into(), value))).collect()).into()
+        });
+        Self::with_fields(fields)
     }
 
     pub fn fields(&self) -> impl Iterator<Item = (&str, &Value)> {
-        self.fields.iter().filter_map(|(name, value)| Some((name.as_str()?, value)))
+        self.fields.0.iter().map(|(name, value)| (name.as_str(), value))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, key: &str) -> Option<&Value> {
-        self.fields().find(|(name, _)| *name == key).map(|(_, value)| value)
+        self.fields.get(key)
     }
 
     pub fn set(&mut self, key: &str, value: Value) {
-        if key == "role" {
-            self.is_reply = value.as_str() == Some("assistant");
-        }
-        match self.fields.iter_mut().find(|(name, _)| name.as_str() == Some(key)) {
+        let SmallMap(fields) = Arc::make_mut(&mut self.fields);
+        match fields.iter_mut().find(|(name, _)| name == key) {
             Some((_, old)) => *old = value,
-            None => self.fields.push((key.into(), value)),
+            None => fields.push((key.into(), value)),
+        }
+        if key == "role" {
+            self.note_role();
         }
     }
 
     pub fn remove(&mut self, key: &str) -> Option<Value> {
-        let at = self.fields.iter().position(|(name, _)| name.as_str() == Some(key))?;
-        Some(self.fields.remove(at).1)
+        let at = self.fields().position(|(name, _)| name == key)?;
+        self.usual_role.take_if(|_| key == "role");
+        Some(Arc::make_mut(&mut self.fields).0.remove(at).1)
     }
 
+    #[inline]
     pub fn role(&self) -> &str {
-        self.get("role").and_then(Value::as_str).unwrap_or_default()
+        self.usual_role.or_else(|| self.get("role")?.as_str()).unwrap_or_default()
+    }
+
+    /// Its text, if it has nothing but that and a usual role, as most messages do.
+    #[inline]
+    pub fn only_text(&self) -> Option<&str> {
+        let has_no_more = self.fields.0.len() == 2 && self.usual_role.is_some();
+        self.get("content").filter(|_| has_no_more)?.as_str()
     }
 
     /// How an error names it.
@@ -98,12 +127,14 @@ impl Message {
         }
     }
 
+    #[inline]
     pub fn is_reply(&self) -> bool {
         self.is_reply
     }
 
+    #[inline]
     pub fn is_result(&self) -> bool {
-        !self.is_reply && is_tool(self.role())
+        self.usual_role.is_none() && !self.is_reply && is_tool(self.role())
     }
 
     pub fn has_calls(&self) -> bool {
@@ -143,13 +174,17 @@ impl Message {
     /// As transformers hands it to a template, with its reasoning under both of the usual keys.
     pub(super) fn to_value(&self) -> Value {
         let Some(reasoning) = self.first_reasoning() else {
-            return map_of(self.fields.clone());
+            return match self.fields.0.len() {
+                ..=SmallMap::MAX_ENTRIES => Value::from_dyn_object(self.fields.clone()),
+                _ => map_of(self.fields.0.clone()),
+            };
         };
         let mut message = self.clone();
         let thinking = message.remove("thinking").unwrap_or(reasoning.clone());
-        message.fields.insert(0, ("thinking".into(), thinking));
         message.set("reasoning_content", reasoning.clone());
-        map_of(message.fields)
+        let SmallMap(mut fields) = Arc::unwrap_or_clone(message.fields);
+        fields.insert(0, ("thinking".into(), thinking));
+        map_of(fields)
     }
 
     pub(super) fn change_calls(&mut self, change: impl FnMut(Value) -> Value) {

@@ -11,15 +11,16 @@ use super::values::entry;
 
 /// Takes in the stop token that follows a span from `generation` tags. The spans are in order.
 pub(super) fn extend_to_stop_tokens(layout: &Layout, spans: &mut [Range<usize>], prober: &mut Prober) {
-    let mut stops = prober.final_stops();
-    stops.extend(prober.closers(false, Some("user")).iter().map(|closer| closer.terminator.clone()));
+    let final_stops = prober.final_stops();
+    let closers = prober.closers(false, Some("user"));
+    let stops = || final_stops.iter().chain(closers.iter().map(|closer| &closer.terminator));
     let controls = &prober.template.controls;
     let mut limit = layout.text.len();
     for span in spans.iter_mut().rev() {
         let own = layout.text[span.clone()].trim_end();
         let after = &layout.text[span.end..limit];
         limit = span.start;
-        if stops.iter().any(|stop| own.ends_with(stop)) {
+        if stops().any(|stop| own.ends_with(stop)) {
             continue;
         }
         // Tags that close the reply may come first, but any text would be another message's.
@@ -29,7 +30,7 @@ pub(super) fn extend_to_stop_tokens(layout: &Layout, spans: &mut [Range<usize>],
                 break;
             }
             end = control.end;
-            if stops.iter().any(|stop| *stop == after[control.clone()]) {
+            if stops().any(|stop| *stop == after[control.clone()]) {
                 span.end += end;
                 break;
             }

@@ -161,6 +161,9 @@ impl ReplyLocator<'_, '_> {
         let messages = self.layout.messages;
         let results_before = messages[..index].iter().rev().take_while(|message| message.is_result()).count();
         let near = &messages[index.saturating_sub(results_before + 1)..messages.len().min(index + 2)];
+        if near.iter().all(|message| message.only_text().is_some()) {
+            return Vec::new();
+        }
         let mut labels: Vec<String> = near.iter().flat_map(Message::labels).map(|label| label.to_string()).collect();
         // Templates write nothing, or this, for a name that is missing.
         labels.extend(labels.first().map(|_| ["unknown".into(), String::new()]).into_iter().flatten());

@@ -2,6 +2,7 @@
 //!
 //! Without the marks, that text must be the real one.
 
+use std::fmt::Write;
 use std::ops::Range;
 
 use memchr::memmem;
@@ -11,6 +12,7 @@ use super::pieces::{Fragment, FragmentKind, Marker, Scope};
 use super::template::{GENERATION_VARIABLES, Template};
 use super::{Conversation, Message};
 
+const STEM: &str = "Zq7Xk";
 const EVERYTHING: Scope =
     Scope { neighbours: true, others: true, replies: true, names: true, arguments: true, tools: true };
 const NOTHING: Scope =
@@ -37,7 +39,7 @@ pub(super) struct Edge {
 impl<'a> Layout<'a> {
     /// Returns None if not even the `generation` tags can be followed.
     pub fn find(template: &Template, chat: &'a Conversation, text: String) -> Option<Self> {
-        let stem = absent_word("Zq7Xk", |stem| memmem::find(text.as_bytes(), stem.as_bytes()).is_some());
+        let stem = absent_word(STEM, |stem| memmem::find(text.as_bytes(), stem.as_bytes()).is_some());
         let attempt = |scope| Self::with_scope(template, chat, &text, &stem, scope);
         let layout = attempt(EVERYTHING).or_else(|| {
             // A template may act on what a message says. So each kind of piece is marked only if that does no harm.
@@ -65,31 +67,49 @@ impl<'a> Layout<'a> {
     /// Renders the chat with marks around its texts, to find them in `text`. `None` if marks change the rendering.
     fn with_scope(template: &Template, chat: &'a Conversation, text: &str, stem: &str, scope: Scope) -> Option<Self> {
         let mut marker = Marker { stem, scope, reasoning_tags: &template.reasoning_tags, pieces: Vec::new() };
-        let generation = [0, 1].map(|edge| (GENERATION_VARIABLES[edge], Value::from(format!("{stem}g{edge}z"))));
-        let marked = template.render(&marker.mark(chat), &generation).ok()?;
+        let marked = template.render(&marker.mark(chat), &generation_marks(stem)).ok()?;
 
         let mut layout = Self { messages: &chat.messages, pieces: marker.pieces, ..Self::default() };
+        let mut rest = text;
+        layout.follow_marks(&marked, stem, |between| rest.strip_prefix(between).map(|later| rest = later))?;
+        rest.is_empty().then_some(layout)
+    }
+
+    /// Renders the chat once, and finds its `generation` tags but none of its pieces.
+    ///
+    /// The text is the real one only if the template has no captured tags, and the chat spells no mark.
+    pub fn of_tags(template: &Template, chat: &'a Conversation) -> Option<Self> {
+        let mut layout = Self { messages: &chat.messages, ..Self::default() };
+        if !template.has_generation_tags {
+            return Some(Self { text: template.render(chat, &[]).ok()?, ..layout });
+        }
+        let marked = template.render(chat, &generation_marks(STEM)).ok()?;
+        let mut text = String::with_capacity(marked.len());
+        layout.follow_marks(&marked, STEM, |between| text.write_str(between).ok())?;
+        Some(Self { text, ..layout })
+    }
+
+    /// Notes where each mark would be without the marks, and passes the stretches between them to `take`.
+    fn follow_marks(&mut self, marked: &str, stem: &str, mut take: impl FnMut(&str) -> Option<()>) -> Option<()> {
         let mut open_tags = Vec::new();
         let mut from = 0;
-        let mut matched = 0;
+        let mut taken = 0;
         for at in memmem::find_iter(marked.as_bytes(), stem.as_bytes()) {
-            let between = marked.get(from..at).filter(|between| text[matched..].starts_with(between))?;
+            take(marked.get(from..at)?)?;
+            taken += at - from;
             let (payload, _) = marked[at + stem.len()..].split_once('z')?;
             from = at + stem.len() + payload.len() + 1;
-            matched += between.len();
             match (payload.get(..1)?, payload[1..].parse().ok()?) {
-                (side @ ("s" | "e"), number) => layout.place(number, Edge { at: matched, is_start: side == "s" })?,
-                ("g", 0) => open_tags.push(matched),
-                ("g", 1) => {
-                    layout.tagged.extend(open_tags.pop().filter(|_| open_tags.is_empty()).map(|at| at..matched))
-                }
+                (side @ ("s" | "e"), number) => self.place(number, Edge { at: taken, is_start: side == "s" })?,
+                ("g", 0) => open_tags.push(taken),
+                ("g", 1) => self.tagged.extend(open_tags.pop().filter(|_| open_tags.is_empty()).map(|at| at..taken)),
                 _ => return None,
             }
         }
-        (marked[from..] == text[matched..]).then_some(layout)
+        take(&marked[from..])
     }
 
-    fn place(&mut self, number: usize, edge: Edge) -> Option<()> {
+    pub fn place(&mut self, number: usize, edge: Edge) -> Option<()> {
         let piece = self.pieces.get_mut(number)?;
         if edge.is_start { &mut piece.starts } else { &mut piece.ends }.push(edge.at);
         if piece.kind == FragmentKind::Text && !self.messages[piece.message].is_reply() {
@@ -98,13 +118,20 @@ impl<'a> Layout<'a> {
         Some(())
     }
 
+    #[inline]
     pub fn pieces_of(&self, message: usize) -> &[Fragment] {
+        // Mostly each message has one piece.
+        let is_of = |index: usize| self.pieces.get(index).is_some_and(|piece| piece.message == message);
+        if is_of(message) && !is_of(message.wrapping_sub(1)) && !is_of(message + 1) {
+            return &self.pieces[message..=message];
+        }
         let first = self.pieces.partition_point(|piece| piece.message < message);
         let count = self.pieces[first..].iter().take_while(|piece| piece.message == message).count();
         &self.pieces[first..first + count]
     }
 
     /// From the first to the last of a message's marked pieces, where each is first written.
+    #[inline]
     pub fn extent(&self, message: usize) -> Option<Range<usize>> {
         let places = self.pieces_of(message).iter().filter_map(|piece| piece.places().next());
         places.reduce(|all, place| all.start.min(place.start)..all.end.max(place.end))
@@ -117,16 +144,17 @@ impl<'a> Layout<'a> {
             let is_anchor = !self.messages[index].is_reply() && self.pieces_of(index).iter().all(is_once);
             self.extent(index).filter(|_| is_anchor)
         };
-        let mut ranges = vec![0..0; self.messages.len()];
+        let mut ranges = vec![0..self.text.len(); self.messages.len()];
         let mut start = 0;
-        let mut end = self.text.len();
-        for (index, range) in ranges.iter_mut().enumerate() {
-            range.start = start;
-            start = anchor(index).map_or(start, |anchor| anchor.end);
-        }
-        for (index, range) in ranges.iter_mut().enumerate().rev() {
-            range.end = end;
-            end = anchor(index).map_or(end, |anchor| anchor.start);
+        // The messages from this one on have no anchor after them so far.
+        let mut first_open = 0;
+        for index in 0..ranges.len() {
+            ranges[index].start = start;
+            if let Some(anchor) = anchor(index) {
+                ranges[first_open..index].iter_mut().for_each(|range| range.end = anchor.start);
+                first_open = index;
+                start = anchor.end;
+            }
         }
         ranges
     }
@@ -143,6 +171,12 @@ impl Fragment {
     pub fn is_whole(&self) -> bool {
         !self.starts.is_empty() && self.starts.len() == self.ends.len()
     }
+}
+
+/// The variables that make `generation` tags print marks.
+fn generation_marks(stem: &str) -> [(&'static str, Value); 2] {
+    let [start, end] = GENERATION_VARIABLES;
+    [(start, [stem, "g0z"].concat().into()), (end, [stem, "g1z"].concat().into())]
 }
 
 /// A word of letters and digits like `first` that does not occur.

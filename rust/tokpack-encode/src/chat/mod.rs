@@ -3,6 +3,7 @@
 //! 1. `adapt` puts the chat in the forms that `capabilities` has found its template to take.
 //! 2. `template` renders it as transformers does, with `python` supplying what Jinja inherits from Python.
 //! 3. `layout` renders it again with marks around its `pieces`, which shows where each is, and the `discards`.
+//!    A plain chat is spared that if its text fits a `stencil`.
 //! 4. `spans` finds the replies: in generation `tags`, or in the `gaps` between the other messages, whose edges
 //!    `probe` has learned. `edges` corrects their two ends.
 //! 5. `check` holds those spans against the places of the replies' own pieces.
@@ -29,6 +30,7 @@ mod probe;
 mod python;
 mod samples;
 mod spans;
+mod stencil;
 mod tags;
 mod template;
 pub mod values;

@@ -2,6 +2,7 @@
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
+use smallvec::SmallVec;
 
 use super::conversation::REASONING_KEYS;
 use super::python::is_space;
@@ -33,8 +34,15 @@ pub(super) struct Fragment {
     /// A piece that could not be marked has the end of its text here, as far back as no quoting would change it.
     pub unmarked: Option<String>,
     /// Where the template wrote its two marks, each time that it did.
-    pub starts: Vec<usize>,
-    pub ends: Vec<usize>,
+    pub starts: SmallVec<[usize; 1]>,
+    pub ends: SmallVec<[usize; 1]>,
+}
+
+impl Fragment {
+    /// A piece that has marks and some text, and has not been found yet.
+    pub fn new(kind: FragmentKind, message: usize) -> Self {
+        Self { kind, message, is_empty: false, unmarked: None, starts: SmallVec::new(), ends: SmallVec::new() }
+    }
 }
 
 /// Which pieces get marks.
@@ -61,6 +69,19 @@ pub(super) struct Marker<'a> {
 
 fn is_blank(text: &str) -> bool {
     text.chars().all(is_space)
+}
+
+/// The white space that a text begins with, what follows, and the white space that it ends with.
+pub(super) fn cut_off_spaces(text: &str) -> [&str; 3] {
+    let body = text.trim_start_matches(is_space);
+    let inner = body.trim_end_matches(is_space);
+    [&text[..text.len() - body.len()], inner, &body[inner.len()..]]
+}
+
+/// Each of these tags in the text, with its place.
+pub(super) fn find_tags<'a>(text: &str, tags: &'a [String]) -> impl Iterator<Item = (usize, &'a str)> {
+    let tag_at = |at: usize| tags.iter().find(|tag| text[at..].starts_with(tag.as_str()));
+    memchr::memchr2_iter(b'<', b'[', text.as_bytes()).filter_map(move |at| Some((at, tag_at(at)?.as_str())))
 }
 
 fn needle(text: &str) -> &str {
@@ -92,9 +113,7 @@ impl Marker<'_> {
     /// Lists a piece, and appends its text. Marks go inside the outer white space, which many templates trim.
     fn push(&mut self, out: &mut String, text: &str, message: usize, kind: FragmentKind, is_wanted: bool) {
         use std::fmt::Write;
-        let body = text.trim_start_matches(is_space);
-        let inner = body.trim_end_matches(is_space);
-        let (before, after) = (&text[..text.len() - body.len()], &body[inner.len()..]);
+        let [before, inner, after] = cut_off_spaces(text);
         let (stem, number) = (self.stem, self.pieces.len());
         out.reserve(text.len() + 32);
         let _ = match is_wanted {
@@ -103,7 +122,7 @@ impl Marker<'_> {
         };
         let unmarked = (!is_wanted).then(|| needle(text).into());
         let is_empty = inner.is_empty() && kind == FragmentKind::Text;
-        self.pieces.push(Fragment { kind, message, is_empty, unmarked, starts: Vec::new(), ends: Vec::new() });
+        self.pieces.push(Fragment { is_empty, unmarked, ..Fragment::new(kind, message) });
     }
 
     fn piece(&mut self, text: &str, message: usize, kind: FragmentKind, is_wanted: bool) -> Value {
@@ -184,9 +203,7 @@ impl Marker<'_> {
     /// Each stretch between reasoning tags is a piece, since the template may keep one and drop another.
     fn mark_reply_text(&mut self, text: &Value, index: usize) -> Value {
         let text = text.as_str().unwrap_or_default();
-        let tag_at = |at: usize| self.reasoning_tags.iter().find(|tag| text[at..].starts_with(tag.as_str()));
-        let candidates = memchr::memchr2_iter(b'<', b'[', text.as_bytes());
-        let tags: Vec<(usize, &str)> = candidates.filter_map(|at| Some((at, tag_at(at)?.as_str()))).collect();
+        let tags: Vec<(usize, &str)> = find_tags(text, self.reasoning_tags).collect();
         let closes = |tag: &str| tag.contains('/') || tag.ends_with("|>") && !tag.starts_with("<|");
         let answer_start = tags.iter().rfind(|(_, tag)| closes(tag)).map_or(0, |(at, _)| at + 1);
 

@@ -52,7 +52,7 @@ impl ControlEscaper {
         for message in &mut chat.messages {
             self.join_parts_that_spell_one(message);
         }
-        if !has_string(chat, &|text| self.0.is_match(text)) {
+        if !has_string(chat, &|text| text.len() >= self.0.min_pattern_len() && self.0.is_match(text)) {
             return None;
         }
         let flag = absent_word("Yp4Wj", |word| has_string(chat, &|text| text.contains(word)));
@@ -113,8 +113,10 @@ fn plain_turns(template: &Template) -> String {
 
 fn has_string(chat: &Conversation, is_wanted: &dyn Fn(&str) -> bool) -> bool {
     fn within(value: &Value, is_wanted: &dyn Fn(&str) -> bool) -> bool {
-        value.as_str().is_some_and(is_wanted)
-            || items(value).any(|item| within(&item, is_wanted))
+        if let Some(text) = value.as_str() {
+            return is_wanted(text);
+        }
+        items(value).any(|item| within(&item, is_wanted))
             || pairs(value).any(|(key, item)| within(&key, is_wanted) || within(&item, is_wanted))
     }
     let fields = chat.messages.iter().flat_map(Message::fields).map(|(_, value)| value);

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use compact_str::CompactString;
 use foldhash::HashMap;
 use minijinja::Value;
 
@@ -10,6 +11,7 @@ use super::capabilities::in_parts;
 use super::conversation::is_tool;
 use super::pattern::{Pattern, trim_end, trim_start};
 use super::samples::{self, AFTER, ARGUMENT, BEFORE, LABEL, OTHER, REPLY, says};
+use super::stencil::{Roles, Stencil};
 use super::template::Template;
 use super::{Conversation, Message, Notes, adapt};
 
@@ -48,9 +50,11 @@ pub(super) struct Ending {
 
 #[derive(Default)]
 struct Learned {
-    openers: HashMap<String, Option<Arc<ReplyPrefix>>>,
-    closers: HashMap<(bool, Option<String>), Arc<[ReplySuffix]>>,
+    openers: HashMap<CompactString, Option<Arc<ReplyPrefix>>>,
+    closers: HashMap<(bool, Option<CompactString>), Arc<[ReplySuffix]>>,
     endings: [Option<Arc<Ending>>; 2],
+    final_stops: Option<Arc<[String]>>,
+    stencils: HashMap<Roles, Option<Stencil>>,
 }
 
 /// What one thread has learned, by the setting of the chat.
@@ -79,11 +83,18 @@ impl<'a> Prober<'a> {
         let has_parts = chat.messages.iter().any(|message| message.is_reply() && message.parts().is_some());
         let setting =
             Setting { template, has_parts, has_tools: chat.tools.is_some(), variables: chat.variables.clone() };
-        let learned = cache.0.entry((setting.has_tools, has_parts, format!("{:?}", setting.variables))).or_default();
-        if learned.openers.len() + learned.closers.len() > MAX_CACHED {
+        let variables = setting.variables.iter().map(|variable| format!("{variable:?}")).collect();
+        let learned = cache.0.entry((setting.has_tools, has_parts, variables)).or_default();
+        if learned.openers.len() + learned.closers.len() + learned.stencils.len() > MAX_CACHED {
             *learned = Learned::default();
         }
         Self { template, setting, learned }
+    }
+
+    /// The stencil for the chat's roles, if the chat is plain and the template has one.
+    pub fn stencil(&mut self, chat: &Conversation) -> Option<&Stencil> {
+        let roles = Roles::of(chat, self.template)?;
+        self.learned.stencils.entry(roles).or_insert_with(|| Stencil::learn(self.template, chat)).as_ref()
     }
 
     /// Finds what the template writes between a message of `role` and the reply to it, from sample chats.
@@ -99,9 +110,12 @@ impl<'a> Prober<'a> {
     }
 
     /// The tokens that end a chat: EOS, and the last control string that the template writes after a last reply.
-    pub fn final_stops(&mut self) -> Vec<String> {
-        let of_the_template = self.ending(false).stop.clone();
-        of_the_template.into_iter().chain(self.template.controls.eos.clone()).collect()
+    pub fn final_stops(&mut self) -> Arc<[String]> {
+        if let Some(known) = &self.learned.final_stops {
+            return known.clone();
+        }
+        let stops = self.ending(false).stop.iter().chain(&self.template.controls.eos).cloned().collect();
+        self.learned.final_stops.insert(stops).clone()
     }
 
     pub fn ending(&mut self, is_call: bool) -> Arc<Ending> {

@@ -20,11 +20,8 @@ pub(super) fn render(
     notes: &mut Notes,
 ) -> Result<Rendered> {
     let template = prober.template;
-    let text = template.render(chat, &[]).map_err(|failure| blame::explain(failure, template, chat))?;
-    super::refuse_what_has_no_json_form(&text)?;
-    let mut layout = Layout::find(template, chat, text).ok_or_else(|| {
-        ChatRejection::Uncertain(format!("the template changes what its generation tags hold. {OVERRIDE}"))
-    })?;
+    let mut layout = lay_out(chat, prober)?;
+    super::refuse_what_has_no_json_form(&layout.text)?;
 
     let capabilities = template.capabilities(chat.tools.is_some());
     let discards = Discards::find(&layout, first_noted, template, capabilities);
@@ -62,6 +59,18 @@ pub(super) fn render(
     }
     spans.retain(|span| !span.is_empty());
     Ok(Rendered { text: layout.text, trained: spans, plain: Vec::new() })
+}
+
+/// Renders a chat, and finds its pieces in the text.
+fn lay_out<'a>(chat: &'a Conversation, prober: &mut Prober) -> Result<Layout<'a>> {
+    let template = prober.template;
+    if let Some(layout) = prober.stencil(chat).and_then(|stencil| stencil.fit(template, chat)) {
+        return Ok(layout);
+    }
+    let text = template.render(chat, &[]).map_err(|failure| blame::explain(failure, template, chat))?;
+    Layout::find(template, chat, text).ok_or_else(|| {
+        ChatRejection::Uncertain(format!("the template changes what its generation tags hold. {OVERRIDE}"))
+    })
 }
 
 /// Returns where the sought messages lie in the rendered text, sorted, and the replies that have no stop token there.

@@ -1,11 +1,13 @@
 //! A chat template, rendered as transformers 5 does. It can read no file, and its work is bounded.
 
+use std::cell::OnceCell;
 use std::fmt::{self, Write};
 use std::sync::OnceLock;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+use thread_local::ThreadLocal;
 
 use super::capabilities::TemplateCapabilities;
 use super::controls::Controls;
@@ -20,12 +22,18 @@ pub(super) const GENERATION_VARIABLES: [&str; 2] = ["tokpack_generation_start", 
 const USUAL_REASONING_TAGS: [&str; 2] = ["<think>", "</think>"];
 /// One unit of fuel is an instruction, or 64 bytes of text made.
 const MIN_FUEL: u64 = 1 << 22;
+const FUEL_TIERS: usize = 16;
 
 pub(super) struct Template {
-    /// Each has twice the fuel of the one before, for ever larger chats.
-    environments: [OnceLock<Environment<'static>>; 16],
+    /// Each has twice the fuel of the one before, for ever larger chats. Threads that shared them would fight over
+    /// the lock on the template and over the reference counts of its strings.
+    environments: ThreadLocal<[OnceCell<Environment<'static>>; FUEL_TIERS]>,
     source: String,
+    variables: serde_json::Map<String, serde_json::Value>,
+    date: i64,
     pub has_generation_tags: bool,
+    /// Whether what a `generation` tag prints may become a value, on which the template can then act.
+    pub may_capture_generation_tags: bool,
     pub controls: Controls,
     /// The tags that may enclose reasoning within a reply's text.
     pub reasoning_tags: Vec<String>,
@@ -60,42 +68,21 @@ impl Template {
         let unusable = |error| {
             Error::new(format!("the chat template cannot be used: {error}. Fix it, or pass another chat_template"))
         };
-        let mut environment = Environment::new();
-        environment
-            .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(unusable)?);
-        environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment.set_fuel(Some(MIN_FUEL));
-        python::install(&mut environment);
-        environment
-            .add_function("raise_exception", |message: Value| Err::<(), _>(python::invalid(message.to_string())));
-        environment.add_function("strftime_now", move |format: &str| {
-            let moment = chrono::DateTime::from_timestamp(date, 0).unwrap_or_default();
-            let mut text = String::new();
-            write!(text, "{}", moment.format(format))
-                .map(|()| text)
-                .map_err(|_| python::invalid("the date format is not known"))
-        });
-        let defaults = [("tools", Value::from(())), ("documents", ().into()), ("add_generation_prompt", false.into())];
-        for (name, value) in defaults {
-            environment.add_global(name, value);
-        }
-        for (name, value) in variables.iter() {
-            environment.add_global(name.clone(), Serde(value));
-        }
         let (source, has_generation_tags) = rewrite_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
-        environment.add_template_owned(NAME, source.clone()).map_err(unusable)?;
-
         let controls = Controls::new(&source, variables.get("eos_token").and_then(|eos| eos.as_str()), special_tokens);
         let template = Self {
-            environments: Default::default(),
+            environments: ThreadLocal::new(),
             reasoning_tags: reasoning_tags(&source, &controls),
+            may_capture_generation_tags: may_capture_generation_tags(&source),
             source,
+            variables: variables.clone(),
+            date,
             has_generation_tags,
             controls,
             capabilities: Default::default(),
             keys_read: OnceLock::new(),
         };
-        template.environments[0].get_or_init(|| environment);
+        template.environment(0).map_err(unusable)?;
         let greeting = ["user", "assistant"].map(|role| Message::new(role, "Hello".into()).to_value());
         match template.run(Value::from_pairs([("messages", greeting)]), 0) {
             Err(error) if error.kind() == ErrorKind::OutOfFuel => {
@@ -156,8 +143,9 @@ impl Template {
         let fuel = chat.bytes as u64 * (8 + count / 8) + 64 * count * count;
         let own =
             [("messages", Value::from(messages))].into_iter().chain(chat.tools.clone().map(|tools| ("tools", tools)));
-        let named = own.chain(extra.iter().cloned()).map(|(name, value)| (Value::from(name), value));
-        self.run(map_of(chat.variables.iter().cloned().chain(named).collect()), fuel).map_err(|error| Failure {
+        let variables = chat.variables.iter().filter_map(|(name, value)| Some((name.as_str()?, value.clone())));
+        let context = variables.chain(own).chain(extra.iter().cloned()).map(|(name, value)| (name.into(), value));
+        self.run(map_of(context.collect()), fuel).map_err(|error| Failure {
             cause: error.detail().map_or(error.kind().to_string(), Into::into),
             line: error.line().unwrap_or(1),
             is_the_templates_own: matches!(
@@ -168,14 +156,51 @@ impl Template {
     }
 
     fn run(&self, context: Value, fuel: u64) -> std::result::Result<String, minijinja::Error> {
-        let tier = ((fuel / MIN_FUEL + 1).next_power_of_two().ilog2() as usize).min(self.environments.len() - 1);
-        let environment = self.environments[tier].get_or_init(|| {
-            let mut environment = self.environments[0].get().cloned().unwrap_or_default();
-            environment.set_fuel(Some(MIN_FUEL << tier));
-            environment
-        });
-        environment.get_template(NAME)?.render(context)
+        let tier = ((fuel / MIN_FUEL + 1).next_power_of_two().ilog2() as usize).min(FUEL_TIERS - 1);
+        self.environment(tier)?.get_template(NAME)?.render(context)
     }
+
+    /// This thread's environment for a tier of fuel.
+    fn environment(&self, tier: usize) -> std::result::Result<&Environment<'static>, minijinja::Error> {
+        let slot = &self.environments.get_or_default()[tier];
+        match slot.get() {
+            Some(environment) => Ok(environment),
+            None => self.compile(MIN_FUEL << tier).map(|environment| slot.get_or_init(|| environment)),
+        }
+    }
+
+    fn compile(&self, fuel: u64) -> std::result::Result<Environment<'static>, minijinja::Error> {
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.set_fuel(Some(fuel));
+        python::install(&mut environment);
+        environment
+            .add_function("raise_exception", |message: Value| Err::<(), _>(python::invalid(message.to_string())));
+        let moment = chrono::DateTime::from_timestamp(self.date, 0).unwrap_or_default();
+        environment.add_function("strftime_now", move |format: &str| {
+            let mut text = String::new();
+            write!(text, "{}", moment.format(format))
+                .map(|()| text)
+                .map_err(|_| python::invalid("the date format is not known"))
+        });
+        let defaults = [("tools", Value::from(())), ("documents", ().into()), ("add_generation_prompt", false.into())];
+        for (name, value) in defaults {
+            environment.add_global(name, value);
+        }
+        for (name, value) in &self.variables {
+            environment.add_global(name.clone(), Serde(value));
+        }
+        environment.add_template_owned(NAME, self.source.clone())?;
+        Ok(environment)
+    }
+}
+
+/// Whether a block that captures its output may enclose a rewritten `generation` tag. Such a block ends after the tag.
+fn may_capture_generation_tags(source: &str) -> bool {
+    const ENDS: [&str; 5] = ["endmacro", "endset", "endfilter", "endcall", "endblock"];
+    let Some((_, after_the_first)) = source.split_once(GENERATION_VARIABLES[0]) else { return false };
+    ENDS.iter().any(|end| after_the_first.contains(end)) || source.contains("recursive")
 }
 
 fn reasoning_tags(source: &str, controls: &Controls) -> Vec<String> {

@@ -1,7 +1,9 @@
 //! Reads and changes the maps and lists that templates work on. A value is never changed in place.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
+use compact_str::CompactString;
+use memchr::memmem::Finder;
 use minijinja::Value;
 use minijinja::value::{Enumerator, Object, ObjectExt, ValueKind};
 
@@ -9,8 +11,24 @@ use minijinja::value::{Enumerator, Object, ObjectExt, ValueKind};
 pub const NO_JSON_FORM: &str = "tokpack_no_json_form";
 
 /// A map with a few string keys. It hashes nothing, so it is quicker to make than minijinja's own.
-#[derive(Debug)]
-struct SmallMap(Vec<(Value, Value)>);
+#[derive(Clone, Debug)]
+pub(super) struct SmallMap(pub Vec<(CompactString, Value)>);
+
+impl SmallMap {
+    /// A map with more entries is too slow to search.
+    pub const MAX_ENTRIES: usize = 8;
+
+    /// Where this is inlined with a literal key, the comparison needs no call.
+    #[inline(always)]
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        for (name, value) in &self.0 {
+            if key == name.as_str() {
+                return Some(value);
+            }
+        }
+        None
+    }
+}
 
 impl Object for SmallMap {
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
@@ -18,11 +36,13 @@ impl Object for SmallMap {
     }
 
     fn get_value_by_str(self: &Arc<Self>, key: &str) -> Option<Value> {
-        self.0.iter().find(|(name, _)| name.as_str() == Some(key)).map(|(_, value)| value.clone())
+        self.get(key).cloned()
     }
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {
-        self.mapped_key_value_enumerator(|map| Box::new(map.0.iter().cloned()))
+        self.mapped_key_value_enumerator(|map| {
+            Box::new(map.0.iter().map(|(name, value)| (name.as_str().into(), value.clone())))
+        })
     }
 
     fn enumerator_len(self: &Arc<Self>) -> Option<usize> {
@@ -31,15 +51,12 @@ impl Object for SmallMap {
 }
 
 /// A map of entries whose keys are strings. Of two equal keys, the last one's value counts.
-pub fn map_of(entries: Vec<(Value, Value)>) -> Value {
-    const MAX_SMALL: usize = 8;
-    let is_new = |(at, (key, _)): (usize, &(Value, Value))| {
-        entries[..at].iter().all(|(other, _)| other.as_str() != key.as_str())
-    };
-    if entries.len() <= MAX_SMALL && entries.iter().enumerate().all(is_new) {
+pub fn map_of(entries: Vec<(CompactString, Value)>) -> Value {
+    let is_new = |(at, (key, _)): (usize, &(CompactString, Value))| entries[..at].iter().all(|(other, _)| other != key);
+    if entries.len() <= SmallMap::MAX_ENTRIES && entries.iter().enumerate().all(is_new) {
         Value::from_object(SmallMap(entries))
     } else {
-        Value::from_pairs(entries)
+        Value::from_pairs(entries.into_iter().map(|(name, value)| (Value::from(name.as_str()), value)))
     }
 }
 
@@ -113,7 +130,8 @@ pub fn reasoning_part(text: Value) -> Value {
 
 /// The name of the first type with no form in JSON that stands in a text, however it was printed.
 pub fn type_with_no_json_form(text: &str) -> Option<&str> {
-    let at = memchr::memmem::find(text.as_bytes(), NO_JSON_FORM.as_bytes())?;
+    static FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(NO_JSON_FORM));
+    let at = FINDER.find(text.as_bytes())?;
     let name = text[at + NO_JSON_FORM.len()..].trim_start_matches(|character: char| !character.is_alphanumeric());
     name.split(|character: char| !character.is_alphanumeric() && !"._- ".contains(character)).next()
 }

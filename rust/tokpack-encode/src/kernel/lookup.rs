@@ -5,6 +5,9 @@
 //! whose memory an earlier loop has asked for.
 
 use std::ops::Range;
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
 
 use super::cache::{Address, Cache, Key, KeyKind, Presence, SHORT_BYTES};
 use super::hits::Hits;
@@ -16,6 +19,17 @@ const COPY_IDS: usize = Hits::SPARE_IDS;
 
 /// No vocabulary has this id. The top byte of every other is 0, so its bytes occur nowhere else among ids.
 pub(super) const SEPARATOR_ID: u32 = u32::MAX;
+
+/// The place of each run of ids that [`SEPARATOR_ID`] follows.
+pub(super) fn separated(ids: &[u32]) -> impl Iterator<Item = Range<usize>> {
+    static FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(bytemuck::bytes_of(&SEPARATOR_ID)));
+    let mut start = 0;
+    std::iter::from_fn(move || {
+        let run = start..start + FINDER.find(bytemuck::cast_slice(&ids[start..]))? / 4;
+        start = run.end + 1;
+        Some(run)
+    })
+}
 
 /// A piece that the cache lacks.
 pub(super) struct Unknown {
@@ -46,12 +60,8 @@ impl Answers {
     pub fn set_separated(&mut self, gaps: &[usize], ids: &[u32]) {
         let first = self.ids.len();
         self.ids.extend_from_slice(ids);
-        let mut start = first;
-        let separator = SEPARATOR_ID.to_le_bytes();
-        for (&gap, offset) in gaps.iter().zip(memchr::memmem::find_iter(bytemuck::cast_slice(ids), &separator)) {
-            let end = first + offset / 4;
-            self.ranges[gap] = start..end;
-            start = end + 1;
+        for (&gap, run) in gaps.iter().zip(separated(ids)) {
+            self.ranges[gap] = first + run.start..first + run.end;
         }
     }
 

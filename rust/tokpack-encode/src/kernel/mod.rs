@@ -6,7 +6,7 @@
 //! 3. `lookup` finds in the `cache` the pieces that this thread has seen before, which is nearly all of them.
 //! 4. `model` and `merge` run BPE on a `batch` of the rest, after `seams` has cut them where no merge can cross.
 //!
-//! `pieces` joins the last two layers.
+//! `pieces` joins the last two layers, and the `queue` takes a chat's segments through them together.
 
 mod added;
 mod batch;
@@ -17,6 +17,7 @@ mod merge;
 mod model;
 pub(crate) mod normalize;
 mod pieces;
+mod queue;
 mod seams;
 mod spans;
 pub(crate) mod spelling;
@@ -39,6 +40,7 @@ pub(crate) use self::merge::Merge;
 pub(crate) use self::model::{Model, Unknown};
 use self::normalize::{Normalizer, PieceNormalizer, normalize};
 use self::pieces::PieceEncoder;
+pub(crate) use self::queue::SegmentQueue;
 pub(crate) use self::spans::{Spans, marker};
 use self::spelling::Spelling;
 pub use self::split::KIMI_PATTERN;
@@ -71,6 +73,12 @@ pub(crate) enum Segment<'a> {
 /// One thread's buffers and cache, allocated on first use. It serves one kernel only.
 #[derive(Default)]
 pub(crate) struct Workspace(Option<(Box<dyn Splitter>, Box<PieceEncoder>)>);
+
+impl Workspace {
+    fn tools(&mut self, kernel: &Kernel) -> &mut (Box<dyn Splitter>, Box<PieceEncoder>) {
+        self.0.get_or_insert_with(|| (kernel.splitter.fork(), Box::default()))
+    }
+}
 
 impl Kernel {
     pub fn vocab_size(&self) -> u32 {
@@ -130,17 +138,24 @@ impl Kernel {
         is_always_plain: impl Fn(&AddedToken) -> bool,
         plain: &Spans,
         trained: &Spans,
-        mut visit: impl FnMut(Segment, &Spans) -> Result<()>,
+        mut visit: impl FnMut(Segment, Spans) -> Result<()>,
     ) -> Result<()> {
         let is_plain =
             |plain: &Spans, token: &AddedToken, place: &Range<usize>| is_always_plain(token) || plain.overlap(place);
         for (id, raw) in self.raw_tokens.split(text, |token, place| is_plain(plain, token, place)) {
             let mut trained = trained.within(&raw);
             if let Some(id) = id {
-                visit(Segment::Token(id), &trained)?;
+                visit(Segment::Token(id), trained)?;
                 continue;
             }
             let normal = trained.follow(&text[raw.clone()], |text| normalize(&self.normalizers, text, raw.start == 0));
+            if self.normalized_tokens.is_empty() {
+                if !normal.is_empty() {
+                    let text = trained.follow(&normal, |text| self.piece_normalizer.apply(text, raw.start == 0));
+                    visit(Segment::Text(&text), trained)?;
+                }
+                continue;
+            }
             let mut plain = plain.within(&raw);
             if !plain.is_empty() {
                 plain.follow(&text[raw.clone()], |text| normalize(&self.normalizers, text, raw.start == 0));
@@ -148,12 +163,12 @@ impl Kernel {
             for (id, part) in self.normalized_tokens.split(&normal, |token, place| is_plain(&plain, token, place)) {
                 let mut trained = trained.within(&part);
                 if let Some(id) = id {
-                    visit(Segment::Token(id), &trained)?;
+                    visit(Segment::Token(id), trained)?;
                     continue;
                 }
                 let is_first = raw.start == 0 && part.start == 0;
                 let text = trained.follow(&normal[part], |text| self.piece_normalizer.apply(text, is_first));
-                visit(Segment::Text(&text), &trained)?;
+                visit(Segment::Text(&text), trained)?;
             }
         }
         Ok(())
@@ -161,11 +176,12 @@ impl Kernel {
 
     /// Appends the ids of a text segment, or of a slice of one. [`Self::fuse_unknown`] must follow on the whole.
     pub fn encode(&self, text: &str, workspace: &mut Workspace, ids: &mut Vec<u32>) -> Result<()> {
-        let (splitter, pieces) = workspace.0.get_or_insert_with(|| (self.splitter.fork(), Box::default()));
+        let (splitter, pieces) = workspace.tools(self);
         splitter.split(text, &mut |padded, bounds| pieces.encode(&self.model, padded, bounds, ids))
     }
 
     /// Leaves one unknown token of each run of them, in the ids from `first` on.
+    #[inline]
     pub fn fuse_unknown(&self, ids: &mut Vec<u32>, first: usize) {
         if let Some(unknown) = self.model.unknown_id() {
             let mut own = ids.split_off(first);
@@ -175,15 +191,22 @@ impl Kernel {
     }
 
     /// Appends a byte for each of a segment's `ids`. Fails if they do not stand for all of its text.
+    #[inline(always)]
     pub fn mask(&self, segment: Segment, trained: &Spans, ids: &[u32], mask: &mut Vec<u8>) -> Option<()> {
         let trained = trained.ranges()?;
-        let text = match segment {
-            Segment::Text(text) if trained.iter().any(|range| *range != (0..text.len())) => text,
-            _ => {
-                mask.resize(mask.len() + ids.len(), (!trained.is_empty()).into());
-                return Some(());
+        let flag = u8::from(!trained.is_empty());
+        match segment {
+            Segment::Text(text) if trained.iter().any(|range| *range != (0..text.len())) => {
+                return self.mask_in_part(text, trained, ids, mask);
             }
-        };
+            _ if ids.len() == 1 => mask.push(flag),
+            _ => mask.resize(mask.len() + ids.len(), flag),
+        }
+        Some(())
+    }
+
+    /// Like [`Self::mask`], for a text of which only some stretches are trained.
+    fn mask_in_part(&self, text: &str, trained: &[Range<usize>], ids: &[u32], mask: &mut Vec<u8>) -> Option<()> {
         if let [range] = trained
             && range.end == text.len()
             && let Some(untrained) = self.tokens_before(range.start, text, ids)

@@ -13,8 +13,10 @@ use super::vectors::{Vectors, Work};
 /// Pieces are taken this many bytes at a time, which bounds the buffers. A longer piece is taken alone.
 const ROUND_BYTES: u32 = 16 << 10;
 
-/// Follows each piece's parts as a part of its own, whose id is [`SEPARATOR_ID`]. UTF-8 has no such byte.
-const SEPARATOR: u8 = 0xFE;
+/// A piece or a part whose id is [`SEPARATOR_ID`]. UTF-8 has no such byte.
+///
+/// It follows the parts of each piece, and the pieces of each text, that are encoded together with others.
+pub(super) const SEPARATOR: u8 = 0xFE;
 
 #[derive(Default)]
 pub(super) struct PieceEncoder {
@@ -63,7 +65,11 @@ impl PieceEncoder {
         cut.clear();
         for (index, unknown) in unknowns.iter().enumerate() {
             let piece = &text[unknown.bytes.clone()];
-            if let Some(id) = probes.get(index).and_then(|probe| model.vocabulary.find(probe, piece)) {
+            let as_one_token = match piece {
+                [SEPARATOR] => Some(SEPARATOR_ID),
+                _ => probes.get(index).and_then(|probe| model.vocabulary.find(probe, piece)),
+            };
+            if let Some(id) = as_one_token {
                 answers.set(unknown.gap, |ids| ids.push(id));
                 continue;
             }

@@ -3,10 +3,12 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 /// Stretches of a text, in order.
 #[derive(Default)]
 pub(crate) struct Spans {
-    ranges: Vec<Range<usize>>,
+    ranges: SmallVec<[Range<usize>; 1]>,
     /// A normalizer has joined characters across the edge of one.
     is_lost: bool,
 }
@@ -31,12 +33,15 @@ impl Spans {
     }
 
     /// What lies within `part`, counted from its start.
-    #[inline]
+    #[inline(always)]
     pub(super) fn within(&self, part: &Range<usize>) -> Self {
         let first = self.ranges.partition_point(|range| range.end <= part.start);
-        let overlapping = self.ranges[first..].iter().take_while(|range| range.start < part.end);
         let inside = |offset: usize| offset.clamp(part.start, part.end) - part.start;
-        Self { ranges: overlapping.map(|range| inside(range.start)..inside(range.end)).collect(), ..*self }
+        let mut ranges = SmallVec::new();
+        for range in self.ranges[first..].iter().take_while(|range| range.start < part.end) {
+            ranges.push(inside(range.start)..inside(range.end));
+        }
+        Self { ranges, ..*self }
     }
 
     /// Returns `normalize(text)`, and moves the stretches to their places in it.

@@ -1,5 +1,7 @@
 //! The back ends for each kind of processor, and the few vector operations that the kernel is built on.
 
+use tokpack_io::simd::bit_mask;
+
 /// Sixteen bytes.
 pub(crate) type Wide = [u64; 2];
 
@@ -104,15 +106,6 @@ impl Vectors for Portable {
     fn run(self, work: impl Work) {
         work.run(self);
     }
-}
-
-/// A bit for each byte that passes `test`, in a form that compilers vectorize on any processor.
-#[inline(always)]
-pub fn bit_mask(block: &[u8; 64], test: impl Fn(u8) -> bool) -> u64 {
-    let flags = block.map(|byte| u8::from(test(byte)));
-    // The product gathers the low bits of eight bytes in its top byte.
-    let gather = |eight: [u8; 8]| (u64::from_le_bytes(eight).wrapping_mul(0x0102_0408_1020_4080) >> 56) as u8;
-    u64::from_le_bytes(bytemuck::cast::<_, [[u8; 8]; 8]>(flags).map(gather))
 }
 
 /// Of the backslashes in some JSON, those that begin an escape: every other one of each run.

@@ -1,11 +1,11 @@
-//! Writes Arrow values as the JSON of what `datasets` would decode, where arrow-json's own form differs.
+//! Writes Arrow values as the JSON of what `datasets` would decode, where arrow-json's own form differs or is slow.
 
 use std::io::Write;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::types::Float64Type;
-use arrow_array::{Array, Float64Array, LargeBinaryArray};
+use arrow_array::types::{Float64Type, Int32Type, Int64Type};
+use arrow_array::{Array, ArrowPrimitiveType, Float64Array, LargeBinaryArray, ListArray};
 use arrow_json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncoder};
 use arrow_schema::{ArrowError, DataType, Field, FieldRef};
 use tokpack_encode::chat::values::NO_JSON_FORM;
@@ -103,9 +103,33 @@ impl EncoderFactory for ArrowValues {
                 }
                 Box::new(Floats(floats))
             }
+            _ if let Some(lists) = IntegerLists::<Int32Type>::of(array) => Box::new(lists),
+            _ if let Some(lists) = IntegerLists::<Int64Type>::of(array) => Box::new(lists),
             _ => return Ok(None),
         };
         Ok(Some(NullableEncoder::new(encoder, array.logical_nulls())))
+    }
+}
+
+/// Lists of plain integers without nulls, such as token ids.
+struct IntegerLists<'a, T: ArrowPrimitiveType> {
+    lists: &'a ListArray,
+    integers: &'a [T::Native],
+}
+
+impl<'a, T: ArrowPrimitiveType> IntegerLists<'a, T> {
+    fn of(array: &'a dyn Array) -> Option<Self> {
+        let lists = array.as_list_opt::<i32>()?;
+        let integers = lists.values().as_primitive_opt::<T>()?;
+        let is_plain = integers.null_count() == 0 && item_field(array.data_type())?.extension_type_name().is_none();
+        is_plain.then_some(Self { lists, integers: integers.values() })
+    }
+}
+
+impl<T: ArrowPrimitiveType<Native: Into<i64>>> Encoder for IntegerLists<'_, T> {
+    fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
+        let offsets = self.lists.value_offsets();
+        json::write_integers(&self.integers[offsets[row] as usize..offsets[row + 1] as usize], out);
     }
 }
 

@@ -49,6 +49,11 @@ impl Bytes {
             _ if magic.len() < 4 && is_named_as_compressed() => {
                 return Err(failed(io::ErrorKind::UnexpectedEof.into()));
             }
+            // All of it has been read, so a folder of small files is spared a buffer and two reads for each.
+            _ if magic.len() < HEAD_BYTES => {
+                let reader = Box::new(Cursor::new(magic.clone()));
+                return Ok(Self { reader, path: path.clone().into(), consumed, head: magic, are_as_stored: true });
+            }
             _ => (Box::new(raw), true),
         };
         let (head, inner) = peek(inner, HEAD_BYTES).map_err(failed)?;

@@ -157,7 +157,7 @@ impl Cursor {
             (false, false) => Grouping::None,
         };
         let masks = self.encoder.records.shape.has_masks().then_some(masks);
-        let bytes = bytemuck::cast_slice(&ids).into();
+        let bytes = bytemuck::cast_slice(&ids).to_vec();
         window.documents =
             Documents::in_memory(bytes, Dtype::Uint32, offsets, masks, grouping, self.vocabulary.clone())?;
         Ok(window)

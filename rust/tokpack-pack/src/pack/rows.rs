@@ -54,9 +54,8 @@ impl RowBuilder {
     /// Fills a row for each of `packs`, on all cores if there are many.
     pub fn fill_many(&self, packs: &[i64], buffers: RowBuffers) -> Result<()> {
         let rows = TASK_TOKENS.div_ceil(self.seq_len());
-        let threads = if packs.len() > rows { parallel::available_threads() } else { 1 };
         let tasks = packs.chunks(rows).zip(buffers.chunks(rows * self.seq_len()));
-        parallel::try_map(tasks, threads, |(packs, buffers)| {
+        parallel::try_map_on_all_cores(tasks, |(packs, buffers)| {
             let _held = self.fetch(packs, Need::IdsAndMask)?;
             packs
                 .iter()

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
 use tokpack_encode::prefetch;
 use tokpack_io::remote::RangeRequests;
 use tokpack_io::{Error, Location, Reason, Result, cancel, checksums, parallel};
@@ -50,7 +51,7 @@ struct Unchecked<'a> {
 }
 
 impl Blob {
-    pub fn memory(bytes: Vec<u8>) -> Self {
+    pub fn memory(bytes: Bytes) -> Self {
         Self { file: RawFile::memory(bytes), check: Check::None }
     }
 

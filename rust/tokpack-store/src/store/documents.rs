@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
 use tokpack_io::{Error, Location, Result, cancel, memory, parallel};
 
 use super::added::Added;
@@ -62,14 +63,14 @@ impl Documents {
 
     /// Takes ids that lie back to back in `bytes`.
     pub fn in_memory(
-        bytes: Vec<u8>,
+        bytes: impl Into<Bytes>,
         dtype: Dtype,
         offsets: Vec<u64>,
         masks: Option<Vec<u8>>,
         grouping: Grouping,
         vocabulary: Vocabulary,
     ) -> Result<Self> {
-        let tokens = Array::bare(Blob::memory(bytes), dtype);
+        let tokens = Array::bare(Blob::memory(bytes.into()), dtype);
         let count = tokens.count();
         if offsets.first() != Some(&0) || offsets.last() != Some(&count) || !offsets.is_sorted() {
             return Err(Error::argument(format!("offsets must rise from 0 to the number of tokens, {count}")));
@@ -77,7 +78,7 @@ impl Documents {
         if let Some(masks) = masks.as_ref().filter(|masks| masks.len() as u64 != count) {
             return Err(Error::argument(format!("loss_masks has {} entries for {count} tokens", masks.len())));
         }
-        let masks = masks.map(|masks| Array::bare(Blob::memory(masks), Dtype::Uint8));
+        let masks = masks.map(|masks| Array::bare(Blob::memory(masks.into()), Dtype::Uint8));
         let metadata = grouping.metadata(offsets.len() as u64 - 1)?;
         let bounds = Bounds::Offsets(offsets);
         let shard = Shard { metadata, ..Shard::new(tokens, bounds, masks, Origins::Unknown) };

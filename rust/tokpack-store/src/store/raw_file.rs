@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
 use tokpack_io::remote::{self, BlockCache, CachedObject, Expected, RangeRequests};
 use tokpack_io::{Error, IoContext, Location, Reason, Result, memory};
 
@@ -32,7 +33,7 @@ pub(super) struct RawFile {
 }
 
 enum Backing {
-    Memory(Arc<Vec<u8>>),
+    Memory(Bytes),
     Mapped(PathBuf, OnceLock<Box<Mapping>>),
     Read(PathBuf),
     Remote(Arc<CachedObject>),
@@ -63,9 +64,9 @@ pub enum FileRole {
 }
 
 impl RawFile {
-    pub fn memory(bytes: Vec<u8>) -> Self {
+    pub fn memory(bytes: Bytes) -> Self {
         let (path, len) = (Location::parse("<memory>"), bytes.len() as u64);
-        Self { path, len, role: FileRole::Bulk, backing: Backing::Memory(bytes.into()), identity: None }
+        Self { path, len, role: FileRole::Bulk, backing: Backing::Memory(bytes), identity: None }
     }
 
     /// A file that must be `len` bytes long.

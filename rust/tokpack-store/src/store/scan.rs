@@ -8,12 +8,14 @@ use tokpack_io::{Error, Result, parallel, simd};
 use super::Dtype;
 use crate::with_integer;
 
-const TASK_BYTES: usize = 4 << 20;
+const TASK_BYTES: usize = 1 << 20;
+/// A block of 64 tokens has seldom more documents than this.
+const USUAL_ENDS: usize = 8;
 
 /// Offsets from 0 to `tokens.len()`. A document ends after each `eos`; with `bos`, only where that follows.
 pub fn scan_boundaries<T: Copy + Eq + Sync>(tokens: &[T], eos: T, bos: Option<T>) -> Vec<u64> {
     let tasks = parallel::ranges(tokens.len(), TASK_BYTES / size_of::<T>());
-    let Ok(found) = parallel::try_map(tasks, parallel::available_threads(), |range| {
+    let Ok(found) = parallel::try_map_on_all_cores(tasks, |range| {
         let mut ends = ends_in(tokens, range, eos);
         if let Some(bos) = bos {
             ends.retain(|&end| tokens.get(end as usize) == Some(&bos));
@@ -38,19 +40,24 @@ fn ends_in<T: Copy + Eq>(tokens: &[T], range: Range<usize>, eos: T) -> Vec<u64> 
     )
 }
 
-/// Both folds are free of branches, so that the compiler turns them into vector comparisons.
+/// The tests of a block are free of branches, so that the compiler turns them into vector comparisons.
 #[inline(always)]
 fn ends_in_portable<T: Copy + Eq>(tokens: &[T], range: Range<usize>, eos: T) -> Vec<u64> {
     let mut ends = Vec::new();
-    let (blocks, tail) = tokens[range.clone()].as_chunks::<32>();
-    for (block, first) in blocks.iter().zip((range.start as u64..).step_by(32)) {
+    let (blocks, tail) = tokens[range.clone()].as_chunks::<64>();
+    for (block, first) in blocks.iter().zip((range.start as u64..).step_by(64)) {
         if block.iter().fold(false, |found, &token| found | (token == eos)) {
-            let mut hits =
-                block.iter().zip(0..).fold(0u32, |hits, (&token, lane)| hits | u32::from(token == eos) << lane);
+            let mut hits = simd::bit_mask(block, |token| token == eos);
+            let count = ends.len() + hits.count_ones() as usize;
+            // A fixed number at a time, with junk after the last, spares a mispredicted branch for each block.
             while hits != 0 {
-                ends.push(first + u64::from(hits.trailing_zeros()) + 1);
-                hits &= hits - 1;
+                ends.extend([(); USUAL_ENDS].map(|()| {
+                    let end = first + u64::from(hits.trailing_zeros()) + 1;
+                    hits &= hits.wrapping_sub(1);
+                    end
+                }));
             }
+            ends.truncate(count);
         }
     }
     ends.extend((range.end - tail.len()..range.end).filter(|&at| tokens[at] == eos).map(|at| at as u64 + 1));

@@ -10,12 +10,33 @@ use super::origins::{Run, Runs};
 use super::{Dtype, Folder, Receipt, TokenColumn, index, write_columns};
 use crate::columns::{Scalar, Table, Values};
 
+/// Smaller batches, such as that of one text file, are gathered until they have this many bytes of tokens.
+const GATHERED_BYTES: usize = 64 << 10;
+
+/// What some consecutive tokens have in each of a shard's large files.
+#[derive(Default)]
+struct TokenBytes {
+    ids: Vec<u8>,
+    masks: Vec<u8>,
+    values: Vec<u8>,
+}
+
+impl TokenBytes {
+    fn size(&self) -> usize {
+        self.ids.len() + self.values.len()
+    }
+
+    fn append(&mut self, other: &Self) {
+        self.ids.extend_from_slice(&other.ids);
+        self.masks.extend_from_slice(&other.masks);
+        self.values.extend_from_slice(&other.values);
+    }
+}
+
 /// Consecutive documents, in the form in which they are written.
 #[derive(Default)]
 pub struct DocumentBatch {
-    tokens: Vec<u8>,
-    masks: Vec<u8>,
-    token_values: Vec<u8>,
+    tokens: TokenBytes,
     lengths: Vec<i32>,
     origins: Runs,
     content: Digest,
@@ -30,12 +51,12 @@ impl DocumentBatch {
     pub const LONGEST_DOCUMENT: usize = i32::MAX as usize;
 
     pub fn clear(&mut self) {
-        if self.tokens.capacity().max(self.token_values.capacity()) > 16 << 20 {
+        if self.tokens.ids.capacity().max(self.tokens.values.capacity()) > 16 << 20 {
             *self = Self::default();
         }
-        self.tokens.clear();
-        self.masks.clear();
-        self.token_values.clear();
+        self.tokens.ids.clear();
+        self.tokens.masks.clear();
+        self.tokens.values.clear();
         self.lengths.clear();
         self.origins.0.clear();
         self.values.clear();
@@ -49,8 +70,8 @@ impl DocumentBatch {
         self.origins.push(Run { document: self.lengths.len() as u64, part, line });
         self.content.push_document(ids, mask);
         self.lengths.push(ids.len() as i32);
-        self.masks.extend_from_slice(mask.unwrap_or_default());
-        dtype.narrow(ids, &mut self.tokens);
+        self.tokens.masks.extend_from_slice(mask.unwrap_or_default());
+        dtype.narrow(ids, &mut self.tokens.ids);
     }
 
     /// Gives the last document its kept values and its tokens theirs, and says how many documents earlier its group began.
@@ -61,7 +82,7 @@ impl DocumentBatch {
         token_values: &[u8],
         distance_to_group_start: u64,
     ) {
-        self.token_values.extend_from_slice(token_values);
+        self.tokens.values.extend_from_slice(token_values);
         values.for_each(|value| self.values.push(value));
         self.groups.push(distance_to_group_start);
     }
@@ -73,7 +94,7 @@ impl DocumentBatch {
     }
 
     pub fn bytes(&self) -> usize {
-        self.tokens.len() + self.token_values.len() + 4 * self.lengths.len()
+        self.tokens.size() + 4 * self.lengths.len()
     }
 }
 
@@ -81,16 +102,34 @@ struct Drafts {
     tokens: AtomicFile,
     masks: Option<AtomicFile>,
     token_values: Option<AtomicFile>,
+    id_bytes: u64,
+    /// The bytes that each token has in its columns.
+    value_bytes: u64,
+}
+
+impl Drafts {
+    /// Writes tokens that end where token `end` of the shard begins.
+    fn write_before(&self, end: u64, bytes: &TokenBytes) -> Result<()> {
+        let first = end - bytes.ids.len() as u64 / self.id_bytes;
+        if first == end {
+            return Ok(());
+        }
+        self.tokens.write_at(&bytes.ids, first * self.id_bytes)?;
+        if let Some(values) = &self.token_values {
+            values.write_at(&bytes.values, first * self.value_bytes)?;
+        }
+        self.masks.as_ref().map_or(Ok(()), |masks| masks.write_at(&bytes.masks, first))
+    }
 }
 
 pub struct ShardWriter {
     dtype: Dtype,
     drafts: Arc<Drafts>,
-    token_bytes: u64,
+    token_count: u64,
+    /// The last of those tokens, which no slot has been given yet.
+    gathered: TokenBytes,
     token_sums: BlockSums,
     mask_sums: BlockSums,
-    /// The bytes that each token has in its columns.
-    value_bytes: u64,
     value_sums: BlockSums,
     lengths: Vec<i32>,
     origins: Runs,
@@ -109,21 +148,20 @@ pub struct ShardLayout<'a> {
     pub token_columns: &'a [TokenColumn],
 }
 
-/// Where a batch goes in the files.
+/// What is to be written for a batch, with the token before which each part ends.
 pub struct Slot {
     drafts: Arc<Drafts>,
-    token_byte: u64,
-    mask_byte: u64,
-    value_byte: u64,
+    gathered: Option<(u64, TokenBytes)>,
+    /// None if the batch has been gathered.
+    batch_end: Option<u64>,
 }
 
 impl Slot {
     pub fn write(self, batch: &DocumentBatch) -> Result<()> {
-        self.drafts.tokens.write_at(&batch.tokens, self.token_byte)?;
-        if let Some(values) = &self.drafts.token_values {
-            values.write_at(&batch.token_values, self.value_byte)?;
+        if let Some((end, gathered)) = &self.gathered {
+            self.drafts.write_before(*end, gathered)?;
         }
-        self.drafts.masks.as_ref().map_or(Ok(()), |masks| masks.write_at(&batch.masks, self.mask_byte))
+        self.batch_end.map_or(Ok(()), |end| self.drafts.write_before(end, &batch.tokens))
     }
 }
 
@@ -137,11 +175,13 @@ impl ShardWriter {
                 tokens: draft()?,
                 masks: has_masks.then(draft).transpose()?,
                 token_values: (!token_columns.is_empty()).then(draft).transpose()?,
+                id_bytes: dtype.width(),
+                value_bytes: TokenColumn::width_of_all(token_columns) as u64,
             }),
-            token_bytes: 0,
+            token_count: 0,
+            gathered: TokenBytes::default(),
             token_sums: BlockSums::default(),
             mask_sums: BlockSums::default(),
-            value_bytes: TokenColumn::width_of_all(token_columns) as u64,
             value_sums: BlockSums::default(),
             lengths: Vec::new(),
             origins: Runs::default(),
@@ -173,18 +213,18 @@ impl ShardWriter {
         }
         self.lengths.extend_from_slice(&batch.lengths);
         self.content.append(batch.content);
-        self.token_sums.add(&batch.tokens);
-        self.mask_sums.add(&batch.masks);
-        self.value_sums.add(&batch.token_values);
-        let token_byte = self.token_bytes;
-        self.token_bytes += batch.tokens.len() as u64;
-        let first_token = token_byte / self.dtype.width();
-        Ok(Slot {
-            drafts: self.drafts.clone(),
-            token_byte,
-            mask_byte: first_token,
-            value_byte: first_token * self.value_bytes,
-        })
+        self.token_sums.add(&batch.tokens.ids);
+        self.mask_sums.add(&batch.tokens.masks);
+        self.value_sums.add(&batch.tokens.values);
+
+        let is_small = batch.tokens.size() < GATHERED_BYTES;
+        let is_due = !is_small || self.gathered.size() >= GATHERED_BYTES;
+        let gathered = is_due.then(|| (self.token_count, std::mem::take(&mut self.gathered)));
+        self.token_count += batch.tokens.ids.len() as u64 / self.dtype.width();
+        if is_small {
+            self.gathered.append(&batch.tokens);
+        }
+        Ok(Slot { drafts: self.drafts.clone(), gathered, batch_end: (!is_small).then_some(self.token_count) })
     }
 
     pub fn list_skipped(&mut self, part: usize, line: u64, reason: &str) {
@@ -194,9 +234,9 @@ impl ShardWriter {
     /// Gives the files their names and completes the receipt. Every [`Slot`] must have been written.
     pub fn publish(self, folder: &Folder, index: usize, mut receipt: Receipt) -> Result<Receipt> {
         let drafts = Arc::into_inner(self.drafts).expect("a slot outlived its unit");
+        drafts.write_before(self.token_count, &self.gathered)?;
         let origins: &[u8] = bytemuck::cast_slice(&self.origins.0);
-        (receipt.counts.documents, receipt.counts.tokens) =
-            (self.lengths.len() as u64, self.token_bytes / self.dtype.width());
+        (receipt.counts.documents, receipt.counts.tokens) = (self.lengths.len() as u64, self.token_count);
         receipt.content = self.content;
         receipt.has_masks = drafts.masks.is_some();
         receipt.origins = SideFile::of(origins);
@@ -207,7 +247,7 @@ impl ShardWriter {
         let (columns, columns_receipt) = columns.unzip();
         let columns = columns.unwrap_or_default();
         receipt.columns = columns_receipt;
-        receipt.token_value_bytes = drafts.token_values.is_some().then_some(self.value_bytes);
+        receipt.token_value_bytes = drafts.token_values.is_some().then_some(drafts.value_bytes);
         let mut index_bytes = Vec::new();
         index::write(&mut index_bytes, self.dtype, &self.lengths, None).expect("a store's types are Megatron's");
         let mut sums = self.token_sums.finish();

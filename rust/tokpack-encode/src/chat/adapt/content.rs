@@ -15,8 +15,11 @@ pub(super) fn adapt(
     capabilities: &TemplateCapabilities,
     notes: &mut Notes,
 ) {
-    let forms = capabilities.content(message.role());
     let wants_parts = capabilities.wants_parts(message.role());
+    if !wants_parts && message.only_text().is_some() {
+        return;
+    }
+    let forms = capabilities.content(message.role());
     let mut is_converted = !capabilities.writes_reasoning_parts && move_reasoning_to_its_key(message);
     if capabilities.writes_reasoning_parts && !capabilities.writes_reasoning {
         is_converted |= move_reasoning_to_a_part(message);

@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
+use tokpack_io::simd::bit_mask;
 use unicode_normalization::UnicodeNormalization;
 
 use crate::kernel::unicode::{NFC_UNSTABLE, code_point, properties};
-use crate::kernel::vectors::bit_mask;
 
 /// The first byte of U+0300. NFC leaves alone all characters before that one.
 const FIRST_UNSTABLE_LEAD: u8 = 0xCC;

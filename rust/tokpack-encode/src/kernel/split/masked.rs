@@ -2,7 +2,7 @@
 
 use super::bits::{Marked, positions, set};
 use super::classes::{Block, Masks};
-use super::{SLICE_BYTES, Sink, Splitter, slices};
+use super::{PADDING_BYTES, SLICE_BYTES, Sink, Splitter, slices};
 use crate::Result;
 use crate::kernel::unicode;
 use crate::kernel::vectors::{Backend, Vectors, Work};
@@ -106,6 +106,11 @@ impl<P: Pattern> Splitter for MaskedSplitter<P> {
     }
 
     fn split(&mut self, text: &str, sink: &mut Sink) -> Result<()> {
+        // Such as the line feed between two turns of a chat.
+        if let [byte] = text.as_bytes() {
+            sink(&[*byte; 1 + PADDING_BYTES], &[0, 1]);
+            return Ok(());
+        }
         let pattern = self.pattern;
         let backend = self.backend;
         for slice in slices(text, SLICE_BYTES, |text, from| safe_cut(pattern, text, from)) {

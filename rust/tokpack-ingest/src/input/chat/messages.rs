@@ -16,6 +16,9 @@ const DETAIL_KEYS: [&str; 2] = ["train_detail", "training_detail"];
 
 /// Reads a list of messages in any supported layout, and gives all of them OpenAI's roles and tool calls.
 pub(super) fn read(given: Value, field: &str, naming: &Naming, notes: &mut Notes) -> Result<Vec<Message>> {
+    if let Some(messages) = read_if_plain(&given, naming) {
+        return Ok(messages);
+    }
     let mut messages: Vec<Message> = Vec::new();
     // MOSS has an object of numbered turns.
     let is_a_turn = |(key, _): (Value, Value)| key.as_str().is_some_and(|key| key.starts_with("turn_"));
@@ -26,7 +29,8 @@ pub(super) fn read(given: Value, field: &str, naming: &Naming, notes: &mut Notes
     if takes_bare_texts && given.as_str().is_some_and(|text| !text.trim_start().starts_with('[')) {
         return bad(NO_TRANSCRIPT);
     }
-    let turns = list(given, &format!("the field {field:?}"))?;
+    let name = format_args!("the field {field:?}");
+    let turns = list(given, name)?;
     let turns = turns.flat_map(|item| {
         let is_a_pair = takes_bare_texts && item.kind() == ValueKind::Seq;
         let pair = is_a_pair.then(|| items(&item)).into_iter().flatten();
@@ -39,7 +43,7 @@ pub(super) fn read(given: Value, field: &str, naming: &Naming, notes: &mut Notes
             false => Message::from_map(&object(item, || format!("message {number}"))?),
         };
         message.number = number;
-        if is_plain(&message) && naming.roles.is_empty() && naming.fields.is_empty() {
+        if is_plain(&message, naming) {
             push(message, false, &mut messages, notes)?;
             continue;
         }
@@ -81,11 +85,21 @@ fn in_order_of_their_numbers(turns: &Value) -> Value {
     turns.into_iter().map(|(_, turn)| turn).filter(|turn| !turn.is_none()).collect()
 }
 
-/// Whether it is what most messages are: a usual role and a string.
-fn is_plain(message: &Message) -> bool {
-    matches!(message.role(), "user" | "assistant" | "system")
-        && message.fields().count() == 2
-        && message.get("content").is_some_and(|content| content.as_str().is_some())
+/// Whether it is what most messages are: a usual role and a string, with no names of the user's to look for.
+fn is_plain(message: &Message, naming: &Naming) -> bool {
+    message.only_text().is_some() && naming.roles.is_empty() && naming.fields.is_empty()
+}
+
+/// Returns the messages of a list that has only plain ones, which need no conversion.
+fn read_if_plain(given: &Value, naming: &Naming) -> Option<Vec<Message>> {
+    let items = given.downcast_object_ref::<Vec<Value>>()?;
+    let mut messages = Vec::with_capacity(items.len());
+    for (item, number) in items.iter().zip(1..) {
+        let mut message = Some(Message::from_map(item)).filter(|message| is_plain(message, naming))?;
+        message.number = number;
+        messages.push(message);
+    }
+    Some(messages)
 }
 
 /// Reads the calls, flags and parts of a message that has its role. `goes_on` joins it to a reply before it.

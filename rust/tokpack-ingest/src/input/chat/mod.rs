@@ -21,6 +21,8 @@ mod segments;
 mod transcripts;
 mod verdicts;
 
+use std::fmt::Display;
+
 use tokpack_encode::chat::values::{entry, function_of, items, pairs, with_function, with_key_renamed};
 use tokpack_encode::chat::{ChatRejection, Conversation, LOSS_KEYS, Message, Notes, Value, ValueKind};
 
@@ -123,7 +125,7 @@ fn object(value: Value, name: impl FnOnce() -> String) -> Result<Value> {
     if value.kind() == ValueKind::Map { Ok(value) } else { bad(format!("{} is not an object", name())) }
 }
 
-fn list(value: Value, name: &str) -> Result<impl Iterator<Item = Value> + use<>> {
+fn list<N: Display + Copy>(value: Value, name: N) -> Result<impl Iterator<Item = Value> + use<N>> {
     let value = parse_if_json(value);
     refuse_printed_python(&value, name)?;
     if value.kind() == ValueKind::Seq { Ok(items(&value)) } else { bad(format!("{name} is not a list")) }
@@ -137,7 +139,7 @@ pub fn is_printed_python(text: &str) -> bool {
     begins_so && start.len() < text.len() && keys.iter().any(|key| text.contains(key))
 }
 
-fn refuse_printed_python(value: &Value, name: &str) -> Result<()> {
+fn refuse_printed_python(value: &Value, name: impl Display) -> Result<()> {
     match value.as_str().is_some_and(is_printed_python) {
         true => {
             bad(format!("{name} has messages as Python prints them, which is not JSON. Write them with json.dumps"))

@@ -91,7 +91,8 @@ impl<'a> Row<'a> {
         members.name_lone_rejected_message();
         members.unwrap_chats();
         let name_bits = members.0.iter().filter_map(|(key, _)| key.as_str()).fold(0, |bits, key| bits | name_bit(key));
-        Ok(Self { members: map_of(members.0), bytes, naming, name_bits })
+        let entries = members.0.into_iter().filter_map(|(key, value)| Some((key.as_str()?.into(), value)));
+        Ok(Self { members: map_of(entries.collect()), bytes, naming, name_bits })
     }
 }
 

@@ -51,9 +51,8 @@ impl Given {
     pub fn read(value: Value, field: &str, row: &Row, notes: &mut Notes) -> Result<Self> {
         let value = json_messages(&value).unwrap_or(value);
         match value.kind() {
-            ValueKind::String => {
-                refuse_printed_python(&value, &format!("the field {field:?}")).map(|()| Self::Text(value.to_string()))
-            }
+            ValueKind::String => refuse_printed_python(&value, format_args!("the field {field:?}"))
+                .map(|()| Self::Text(value.to_string())),
             ValueKind::Number => Ok(Self::Text(value.to_string())),
             ValueKind::Map => messages::read(vec![value].into(), field, row.naming, notes).map(Self::Messages),
             ValueKind::Seq if value.is_true() && as_text(&value).is_some() => match value.len() {

@@ -1,11 +1,13 @@
-//! Reads lists of small integers, such as token ids, eight bytes at a time.
+//! Reads and writes lists of small integers, such as token ids, eight bytes at a time.
+
+use std::io::Write;
 
 use tokpack_io::simd;
 
 const DIGIT_ZEROS: u64 = u64::from_ne_bytes([b'0'; 8]);
 const HIGH_BITS: u64 = u64::from_ne_bytes([0x80; 8]);
 /// Commas are looked for in this many bytes at a time.
-const BLOCK_BYTES: usize = 32;
+const BLOCK_BYTES: usize = 64;
 
 /// Shows `take` each integer at the start of `bytes` that has up to eight digits and a comma after it.
 /// Returns how many bytes those take. Whatever follows is left to the general reader.
@@ -20,10 +22,7 @@ pub fn leading_integers(bytes: &[u8], mut take: impl FnMut(i64)) -> usize {
         || {
             let mut start = 0;
             for (block, first) in bytes.as_chunks::<BLOCK_BYTES>().0.iter().zip((0..).step_by(BLOCK_BYTES)) {
-                let mut commas = 0u32;
-                for (lane, &byte) in block.iter().enumerate() {
-                    commas |= u32::from(byte == b',') << lane;
-                }
+                let mut commas = simd::bit_mask(block, |byte| byte == b',');
                 if commas == 0 {
                     break;
                 }
@@ -66,16 +65,67 @@ fn value_of(digits: u64) -> i64 {
     ((fours.wrapping_mul(10_000) + (fours >> 32)) & 0xFFFF_FFFF) as i64
 }
 
+/// The four digits of each number below 10,000, with the first in the lowest byte.
+static FOUR_DIGITS: [u32; 10_000] = {
+    let mut table = [0; 10_000];
+    let mut number = 0;
+    while number < 10_000 {
+        table[number as usize] =
+            number / 1000 + ((number / 100 % 10) << 8) + ((number / 10 % 10) << 16) + ((number % 10) << 24);
+        number += 1;
+    }
+    table
+};
+
+/// Appends a JSON list of the integers, without spaces.
+///
+/// The lengths of token ids are as good as random, so this has no branch on the length, unlike general formatters.
+pub fn write_integers<T: Copy + Into<i64>>(integers: &[T], out: &mut Vec<u8>) {
+    out.push(b'[');
+    for &integer in integers {
+        let integer: i64 = integer.into();
+        if integer < 0 {
+            out.push(b'-');
+        }
+        match u32::try_from(integer.unsigned_abs()) {
+            // Seven digits leave room for the comma.
+            Ok(number @ ..10_000_000) => {
+                let [high, low] = [number / 10_000, number % 10_000].map(|four| u64::from(FOUR_DIGITS[four as usize]));
+                let digits = (high | low << 32) >> 8;
+                let leading_zeros = (digits | 1 << 48).trailing_zeros() / 8;
+                let text = digits | u64::from_le_bytes(*b"0000000,");
+                out.extend((text >> (8 * leading_zeros)).to_le_bytes());
+                out.truncate(out.len() - leading_zeros as usize);
+            }
+            _ => drop(write!(out, "{},", integer.unsigned_abs())),
+        }
+    }
+    out.pop_if(|last| *last == b',');
+    out.push(b']');
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn it_writes_what_the_standard_writer_does() {
+        let mut random = fastrand::Rng::with_seed(0);
+        let mut integers = vec![i64::MIN, i64::MAX, 9_999_999, 10_000_000];
+        integers.extend((0..100_000).map(|_| random.i64(..) >> random.u32(..64)));
+        for list in [&integers[..], &[], &[0]] {
+            let mut written = Vec::new();
+            write_integers(list, &mut written);
+            assert_eq!(written, serde_json::to_vec(list).unwrap());
+        }
+    }
 
     #[test]
     fn it_takes_only_what_the_standard_reader_does_and_gives_the_same_values() {
         let mut random = fastrand::Rng::with_seed(0);
         let mut taken = 0;
         for _ in 0..200_000 {
-            let text: Vec<u8> = (0..80).map(|_| *random.choice(b"00112345678999,,,,-- .e\xC3\xFF").unwrap()).collect();
+            let text: Vec<u8> = (0..120).map(|_| *random.choice(b"00112345678999,,,,-- .e\xC3\xFF").unwrap()).collect();
             let mut values = Vec::new();
             let length = leading_integers(&text, |value| values.push(value as f64));
             let list = [b"[", &text[..length], b"0]"].concat();

@@ -11,7 +11,7 @@ mod string;
 mod tests;
 mod value;
 
-pub use self::integers::leading_integers;
+pub use self::integers::{leading_integers, write_integers};
 pub use self::scalars::{Paths, read_scalars};
 pub use self::string::Text;
 pub use self::value::{read_list, read_value, read_values};

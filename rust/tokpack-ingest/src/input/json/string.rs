@@ -175,5 +175,5 @@ pub(super) use special_bytes_portable as special_bytes;
 #[cfg(any(test, not(target_arch = "x86_64")))]
 #[inline(always)]
 pub(super) fn special_bytes_portable(block: &[u8; 64]) -> u64 {
-    tokpack_encode::bit_mask(block, |byte| byte < b' ' || byte == b'"' || byte == b'\\')
+    tokpack_io::simd::bit_mask(block, |byte| byte < b' ' || byte == b'"' || byte == b'\\')
 }

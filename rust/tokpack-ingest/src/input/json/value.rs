@@ -16,7 +16,7 @@ pub fn read_values(record: &str, max_depth: usize, wanted: impl Fn(&str) -> bool
     let mut replaced = 0;
     scanner.object(1, |scanner, key| {
         if wanted(key) {
-            members.push((Value::from(key), scanner.value(1, text, &mut replaced)?))
+            members.push((key.into(), scanner.value(1, text, &mut replaced)?))
         } else {
             scanner.skip_value(1)?
         }
@@ -56,7 +56,7 @@ impl Scanner<'_> {
             b'{' => {
                 let mut members = Vec::new();
                 self.object(depth + 1, |scanner, key| {
-                    members.push((Value::from(key), scanner.value(depth + 1, text, replaced)?));
+                    members.push((key.into(), scanner.value(depth + 1, text, replaced)?));
                     Ok(())
                 })?;
                 map_of(members)
