@@ -18,10 +18,14 @@ from measure import GPT2, check, in_turn, median_seconds, print_table, seconds_o
 from tokpack import reference
 
 SCAN_TOKENS = 1 << 28
-COUNTS = 10, 1_000, 100_000, 1_000_000, 10_000_000
+# The mean length of a sequence, the length of a row, and the numbers of sequences.
+SHAPES = [
+    (20, 256, [10, 1_000, 100_000, 1_000_000, 10_000_000]),
+    (500, 2048, [10, 1_000, 10_000, 100_000]),
+    (2000, 4096, [10, 1_000, 10_000]),
+]
 MAX_RAGGED = 1_000_000
-SHORT_ROW = 256
-SLOW_SECONDS = 20
+SLOW_SECONDS = 1
 
 
 def fill_fresh_memory(items: int) -> np.ndarray:
@@ -36,35 +40,35 @@ def ratio(call: Callable[[Any], np.ndarray], what: str) -> str:
     results = []
     first = {module: seconds_of(lambda own=module: results.append(call(own))) for module in (tokpack, reference)}
     check(np.array_equal(results.pop(), results.pop()), what)
-    if first[reference] > SLOW_SECONDS:
-        return f"{first[reference] / first[tokpack]:.1f}x"
     repeats = {module: max(1, int(0.05 / seconds)) for module, seconds in first.items()}
+    if first[reference] > SLOW_SECONDS:
+        del repeats[reference]
     timers = {
         module: functools.partial(timeit.timeit, functools.partial(call, module), number=count)
         for module, count in repeats.items()
     }
-    ours, theirs = (statistics.median(times) / repeats[module] for module, times in in_turn(timers, 5).items())
-    return f"{theirs / ours:.1f}x"
+    seconds = first | {module: statistics.median(own) / repeats[module] for module, own in in_turn(timers, 5).items()}
+    return f"{seconds[reference] / seconds[tokpack]:.1f}x"
 
 
-def by_size(count: int) -> list[str]:
-    """Returns the ratios for so many sequences of about 20 tokens, in each form that fits in memory."""
+def by_size(mean: int, seq_len: int, count: int) -> list[str]:
+    """Returns the ratios for so many sequences of that mean length, in each form that fits in memory."""
     generator = np.random.default_rng(0)
-    lengths = generator.integers(4, 37, count)
+    lengths = generator.integers(mean // 5, 2 * mean - mean // 5, count, endpoint=True)
     offsets = np.append(0, lengths.cumsum())
     flat = generator.integers(1, 50_000, offsets[-1], np.uint16)
     flat[offsets[1:] - 1] = 0
 
     def packed(sequences: Any, **options: Any) -> str:
-        return ratio(lambda module: module.pack_tokens(sequences, SHORT_ROW, **options)["labels"], "pack_tokens")
+        return ratio(lambda module: module.pack_tokens(sequences, seq_len, **options)["labels"], "pack_tokens")
 
     ragged = ["", "", ""]
     if count <= MAX_RAGGED:
         arrays = np.split(flat.astype(np.int64), offsets[1:-1])
         ragged = [packed(arrays), packed([each.tolist() for each in arrays]), packed([*map(torch.from_numpy, arrays)])]
     return [
-        f"{count:,}",
-        ratio(lambda module: module.pack(lengths, SHORT_ROW).documents, "pack"),
+        f"{count:,} of {mean:,}",
+        ratio(lambda module: module.pack(lengths, seq_len).documents, "pack"),
         packed(flat, offsets=offsets),
         *ragged,
         ratio(lambda module: module.scan_boundaries(flat, 0), "scan_boundaries"),
@@ -108,8 +112,16 @@ def main() -> None:
     print_table(["Job", "tokpack", "Reference", "Ratio"], rows)
     floor = median_seconds({"fill": lambda: fill_fresh_memory(3 * len(flat))}, 5)["fill"]
     print(f"\nOnly filling the three new arrays of `pack_tokens`, on all cores: {floor:.3f} s")
-    header = ["Sequences", "`pack`", "`pack_tokens`: flat array", "Arrays", "Lists", "Tensors", "`scan_boundaries`"]
-    print_table(header, map(by_size, COUNTS))
+    header = [
+        "Sequences, and their mean length",
+        "`pack`",
+        "`pack_tokens`: flat array",
+        "Arrays",
+        "Lists",
+        "Tensors",
+        "`scan_boundaries`",
+    ]
+    print_table(header, (by_size(mean, row, count) for mean, row, counts in SHAPES for count in counts))
 
 
 if __name__ == "__main__":

@@ -1,19 +1,17 @@
 """The cost of `keep` and of an append, and `duplicates` and `overlaps` beside datatrove's."""
 
-import argparse
 import json
 import random
 import shutil
 import statistics
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import tokpack
 import with_datatrove
-from measure import BENCHES, GPT2, check, in_turn, median_seconds, peak_growth, print_table, seconds_of
+from measure import BENCHES, GPT2, check, in_turn, median_seconds, peak_growth, print_table, run_parts, seconds_of
 
 sys.path.insert(0, str(BENCHES.parent / "tests/support"))
 import plain_overlaps
@@ -182,10 +180,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path, help="JSONL with text, id and source")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    arguments = parser.parse_args()
-    for part in arguments.only:
-        with tempfile.TemporaryDirectory() as scratch:
-            PARTS[part](arguments.files, Path(scratch))
+    run_parts(PARTS, __doc__, files="JSONL with text, id and source")

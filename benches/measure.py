@@ -1,10 +1,12 @@
 """Timing and tables, shared by the benchmarks."""
 
+import argparse
 import ctypes
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -134,6 +136,17 @@ def seconds_in(runs: Iterable[Run]) -> list[float]:
 
 def print_summary(ratios: Sequence[Ratio]) -> None:
     print(f"\nGeometric mean: {Ratio.geometric_mean(ratios)}. Worst case: {min(ratios)}")
+
+
+def run_parts(parts: Mapping[str, Callable[[list[Path], Path], None]], description: str, files: str) -> None:
+    """Runs the parts of a benchmark that the command line names, each on its files and with a new scratch folder."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("files", nargs="+", type=Path, help=files)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    arguments = parser.parse_args()
+    for part in arguments.only:
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[part](arguments.files, Path(scratch))
 
 
 def check(condition: Any, what: str) -> None:

@@ -1,6 +1,5 @@
 """Near duplicates: what is found, the speed beside Daft, rensa and datatrove, and how the cost grows."""
 
-import argparse
 import itertools
 import multiprocessing
 import os
@@ -8,14 +7,13 @@ import random
 import shutil
 import statistics
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import orjson
 import tokpack
-from measure import BENCHES, GPT2, check, in_turn, median_seconds, peak_growth, print_table, seconds_of
+from measure import BENCHES, GPT2, check, in_turn, median_seconds, peak_growth, print_table, run_parts, seconds_of
 
 sys.path.insert(0, str(BENCHES.parent / "tests/support"))
 from plain_similarity import edited, jaccard, linked, shingles
@@ -175,10 +173,4 @@ def growth(files: list[Path], scratch: Path) -> None:
 PARTS = {"accuracy": accuracy, "speed": speed, "datatrove": datatrove, "growth": growth}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path, help="JSONL with text")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    arguments = parser.parse_args()
-    for part in arguments.only:
-        with tempfile.TemporaryDirectory() as scratch:
-            PARTS[part](arguments.files, Path(scratch))
+    run_parts(PARTS, __doc__, files="JSONL with text")

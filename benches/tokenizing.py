@@ -88,7 +88,9 @@ def draw_chart(rates: dict[str, dict[str, float]], path: Path) -> None:
     axes.set_prop_cycle(color=["#d1495b", "#30638e", "#6c9bb8", "#b3c9d8", "#8d99ae"])
     for place, name in enumerate(names):
         positions = [case + (place - (len(names) - 1) / 2) * 0.17 for case in range(len(rates))]
-        axes.bar_label(axes.bar(positions, [each[name] for each in rates.values()], 0.16, label=name), fmt="%.0f", fontsize=7)
+        axes.bar_label(
+            axes.bar(positions, [each[name] for each in rates.values()], 0.16, label=name), fmt="%.0f", fontsize=7
+        )
     axes.set_xticks(range(len(rates)), list(rates), parse_math=False)
     axes.set_ylabel("MB of input a second, whole process")
     axes.spines[["top", "right"]].set_visible(False)

@@ -109,6 +109,30 @@ def test_a_run_resumes_in_any_epoch_with_another_micro_batch(rows, arguments, tm
     torch.testing.assert_close(resumed_weights, weights, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("is_cut_off", [False, True])
+def test_a_resume_passes_over_a_checkpoint_that_a_kill_left_unfinished(rows, arguments, tmp_path, is_cut_off):
+    def train(checkpoint):
+        model, calls = recording(tiny("llama", attention_dropout=0.0))
+        trainer = Trainer(model, arguments(save_steps=2, max_steps=4), train_dataset=Loader(rows, global_batch_size=8))
+        trainer.train(checkpoint)
+        return ids(calls)
+
+    def spoil(step):
+        state = tmp_path / f"out/checkpoint-{step}/trainer_state.json"
+        state.write_text(state.read_text()[:20]) if is_cut_off else state.unlink()
+        return str(state.parent)
+
+    unbroken = train(None)
+    with pytest.raises(tokpack.MismatchError, match="Resume from an earlier checkpoint"):
+        train(spoil(4))
+    with pytest.warns(UserWarning, match="checkpoint-4 was not saved to its end"):
+        assert train(True) == unbroken[16:]
+    spoil(2)
+    spoil(4)
+    with pytest.raises(tokpack.MismatchError, match="train without resume_from_checkpoint"):
+        train(True)
+
+
 @pytest.mark.parametrize("moment", ["on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_step_end"])
 def test_a_checkpoint_in_the_middle_of_a_step_loses_no_batch(rows, arguments, moment):
     def trainer(**settings):

@@ -327,3 +327,19 @@ def test_a_table_is_read_by_a_stream_an_append_and_the_command_line(tokenize, tm
 def test_a_bad_option_for_files_is_refused(tokenize, tmp_path, options, cause):
     with pytest.raises(ValueError, match=cause):
         tokenize(write(tmp_path / "a.csv", b"text\na"), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "place"),
+    [
+        ("a.json", json.dumps([{"text": "a"}, {"text": 5}], indent=2), "a.json, record 2"),
+        ("a.csv", "text,id\na,1\nb,2,3\n", "a.csv, row 3"),
+        ("a.csv.jsonl", '{"text": "a"}\n\n{"text": 5}\n', "a.csv.jsonl, line 3"),
+    ],
+)
+def test_a_warning_names_a_record_as_the_error_does(tokenize, tmp_path, name, content, place):
+    path = write(tmp_path / name, content.encode())
+    with pytest.raises(tokpack.InputError, match=place):
+        tokenize(path)
+    with pytest.warns(tokpack.TokenLossWarning, match=place):
+        tokenize(path, on_error="skip")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from .. import _native
 from .._store.store import TokenStore
+from .._util.text import record_place
 from ..errors import PlanError
 
 CHOICES = (
@@ -72,7 +73,7 @@ def decided_overflow(store: TokenStore, settings: Mapping[str, Any], room: int |
 def _refusal(store: TokenStore, found: Overlong, settings: Mapping[str, Any]) -> str:
     what = f"{len(store) // 2:,} pairs" if store.has_pairs else f"{len(store):,} documents"
     origins = ((store.origin(index), index) for index in found.examples)
-    examples = "; ".join("{}, line {}".format(*origin) if origin else f"document {index}" for origin, index in origins)
+    examples = "; ".join(record_place(*origin) if origin else f"document {index}" for origin, index in origins)
     fitting = -(-found.longest // settings["align"]) * settings["align"]
     can_split = not store.has_pairs and not settings["share_prefix"]
     texts = '. Under "turns" and "window" long texts are split, and each other choice holds for them too'

@@ -11,7 +11,7 @@ from .._pack.dataset import PackedDataset
 from .._pack.formats import IGNORE_INDEX
 from .._store.showing import decoded_runs
 from .._store.store import TokenStore
-from .._util.text import counted
+from .._util.text import counted, record_place
 from ..errors import PlanError
 from .markup import text
 
@@ -60,7 +60,7 @@ def _document(store: TokenStore, index: int) -> str:
     ids = store[index]
     mask = store.loss_mask(index)
     origin = store.origin(index)
-    source = "" if origin is None else ", from {}, line {}".format(*origin)
+    source = "" if origin is None else f", from {record_place(*origin)}"
     # A long prompt must not hide the answers that are judged.
     start = max(int(mask.argmax()) - SAMPLE_TOKENS // 2, 0) if store._native.preference_shape and len(ids) else 0
     end = start + SAMPLE_TOKENS

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .._tokenize.tokenizer import Tokenizer
 from .._tokenize.tokenizer_files import Files
 from .._util.arguments import require
+from .._util.text import record_place
 from ..errors import FileError, InputError, MismatchError, TokenizerError
 from ..results import TransformersCheck
 
@@ -78,7 +79,7 @@ def _compare(store: "TokenStore", theirs: Any, samples: list[Sample], options: A
     if differing := [(sample, ids) for sample, ids in zip(samples, their_ids, strict=True) if sample.ids != ids]:
         first, ids = differing[0]
         origin = store.origin(first.document)
-        location = "{}, line {}".format(*origin) if origin else f"document {first.document}"
+        location = record_place(*origin) if origin else f"document {first.document}"
         raise MismatchError(
             f"transformers' {type(theirs).__name__} gives other ids for {len(differing):,} of {len(samples):,} {kind}. "
             f"In {location}, {_difference(first.ids, ids, theirs)}. {cure}",

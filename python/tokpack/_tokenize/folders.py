@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from .._util.notices import log
 from .._util.storage import URL
+from .._util.text import counted
 from ..errors import InputError
 
 DATA_FILE = re.compile(
@@ -45,7 +46,7 @@ def data_among(files: list[str], given: str, are_all_text: bool = False) -> list
     data = candidates if are_all_text else _by_extension(candidates, given)
     if 0 < len(data) < len(files):
         passed_over = sorted(set(files) - set(data))
-        log(f"passed over {len(passed_over)} that are not data files: {some(passed_over)}")
+        log(f"passed over {counted(len(passed_over), 'file')} that tokpack does not take for data: {some(passed_over)}")
     return data
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._util.notices import warn
+from .._util.text import record_place
 from ..errors import TokenLossWarning
 
 # Reasons that follow from the length limits; all others are faults in the data.
@@ -93,7 +94,7 @@ def notices(counts: Mapping[str, Any]) -> Iterator[Notice]:
 
 def _first_records(names: Iterable[str], examples: Examples) -> str:
     places = sorted({(path, line) for name in names for path, line in examples.get(name, ())})
-    shown = "; ".join(f"{path}, line {line}" for path, line in places[:MAX_RECORDS_SHOWN])
+    shown = "; ".join(record_place(path, line) for path, line in places[:MAX_RECORDS_SHOWN])
     return f". See {shown}" if shown else ""
 
 
@@ -112,7 +113,7 @@ def _causes_of_drops(counts: Mapping[str, Any]) -> Iterator[str]:
     if "discarded" in counts["dropped"]:
         yield 'To see what the template discards, pass on_discard="error"'
     if counts["dropped"].keys() - {*FILTERS, "equal_pair", "nothing_to_learn"}:
-        yield "`skipped` lists the bad ones"
+        yield "The store's `skipped()` lists the bad ones"
 
 
 def _advice_on_discards(counts: Mapping[str, Any], is_by_design: bool) -> Iterator[str]:

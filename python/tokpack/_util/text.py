@@ -23,6 +23,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def record_place(path: object, number: int) -> str:
+    """Says where a stored record came from. It goes by the file's name, since the file itself may be gone."""
+    extensions = set(str(path).lower().rpartition("/")[2].split(".")[1:][-2:])
+    if extensions & {"csv", "tsv", "xlsx", "xlsm", "parquet", "arrow"} and not extensions & {"jsonl", "txt"}:
+        return f"{path}, row {number}"
+    return f"{path}, {'record' if 'json' in extensions else 'line'} {number}"
+
+
 def listed(names: Iterable[str], most: int = 5) -> str:
     """Returns the first few names in quotes, and how many others there are."""
     quoted = [repr(name) for name in names]

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from .._util.text import one_line, visible
+from .._util.text import one_line, record_place, visible
 
 Row = tuple[str, Any]
 
@@ -54,4 +54,4 @@ def account_rows(counts: Mapping[str, Any]) -> Iterator[Row]:
 
 
 def skipped_rows(skipped: Iterable[tuple[str, int, str]]) -> Iterator[Row]:
-    return (("skipped", f"{path}, line {line}: {reason}") for path, line, reason in skipped)
+    return (("skipped", f"{record_place(path, line)}: {reason}") for path, line, reason in skipped)

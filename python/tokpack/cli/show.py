@@ -17,6 +17,7 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from .._util.arguments import integer
+from .._util.text import record_place
 from .flags import add_store, count, open_store
 from .output import Row, printable, report
 
@@ -61,7 +62,7 @@ def _show(arguments: Namespace, store: "TokenStore", index: int) -> None:
         shown = {"chosen": _described(store, chosen), "rejected": _described(store, chosen + 1)}
         result = result | {"side": list(shown)[index % 2], "pair": shown}
 
-    rows: list[Row] = [("document", arguments.sample and index), ("origin", origin and "{}, line {}".format(*origin))]
+    rows: list[Row] = [("document", arguments.sample and index), ("origin", origin and record_place(*origin))]
     rows += [(f"{side} tokens".strip(), len(document["ids"])) for side, document in shown.items()]
     if store.columns:
         rows.append(("columns", json.dumps(result["columns"], ensure_ascii=False)))

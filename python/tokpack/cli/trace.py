@@ -13,7 +13,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._util.text import aligned
+from .._util.text import aligned, record_place
 from ..errors import ArgumentError, MismatchError
 from .flags import count
 from .output import report_table
@@ -70,6 +70,6 @@ def _cells(piece: "TracedPiece") -> list[str]:
         str(piece["row"]),
         piece["source"] or "",
         *(str(number) for number in (piece["document"], piece["start"], piece["end"])),
-        "{}, line {}".format(*piece["origin"]) if piece["origin"] else "",
+        record_place(*piece["origin"]) if piece["origin"] else "",
         json.dumps(piece["columns"], ensure_ascii=False) if "columns" in piece else "",
     ]

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from .._util.arguments import require
+from .._util.notices import warn
 from ..adapters import Feed
 from ..errors import MismatchError
 
 STATE_FILE = "tokpack_loader.json"
+TRAINER_STATE_FILE = "trainer_state.json"
 
 
 def save_state(state: Mapping[str, Any], checkpoint: Path) -> None:
@@ -39,7 +41,32 @@ def load_state(feed: Feed, checkpoint: Path) -> None:
 
 
 def trained_steps(checkpoint: Path) -> int:
-    return int(json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"])
+    """Raises `MismatchError` if the checkpoint was not finished. transformers writes this file of it last."""
+    try:
+        return int(json.loads((checkpoint / TRAINER_STATE_FILE).read_bytes())["global_step"])
+    except (FileNotFoundError, ValueError):
+        raise MismatchError(
+            f"{checkpoint} has no whole {TRAINER_STATE_FILE}, as when a job is killed while it saves. "
+            "Resume from an earlier checkpoint or, if there is none, train without resume_from_checkpoint",
+            path=checkpoint,
+            reason="damaged",
+        ) from None
+
+
+def last_finished(output_dir: Path) -> str | None:
+    """Returns the latest checkpoint that was saved to its end. Raises `MismatchError` if there are only others."""
+    numbered = [path for path in output_dir.glob("checkpoint-*/") if path.name.partition("-")[2].isdecimal()]
+    latest_first = sorted(numbered, key=lambda path: -int(path.name.partition("-")[2]))
+    for checkpoint in latest_first:
+        try:
+            trained_steps(checkpoint)
+        except MismatchError:
+            if checkpoint == latest_first[-1]:
+                raise
+            warn(f"{checkpoint} was not saved to its end, so training resumes from an earlier checkpoint")
+        else:
+            return str(checkpoint)
+    return None
 
 
 def load_converted_weights(model: Any, checkpoint: Path) -> bool:

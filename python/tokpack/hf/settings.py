@@ -41,7 +41,10 @@ def fitted(args: Any, loader: Loader | None) -> Any:
     rank_rows = loader.global_batch_size // loader.dp_world_size
     rows = f"each rank's {rank_rows} rows of the loader's global_batch_size {loader.global_batch_size}"
     if loader.run is None and rank_rows % size:
-        raise ArgumentError(f"per_device_train_batch_size {size} must divide {rows}")
+        raise ArgumentError(
+            f"per_device_train_batch_size {size} must divide {rows}. "
+            f"Set it in the training arguments, to {rank_rows} or a divisor of that"
+        )
     counts = sorted({micro_batch_count(feed, stage, size) for stage in feed.stages})
     if args.gradient_accumulation_steps != 1 and [args.gradient_accumulation_steps] != counts:
         raise ArgumentError(

@@ -161,7 +161,7 @@ class Trainer(_Trainer):  # type: ignore[misc]
 
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
-            checkpoint = require("transformers.trainer_utils", "trainer").get_last_checkpoint(self.args.output_dir)
+            checkpoint = checkpoints.last_finished(Path(self.args.output_dir))
         if checkpoint:
             self._trained_steps = checkpoints.trained_steps(Path(checkpoint))
             if not self.args.ignore_data_skip:
