@@ -190,6 +190,7 @@ SNIPPETS = [
     "t | center(41)",
     "t.center(40, '*') ~ t.ljust(9) ~ t.rjust(9) ~ t.zfill(9)",
     "t | wordcount",
+    """(t ~ '<a/b> & "c"' ~ "'") | e | escape""",
     "t.splitlines()",
     "(t ~ 'a').index('a') ~ ('a' ~ t).rindex('a') ~ [1, t, t].index(t)",
     "tools[0].small ~ [tools[0].small, 0.5] | join(',')",

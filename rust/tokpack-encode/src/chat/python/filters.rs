@@ -22,6 +22,8 @@ pub(super) fn install(environment: &mut Environment) {
             |text: &str| text.split(|character| !is_in_a_word(character)).filter(|word| !word.is_empty()).count();
         text_of(value).map(|text| count(&text))
     });
+    environment.add_filter("e", escape);
+    environment.add_filter("escape", escape);
     environment.add_function("joiner", minijinja_contrib::globals::joiner);
     environment.add_function("cycler", |items: Rest<Value>| match items.is_empty() {
         true => Err(invalid("a cycler needs at least one item")),
@@ -51,6 +53,16 @@ fn flag(argument: Option<Value>, default: bool) -> bool {
 
 fn is_in_a_word(character: char) -> bool {
     character.is_alphanumeric() || character == '_'
+}
+
+/// Unlike minijinja's, it leaves slashes alone and numbers the quotes in decimal.
+fn escape(value: &Value) -> Result<Value> {
+    const ENTITIES: [(char, &str); 5] = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&#34;"), ('\'', "&#39;")];
+    if value.is_safe() {
+        return Ok(value.clone());
+    }
+    let replace = |text: String, (character, entity): (char, &str)| text.replace(character, entity);
+    Ok(Value::from_safe_string(ENTITIES.into_iter().fold(text_of(value)?.into(), replace)))
 }
 
 /// Unlike minijinja's, it keeps a newline at the end.
