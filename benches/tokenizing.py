@@ -36,7 +36,8 @@ CONTENDER_RATIO = 1.4
 
 def compare(path: Path, tokenizer: str, scratch: Path, rounds: int) -> dict[str, list[Run] | str]:
     """Returns each pipeline's runs or, for a peer that is left out, the reason."""
-    store = tokpack.tokenize(path, scratch / "expected", tokenizer=tokenizer, overwrite=True)
+    # The peers make tokens of the control strings in a text.
+    store = tokpack.tokenize(path, scratch / "expected", tokenizer=tokenizer, overwrite=True, special_tokens="match")
     out = scratch / "out"
 
     def fresh(*command: object) -> Run:

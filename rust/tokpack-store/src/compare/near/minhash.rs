@@ -86,7 +86,10 @@ fn lower_minima(minima: &mut [u32; HASHES], shingles: &[u32]) {
     };
     let (blocks, rest) = if ceiling < u32::MAX / 2 { shingles.as_chunks::<64>() } else { (&[][..], shingles) };
     for block in blocks {
-        let mut hits = simd::bit_mask(block, |shingle| shingle < ceiling);
+        let mut hits = 0u64;
+        for (lane, &shingle) in block.iter().enumerate() {
+            hits |= u64::from(shingle < ceiling) << lane;
+        }
         while hits != 0 {
             lower(block[hits.trailing_zeros() as usize]);
             hits &= hits - 1;
