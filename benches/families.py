@@ -28,6 +28,8 @@ INVENTED = {
         r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))| ?[\p{L}\p{M}]+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
     ],
 }
+# The libraries whose ids are compared make tokens of the control strings in a text.
+MATCH = "--special-tokens=match"
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
 
 
@@ -95,7 +97,7 @@ def records(arguments: argparse.Namespace, scratch: Path) -> None:
 
     def cell(tokenizer: Path, text: str) -> str:
         quarter, whole = (
-            job(write_jsonl(scratch / "in.jsonl", [{"text": part}]), tokenizer, scratch / "out")
+            job(write_jsonl(scratch / "in.jsonl", [{"text": part}]), tokenizer, scratch / "out", MATCH)
             for part in (text[: len(text) // 4], text)
         )
         store = tokpack.open(scratch / "out")
