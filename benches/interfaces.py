@@ -161,10 +161,6 @@ def tokenizing(data: Inputs) -> Cases:
     yield "ready tokens: JSONL", lambda: ids(data.lines("ids", ({"input_ids": each} for each in data.lists)))
     yield "ready tokens: Arrow table", lambda: ids(pyarrow.table({"input_ids": data.lists}))
     yield "ready tokens: list of dicts", lambda: ids([{"input_ids": each} for each in data.lists])
-    yield (
-        "ready tokens: Python's bare `json.dumps`",
-        lambda: on(data.store, lambda: sum(map(len, map(json.dumps, data.lists)))),
-    )
     yield "chats: JSONL", lambda: chats(data.chat_file)
     yield "chats: turns of 40 characters", lambda: chats(data.lines("short", data.chats(40)))
     yield "chats: `datasets`", lambda: chats(datasets.Dataset.from_list(data.chats(RECORD_CHARACTERS // 6)))

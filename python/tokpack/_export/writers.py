@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import yaml
 
 from .. import _native
 from .._pack.dataset import PackedDataset
@@ -225,6 +224,9 @@ def _bridge(store: TokenStore, place: Place, options: Options) -> list[Location]
 
 
 def _write_table(place: Place, table: fine_tuning.Table) -> list[Location]:
+    # The other formats are spared the time of this import.
+    import yaml
+
     first = _first_of(table.batches)
     settings = yaml.safe_dump(table.settings, sort_keys=False, allow_unicode=True, width=math.inf)
 
