@@ -51,6 +51,23 @@ def test_row_groups_that_are_encoded_at_once_are_written_in_order(store, tmp_pat
     assert pq.read_table(file).to_pydict() == {"input_ids": documents(store), "name": names}
 
 
+@pytest.mark.parametrize("values", [[True, False], [-(2**62), 3], [0.5, -1e300], ["", "é\0日本"]], ids=repr)
+def test_a_kept_field_of_each_type_is_exported_with_its_nulls(store, tmp_path, monkeypatch, values):
+    monkeypatch.setattr("tokpack._export.arrow.BATCH_TOKENS", 3000)
+    column = [None if index % 3 == 1 else values[index % 2] for index in range(len(store))]
+    store = store.with_column("own", column)
+    (file,) = store.export(tmp_path / "documents.parquet", "parquet")
+    assert pq.read_table(file)["own"].combine_chunks().equals(pa.array(column))
+
+    rows = tokpack.PackedDataset(store, 256, align=8)
+    (file,) = store.export(tmp_path / "rows.parquet", "parquet", seq_len=256, align=8)
+    for index, row in enumerate(pq.read_table(file).to_pylist()):
+        assert row["own"] == [column[document] for document, _, _ in rows.plan[index]]
+        for name in "input_ids", "labels":
+            assert row[name] == rows[index][name][: sum(row["seq_lengths"])].tolist()
+    assert index == len(rows) - 1
+
+
 def test_masks_are_kept_or_their_loss_is_refused(tmp_path):
     MASKED.export(tmp_path / "olmo", "olmo")
     assert tokpack.open(tmp_path / "olmo").fingerprint == MASKED.fingerprint

@@ -1,7 +1,8 @@
 """Documents and packed rows as Arrow tables."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,33 +21,73 @@ from .._util.arguments import require
 from .._util.arrays import Int64Array
 from .._util.notices import warn
 from .._util.progress import show_documents
+from .._util.threads import map_ahead
 from ..errors import ArgumentError, TokenLossWarning
 from ..options import MAX_LENGTH
 
-BATCH_TOKENS = 1 << 22
+BATCH_TOKENS = 1 << 20
+MAX_THREADS = 8
 # Megatron-Bridge loads a whole row group to read one row.
 BRIDGE_GROUP_ROWS = 500
 
+Result = TypeVar("Result")
 
-def _integer_array(values: NDArray[Any], dtype: Any) -> Any:
+
+def _array(values: NDArray[Any], is_null: NDArray[np.bool_] | None = None) -> Any:
     """Returns what `pyarrow.array` would. That imports pandas, which takes longer than most exports."""
     pyarrow = require("pyarrow", "hf")
-    buffer = pyarrow.py_buffer(np.ascontiguousarray(values, dtype))
-    return pyarrow.Array.from_buffers(pyarrow.from_numpy_dtype(dtype), len(values), [None, buffer])
+    kind = pyarrow.string() if values.dtype == object else pyarrow.from_numpy_dtype(values.dtype)
+    if values.dtype == object:
+        texts = [text.encode() for text in values.tolist()]
+        buffers = [_offsets(np.fromiter(map(len, texts), np.int64)), b"".join(texts)]
+    else:
+        buffers = [np.packbits(values, bitorder="little") if values.dtype == bool else np.ascontiguousarray(values)]
+    validity = None
+    if is_null is not None and is_null.any():
+        validity = pyarrow.py_buffer(np.packbits(~is_null, bitorder="little"))
+    return pyarrow.Array.from_buffers(kind, len(values), [validity, *map(pyarrow.py_buffer, buffers)])
+
+
+def _offsets(lengths: NDArray[Any]) -> NDArray[np.int32]:
+    offsets = np.append(0, lengths.cumsum())
+    if offsets[-1] > MAX_LENGTH:
+        raise ArgumentError("a kept field has over 2 GB of text for one batch of rows. Tokenize without keeping it")
+    return offsets.astype(np.int32)
+
+
+def _lists(items: Any, lengths: NDArray[Any]) -> Any:
+    """Returns an Arrow array as lists of those lengths."""
+    return require("pyarrow", "hf").ListArray.from_arrays(_array(_offsets(lengths)), items)
 
 
 def list_array(values: NDArray[Any], lengths: NDArray[Any], dtype: Any) -> Any:
-    offsets = _integer_array(np.concatenate([[0], lengths.cumsum()]), np.int32)
-    return require("pyarrow", "hf").ListArray.from_arrays(offsets, _integer_array(values, dtype))
+    return _lists(_array(values.astype(dtype, copy=False)), lengths)
 
 
 def nested_array(values: NDArray[Any], lengths: NDArray[Any]) -> Any:
     """Returns a token column as lists of those lengths. A value that is a vector becomes a list too."""
-    pyarrow = require("pyarrow", "hf")
-    array = pyarrow.array(values.ravel())
+    array = _array(values.ravel())
     for size in reversed(values.shape[1:]):
-        array = pyarrow.FixedSizeListArray.from_arrays(array, size)
-    return pyarrow.ListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]).astype(np.int32), array)
+        array = require("pyarrow", "hf").FixedSizeListArray.from_arrays(array, size)
+    return _lists(array, lengths)
+
+
+def _in_order(
+    make: Callable[[slice], Result], store: TokenStore, chunks: Iterable[slice], count: int
+) -> Iterator[Result]:
+    """Yields what `make` returns for each chunk of `count` rows, on several threads, and shows the progress."""
+
+    def shown() -> Iterator[slice]:
+        for chunk in chunks:
+            show_documents(len(store) * chunk.start // count, len(store))
+            yield chunk
+
+    # A read from a bucket may wait long, and only the main thread notices Ctrl-C.
+    return map_ahead(make, shown(), 1 if store._native.is_remote else MAX_THREADS)
+
+
+def _even_chunks(count: int, size: int) -> Iterator[slice]:
+    return (slice(first, min(first + size, count)) for first in range(0, count, size))
 
 
 def packed_batches(dataset: PackedDataset, with_columns: bool = False) -> Iterator[Any]:
@@ -55,37 +96,39 @@ def packed_batches(dataset: PackedDataset, with_columns: bool = False) -> Iterat
         raise ArgumentError(
             "a table has no place for the mask that share_prefix needs. Pack without it, or use tokpack.hf.Trainer"
         )
-    pyarrow = require("pyarrow", "hf")
-    plan = dataset.plan
-    align = plan.options["align"]
-    step = BATCH_TOKENS // dataset.seq_len + 1
-    for first in range(0, len(plan), step):
-        show_documents(int(plan.offsets[first]), len(plan.documents))
-        packs = np.arange(first, min(first + step, len(plan)))
-        segments = Segments.from_table(dataset._native.segments(packs))
-        offsets = segments.rows.searchsorted(np.arange(len(packs) + 1))
-        segment_lengths = -(-segments.lengths // align) * align
-        segments_per_row = np.diff(offsets)
-        row_lengths = np.add.reduceat(segment_lengths, offsets[:-1])
-        if not dataset.separate_documents:
-            segment_lengths = row_lengths
-            segments_per_row = np.ones_like(segments_per_row)
-        input_ids, labels, _ = dataset._hf_rows(packs)
+    rows = _even_chunks(len(dataset.plan), BATCH_TOKENS // dataset.seq_len + 1)
+    return _in_order(
+        functools.partial(_packed_batch, dataset, with_columns), dataset.documents, rows, len(dataset.plan)
+    )
+
+
+def _packed_batch(dataset: PackedDataset, with_columns: bool, chunk: slice) -> Any:
+    align = dataset.plan.options["align"]
+    packs = np.arange(chunk.start, chunk.stop)
+    segments = Segments.from_table(dataset._native.segments(packs))
+    offsets = segments.rows.searchsorted(np.arange(len(packs) + 1))
+    segment_lengths = -(-segments.lengths // align) * align
+    segments_per_row = np.diff(offsets)
+    row_lengths = np.add.reduceat(segment_lengths, offsets[:-1])
+    if not dataset.separate_documents:
+        segment_lengths = row_lengths
+        segments_per_row = np.ones_like(segments_per_row)
+    input_ids, labels = dataset._native.without_padding(packs)
+    columns = {
+        "input_ids": list_array(input_ids, row_lengths, np.int32),
+        "labels": list_array(labels, row_lengths, np.int32),
+        "seq_lengths": list_array(segment_lengths, segments_per_row, np.int32),
+    }
+    if with_columns:
+        for name, values in kept_columns(dataset.documents, segments.documents).items():
+            columns[name] = _lists(values, np.diff(offsets))
+    for name in dataset.documents.token_columns if with_columns else ():
+        found = read_token_values(dataset.documents._native, name, segments.pieces())
         is_token = np.arange(dataset.seq_len) < row_lengths[:, None]
-        columns = {
-            "input_ids": list_array(input_ids[is_token], row_lengths, np.int32),
-            "labels": list_array(labels[is_token], row_lengths, np.int32),
-            "seq_lengths": list_array(segment_lengths, segments_per_row, np.int32),
-        }
-        if with_columns:
-            for name, values in kept_columns(dataset.documents, segments.documents).items():
-                columns[name] = pyarrow.ListArray.from_arrays(offsets.astype(np.int32), values)
-        for name in dataset.documents.token_columns if with_columns else ():
-            found = read_token_values(dataset.documents._native, name, segments.pieces())
-            in_rows = np.zeros((*is_token.shape, *found.shape[1:]), found.dtype)
-            in_rows[segments.ids(*is_token.shape) >= 0] = found
-            columns[name] = nested_array(in_rows[is_token], row_lengths)
-        yield pyarrow.record_batch(columns)
+        in_rows = np.zeros((*is_token.shape, *found.shape[1:]), found.dtype)
+        in_rows[segments.ids(*is_token.shape) >= 0] = found
+        columns[name] = nested_array(in_rows[is_token], row_lengths)
+    return require("pyarrow", "hf").record_batch(columns)
 
 
 def kept_columns(store: TokenStore, documents: Int64Array) -> dict[str, Any]:
@@ -93,12 +136,10 @@ def kept_columns(store: TokenStore, documents: Int64Array) -> dict[str, Any]:
     written = ("chosen_ids", "rejected_ids") if store.has_pairs else ("input_ids", "labels", "seq_lengths")
     if taken := sorted({*written}.intersection(store.columns + store.token_columns)):
         raise ArgumentError(f"the column {taken[0]!r} has the name of one that the export writes. Keep other fields")
-    pyarrow = require("pyarrow", "hf")
     arrays = {}
     for name in store.columns:
         values = read_column(store._native.select(np.ascontiguousarray(documents)), name)
-        kind = pyarrow.string() if values.dtype == object else None
-        arrays[name] = pyarrow.array(values.data, kind, mask=np.ma.getmaskarray(values))
+        arrays[name] = _array(values.data, np.ma.getmaskarray(values))
     return arrays
 
 
@@ -114,8 +155,7 @@ def chunks(lengths: Int64Array, max_tokens: int) -> Iterator[slice]:
 
 
 def document_batches(store: TokenStore) -> Iterator[Any]:
-    for chunk in chunks(store.lengths, BATCH_TOKENS):
-        show_documents(chunk.start, len(store))
+    def batch(chunk: slice) -> Any:
         lengths = store.lengths[chunk]
         pieces = _pieces(np.arange(chunk.start, chunk.stop), np.zeros_like(lengths), lengths)
         ids, mask = _native.gather(store._native, pieces, "split", MAX_LENGTH)
@@ -128,14 +168,15 @@ def document_batches(store: TokenStore) -> Iterator[Any]:
         columns |= kept_columns(store, np.arange(chunk.start, chunk.stop))
         for name in store.token_columns:
             columns[name] = nested_array(read_token_values(store._native, name, pieces), lengths)
-        yield require("pyarrow", "hf").record_batch(columns)
+        return require("pyarrow", "hf").record_batch(columns)
+
+    return _in_order(batch, store, chunks(store.lengths, BATCH_TOKENS), len(store))
 
 
 def pair_batches(store: TokenStore) -> Iterator[Any]:
     """Yields a row for each pair, in the columns of TRL's `RewardTrainer`."""
-    pyarrow = require("pyarrow", "hf")
-    for chunk in chunks(store.lengths.reshape(-1, 2).sum(axis=1), BATCH_TOKENS):
-        show_documents(2 * chunk.start, len(store))
+
+    def batch(chunk: slice) -> Any:
         chosen = 2 * np.arange(chunk.start, chunk.stop)
         columns = {}
         for side, documents in ("chosen", chosen), ("rejected", chosen + 1):
@@ -149,7 +190,9 @@ def pair_batches(store: TokenStore) -> Iterator[Any]:
         if "margin" in columns:
             # TRL takes no nulls, and a margin of 0 changes no loss.
             columns["margin"] = columns["margin"].fill_null(0.0)
-        yield pyarrow.record_batch(columns)
+        return require("pyarrow", "hf").record_batch(columns)
+
+    return _in_order(batch, store, chunks(store.lengths.reshape(-1, 2).sum(axis=1), BATCH_TOKENS), len(store) // 2)
 
 
 def bridge_batches(store: TokenStore, seq_len: int, options: Mapping[str, Any]) -> Iterator[Any]:
@@ -166,10 +209,9 @@ def bridge_batches(store: TokenStore, seq_len: int, options: Mapping[str, Any]) 
         settings["overflow"] = decided_overflow(store, settings, room=seq_len + 1)
     plan = quiet_pack((store.lengths - 1).clip(0), seq_len, settings)
     warn_of_loss(plan.stats, plan.options["overflow"])
-    untrained = int((store.lengths == 1).sum())
-    for first in range(0, len(plan), BRIDGE_GROUP_ROWS):
-        offsets = plan.offsets[first : first + BRIDGE_GROUP_ROWS + 1]
-        show_documents(int(offsets[0]), len(plan.documents))
+
+    def batch_and_untrained_tokens(chunk: slice) -> tuple[Any, int]:
+        offsets = plan.offsets[chunk.start : chunk.stop + 1]
         in_group = slice(offsets[0], offsets[-1])
         first_pieces = offsets[:-1] - offsets[0]
         pieces_per_row = np.diff(offsets)
@@ -190,10 +232,15 @@ def bridge_batches(store: TokenStore, seq_len: int, options: Mapping[str, Any]) 
             "seq_start_id": list_array(piece_starts - np.repeat(row_starts, pieces_per_row), pieces_per_row, np.int32),
         }
         has_target = np.logical_or.reduceat(next_is_trained, row_starts)
-        untrained += int(row_lengths[~has_target].sum())
-        if has_target.any():
-            batch = require("pyarrow", "hf").record_batch(columns)
-            yield batch if has_target.all() else batch.filter(has_target)
+        batch = require("pyarrow", "hf").record_batch(columns)
+        return batch if has_target.all() else batch.filter(_array(has_target)), int(row_lengths[~has_target].sum())
+
+    untrained = int((store.lengths == 1).sum())
+    groups = _even_chunks(len(plan), BRIDGE_GROUP_ROWS)
+    for batch, left_out in _in_order(batch_and_untrained_tokens, store, groups, len(plan)):
+        untrained += left_out
+        if batch.num_rows:
+            yield batch
     warn_of_untrained(untrained)
 
 

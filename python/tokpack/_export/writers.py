@@ -1,12 +1,10 @@
 """Writes documents in other tools' formats."""
 
-import collections
 import gzip
 import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +21,7 @@ from .._util.atomic import atomic_write, draft_folder
 from .._util.definitions import definitions, resolve_options
 from .._util.notices import warn
 from .._util.storage import Location, Url, locate, on_disk
+from .._util.threads import map_ahead
 from ..errors import ArgumentError, ArgumentTypeError, StoreError, TokenLossWarning
 from ..options import ExportFormat, FillOptions, PackOptions, WriteOptions
 from . import arrow, datasets, fine_tuning, places
@@ -32,8 +31,8 @@ MegatronType = Literal["uint8", "int8", "uint16", "int16", "int32", "int64"]
 OlmoType = Literal["uint8", "uint16", "uint32", "uint64"]
 DatatroveType = Literal["uint16", "uint32"]
 LINES_AT_ONCE = 50_000
-# One thread makes the batches, and cannot feed more.
-MAX_ENCODING_THREADS = 8
+# Each holds a row group, and one thread writes the file.
+MAX_ENCODING_THREADS = 16
 
 Options = Mapping[str, Any]
 
@@ -192,17 +191,11 @@ def _first_of(batches: Iterator[Any]) -> Any:
 
 def _write_parquet(place: Place, batches: Iterator[Any]) -> list[Location]:
     first = _first_of(batches)
-    threads = min(_native.available_threads(), MAX_ENCODING_THREADS)
-    with atomic_write(*place) as draft, ThreadPoolExecutor(threads) as pool:
+    with atomic_write(*place) as draft:
         writer = _native.ParquetExport(draft, first)
-        # Each batch is a row group. Only so many wait, as each holds millions of tokens.
-        encoding: collections.deque[Future[_native.RowGroup]] = collections.deque()
-        for batch in itertools.chain([first], batches):
-            encoding.append(pool.submit(writer.encode, batch))
-            if len(encoding) > threads:
-                writer.append(encoding.popleft().result())
-        for group in encoding:
-            writer.append(group.result())
+        # Each batch is a row group.
+        for group in map_ahead(writer.encode, itertools.chain([first], batches), MAX_ENCODING_THREADS):
+            writer.append(group)
         writer.finish()
     return [place.path]
 

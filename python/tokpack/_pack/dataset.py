@@ -205,12 +205,9 @@ class PackedDataset:
         return with_deferred_mask(item) if self.share_prefix else item
 
     def _rows(self, packs: Int64Array) -> Item:
-        return model_fields(self.format, self._hf_rows(packs), lambda: self._native.segments(packs))
-
-    def _hf_rows(self, packs: Int64Array) -> Int64Array:
         rows: Int64Array = np.empty((3, len(packs), self.seq_len), np.int64)
         self._native.fill_many(packs, rows)
-        return rows
+        return model_fields(self.format, rows, lambda: self._native.segments(packs))
 
 
 def _advice_for_index(index: Any) -> str:

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use arrow_array::RecordBatch;
-use arrow_schema::SchemaRef;
+use arrow_schema::{DataType, SchemaRef};
 use parking_lot::Mutex;
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
@@ -40,9 +40,13 @@ impl ParquetExport {
             .set_write_batch_size(1 << 14)
             // Lists then have the names that the format prescribes.
             .set_coerce_types(true);
-        // Nobody filters rows by their lowest or highest id.
         for field in schema.fields().iter().filter(|field| field.data_type().is_nested()) {
             let items = ColumnPath::new([field.name(), "list", "element"].map(String::from).into());
+            // zstd finds repeated phrases in plain ids, and so packs them about as well as a dictionary, in less time.
+            if matches!(field.data_type(), DataType::List(item) if item.data_type().is_numeric()) {
+                properties = properties.set_column_dictionary_enabled(items.clone(), false);
+            }
+            // Nobody filters rows by their lowest or highest id.
             properties = properties.set_column_statistics_enabled(items, EnabledStatistics::None);
         }
         let file = WritebackFile::create(path).io_context("write", path)?;

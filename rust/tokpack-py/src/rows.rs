@@ -54,6 +54,13 @@ impl RowBuilder {
         reading(py, self.0.is_remote(), || self.0.fill_many(packs, rows))
     }
 
+    fn without_padding<'py>(&self, packs: PyReadonlyArray1<'py, i64>) -> PyResult<(Array<'py, i32>, Array<'py, i32>)> {
+        let py = packs.py();
+        let packs = packs.as_slice()?;
+        let [ids, labels] = reading(py, self.0.is_remote(), || self.0.without_padding(packs))?;
+        Ok((ids.into_pyarray(py), labels.into_pyarray(py)))
+    }
+
     fn segments<'py>(&self, py: Python<'py>, packs: PyReadonlyArray1<i64>) -> PyResult<Array<'py, i64>> {
         let packs = packs.as_slice()?;
         Ok(reading(py, self.0.is_remote(), || self.0.segments(packs))?.into_pyarray(py))
