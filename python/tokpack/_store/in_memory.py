@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._util.arguments import boolean, optional_integer
-from .._util.arrays import Int64Array, flatten, int64, integers, name_of
+from .._util.arrays import Flattened, Int64Array, flatten, int64, integers, name_of
 from ..errors import ArgumentError
 from ..options import MAX_LENGTH
 
@@ -20,13 +20,11 @@ def documents_in_memory(
     With `borrow`, the caller's own array of ids may be kept in place of a copy. That is for documents which are
     dropped before the caller can change it.
     """
-    if offsets is None:
-        flat, bounds = flatten("sequences", sequences)
-    else:
-        flat = sequences
-        bounds = int64("offsets", offsets)
-    ids = integers("sequences", flat)
-    _check_range(ids)
+    flat = flatten("sequences", sequences) if offsets is None else Flattened(sequences, int64("offsets", offsets))
+    bounds = flat.offsets
+    ids = integers("sequences", flat.values)
+    if not flat.has_only_ids:
+        _check_range(ids)
     may_be_the_callers = offsets is not None or getattr(sequences, "ndim", None) == 2
     if may_be_the_callers and not borrow:
         ids = ids.copy()
@@ -51,7 +49,9 @@ def _check_range(ids: NDArray[np.integer[Any]]) -> None:
 
 
 def _mask_bytes(loss_masks: Any, bounds: Int64Array, is_flat: bool) -> NDArray[np.uint8]:
-    masks, mask_bounds = (np.asarray(loss_masks), bounds) if is_flat else flatten("loss_masks", loss_masks, True)
+    masks, mask_bounds, _ = (
+        Flattened(np.asarray(loss_masks), bounds) if is_flat else flatten("loss_masks", loss_masks, True)
+    )
     if not np.array_equal(mask_bounds, bounds) or masks.ndim != 1:
         raise ArgumentError("loss_masks must have one entry for each token of each sequence")
     if masks.dtype != np.bool_ and not ((masks == 0) | (masks == 1)).all():

@@ -1,7 +1,7 @@
 """Integer arrays from whatever callers pass."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,11 +48,20 @@ def dtype_of(given: Any) -> np.dtype[Any]:
         raise ArgumentTypeError(f"dtype must name a type such as 'uint16', not {given!r}") from None
 
 
-def flatten(name: str, sequences: Any, takes_booleans: bool = False) -> tuple[NDArray[Any], Int64Array]:
+class Flattened(NamedTuple):
+    """Sequences back to back."""
+
+    values: NDArray[Any]
+    offsets: Int64Array
+    has_only_ids: bool = False
+    """Whether it is already known that each value is from 0 to 2^31 - 1."""
+
+
+def flatten(name: str, sequences: Any, takes_booleans: bool = False) -> Flattened:
     """Returns ragged sequences as one array, and their offsets. It is a new array unless they have two dimensions."""
     if getattr(sequences, "ndim", None) == 2:
         rows = np.asarray(sequences)
-        return rows.reshape(-1), np.arange(len(rows) + 1, dtype=np.int64) * rows.shape[1]
+        return Flattened(rows.reshape(-1), np.arange(len(rows) + 1, dtype=np.int64) * rows.shape[1])
     sequences = list(sequences)
     if sequences and is_tensor(sequences[0]):
         tensor = type(sequences[0])
@@ -68,10 +77,10 @@ def flatten(name: str, sequences: Any, takes_booleans: bool = False) -> tuple[ND
     else:
         flat = _native.flatten_arrays(sequences)
     if flat is not None:
-        return flat, offsets
+        return Flattened(flat, offsets, has_only_ids=True)
     # An empty list would count as floats.
     filled = sequences if lengths.all() else [sequence for sequence in sequences if len(sequence)]
-    return np.concatenate(filled) if filled else np.empty(0, np.int64), offsets
+    return Flattened(np.concatenate(filled) if filled else np.empty(0, np.int64), offsets)
 
 
 def permutation(count: int, seed: int, *purpose: int) -> Int64Array:

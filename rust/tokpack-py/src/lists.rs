@@ -37,8 +37,8 @@ fn read_list(list: &Bound<PyList>, takes_booleans: bool, ids: &mut [i32]) -> Opt
     Some(())
 }
 
-/// Returns the `count` items of some lists, back to back. It returns None unless all are integers of 32 signed bits or,
-/// with `takes_booleans`, booleans.
+/// Returns the `count` items of some lists, back to back. It returns None unless all are ids or, with
+/// `takes_booleans`, booleans.
 #[pyfunction]
 pub fn flatten_lists<'py>(
     lists: &Bound<'py, PyList>,
@@ -50,7 +50,8 @@ pub fn flatten_lists<'py>(
     for list in lists {
         lists.py().check_signals()?;
         let Ok(list) = list.cast_exact::<PyList>() else { return Ok(None) };
-        if rest.split_off_mut(..list.len()).and_then(|own| read_list(list, takes_booleans, own)).is_none() {
+        let Some(own) = rest.split_off_mut(..list.len()) else { return Ok(None) };
+        if read_list(list, takes_booleans, own).is_none() || own.iter().fold(0, |bits, id| bits | id) < 0 {
             return Ok(None);
         }
     }
