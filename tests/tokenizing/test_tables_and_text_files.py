@@ -17,6 +17,7 @@ from common import advised, jsonl, refusal, run_cli, write
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from small_chats import PLAIN, chat, marked
+from tokpack._tokenize.job import Job
 
 ROWS = [("Code?", "007"), ('Say "é", twice', "é\né"), ("Missing?", "NA"), ("1,5;2", " 1e3")]
 CHATS = [f"<user>{question}<eos><assistant>[{answer}<eos>]" for question, answer in ROWS]
@@ -246,6 +247,56 @@ def test_many_text_files_keep_their_order_and_their_text_on_any_number_of_thread
     files = [write(tmp_path / f"pages/{number:03}.txt", text.encode()) for number, text in enumerate(contents)]
     for threads in 1, 4:
         assert texts(tokenize(tmp_path / "pages", threads=threads)) == [file.read_text("utf-8") for file in files]
+
+
+def small_files(folder, changes):
+    """Writes 200 files of 4 bytes, with other contents where `changes` has a file's number."""
+    paths = [folder / f"part={number // 50}/{number:03}.txt" for number in range(200)]
+    return [str(write(path, changes.get(number, b"%04d" % number))) for number, path in enumerate(paths)]
+
+
+def test_each_small_text_file_has_its_own_origin_partition_and_skip(tokenize, tmp_path):
+    files = small_files(tmp_path / "pages", {0: b"a\xff", 70: b"", 71: b"a\xff", 99: gzip.compress(b"0099")})
+    write(tmp_path / "pages/part=2/120.z.jsonl", ["a", "b"])
+    with pytest.warns(tokpack.TokenLossWarning):
+        store = tokenize(tmp_path / "pages", keep=["part"], on_error="skip")
+    kept = [number for number in range(200) if number not in (0, 70, 71)]
+    of_files = [index for index, text in enumerate(texts(store)) if text not in "ab"]
+    assert [texts(store)[index] for index in of_files] == [f"{number:04}" for number in kept]
+    assert [store.origin(index) for index in of_files] == [(files[number], 1) for number in kept]
+    assert store.column("part")[of_files].tolist() == [number // 50 for number in kept]
+    assert store.skipped() == [(files[0], 1, "invalid_utf8"), (files[71], 1, "invalid_utf8")]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_bad_small_text_files_the_earlier_is_named(tokenize, tmp_path, order):
+    bad_record, bad_file = [70, 72][::order]
+    files = small_files(tmp_path / "pages", {bad_record: b"a\xff", bad_file: jsonl(["a", "b"])})
+    assert str(refusal(lambda: tokenize(tmp_path / "pages")).path) == files[70]
+
+
+@pytest.mark.parametrize("count", [1, 63, 64, 65, 70])
+def test_max_tokens_ends_among_small_text_files_before_a_bad_one(tokenize, tmp_path, count):
+    small_files(tmp_path / "pages", {70: jsonl(["a", "b"])})
+    store = tokenize(tmp_path / "pages", max_tokens=5 * count)
+    assert texts(store) == [f"{number:04}" for number in range(count)]
+    assert tokenize(tmp_path / "pages", store.path, max_tokens=5 * count).fingerprint == store.fingerprint
+
+
+@pytest.mark.parametrize("name", ["part=1/070.txt", "part=1/070.z.jsonl"])
+def test_a_file_that_grows_after_the_job_has_planned_with_it_is_refused(tokenize, tmp_path, monkeypatch, name):
+    small_files(tmp_path / "pages", {})
+    write(tmp_path / "pages/part=1/070.z.jsonl", ["a"])
+    run = Job.run
+
+    def plan_grow_and_run(job, display):
+        units = run(job, display, task=(0, 0))["units"]
+        with open(tmp_path / "pages" / name, "ab") as file:
+            file.write(jsonl(["b"]))
+        return run(job, display, units=units)
+
+    monkeypatch.setattr(Job, "run", plan_grow_and_run)
+    assert f"{name}: it changed while it was being read" in str(refusal(lambda: tokenize(tmp_path / "pages")))
 
 
 def test_a_folder_of_any_extensions_is_text_under_sample_by(tokenize, tmp_path):

@@ -52,7 +52,7 @@ impl Documents {
     /// Opens the store in a `JsonlDataset`'s cache.
     #[staticmethod]
     fn open_cache(py: Python, root: PathBuf) -> PyResult<Self> {
-        cancellable(py, || store::open(&Location::Disk(root), Access::on_disk(true), true)).map(Into::into)
+        cancellable(py, || store::open(&Location::Disk(root.into()), Access::on_disk(true), true)).map(Into::into)
     }
 
     #[staticmethod]

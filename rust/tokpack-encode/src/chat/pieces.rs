@@ -67,7 +67,7 @@ pub(super) struct Marker<'a> {
     pub pieces: Vec<Fragment>,
 }
 
-fn is_blank(text: &str) -> bool {
+pub(super) fn is_blank(text: &str) -> bool {
     text.chars().all(is_space)
 }
 

@@ -5,8 +5,7 @@
 
 use super::conversation::USUAL_ROLES;
 use super::layout::{Edge, Layout};
-use super::pieces::{Fragment, FragmentKind, cut_off_spaces, find_tags};
-use super::python::is_space;
+use super::pieces::{Fragment, FragmentKind, cut_off_spaces, find_tags, is_blank};
 use super::samples::OTHER;
 use super::template::Template;
 use super::{Conversation, Message};
@@ -25,7 +24,7 @@ impl Roles {
         for message in &chat.messages {
             let text = message.only_text()?;
             let has_reasoning = message.is_reply() && find_tags(text, &template.reasoning_tags).next().is_some();
-            if has_reasoning || text.chars().all(is_space) {
+            if has_reasoning || is_blank(text) {
                 return None;
             }
             let role = USUAL_ROLES.iter().position(|&role| role == message.role())?;

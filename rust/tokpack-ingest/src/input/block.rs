@@ -5,7 +5,7 @@ use std::ops::Range;
 use tokpack_io::Result;
 
 use super::decode_ahead::DecodeAhead;
-use super::file::UnopenedFile;
+use super::file::UnopenedFiles;
 use super::lines::LineRange;
 use super::{BLOCK_BYTES, Lease};
 
@@ -48,7 +48,7 @@ pub(super) enum EntryKind {
 
 #[derive(Clone, Default)]
 pub struct Block {
-    /// Which part of its unit the block is from.
+    /// Which part of its unit the block is from, or the first if it has several.
     pub part: usize,
     /// How many bytes of the input, as stored, the block stands for.
     pub input_bytes: u64,
@@ -61,7 +61,7 @@ pub struct Block {
     entries: Vec<(EntryKind, Range<usize>)>,
     entries_taken: usize,
     pub(super) unread: Option<LineRange>,
-    pub(super) unopened: Option<UnopenedFile>,
+    pub(super) unopened: Option<UnopenedFiles>,
     /// The table that the block is from, if whoever loads the block should decode ahead in it.
     pub(super) table: Option<DecodeAhead>,
 }
@@ -82,13 +82,26 @@ impl Block {
         self.entries.clear();
     }
 
+    /// The parts that it is from. Only a reader that gathers files gives a block of several.
+    pub fn parts(&self) -> Range<usize> {
+        self.part..self.part + self.unopened.as_ref().map_or(1, |files| files.count)
+    }
+
     /// Does the reading that the reader left to be done.
     pub fn load(&mut self, lease: &Lease) -> Result<()> {
+        self.load_part(self.part, lease)
+    }
+
+    /// Makes the block's records those of one of its parts.
+    pub fn load_part(&mut self, part: usize, lease: &Lease) -> Result<()> {
         if let Some(table) = self.table.take() {
             table.fill();
         }
-        if let Some(file) = self.unopened.take() {
-            file.read_into(self, lease)?;
+        if let Some(files) = self.unopened.take() {
+            self.entries.clear();
+            let read = files.read_into(part, self, lease);
+            self.unopened = Some(files);
+            return read;
         }
         self.unread.take().map_or(Ok(()), |range| range.read_into(self, lease))
     }

@@ -1,6 +1,8 @@
 //! Bounds the bytes of input that have been read and not yet written.
 
-use std::collections::BTreeMap;
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::{Condvar, Mutex};
 use tokpack_io::{Error, Result};
@@ -10,20 +12,21 @@ pub struct Budget {
     limit: usize,
     state: Mutex<State>,
     released: Condvar,
+    is_closed: AtomicBool,
 }
 
 #[derive(Default)]
 struct State {
-    leases: BTreeMap<u64, usize>,
+    tickets: BTreeSet<u64>,
     issued: u64,
     in_use: usize,
-    closed: bool,
 }
 
 /// One block's share of a [`Budget`], given back on drop.
 pub struct Lease<'a> {
     budget: &'a Budget,
     ticket: u64,
+    held: Cell<usize>,
 }
 
 impl Budget {
@@ -35,13 +38,15 @@ impl Budget {
         let mut state = self.state.lock();
         state.issued += 1;
         let ticket = state.issued;
-        state.leases.insert(ticket, 0);
-        Lease { budget: self, ticket }
+        state.tickets.insert(ticket);
+        Lease { budget: self, ticket, held: Cell::new(0) }
     }
 
     /// Makes every request fail from now on, which is how readers learn that the job has stopped.
     pub fn close(&self) {
-        self.state.lock().closed = true;
+        // Under the lock, no waiter is between its look and its wait.
+        let _state = self.state.lock();
+        self.is_closed.store(true, Relaxed);
         self.released.notify_all();
     }
 }
@@ -50,13 +55,17 @@ impl Lease<'_> {
     /// Waits until the block may hold `bytes`. The oldest block never waits, so a record larger than
     /// the whole budget still goes through, alone.
     pub fn hold(&self, bytes: usize) -> Result<()> {
+        let is_open = || !self.budget.is_closed.load(Relaxed);
+        let more = bytes.saturating_sub(self.held.get());
+        if more == 0 && is_open() {
+            return Ok(());
+        }
         let mut state = self.budget.state.lock();
-        let more = bytes.saturating_sub(state.leases[&self.ticket]);
-        while !state.closed {
-            let oldest = state.leases.keys().next() == Some(&self.ticket);
-            if oldest || more == 0 || state.in_use + more <= self.budget.limit {
+        while is_open() {
+            let oldest = state.tickets.first() == Some(&self.ticket);
+            if oldest || state.in_use + more <= self.budget.limit {
                 state.in_use += more;
-                *state.leases.entry(self.ticket).or_default() += more;
+                self.held.set(bytes);
                 return Ok(());
             }
             self.budget.released.wait(&mut state);
@@ -68,7 +77,8 @@ impl Lease<'_> {
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
         let mut state = self.budget.state.lock();
-        state.in_use -= state.leases.remove(&self.ticket).unwrap_or(0);
+        state.tickets.remove(&self.ticket);
+        state.in_use -= self.held.get();
         self.budget.released.notify_all();
     }
 }

@@ -32,7 +32,6 @@ impl Bytes {
     pub fn new(source: impl Read + Send + 'static, path: &Location) -> Result<Self> {
         let consumed = Arc::new(AtomicU64::new(0));
         let failed = |error| unreadable(path, error);
-        let is_named_as_compressed = || COMPRESSION_ENDINGS.iter().any(|end| path.name().to_lowercase().ends_with(end));
         let (magic, raw) = peek(Counted(source, consumed.clone()), HEAD_BYTES).map_err(failed)?;
         let (inner, are_as_stored): (Box<dyn Read + Send>, _) = match magic[..] {
             [0x1F, 0x8B, ..] => (Box::new(GzipMembers::new(BufReader::with_capacity(BUFFER_BYTES, raw))), false),
@@ -46,7 +45,7 @@ impl Bytes {
             [b'B', b'Z', b'h', _, 0x31, 0x41, 0x59, ..] | [b'B', b'Z', b'h', _, 0x17, 0x72, 0x45, ..] => {
                 (Box::new(bzip2::read::MultiBzDecoder::new(raw)), false)
             }
-            _ if magic.len() < 4 && is_named_as_compressed() => {
+            _ if magic.len() < 4 && is_named_as_compressed(path) => {
                 return Err(failed(io::ErrorKind::UnexpectedEof.into()));
             }
             // All of it has been read, so a folder of small files is spared a buffer and two reads for each.
@@ -100,6 +99,16 @@ impl Bytes {
     pub fn refusal(&self, reason: Reason, cause: impl Into<String>) -> Error {
         Error::input(reason, cause.into()).in_file(&*self.path)
     }
+}
+
+pub(super) fn is_named_as_compressed(path: &Location) -> bool {
+    COMPRESSION_ENDINGS.iter().any(|ending| has_ending(path, ending))
+}
+
+/// Whether a name ends so, in capitals or not.
+pub(super) fn has_ending(path: &Location, ending: &str) -> bool {
+    let name = path.as_ref().as_encoded_bytes();
+    name.len().checked_sub(ending.len()).is_some_and(|start| name[start..].eq_ignore_ascii_case(ending.as_bytes()))
 }
 
 struct Counted<R>(R, Arc<AtomicU64>);

@@ -6,12 +6,15 @@ use std::sync::Arc;
 use tokpack_io::{IoContext, Reason, RecordPosition, Result};
 
 use super::array::ArrayStream;
-use super::bytes::{BUFFER_BYTES, Bytes, unreadable};
+use super::bytes::{BUFFER_BYTES, Bytes, has_ending, is_named_as_compressed, unreadable};
 use super::format::{Format, extension};
 use super::lines::{LineRange, LineStream};
 use super::random_access::RandomAccessFile;
 use super::text_file::TextFile;
 use super::{Block, FileOptions, FileStamp, Lease, Part, ReadOptions, Reader, SampleBy, columnar, sheets};
+
+/// The most files in one block. On a network's disk, each takes a round trip.
+const MAX_FILES: usize = 64;
 
 /// The reader for input that is read from front to back.
 pub(super) fn front_to_back(format: Format, bytes: Bytes, options: Arc<ReadOptions>) -> Result<Box<dyn Reader>> {
@@ -68,17 +71,31 @@ pub fn lines_before(part: &Part) -> Result<u64> {
 
 /// Reads the parts of a unit one after another, with one file open at a time.
 pub struct FileReader {
-    parts: Vec<Part>,
+    parts: Arc<[Part]>,
     options: Arc<ReadOptions>,
     index: usize,
     current: Option<Box<dyn Reader>>,
     /// Whether several threads are going to take its blocks.
     pub is_shared: bool,
+    /// Whether a block may have several small files, each of which takes a call of [`Block::load_part`].
+    pub gathers_files: bool,
 }
 
 impl FileReader {
     pub fn new(parts: Vec<Part>, options: Arc<ReadOptions>) -> Self {
-        Self { parts, options, index: 0, current: None, is_shared: false }
+        Self { parts: parts.into(), options, index: 0, current: None, is_shared: false, gathers_files: false }
+    }
+
+    /// Returns how many files the next block has, given that it begins with one that is one record.
+    fn files_in_next_block(&self) -> usize {
+        let mut room = self.options.block_bytes as u64;
+        let fits = |part: &&Part| {
+            // A bucket's files are better asked for side by side, and a compressed one may grow to any size.
+            let is_plain = part.path.on_disk().is_some() && !is_named_as_compressed(&part.path);
+            room = room.saturating_sub(part.end);
+            self.gathers_files && is_plain && room > 0 && is_one_document(part, &self.options.files)
+        };
+        self.parts[self.index..].iter().take(MAX_FILES).take_while(fits).count().max(1)
     }
 
     fn open_part(&self, part: &Part) -> Result<Box<dyn Reader>> {
@@ -101,21 +118,24 @@ impl FileReader {
 fn is_one_document(part: &Part, options: &FileOptions) -> bool {
     match options.sample_by {
         Some(unit) => unit == SampleBy::Document,
-        None => options.delimiter.is_none() && extension(&part.path) == "txt",
+        None => options.delimiter.is_none() && (has_ending(&part.path, ".txt") || extension(&part.path) == "txt"),
     }
 }
 
-/// A file that is one record. It is opened when its block is loaded, so that many threads can open such files at once.
+/// Files that are one record each. They are opened when their block is loaded, so that many threads can do that at once.
 #[derive(Clone)]
-pub(super) struct UnopenedFile {
-    part: Part,
+pub(super) struct UnopenedFiles {
+    /// All parts of the unit.
+    parts: Arc<[Part]>,
+    /// How many of them the block has.
+    pub count: usize,
     options: Arc<ReadOptions>,
 }
 
-impl UnopenedFile {
-    pub fn read_into(self, block: &mut Block, lease: &Lease) -> Result<()> {
-        let (format, bytes) = format_of(&self.part, &self.options.files)?;
-        front_to_back(format, bytes, self.options)?.next(block, lease).map(drop)
+impl UnopenedFiles {
+    pub fn read_into(&self, part: usize, block: &mut Block, lease: &Lease) -> Result<()> {
+        let (format, bytes) = format_of(&self.parts[part], &self.options.files)?;
+        front_to_back(format, bytes, self.options.clone())?.next(block, lease).map(drop)
     }
 }
 
@@ -124,8 +144,13 @@ impl Reader for FileReader {
         while let Some(part) = self.parts.get(self.index) {
             block.part = self.index;
             if is_one_document(part, &self.options.files) {
-                block.unopened = Some(UnopenedFile { part: part.clone(), options: self.options.clone() });
-                self.index += 1;
+                let count = self.files_in_next_block();
+                if count > 1 {
+                    lease.hold(self.parts[self.index..][..count].iter().map(|part| part.end as usize).sum())?;
+                }
+                block.unopened =
+                    Some(UnopenedFiles { parts: self.parts.clone(), count, options: self.options.clone() });
+                self.index += count;
                 return Ok(true);
             }
             let mut reader = self.current.take().map_or_else(|| self.open_part(part), Ok)?;

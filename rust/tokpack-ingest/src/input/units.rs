@@ -51,13 +51,11 @@ pub fn for_each_file<F: Sync, T: Send>(
 ) -> Result<Vec<T>> {
     // On a disk, a thread's start costs as much as some dozens of answers.
     const FILES_IN_A_TASK: usize = 256;
-    let (task, threads) = match files.first().map(path_of) {
-        Some(remote @ Location::Remote(_)) => (1, remote.concurrency()),
-        _ => (FILES_IN_A_TASK, parallel::available_threads()),
-    };
-    let answers =
-        parallel::try_map(files.chunks(task), threads, |some| some.iter().map(&ask).collect::<Result<Vec<_>>>())?;
-    Ok(answers.into_iter().flatten().collect())
+    if let Some(remote @ Location::Remote(_)) = files.first().map(path_of) {
+        return parallel::try_map(files.iter(), remote.concurrency(), ask);
+    }
+    let ask_some = |some: &[F]| some.iter().map(&ask).collect::<Result<Vec<_>>>();
+    Ok(parallel::try_map_on_all_cores(files.chunks(FILES_IN_A_TASK), ask_some)?.into_iter().flatten().collect())
 }
 
 /// File times advance in ticks, so an edit in the tick of the last one would leave the stamp as it is.

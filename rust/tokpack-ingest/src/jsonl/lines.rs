@@ -54,7 +54,8 @@ pub fn index_lines(path: &Path, cache: &Path) -> Result<PathBuf> {
     Location::from(&*folder).make_folder()?;
     blanks.publish(&folder.join("blanks.npy"))?;
     offsets.publish(&folder.join("offsets.npy"))?;
-    AtomicFile::with(&Location::Disk(stamps), |out| out.write_all(name.as_bytes()))?.publish(&Location::Disk(stamp))?;
+    AtomicFile::with(&Location::Disk(stamps.into()), |out| out.write_all(name.as_bytes()))?
+        .publish(&Location::Disk(stamp.into()))?;
     Ok(folder)
 }
 

@@ -228,9 +228,10 @@ pub(super) fn unencodable(error: impl ToString) -> RecordError {
 
 impl Session<'_> {
     /// Says which file the records are from, since its folders may give kept fields.
-    pub(super) fn in_file(self, file: &Location) -> Self {
-        self.scratch.kept.partition = Partition::of(file, self.records.kept_scalars.names());
-        self
+    pub(super) fn begin_file(&mut self, file: &Location) {
+        if !self.records.options.keep.is_empty() {
+            self.scratch.kept.partition = Partition::of(file, self.records.kept_scalars.names());
+        }
     }
 
     /// Counts the record, and passes each of its documents to `keep`, or counts why it is dropped.

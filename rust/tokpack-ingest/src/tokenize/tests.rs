@@ -27,7 +27,7 @@ fn tokenize(folder: &Path, lines: &str, on_error: &str, threads: usize) -> Resul
     let input = folder.join("in.jsonl");
     std::fs::write(&input, lines).unwrap();
     let progress = Progress::new(threads);
-    let outcome = job.run(JobInput::Files(vec![Location::Disk(input)]), &progress)?;
+    let outcome = job.run(JobInput::Files(vec![Location::Disk(input.into())]), &progress)?;
     Ok((outcome, json!(progress)))
 }
 
@@ -40,7 +40,7 @@ fn documents_keep_their_order_on_any_number_of_threads() {
     for threads in [1, 4] {
         let folder = tempfile::tempdir().unwrap();
         tokenize(folder.path(), &records(100), "raise", threads).unwrap();
-        let store = open(&Location::Disk(folder.path().join("out")), Access::on_disk(true), false).unwrap();
+        let store = open(&Location::Disk(folder.path().join("out").into()), Access::on_disk(true), false).unwrap();
         assert_eq!(store.count(), 100);
         for index in 0..100 {
             let mut ids = [0; 2];

@@ -7,6 +7,7 @@ use tokpack_store::{
     Counts, DocumentBatch, Dtype, Examples, Folder, Receipt, ShardPlace, ShardWriter, Slot, late_change_of_type,
 };
 
+use super::records::Session;
 use super::{EncodedDocument, RecordEncoder, Scratch};
 use crate::input::{Block, FileOptions, Lease, Part, for_each_file, position_of};
 
@@ -16,28 +17,41 @@ pub(super) struct BlockWork {
     pub block: Block,
     pub batch: DocumentBatch,
     pub counts: Counts,
+    /// How many bytes of the input, as stored, it stands for.
+    pub input_bytes: u64,
+    /// For each of the block's parts that has been begun.
+    parts: Vec<PartOutcome>,
+    /// What went wrong just after the lines of the last of those.
+    failure: Option<Error>,
+}
+
+/// What a block has of one part. Lines count from its first one there.
+#[derive(Default)]
+struct PartOutcome {
     /// Of every line or row, so it also counts them.
     input: Digest,
     /// Of the first of those.
     first_input: Digest,
     skipped: Vec<(u64, &'static str)>,
-    /// By their lines within the block.
     examples: Examples<u64>,
-    /// What went wrong just after the lines in `input`.
-    pub failure: Option<Error>,
 }
 
 impl BlockWork {
     pub fn clear_results(&mut self) {
         self.batch.clear();
-        self.skipped.clear();
-        self.examples = Examples::default();
         self.counts = Counts::default();
-        self.input = Digest::default();
+        self.input_bytes = 0;
+        self.parts.clear();
         self.failure = None;
     }
 
-    /// Encodes records until there are `token_limit` tokens. `parts` are those of the block's unit.
+    /// Notes that the block could not be read.
+    pub fn fail(&mut self, error: Error) {
+        self.parts.push(PartOutcome::default());
+        self.failure = Some(error);
+    }
+
+    /// Loads and encodes records until there are `token_limit` tokens. `parts` are those of the block's unit.
     pub fn encode(
         &mut self,
         records: &RecordEncoder,
@@ -45,38 +59,64 @@ impl BlockWork {
         scratch: &mut Scratch,
         dtype: Dtype,
         token_limit: u64,
+        lease: &Lease,
     ) {
-        let part = &parts[self.block.part];
-        let shape = match records.shape_of(part) {
+        // No encoder is held while the first part waits for memory.
+        let shape = match self.block.load(lease).and_then(|()| records.shape_of(&parts[self.block.part])) {
             Ok(shape) => shape,
-            Err(error) => return self.failure = Some(error),
+            Err(error) => return self.fail(error),
         };
-        let mut session = records.session(&shape, scratch).in_file(&part.path);
+        let mut session = records.session(&shape, scratch);
+        for index in self.block.parts() {
+            if index > self.block.part
+                && let Err(error) = self.block.load_part(index, lease)
+            {
+                return self.fail(error);
+            }
+            self.input_bytes += self.block.input_bytes;
+            self.failure = self.encode_part(&mut session, index, &parts[index], dtype, token_limit).err();
+            if self.failure.is_some() || self.counts.tokens >= token_limit {
+                return;
+            }
+        }
+    }
+
+    /// Encodes the records that are loaded, which are those of part `index`.
+    fn encode_part(
+        &mut self,
+        session: &mut Session,
+        index: usize,
+        part: &Part,
+        dtype: Dtype,
+        token_limit: u64,
+    ) -> Result<()> {
+        let records = session.records;
+        let outcome = self.parts.push_mut(PartOutcome::default());
+        session.begin_file(&part.path);
         for (record, line) in self.block.records().zip(0..) {
             if self.counts.tokens >= token_limit {
                 break;
             }
             let keep = |made: EncodedDocument| {
-                self.batch.push(dtype, made.ids, made.mask, (self.block.part as u64, line));
+                self.batch.push(dtype, made.ids, made.mask, (index as u64, line));
                 self.batch.describe(made.values.iter(), made.token_values, made.turn);
             };
-            match session.encode_record(record, &mut self.counts, keep) {
-                Ok(()) => {}
-                Err(fault) if let Err(error) = records.check_file(part, &fault) => return self.failure = Some(error),
-                Err(fault) if records.options.skips(&fault) => self.skipped.push((line, fault.reason())),
-                Err(fault) => {
-                    self.failure = Some(fault.error(record, shape.field()));
-                    return;
+            if let Err(fault) = session.encode_record(record, &mut self.counts, keep) {
+                records.check_file(part, &fault)?;
+                if !records.options.skips(&fault) {
+                    return Err(fault.error(record, session.shape.field()));
                 }
+                outcome.skipped.push((line, fault.reason()));
             }
             for name in session.noticed() {
-                self.examples.add(name, line);
+                outcome.examples.add(name, line);
             }
-            records.options.hash_record(record, &mut self.input);
+            records.options.hash_record(record, &mut outcome.input);
             if line == 0 {
-                self.first_input = self.input;
+                outcome.first_input = outcome.input;
             }
         }
+        Ok(())
     }
 }
 
@@ -155,7 +195,7 @@ impl<'a> ShardAssembler<'a> {
         number: u64,
         work: Box<BlockWork>,
         lease: Lease<'a>,
-        mut redo: impl FnMut(&mut BlockWork, u64),
+        mut redo: impl FnMut(&mut BlockWork, u64, &Lease),
     ) -> Result<Vec<(Slot, Box<BlockWork>, Lease<'a>)>> {
         self.waiting.insert(number, (work, lease));
         let mut ready = Vec::new();
@@ -167,7 +207,7 @@ impl<'a> ShardAssembler<'a> {
             let left = self.task.token_limit.map(|limit| limit - self.receipt.counts.tokens);
             if let Some(left) = left.filter(|&left| work.counts.tokens >= left) {
                 work.clear_results();
-                redo(&mut work, left);
+                redo(&mut work, left, &lease);
                 self.receipt.token_limit = self.task.token_limit;
             }
             ready.push((self.reserve_slot(&mut work)?, work, lease));
@@ -177,43 +217,51 @@ impl<'a> ShardAssembler<'a> {
 
     /// Reserves room in the shard for an encoded block, and adds it to the receipt, or reports its bad record.
     fn reserve_slot(&mut self, work: &mut BlockWork) -> Result<Slot> {
-        let part = work.block.part;
-        let first_line = self.task.lines_before + self.receipt.lines[part];
-        let next_line = first_line + work.input.items();
+        // A block of several parts has all of each, so this is then 0.
+        let first_line = self.task.lines_before + self.receipt.lines[work.block.part];
         let slot = match self.writer.reserve_slot(&work.batch, first_line) {
             Ok(slot) => slot,
             Err((document, cause)) => {
-                let position =
-                    self.task.position_of(part, first_line + work.batch.line_of(document) + 1, self.files)?;
+                let (part, line) = work.batch.origin_of(document);
+                let position = self.task.position_of(part as usize, first_line + line + 1, self.files)?;
                 return Err(late_change_of_type(&cause).at_record(position));
             }
         };
-        if let Some(error) = work.failure.take() {
+        if let Some((error, outcome)) = work.failure.take().zip(work.parts.last()) {
+            let part = work.block.part + work.parts.len() - 1;
+            let next_line = first_line + outcome.input.items();
             let is_in_a_record = matches!(error.reason(), Reason::Record(_)) && error.line().is_none();
             if is_in_a_record || error.is_about_an_input_file() && next_line > 0 {
                 return Err(error.at_record(self.task.position_of(part, next_line + 1, self.files)?));
             }
             return Err(error);
         }
-        if let Some(first) = self.receipt.first_inputs.get_mut(part)
-            && first.items() == 0
-            && work.input.items() > 0
-        {
-            *first = work.first_input;
-        }
-        self.receipt.lines[part] += work.input.items();
-        self.receipt.input.append(work.input);
-        if let Some(own) = self.receipt.part_inputs.get_mut(part) {
-            own.append(work.input);
-        }
         self.receipt.counts.add(&work.counts);
-        for (name, line) in work.examples.iter() {
-            self.receipt.examples.add(name, (part, first_line + line));
-        }
-        for (line, reason) in work.skipped.iter() {
-            self.writer.list_skipped(part, first_line + line, reason);
+        for (part, outcome) in work.block.parts().zip(&work.parts) {
+            self.note(part, first_line, outcome);
         }
         Ok(slot)
+    }
+
+    /// Adds a part's next lines to the receipt.
+    fn note(&mut self, part: usize, first_line: u64, outcome: &PartOutcome) {
+        if let Some(first) = self.receipt.first_inputs.get_mut(part)
+            && first.items() == 0
+            && outcome.input.items() > 0
+        {
+            *first = outcome.first_input;
+        }
+        self.receipt.lines[part] += outcome.input.items();
+        self.receipt.input.append(outcome.input);
+        if let Some(own) = self.receipt.part_inputs.get_mut(part) {
+            own.append(outcome.input);
+        }
+        for (name, line) in outcome.examples.iter() {
+            self.receipt.examples.add(name, (part, first_line + line));
+        }
+        for (line, reason) in outcome.skipped.iter() {
+            self.writer.list_skipped(part, first_line + line, reason);
+        }
     }
 
     pub fn publish(self, folder: &Folder) -> Result<(usize, Receipt)> {

@@ -15,7 +15,7 @@ use tokpack_store::{Dtype, Folder, Receipt, ShardLayout, ShardWriter};
 use super::Progress;
 use super::records::{RecordEncoder, Scratch};
 use super::unit::{BlockWork, ShardAssembler, Task};
-use crate::input::{Part, Reader};
+use crate::input::{Lease, Part, Reader};
 
 /// File systems let one thread at a time write to a file, so more than this would queue there.
 const MAX_THREADS_ON_A_UNIT: usize = 8;
@@ -134,20 +134,21 @@ impl<'a> Workers<'a> {
             let mut done = Vec::new();
             let mut is_full = false;
             if !matches!(read, Ok(false)) {
-                progress.work_ns.time(|| match read.and_then(|_| work.block.load(&lease)) {
-                    Ok(()) => work.encode(self.records, &parts, &mut scratch, self.dtype, u64::MAX),
-                    Err(error) => work.failure = Some(error),
+                let mut encode = |work: &mut BlockWork, limit, lease: &Lease| {
+                    work.encode(self.records, &parts, &mut scratch, self.dtype, limit, lease)
+                };
+                progress.work_ns.time(|| match read {
+                    Ok(_) => encode(&mut work, u64::MAX, &lease),
+                    Err(error) => work.fail(error),
                 });
                 let mut locked = assembly.lock();
-                let redo =
-                    |work: &mut BlockWork, limit| work.encode(self.records, &parts, &mut scratch, self.dtype, limit);
-                let ready = progress.serial_ns.time(|| locked.add(number, work, lease, redo))?;
+                let ready = progress.serial_ns.time(|| locked.add(number, work, lease, encode))?;
                 is_full = locked.is_full();
                 drop(locked);
                 scratch.trim();
                 for (slot, mut work, _lease) in ready {
                     progress.work_ns.time(|| slot.write(&work.batch))?;
-                    progress.bytes.add(work.block.input_bytes);
+                    progress.bytes.add(work.input_bytes);
                     progress.records.add(work.counts.records);
                     progress.tokens.add(work.counts.tokens);
                     work.block.clear();

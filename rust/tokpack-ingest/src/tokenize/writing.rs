@@ -113,6 +113,8 @@ impl UnitRunner<'_> {
         let task = done.iter().fold(whole, |task, shard| task.after(shard));
         let mut file = FileReader::new(task.parts.clone(), self.hasher.reading.clone());
         file.is_shared = is_shared;
+        // Among chats, each file may have a shape of its own.
+        file.gathers_files = !self.workers.records.shape.is_chat();
         // Files that share a unit have no more than `unit_bytes` together.
         let shard_bytes = if task.parts.len() == 1 { self.options.unit_bytes } else { u64::MAX };
         let reader = ShardReader::new(file, shard_bytes, task.lines_before);

@@ -1,11 +1,13 @@
 //! Where a file or a folder is.
 
-use std::ffi::{OsStr, OsString};
+use std::borrow::Cow;
+use std::ffi::OsStr;
 use std::fmt::{self, Display};
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -18,17 +20,18 @@ use crate::error::IoContext;
 /// A path or a URL. It is no `AsRef<Path>`, so a URL cannot reach `std::fs` by mistake.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Location {
-    Disk(PathBuf),
+    /// Shared, since a job copies the list of its files many times.
+    Disk(Arc<Path>),
     Remote(Url),
 }
 
 impl Location {
     /// Takes a URL of a known scheme as such, and anything else as a path.
-    pub fn parse(text: impl Into<OsString>) -> Self {
-        let text = text.into();
+    pub fn parse(text: impl AsRef<OsStr>) -> Self {
+        let text = text.as_ref();
         match text.to_str().and_then(Url::parse) {
             Some(url) => Self::Remote(url),
-            None => Self::Disk(text.into()),
+            None => Path::new(text).into(),
         }
     }
 
@@ -41,7 +44,7 @@ impl Location {
 
     pub fn join(&self, name: &str) -> Self {
         match self {
-            Self::Disk(path) => Self::Disk(path.join(name)),
+            Self::Disk(path) => Self::Disk(path.join(name).into()),
             Self::Remote(url) => Self::Remote(url.join(name)),
         }
     }
@@ -116,7 +119,7 @@ impl Location {
     pub fn list(&self) -> Result<Vec<Self>> {
         let found: io::Result<Vec<Self>> = match self {
             Self::Disk(path) => {
-                path.read_dir().and_then(|entries| entries.map(|entry| Ok(Self::Disk(entry?.path()))).collect())
+                path.read_dir().and_then(|entries| entries.map(|entry| Ok(Self::Disk(entry?.path().into()))).collect())
             }
             Self::Remote(url) => {
                 remote::list_names(url).map(|names| names.iter().map(|name| self.join(name)).collect())
@@ -192,7 +195,7 @@ impl From<&Path> for Location {
 impl AsRef<OsStr> for Location {
     fn as_ref(&self) -> &OsStr {
         match self {
-            Self::Disk(path) => path.as_ref(),
+            Self::Disk(path) => path.as_os_str(),
             Self::Remote(url) => url.as_ref(),
         }
     }
@@ -218,13 +221,13 @@ impl<'de> Deserialize<'de> for Location {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
         #[derive(Deserialize)]
         #[serde(untagged)]
-        enum Written {
-            Text(String),
+        enum Written<'a> {
+            Text(#[serde(borrow)] Cow<'a, str>),
             Bytes(Vec<u8>),
         }
         Ok(match Written::deserialize(deserializer)? {
-            Written::Text(text) => Self::parse(text),
-            Written::Bytes(bytes) => Self::parse(OsString::from_vec(bytes)),
+            Written::Text(text) => Self::parse(&*text),
+            Written::Bytes(bytes) => Self::parse(OsStr::from_bytes(&bytes)),
         })
     }
 }

@@ -4,6 +4,7 @@
 //! Every draft lies in the job's own folder, the manifest's too, so removing that folder stops a
 //! run from publishing anything more. Files are swept only when no job folder is left.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::path::Path;
 
@@ -222,7 +223,7 @@ impl Folder {
 
     /// Publishes the manifest, which finishes the store.
     pub fn finish(&self, manifest: &Manifest) -> Result<()> {
-        let draft = self.manifest_draft(manifest)?;
+        let (draft, bytes) = self.manifest_draft(manifest)?;
         let path = self.root.join(MANIFEST);
         if self.overwrite {
             draft.publish(&path)?;
@@ -231,36 +232,44 @@ impl Folder {
             let text = format!("the server refuses to write {path}, though it has no such object");
             return Err(Error::store(Reason::Unfinished, text).about(path).with_cure("Run the same command again"));
         }
-        if self.clean_up_and_confirm(manifest)? { Ok(()) } else { Err(self.taken()) }
+        if self.clean_up_and_confirm(manifest, &bytes)? { Ok(()) } else { Err(self.taken()) }
     }
 
     /// Publishes `manifest` in place of `base`, unless another run has replaced that meanwhile.
     pub fn finish_over(&self, base: &Manifest, manifest: &Manifest) -> Result<()> {
         // The draft is made before `base` is looked for. So on a disk, a run that publishes after that look either
         // removes this draft with the job's folder, or finds this manifest and is refused itself.
-        let draft = self.manifest_draft(manifest)?;
+        let (draft, bytes) = self.manifest_draft(manifest)?;
         let path = self.root.join(MANIFEST);
         let is_base = |bytes: &[u8]| Manifest::parse(bytes, &path).is_ok_and(|found| found.is_same_store(base));
         // A twin of this run may have published the same.
         let is_published = draft.commit_if_unchanged(&path, is_base)?
             || Manifest::read(&self.root)?.is_some_and(|found| found.is_same_store(manifest));
-        if is_published && self.clean_up_and_confirm(manifest)? { Ok(()) } else { Err(self.append_conflict()) }
+        if is_published && self.clean_up_and_confirm(manifest, &bytes)? { Ok(()) } else { Err(self.append_conflict()) }
     }
 
-    /// A draft of the manifest. Fails unless its files and this job are still there.
-    fn manifest_draft(&self, manifest: &Manifest) -> Result<AtomicFile> {
+    /// A draft of the manifest, and its bytes. Fails unless its files and this job are still there.
+    fn manifest_draft(&self, manifest: &Manifest) -> Result<(AtomicFile, Vec<u8>)> {
         manifest.check_files(&self.root)?;
         // In object storage, a draft does not vanish with the job's folder.
         if self.was_superseded() {
             return Err(Error::store(Reason::Changed, "the job is gone").about(&self.job));
         }
-        AtomicFile::with(&self.job, |out| out.write_all(&sealed::to_json(manifest)))
+        let bytes = sealed::to_json(manifest);
+        Ok((AtomicFile::with(&self.job, |out| out.write_all(&bytes))?, bytes))
     }
 
-    /// Ends the job, and returns whether the store then has the documents and the recipe of `manifest`.
-    fn clean_up_and_confirm(&self, manifest: &Manifest) -> Result<bool> {
+    /// Ends the job, and returns whether the store then has the documents and the recipe of `manifest`, which was
+    /// written as `bytes`.
+    fn clean_up_and_confirm(&self, manifest: &Manifest, bytes: &[u8]) -> Result<bool> {
         self.root.sync_folder()?;
-        let published = Self::collect_garbage(&self.root, &manifest.recipe)?;
+        let path = self.root.join(MANIFEST);
+        // With many input files, parsing takes far longer than comparing.
+        let parsed = |found: Vec<u8>| match found == bytes {
+            true => Ok(Cow::Borrowed(manifest)),
+            false => Manifest::parse(&found, &path).map(Cow::Owned),
+        };
+        let published = Self::sweep(&self.root, &manifest.recipe, || path.read_if_present()?.map(parsed).transpose())?;
         Ok(published.is_some_and(|found| found.fingerprint == manifest.fingerprint && found.recipe == manifest.recipe))
     }
 
@@ -315,10 +324,19 @@ impl Folder {
         Ok(())
     }
 
-    /// Removes a finished job's folder, and the files that the manifest does not name. Returns that manifest.
-    pub fn collect_garbage(root: &Location, recipe: &Recipe) -> Result<Option<Manifest>> {
+    /// Removes a finished job's folder, and the files that the manifest does not name.
+    pub fn collect_garbage(root: &Location, recipe: &Recipe) -> Result<()> {
+        Self::sweep(root, recipe, || Ok(Manifest::read(root)?.map(Cow::Owned))).map(drop)
+    }
+
+    /// Does the work of [`Self::collect_garbage`], and returns the manifest, which it gets from `read_manifest`.
+    fn sweep<'a>(
+        root: &Location,
+        recipe: &Recipe,
+        read_manifest: impl FnOnce() -> Result<Option<Cow<'a, Manifest>>>,
+    ) -> Result<Option<Cow<'a, Manifest>>> {
         if is_link(&root.join(JOBS)) {
-            return Manifest::read(root);
+            return read_manifest();
         }
         let job = root.join(JOBS).join(&recipe.key());
         // A twin run may be adding drafts meanwhile. Whatever is left over goes with the next run.
@@ -327,7 +345,7 @@ impl Folder {
         root.join(JOBS).remove_folder_if_empty();
         let ours = our_files(root)?;
         let no_job_is_left = jobs(root)?.is_empty();
-        let Some(manifest) = Manifest::read(root)? else { return Ok(None) };
+        let Some(manifest) = read_manifest()? else { return Ok(None) };
         if no_job_is_left {
             let mut kept: HashSet<_> = manifest.paths(root).collect();
             kept.extend(manifest.tokenizer_path(root));

@@ -97,8 +97,8 @@ impl RawFile {
         access: &Access,
     ) -> Self {
         let backing = match path.clone() {
-            Location::Disk(file) if access.mmap => Backing::Mapped(file, OnceLock::new()),
-            Location::Disk(file) => Backing::Read(file),
+            Location::Disk(file) if access.mmap => Backing::Mapped(file.to_path_buf(), OnceLock::new()),
+            Location::Disk(file) => Backing::Read(file.to_path_buf()),
             Location::Remote(url) => {
                 Backing::Remote(CachedObject::new(url, expected, access.cache.clone(), role == FileRole::Bulk).into())
             }

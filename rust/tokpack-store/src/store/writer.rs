@@ -87,10 +87,10 @@ impl DocumentBatch {
         self.groups.push(distance_to_group_start);
     }
 
-    /// The line that a document is from, counted from the batch's first.
-    pub fn line_of(&self, document: usize) -> u64 {
+    /// The part that a document is from, and its line, counted from the batch's first.
+    pub fn origin_of(&self, document: usize) -> (u64, u64) {
         let run = self.origins.0.iter().rfind(|run| run.document <= document as u64);
-        run.map_or(0, |run| run.line + (document as u64 - run.document))
+        run.map_or((0, 0), |run| (run.part, run.line + (document as u64 - run.document)))
     }
 
     pub fn bytes(&self) -> usize {

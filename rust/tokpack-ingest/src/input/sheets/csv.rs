@@ -45,7 +45,8 @@ pub(in crate::input) fn delimiter_of_a_table(start: &[u8], options: &FileOptions
     let mut lines = without_byte_order_mark(start).split(|byte| matches!(byte, b'\r' | b'\n'));
     let first_line = lines.find(|line| !line.iter().all(is_blank))?;
     let mut cells = first_line.split(|byte| DELIMITERS.contains(byte) || *byte == b'"');
-    if !cells.any(|cell| str::from_utf8(cell).is_ok_and(|name| options.knows(name))) {
+    let has_several_cells = first_line.iter().any(|byte| DELIMITERS.contains(byte) || *byte == b'"');
+    if !has_several_cells || !cells.any(|cell| str::from_utf8(cell).is_ok_and(|name| options.knows(name))) {
         return None;
     }
     let is_a_table = |&delimiter: &u8| match &first_rows(start, Parser::new(delimiter, usize::MAX))[..] {

@@ -28,7 +28,10 @@ pub(super) fn contents_of(manifest: &Manifest) -> String {
 
 /// A folder with no links on the way to it, so that `..` means the same to the system and here.
 fn resolved(folder: &Location) -> Location {
-    folder.on_disk().and_then(|path| path.canonicalize().ok()).map_or_else(|| folder.clone(), Location::Disk)
+    folder
+        .on_disk()
+        .and_then(|path| path.canonicalize().ok())
+        .map_or_else(|| folder.clone(), |path| Location::from(&*path))
 }
 
 fn relative_path(from: &Location, to: &Location) -> Option<PathBuf> {
@@ -43,7 +46,7 @@ fn relative_path(from: &Location, to: &Location) -> Option<PathBuf> {
 fn follow(from: Location, relative: &Path) -> Location {
     relative.components().fold(from, |place, part| match place {
         _ if part == Component::ParentDir => place.parent(),
-        Location::Disk(path) => Location::Disk(path.join(part)),
+        Location::Disk(path) => Location::Disk(path.join(part).into()),
         url => url.join(&part.as_os_str().to_string_lossy()),
     })
 }
@@ -53,7 +56,7 @@ impl Source {
     pub fn of(store: &Store, view: &Location) -> Self {
         Self {
             path: store.root.clone(),
-            relative: relative_path(&resolved(view), &resolved(&store.root)).map(Location::Disk),
+            relative: relative_path(&resolved(view), &resolved(&store.root)).map(|path| Location::from(&*path)),
             revision: store.manifest.appends.len(),
             contents: contents_of(&store.manifest),
         }
