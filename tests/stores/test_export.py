@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -66,6 +67,18 @@ def test_a_kept_field_of_each_type_is_exported_with_its_nulls(store, tmp_path, m
         for name in "input_ids", "labels":
             assert row[name] == rows[index][name][: sum(row["seq_lengths"])].tolist()
     assert index == len(rows) - 1
+
+
+def test_a_thread_that_outlives_the_main_one_can_export(store, tmp_path):
+    script = """if True:
+        import sys, threading, tokpack
+        store = tokpack.open(sys.argv[1])
+        def export():
+            threading.main_thread().join()
+            store.export(sys.argv[2], "parquet")
+        threading.Thread(target=export).start()"""
+    subprocess.run([sys.executable, "-c", script, store.path, tmp_path / "out.parquet"], check=True)
+    assert pq.read_table(tmp_path / "out.parquet")["input_ids"].to_pylist() == documents(store)
 
 
 def test_masks_are_kept_or_their_loss_is_refused(tmp_path):
