@@ -127,7 +127,7 @@ def pack_tokens(
     pairs: bool = False,
     **options: "Unpack[DatasetOptions]",
 ) -> Item:
-    """Returns the rows that `tokpack.pack_tokens` does, and raises the same errors."""
+    """Returns the rows that `tokpack.pack_tokens` does. It refuses the same options, but does not check the ids."""
 
     def ragged(values: Any) -> list[Any]:
         if offsets is None:

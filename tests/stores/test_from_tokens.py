@@ -1,6 +1,7 @@
 """Ids that a caller holds, in each form."""
 
 import numpy as np
+import pyarrow
 import pytest
 import tokpack
 from common import documents
@@ -21,7 +22,7 @@ def test_arrays_of_any_type_and_layout_keep_their_ids(dtype):
         arrays,
         [each[::2] for each in arrays],
         swapped,
-        [*arrays, [1, 2]][: -1 if dtype == "uint64" else None],
+        [*arrays, [1, 2]],
     ):
         store = tokpack.TokenStore.from_tokens(given)
         assert all(np.array_equal(got, own) for got, own in zip(store, given, strict=True))
@@ -34,9 +35,25 @@ def test_an_id_out_of_range_is_refused_wherever_it_is(bad, dtype):
             tokpack.TokenStore.from_tokens(given)
 
 
-def test_an_integer_of_over_64_bits_is_refused():
-    with pytest.raises(TypeError, match="must be integers"):
-        tokpack.TokenStore.from_tokens([[1, 2**64 + 5]])
+@pytest.mark.parametrize("number", [2**63, 2**64 + 5, -(2**63) - 1])
+def test_an_integer_of_over_63_bits_is_refused(number):
+    with pytest.raises(ValueError, match="over 63 bits"):
+        tokpack.TokenStore.from_tokens([[1, number]])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [[np.array([1, 2], "uint64"), np.array([3], "int64")], [[1, np.uint64(2)], [3]], pyarrow.array([[1, 2], [3]])],
+    ids=["arrays", "lists", "Arrow"],
+)
+def test_integers_that_have_no_type_in_common_are_taken(given):
+    assert documents(tokpack.TokenStore.from_tokens(given)) == [[1, 2], [3]]
+
+
+@pytest.mark.parametrize(("given", "cause"), [(["ab"], "not text"), ([[1], b"ab"], "not text"), ([[1.0]], "float64")])
+def test_text_and_floats_are_refused_as_such(given, cause):
+    with pytest.raises(TypeError, match=cause):
+        tokpack.TokenStore.from_tokens(given)
 
 
 def test_a_store_does_not_change_with_the_array_that_it_was_made_of():

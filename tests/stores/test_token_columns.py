@@ -135,6 +135,7 @@ def test_an_added_column_is_saved_and_may_replace_a_stored_one(tmp_path, values)
     [
         (lambda: SMALL.with_column("x", [1, 2]), "one for each of the 3 documents"),
         (lambda: SMALL.with_column("x", [1, "2", 3]), "all strings, all numbers"),
+        (lambda: SMALL.with_column("x", ["a", "\ud800", "é"]), "values must be valid Unicode"),
         (lambda: SMALL.with_column("x", [[1], [2, 3], [4]]), "values must be"),
         (lambda: SMALL.with_token_column("x", [1, 2, 3]), "use with_column"),
         (lambda: SMALL.with_token_column("x", [[1, 2], [], [1, 2]]), "document 0 has 3 tokens, and its array has 2"),

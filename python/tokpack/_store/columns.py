@@ -1,5 +1,6 @@
 """The fields that `keep` stored or `with_column` added, as arrays."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
+from .._util.arguments import unicode_text
 from .._util.tensors import as_array, is_tensor
 from .._util.text import suggestion
 from ..errors import ArgumentError, ArgumentTypeError
@@ -57,6 +59,8 @@ def checked_values(values: Any, count: int) -> Column:
         if any(isinstance(value, str) for value in present):
             if not all(isinstance(value, str) for value in present):
                 raise ArgumentTypeError("values must be all strings, all numbers or all booleans, apart from None")
+            for value in itertools.filterfalse(str.isascii, present):
+                unicode_text("values", value)
             return np.ma.MaskedArray(np.where(is_null, "", data).astype(object), is_null)
         numbers = np.array(present, None if all(map(np.isscalar, present)) else object)
         data = np.zeros(count, numbers.dtype)

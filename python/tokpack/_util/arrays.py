@@ -1,6 +1,8 @@
 """Integer arrays from whatever callers pass."""
 
 import functools
+import itertools
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,7 +82,22 @@ def flatten(name: str, sequences: Any, takes_booleans: bool = False) -> Flattene
         return Flattened(flat, offsets, has_only_ids=True)
     # An empty list would count as floats.
     filled = sequences if lengths.all() else [sequence for sequence in sequences if len(sequence)]
-    return Flattened(np.concatenate(filled) if filled else np.empty(0, np.int64), offsets)
+    return Flattened(_concatenated(name, filled) if filled else np.empty(0, np.int64), offsets)
+
+
+def _concatenated(name: str, sequences: list[Any]) -> NDArray[Any]:
+    """Returns what `np.concatenate` does, but integers stay so even if NumPy has no one type for them all."""
+    if any(isinstance(sequence, str | bytes) for sequence in sequences):
+        raise ArgumentTypeError(f"{name} must hold numbers, not text. To make ids of text, use tokpack.tokenize")
+    flat: NDArray[Any] = np.concatenate(sequences)
+    if flat.dtype.kind not in "fO":
+        return flat
+    try:
+        return np.fromiter(map(operator.index, itertools.chain.from_iterable(sequences)), np.int64)
+    except OverflowError:
+        raise ArgumentError(f"{name} hold a number of over 63 bits. Check where they come from") from None
+    except TypeError:
+        return flat
 
 
 def permutation(count: int, seed: int, *purpose: int) -> Int64Array:
