@@ -7,6 +7,7 @@ import gzip
 import io
 import json
 import lzma
+import os
 import random
 import shutil
 
@@ -297,6 +298,11 @@ def test_a_file_that_grows_after_the_job_has_planned_with_it_is_refused(tokenize
 
     monkeypatch.setattr(Job, "run", plan_grow_and_run)
     assert f"{name}: it changed while it was being read" in str(refusal(lambda: tokenize(tmp_path / "pages")))
+
+
+def test_no_record_is_lost_from_a_txt_file_whose_name_is_not_utf_8(tokenize, tmp_path):
+    records = [f"{number:0100}" for number in range(15_000)]
+    assert texts(tokenize(write(tmp_path / os.fsdecode(b"\xff.txt"), records))) == records
 
 
 def test_a_folder_of_any_extensions_is_text_under_sample_by(tokenize, tmp_path):

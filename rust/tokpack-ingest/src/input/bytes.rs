@@ -102,13 +102,8 @@ impl Bytes {
 }
 
 pub(super) fn is_named_as_compressed(path: &Location) -> bool {
-    COMPRESSION_ENDINGS.iter().any(|ending| has_ending(path, ending))
-}
-
-/// Whether a name ends so, in capitals or not.
-pub(super) fn has_ending(path: &Location, ending: &str) -> bool {
-    let name = path.as_ref().as_encoded_bytes();
-    name.len().checked_sub(ending.len()).is_some_and(|start| name[start..].eq_ignore_ascii_case(ending.as_bytes()))
+    let name = path.name().to_lowercase();
+    COMPRESSION_ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 
 struct Counted<R>(R, Arc<AtomicU64>);

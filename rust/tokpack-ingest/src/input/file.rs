@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokpack_io::{IoContext, Reason, RecordPosition, Result};
 
 use super::array::ArrayStream;
-use super::bytes::{BUFFER_BYTES, Bytes, has_ending, is_named_as_compressed, unreadable};
+use super::bytes::{BUFFER_BYTES, Bytes, is_named_as_compressed, unreadable};
 use super::format::{Format, extension};
 use super::lines::{LineRange, LineStream};
 use super::random_access::RandomAccessFile;
@@ -118,7 +118,7 @@ impl FileReader {
 fn is_one_document(part: &Part, options: &FileOptions) -> bool {
     match options.sample_by {
         Some(unit) => unit == SampleBy::Document,
-        None => options.delimiter.is_none() && (has_ending(&part.path, ".txt") || extension(&part.path) == "txt"),
+        None => options.delimiter.is_none() && extension(&part.path) == "txt",
     }
 }
 
