@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 use twox_hash::{XxHash3_64, XxHash3_128};
 
 const PRIME: u64 = (1 << 61) - 1;
-const MAX_TEXT_BYTES: usize = 20 + 2 * 17;
 const BASES: [u64; 2] = [0x0B7E_1516_28AE_D2A6, 0x043F_6A88_85A3_08D3];
 
 /// Two polynomials modulo 2^61 - 1, whose coefficients are the halves of each item's hash.
@@ -61,16 +60,7 @@ impl FromIterator<Digest> for Digest {
 
 impl From<Digest> for String {
     fn from(digest: Digest) -> String {
-        // A manifest has two digests for each input file, and `format!` takes several times as long.
-        let mut text = String::with_capacity(MAX_TEXT_BYTES);
-        text += itoa::Buffer::new().format(digest.items);
-        for lane in digest.lanes {
-            text.push(':');
-            text.extend(
-                (0..16).rev().map(|digit| char::from(b"0123456789abcdef"[(lane >> (4 * digit)) as usize % 16])),
-            );
-        }
-        text
+        format!("{}:{:016x}:{:016x}", digest.items, digest.lanes[0], digest.lanes[1])
     }
 }
 
