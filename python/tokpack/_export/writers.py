@@ -31,8 +31,6 @@ MegatronType = Literal["uint8", "int8", "uint16", "int16", "int32", "int64"]
 OlmoType = Literal["uint8", "uint16", "uint32", "uint64"]
 DatatroveType = Literal["uint16", "uint32"]
 LINES_AT_ONCE = 50_000
-# Each holds a row group, and one thread writes the file.
-MAX_ENCODING_THREADS = 16
 
 Options = Mapping[str, Any]
 
@@ -194,7 +192,7 @@ def _write_parquet(place: Place, batches: Iterator[Any]) -> list[Location]:
     with atomic_write(*place) as draft:
         writer = _native.ParquetExport(draft, first)
         # Each batch is a row group.
-        for group in map_ahead(writer.encode, itertools.chain([first], batches), MAX_ENCODING_THREADS):
+        for group in map_ahead(writer.encode, itertools.chain([first], batches), arrow.MAX_THREADS):
             writer.append(group)
         writer.finish()
     return [place.path]
